@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+RECIPE ?= wgan_gp
+
+.PHONY: run test test-long lint wheel-check benchmark gpu
+
+run: .venv/has-package
+	$(BIN)/python -m safetrain +recipe=$(RECIPE)
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-long: .venv/has-test .venv/has-long
+	$(BIN)/python -m pytest -m long
+
+lint: .venv/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/has-test
+	$(BIN)/python .ci/check_install.py
+
+benchmark: .venv/has-benchmark
+	$(BIN)/python -m benchmarks
+
+# Uses the Python that has your CUDA build of torch. It needs the `test` and `benchmark` extras.
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(PYTHON) -m pytest -m "gpu and not long" -q
+	$(PYTHON) -m benchmarks guard precisions peers memory faults --rounds 6 \
+		--only mlp transformer wgan_gp yolo resnet_block diffusion_unet
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-package: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/has-%: .venv/has-package
+	$(INSTALL) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,66 @@
+"""Mixed-precision training in which a step is all or nothing and every failure is explained.
+
+Only the names in `__all__` are stable. Message text and heuristic thresholds are not.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import CheckpointError, ConfigurationError, TrainingHalted
+
+if TYPE_CHECKING:
+    from . import ops, optim
+    from ._reporting_trainer import Trainer
+    from .compare import compare_precisions
+    from .diagnosis import Incident, explain, reproduce
+    from .guard import Guard, StepResult
+    from .precision import LossScale, autocast
+    from .trainer import Callback, Rollback
+
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "ConfigurationError",
+    "Guard",
+    "Incident",
+    "LossScale",
+    "Rollback",
+    "StepResult",
+    "Trainer",
+    "TrainingHalted",
+    "autocast",
+    "compare_precisions",
+    "explain",
+    "ops",
+    "optim",
+    "reproduce",
+]
+
+# Loaded on first use, so that `safetrain.ops` needs only torch and a report needs not even that.
+_HOMES = {
+    "Callback": "trainer",
+    "Guard": "guard",
+    "Incident": "diagnosis",
+    "LossScale": "precision",
+    "Rollback": "trainer",
+    "StepResult": "guard",
+    "Trainer": "_reporting_trainer",
+    "autocast": "precision",
+    "compare_precisions": "compare",
+    "explain": "diagnosis",
+    "reproduce": "diagnosis",
+}
+
+if not TYPE_CHECKING:  # Type checkers should still flag a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        if name in __all__:
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
