@@ -1,0 +1,39 @@
+"""What a loss function may return."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .errors import ConfigurationError
+
+
+def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor | float]]:
+    """The scalar loss, and the other scalars to log."""
+    if isinstance(result, Tensor):
+        loss: Any = result
+    else:
+        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    if not isinstance(loss, Tensor) or not loss.is_floating_point():
+        raise ConfigurationError(
+            f"The loss function returned a {type(result).__name__} with no floating-point loss tensor. Return a "
+            "scalar tensor, a mapping with 'loss', or an object with .loss (a transformers model needs labels)."
+        )
+    if loss.numel() != 1:
+        raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to a scalar, as .mean() does.")
+    others = scalars_in(result) if isinstance(result, Mapping) else {}
+    others.pop("loss", None)
+    return loss.reshape(()) if loss.dim() else loss, others
+
+
+def scalars_in(entries: Mapping[Any, Any]) -> dict[str, Tensor | float]:
+    scalars: dict[str, Tensor | float] = {}
+    for name, value in entries.items():
+        if isinstance(value, Tensor) and value.numel() == 1:
+            scalars[str(name)] = value.detach().reshape(()).float()
+        elif isinstance(value, numbers.Real):
+            scalars[str(name)] = float(value)
+    return scalars

@@ -1,0 +1,57 @@
+"""Names for the user's modules, without the wrappers that DDP, torch.compile and the Trainer add."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import torch_private
+
+
+class LossCall(nn.Module):
+    """Makes a whole loss function one forward pass, so that DDP can wrap it and the user keeps the plain model."""
+
+    def __init__(self, module: nn.Module, others: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self.module = module
+        self.others = nn.ParameterList(others)
+
+    def forward(self, compute: Callable[[nn.Module], Any]) -> Any:
+        return compute(self.module)
+
+
+def wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """`module`, what it wraps, and so on down to the user's own module."""
+    inner: nn.Module | None = module
+    while inner is not None:
+        yield inner
+        is_wrapper = isinstance(inner, (DistributedDataParallel, nn.DataParallel, LossCall))
+        inner = inner.get_submodule("module") if is_wrapper else torch_private.compiled_original(inner)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    return list(wrappers(module))[-1]
+
+
+def module_paths(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
+    """Every module by its path. The first model's root is ""; the others' paths start with `<ClassName>`."""
+    paths: dict[str, nn.Module] = {}
+    seen: set[nn.Module] = set()
+    for index, model in enumerate(map(unwrap, models)):
+        prefix = f"<{type(model).__name__}>" if index else ""
+        if index and prefix in paths:
+            prefix = f"<{type(model).__name__} {index}>"
+        for path, module in model.named_modules(memo=seen, prefix=prefix):
+            paths[path.replace("._orig_mod", "")] = module
+    return paths
+
+
+def named_state(paths: dict[str, nn.Module]) -> Iterator[tuple[str, str, Tensor]]:
+    """The module path, full name and tensor of every parameter and buffer."""
+    for path, module in paths.items():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if not nn.parameter.is_lazy(tensor):
+                yield path, f"{path}.{name}".lstrip("."), tensor

@@ -1,0 +1,221 @@
+"""Snapshot and restore: random state, buffers and batches."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import inspect
+import operator
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import nests, torch_private
+
+_DTYPE = operator.attrgetter("dtype")
+_OBJECT_DEPTH = 2  # Enough for a batch class and its storage, and too little to wander into a data set.
+
+
+class _NumpyState:
+    """`np.random.get_state` is slow, and most steps draw nothing from NumPy: look at the raw state first."""
+
+    _RAW_BYTES = 625 * 4  # The Mersenne Twister's key and position.
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] = (b"", None)
+
+    def __call__(self) -> Any:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        raw, (last_raw, state) = ctypes.string_at(bits.ctypes.state_address, self._RAW_BYTES), self._last
+        # A spare normal number is held outside the raw state.
+        if raw != last_raw or state["has_gauss"]:
+            state = np.random.get_state(legacy=False)
+            self._last = raw, state
+        return state
+
+
+_numpy_state = _NumpyState()
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """The global generators of torch, Python and NumPy, and that of one accelerator."""
+
+    cpu: Tensor
+    python: Any
+    numpy: Any
+    accelerator: Tensor | None
+
+    @classmethod
+    def capture(cls, device: torch.device) -> RandomState:
+        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator)
+
+    def equals(self, other: RandomState) -> bool:
+        return repr(nests.map_tensors(Tensor.tolist, self)) == repr(nests.map_tensors(Tensor.tolist, other))
+
+    def restore(self, device: torch.device) -> None:
+        torch.set_rng_state(self.cpu)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        if self.accelerator is not None and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    state = RandomState.capture(device)
+    try:
+        yield
+    finally:
+        state.restore(device)
+
+
+def by_kind(tensors: Sequence[Tensor]) -> Sequence[Sequence[int]]:
+    """Indices grouped by device and dtype. A foreach kernel falls back to a loop on a mixed list."""
+    if len(set(map(_DTYPE, tensors))) == 1 == len(set(map(Tensor.get_device, tensors))):
+        return [range(len(tensors))]
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(index)
+    return list(groups.values())
+
+
+class BufferSnapshot:
+    """A reusable copy of the buffers of some modules."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = list(modules)
+        self._tables = [torch_private.own_buffers(module) for module in self._modules]
+        self._bound: list[tuple[int, str, Tensor | None]] = []
+        self._layout: list[Any] = []
+        self._unborn: set[int] = set()
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+
+    def live(self) -> list[tuple[int, str, Tensor | None]]:
+        """Each buffer as it is bound now: its module's position, its name, the tensor."""
+        return [(at, name, buffer) for at, table in enumerate(self._tables) if table for name, buffer in table.items()]
+
+    def capture(self) -> None:
+        self._bound = self.live()
+        self._unborn = {at for at, _, buffer in self._bound if isinstance(buffer, nn.UninitializedBuffer)}
+        buffers = [buffer for _, _, buffer in self._bound if is_dense(buffer) and buffer is not None]
+        layout = [(id(buffer), buffer.data_ptr(), buffer.shape) for buffer in buffers]
+        if layout != self._layout:
+            self._layout = layout
+            groups = [[buffers[index] for index in group] for group in by_kind(buffers)]
+            self._groups = [(group, [torch.empty_like(buffer) for buffer in group]) for group in groups]
+        with torch.no_grad():
+            for group, copies in self._groups:
+                torch_private.foreach_copy_(copies, group)
+
+    def copies(self) -> dict[int, Tensor]:
+        """The captured value of each buffer, by the buffer's `id`."""
+        return {id(b): copy for group, copies in self._groups for b, copy in zip(group, copies, strict=True)}
+
+    def restore(self) -> None:
+        for at, name, buffer in self._bound:
+            if not self._is_regrown_cache(at, name, buffer):
+                self._tables[at][name] = buffer
+        for at in self._unborn:  # A lazy norm layer had no statistics to copy yet.
+            getattr(self._modules[at], "reset_running_stats", lambda: None)()
+        for group, copies in self._groups:
+            for buffer, copy in zip(group, copies, strict=True):
+                if buffer.shape != copy.shape:
+                    buffer.data = copy.clone()
+                elif 0 not in buffer.stride():  # An expanded buffer cannot be written, so it has not changed.
+                    # Through .data, so that a graph which saved the buffer stays valid.
+                    buffer.data.copy_(copy)
+
+    def _is_regrown_cache(self, at: int, name: str, old: Tensor | None) -> bool:
+        # A cache's size is usually kept in a Python attribute too, which is not put back.
+        new = dict(self._tables[at].items()).get(name)
+        if new is None or new is old or torch_private.is_persistent(self._modules[at], name):
+            return False
+        return (old is None or old.shape != new.shape) and not bool(new.isnan().any())
+
+
+def is_dense(tensor: Tensor | None) -> bool:
+    return (
+        tensor is not None
+        and not nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch_private.is_symbolic_zero(tensor))
+    )
+
+
+class BatchSnapshot:
+    """Notices what a loss function changes in its batches, and undoes it.
+
+    Undoing a change to a tensor takes `copy`, and so does even noticing one to a NumPy array.
+    """
+
+    def __init__(self, batches: Sequence[Any], *, copy: bool) -> None:
+        self._containers: list[tuple[Any, list[tuple[Any, Any]]]] = []
+        self._tensors: list[Tensor] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._copy = copy
+        self._note(batches, _OBJECT_DEPTH)
+        self._versions = torch_private.versions(self._tensors)
+        self._copies = [tensor.detach().clone() for tensor in self._tensors] if copy else None
+        self._was_changed = False
+
+    def _note(self, nest: Any, objects_left: int) -> None:
+        if isinstance(nest, Tensor):
+            if not nest.is_inference():
+                self._tensors.append(nest)
+        elif isinstance(nest, np.ndarray):
+            if self._copy and nest.flags.writeable and nest.dtype.kind in "biuf":
+                self._arrays.append((nest, nest.copy()))
+        elif items := nests.children(nest):
+            self._containers.append((nest, items))
+            for _, child in items:
+                self._note(child, objects_left)
+        elif objects_left and hasattr(nest, "__dict__") and not (callable(nest) or inspect.ismodule(nest)):
+            self._note(vars(nest), objects_left - 1)
+
+    def _changed_arrays(self) -> list[tuple[Any, Any]]:
+        return [(array, copy) for array, copy in self._arrays if not np.array_equal(array, copy, equal_nan=True)]
+
+    @property
+    def changed(self) -> bool:
+        return (
+            self._was_changed or torch_private.versions(self._tensors) != self._versions or bool(self._changed_arrays())
+        )
+
+    @property
+    def spoiled(self) -> bool:
+        return self._copies is None and self.changed
+
+    def restore(self) -> None:
+        self._was_changed = self.changed
+        for container, items in self._containers:
+            nests.assign(container, items)
+        for array, original in self._changed_arrays():
+            array[...] = original
+        if self._copies is None:
+            return
+        now = torch_private.versions(self._tensors)
+        for tensor, copy, before, after in zip(self._tensors, self._copies, self._versions, now, strict=True):
+            if before == after:
+                continue
+            if tensor.grad_fn is not None and not torch_private.is_view(tensor):
+                tensor.detach_()  # The in-place op tied it to a graph that is gone.
+            if tensor.shape == copy.shape:
+                tensor.detach().copy_(copy)
+            else:
+                tensor.data = copy.clone()

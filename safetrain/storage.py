@@ -1,0 +1,159 @@
+"""Nested state in one safetensors file: tensors as tensors, the rest as JSON. Loading runs no stored code."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import os
+import sys
+import types
+from collections import Counter, OrderedDict, UserDict, deque, namedtuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from . import nests
+from .errors import CheckpointError
+
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque, torch.Size)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+
+
+def save_tree(tree: Any, path: Path) -> None:
+    encoder = _Encoder()
+    structure = json.dumps(encoder.encode(tree, "state"))
+    encoder.tensors["structure"] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
+    safetensors.torch.save_file(encoder.tensors, path)
+
+
+def load_tree(path: Path) -> Any:
+    # Cloned, since the loaded tensors may map a file that is later deleted.
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    return _decode(json.loads(tensors["structure"].numpy().tobytes()), tensors)
+
+
+def require_storable(tree: Any) -> None:
+    """Raise now what `save_tree` would raise later, without copying any tensor."""
+    _Encoder(keep_tensors=False).encode(tree, "state")
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """A contiguous CPU copy that shares memory with nothing, as safetensors wants it."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    os.replace(partial, path)
+
+
+class _Encoder:
+    def __init__(self, *, keep_tensors: bool = True) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._keep_tensors = keep_tensors
+        self._names: dict[int, tuple[str, Tensor]] = {}
+
+    def encode(self, value: Any, where: str) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if type(value) is list:
+            return [self.encode(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        if isinstance(value, Tensor):
+            return self._tensor(value, where)
+        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufU":
+            return {"numpy": value.tolist(), "dtype": value.dtype.str, "scalar": isinstance(value, np.generic)}
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if isinstance(value, torch.dtype):
+            return {"torch_dtype": str(value).removeprefix("torch.")}
+        if type(value) in _SEQUENCES.values():
+            return {"sequence": type(value).__name__, "items": self.encode(list(value), where)}
+        named = {"module": type(value).__module__, "class": type(value).__qualname__}
+        if isinstance(value, enum.Enum):
+            return named | {"member": value.name}
+        if isinstance(value, (Mapping, tuple, list)) or dataclasses.is_dataclass(value):
+            items = [[self.encode(k, where), self.encode(v, f"{where}[{k!r}]")] for k, v in nests.children(value)]
+            form = "mapping" if isinstance(value, Mapping) else "list" if isinstance(value, (tuple, list)) else "fields"
+            return named | {form: items} | ({"names": value._fields} if hasattr(value, "_fields") else {})
+        raise CheckpointError(
+            f"{where} is a {type(value).__qualname__}, which cannot be stored without pickle. "
+            "Use tensors, arrays, numbers, strings and containers of them."
+        )
+
+    def _tensor(self, tensor: Tensor, where: str) -> Any:
+        if tensor.is_sparse:
+            tensor = tensor.coalesce()
+            return {"sparse": self.encode([tensor.indices(), tensor.values(), list(tensor.shape)], where)}
+        if tensor.is_complex():
+            return {"complex": self.encode(torch.view_as_real(tensor.resolve_conj()), where)}
+        if id(tensor) not in self._names:
+            name = str(len(self._names))
+            self._names[id(tensor)] = name, tensor  # Holding the tensor keeps its id from being used again.
+            if self._keep_tensors:
+                self.tensors[name] = storable(tensor)
+        stored: dict[str, Any] = {"tensor": self._names[id(tensor)][0]}
+        # A fused optimizer needs its state laid out like its weights, which may be channels-last.
+        if not tensor.is_contiguous():
+            stored["stride"] = torch.empty_like(tensor, device="meta").stride()
+        return stored
+
+
+def _decode(stored: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(stored, list):
+        return [_decode(item, tensors) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    match stored:
+        case {"tensor": name, "stride": stride}:
+            return tensors[name].new_empty_strided(tensors[name].shape, stride).copy_(tensors[name])
+        case {"tensor": name}:
+            return tensors[name]
+        case {"sparse": parts}:
+            return torch.sparse_coo_tensor(*_decode(parts, tensors), check_invariants=True)
+        case {"complex": pairs}:
+            return torch.view_as_complex(_decode(pairs, tensors))
+        case {"numpy": values, "dtype": dtype, "scalar": scalar}:
+            return np.array(values, dtype=dtype)[()] if scalar else np.array(values, dtype=dtype)
+        case {"bytes": digits}:
+            return bytes.fromhex(digits)
+        case {"torch_dtype": name}:
+            return getattr(torch, name)
+        case {"sequence": name, "items": items}:
+            return _SEQUENCES[name](_decode(items, tensors))
+    return _decode_object(stored, tensors)
+
+
+def _decode_object(stored: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    # Only classes that the program has imported are looked up, and only plain containers are rebuilt.
+    kind: Any = sys.modules.get(stored["module"])
+    for name in stored["class"].split("."):
+        kind = getattr(kind, "__dict__", {}).get(name)
+    kind = kind if isinstance(kind, type) else object
+    if "member" in stored:
+        return kind[stored["member"]] if issubclass(kind, enum.Enum) else stored["member"]
+    if "list" in stored:
+        values = [value for _, value in _decode(stored["list"], tensors)]
+        if "names" in stored and not issubclass(kind, tuple):
+            return namedtuple("Stored", stored["names"], rename=True)(*values)
+        return tuple.__new__(kind, values) if issubclass(kind, tuple) else values
+    if "mapping" in stored:
+        items = dict(_decode(stored["mapping"], tensors))
+        if not issubclass(kind, UserDict):
+            return _MAPPINGS.get(stored["class"], dict)(items)
+        wrapper = object.__new__(kind)
+        wrapper.data = items
+        return wrapper
+    fields = _decode(stored["fields"], tensors)
+    if not dataclasses.is_dataclass(kind):
+        return types.SimpleNamespace(**dict(fields))
+    instance: Any = object.__new__(cast(type, kind))
+    nests.assign(instance, fields)
+    return instance

@@ -1,0 +1,179 @@
+"""Every use of torch's private APIs, so that a new torch breaks one file. Each has a test."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# An autocast key that CPU and CUDA tensors never carry, and that ranks above the CPU's. Kernels registered for it
+# do nothing until a thread switches it on, and ops without such a kernel pass it by at C++ speed.
+_SPARE_KEY_NAME = "AutocastIPU"
+_SPARE_KEY: Any = torch._C._parse_dispatch_key(_SPARE_KEY_NAME)
+_CPU_AUTOCAST_KEY: Any = torch._C._parse_dispatch_key("AutocastCPU")
+_BOTH_KEYS: Any = torch._C.DispatchKeySet(_SPARE_KEY).add(_CPU_AUTOCAST_KEY)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LIBRARIES: list[torch.library.Library] = []  # A registration lasts as long as its library.
+
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+"""The code of the stack frame whose `self` is the module being called."""
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every op below autograd, in forward and backward."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):  # Such as cond and flex_attention, which hold whole graphs.
+            return func(*args, **kwargs)
+        # Inference mode skips autograd, where composite ops are usually taken apart.
+        if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        return self.on_op(func, args, kwargs)
+
+
+def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
+    """Register `kernel(op, *args, **kwargs)` by aten name, for use inside `kernels_enabled`."""
+    fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
+    from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+    # As torch.compiler.disable would, but at no cost per call.
+    set_code_exec_strategy(_uncompiled_call.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    fallback.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
+    for name, kernel in kernels.items():
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+        if op is not None:
+            aten.impl(name, functools.partial(_uncompiled_call, kernel, op), _SPARE_KEY_NAME)
+    _LIBRARIES.extend((fallback, aten))
+    # Higher-order ops dispatch in Python, where the fallback does not reach.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(_SPARE_KEY)
+
+
+def _uncompiled_call(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return kernel(*args, **kwargs)
+
+
+def has_cuda_autocast_policy(name: str) -> bool:
+    return f"aten::{name}" in _cuda_autocast_ops()
+
+
+@functools.cache
+def _cuda_autocast_ops() -> frozenset[str]:
+    return frozenset(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
+
+
+@contextlib.contextmanager
+def kernels_enabled() -> Iterator[None]:
+    with torch._C._IncludeDispatchKeyGuard(_SPARE_KEY), torch._C._SetExcludeDispatchKeyGuard(_SPARE_KEY, False):
+        yield
+
+
+def call_uncast(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+    """Run `op`, and whatever it is made of, with neither our kernels nor the CPU's autocast."""
+    with torch._C._ExcludeDispatchKeyGuard(_BOTH_KEYS):
+        return op._op(*args, **kwargs)
+
+
+def call_by_its_parts(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a composite `op` itself without autocast, while the ops it is made of still get it."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@functools.cache
+def cpu_has_hardware_for(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    mkldnn = torch.ops.mkldnn
+    return bool(mkldnn._is_mkldnn_fp16_supported() if dtype == torch.float16 else mkldnn._is_mkldnn_bf16_supported())
+
+
+def compiling_backward_without_autocast() -> contextlib.AbstractContextManager[None]:
+    """By default torch.compile traces backward under forward's autocast, which would undo a part kept in fp32."""
+    from torch._functorch import config
+
+    patch: contextlib.AbstractContextManager[None] = config.patch(backward_pass_autocast="off")
+    return patch
+
+
+def op_name(op: Any) -> str:
+    return str(op._schema.name).partition("::")[2]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that `op` changes in place."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def newest_node_number() -> int:
+    """The number of the autograd node that this thread made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> tuple[int, str] | None:
+    """The number and name of the autograd node whose backward is running."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else (node._sequence_nr(), node.name())
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Counters that grow with each in-place write. Writes through `.data` and by BatchNorm are not counted."""
+    return [tensor._version for tensor in tensors]
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Double backward uses zero tensors that have no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The live table of a module's buffers: reading it is far cheaper than `named_buffers`."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (TorchScript)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """A sparse tensor's stored values, coalesced or not, as a view."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def foreach_norm(tensors: list[Tensor], order: float = 2.0, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_lerp_ = torch._foreach_lerp_

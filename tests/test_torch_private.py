@@ -1,0 +1,68 @@
+"""What we rely on in torch's private APIs. The spare dispatch key is tested in precision/test_cpu_path.py."""
+
+import sys
+
+import torch
+from torch import nn
+
+from safetrain import torch_private
+from tests.helpers import Ops
+
+
+def test_a_dispatch_mode_sees_backward_and_ops_have_names():
+    with Ops() as ops:
+        torch.ones(2, requires_grad=True).relu().sum().backward()
+    assert {"relu", "threshold_backward"} <= set(ops.names)
+
+
+def test_written_arguments():
+    x, out = torch.ones(1), torch.ones(1)
+    assert torch_private.written_arguments(torch.ops.aten.add.Tensor, (x, x), {}) == []
+    assert torch_private.written_arguments(torch.ops.aten.add_.Tensor, (out, x), {})[0] is out
+    assert torch_private.written_arguments(torch.ops.aten.add.out, (x, x), {"out": out})[0] is out
+
+
+def test_a_running_node_has_the_number_that_it_got_in_forward():
+    seen = []
+    root = torch.ones((), requires_grad=True).sqrt()
+    number = torch_private.newest_node_number()
+    root.grad_fn.register_hook(lambda *_: seen.append(torch_private.running_node()))
+    root.backward()
+    assert seen == [(number, "SqrtBackward0")]
+    assert torch_private.running_node() is None
+
+
+def test_versions_count_writes_but_not_batch_norms():
+    norm, x = nn.BatchNorm1d(2), torch.randn(4, 2)
+    before = torch_private.versions([x, norm.running_mean])
+    norm(x.add_(1))
+    assert torch_private.versions([x, norm.running_mean]) == [before[0] + 1, before[1]]
+
+
+def test_module_internals():
+    class Probe(nn.Module):
+        def forward(self):
+            frame = sys._getframe(1)
+            return frame.f_code, frame.f_locals["self"]
+
+    module = Probe()
+    table = torch_private.own_buffers(module)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert list(table) == ["cache"] and not torch_private.is_persistent(module, "cache")
+    assert module() == (torch_private.MODULE_CALL_CODE, module)
+    assert torch_private.compiled_original(torch.compile(module)) is module
+    assert torch_private.compiled_original(module) is None
+
+
+def test_tensor_internals():
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
+    assert torch_private.sparse_values(sparse).tolist() == [1, 2]
+    assert torch_private.is_view(torch.ones(2)[0]) and not torch_private.is_view(torch.ones(2))
+    assert torch_private.is_symbolic_zero(torch._efficientzerotensor(2))
+    assert isinstance(torch_private.cpu_has_hardware_for(torch.float16), bool)
+
+
+def test_foreach_norms_keep_nan_and_widen(device):
+    tensors = [torch.tensor(values, device=device).half() for values in ([1.0, torch.nan], [6e4, 6e4])]
+    assert torch_private.foreach_norm(tensors, torch.inf)[0].isnan()
+    assert torch_private.foreach_norm(tensors, 2, torch.float32)[1].isfinite()
