@@ -1,0 +1,64 @@
+"""Precisions by name, and the context in which each runs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from ..errors import ConfigurationError, unknown_choice
+from . import cpu_path
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "fp64"}
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """The precision that `precision` means on `device`. One that the device cannot run is refused."""
+    if precision == "auto":
+        if device.type == "cpu":
+            return "fp32"
+        return "bf16" if _has_bf16(device) else "fp16"
+    if precision not in DTYPES:
+        raise unknown_choice("precision", precision, [*DTYPES, "auto"])
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise ConfigurationError(f"{torch.cuda.get_device_name(device)} cannot run bf16. Use precision='fp16'.")
+    return precision
+
+
+def _has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def kernels(device: torch.device, *, half: bool) -> contextlib.AbstractContextManager[None]:
+    """The kernels that half precision needs on `device`. It should span backward too, which may recompute."""
+    return cpu_path.enabled() if half and device.type == "cpu" else contextlib.nullcontext()
+
+
+def casting(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    """torch's autocast to `dtype`, or switched off for fp32."""
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype=dtype)
+
+
+@contextlib.contextmanager
+def autocast(precision: str = "auto", device: torch.device | str | None = None) -> Iterator[None]:
+    """Like `torch.autocast`, but ops get the same dtypes on a CPU as on a GPU, and run fast on any CPU.
+
+    For a model that a Guard trains use `guard.autocast()`, which also keeps promoted layers in fp32.
+
+    >>> with autocast("fp16", "cpu"):
+    ...     product = torch.ones(2, 2) @ torch.ones(2, 2)
+    ...     product.dtype, product.exp().dtype
+    (torch.float16, torch.float32)
+    """
+    device = default_device() if device is None else torch.device(device)
+    dtype = DTYPES[resolve_precision(precision, device)]
+    with kernels(device, half=dtype != torch.float32), casting(dtype, device):
+        yield

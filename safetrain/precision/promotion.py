@@ -1,0 +1,205 @@
+"""Running chosen parts of a step in fp32, without changing the user's modules for longer than the step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import nests, torch_private
+from ..errors import CheckpointError
+from .autocasting import NAMES, casting, kernels
+from .cpu_path import HALF
+
+LOSS_FUNCTION = "<loss function>"
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """The module at `path`, or the loss function, runs in fp32. The modules in `spared`, which it calls, do not."""
+
+    path: str
+    spared: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "<everything>" if self == EVERYTHING else self.path or "<model>"
+
+    def covers(self, other: Promotion) -> bool:
+        """Whether `other` adds nothing to this one."""
+        if other.path == self.path:
+            return set(self.spared) <= set(other.spared)
+        if self.spared or other.path == LOSS_FUNCTION:
+            return False
+        in_first_model = self.path == "" and not other.path.startswith("<")
+        return self.path == LOSS_FUNCTION or in_first_model or other.path.startswith(f"{self.path}.")
+
+
+EVERYTHING = Promotion(LOSS_FUNCTION)
+
+
+class Arithmetic:
+    """The dtype of each part of a step: a precision, and the parts promoted out of it."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        paths: dict[str, nn.Module],
+        promotions: Sequence[Promotion] = (),
+    ) -> None:
+        self.dtype, self.device, self.paths, self.promotions = dtype, device, paths, tuple(promotions)
+        stored = {weight.dtype for module in paths.values() for weight in module.parameters(recurse=False)}
+        self.half_dtypes = [half for half in HALF if half == dtype or half in stored]
+        # Half weights cannot take a promoted part's fp32 output without autocast.
+        needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
+        self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
+        # Built once, so that a compiled model sees the same functions on every step.
+        self._forwards = self._replacement_forwards()
+        self._loss_in_fp32 = any(promotion.path == LOSS_FUNCTION for promotion in promotions)
+
+    @property
+    def name(self) -> str:
+        return NAMES[self.dtype]
+
+    @property
+    def uses_fp16(self) -> bool:
+        return torch.float16 in self.half_dtypes
+
+    @property
+    def can_promote(self) -> bool:
+        return bool(self.half_dtypes) and EVERYTHING not in self.promotions
+
+    def promoting(self, *added: Promotion) -> Arithmetic:
+        promotions = list(self.promotions)
+        for new in added:
+            if not any(old.covers(new) for old in promotions):
+                promotions = [old for old in promotions if not new.covers(old)] + [new]
+        return Arithmetic(self.dtype, self.device, self.paths, promotions)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Spans forward and backward, since activation checkpointing runs forward again."""
+        replaced = [(module, vars(module).get("forward")) for module in self._forwards]
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = forward
+        try:
+            compiling = torch_private.compiling_backward_without_autocast if self.promotions else contextlib.nullcontext
+            with kernels(self.device, half=bool(self.half_dtypes)), compiling():
+                yield
+        finally:
+            for module, original in replaced:
+                del vars(module)["forward"]
+                if original is not None:
+                    vars(module)["forward"] = original
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """Spans one call of the loss function, inside `installed`."""
+        if self._loss_in_fp32:
+            with casting(torch.float32, self.device), _Widen(self.device):
+                yield
+        elif self._cast_dtype != torch.float32 or torch.is_autocast_enabled(self.device.type):
+            with casting(self._cast_dtype, self.device):
+                yield
+        else:
+            yield
+
+    def _replacement_forwards(self) -> dict[nn.Module, _Forward]:
+        promoted = [promotion.path for promotion in self.promotions if promotion.path != LOSS_FUNCTION]
+        spared = [path for promotion in self.promotions for path in promotion.spared]
+        if missing := [path for path in promoted + spared if path not in self.paths]:
+            raise CheckpointError(f"The saved state names the module {missing[0]!r}. Load it into the same model.")
+        # Activation checkpointing may run a layer again outside the part that was promoted, so half weights are
+        # widened by their own layer.
+        promoted += [
+            path
+            for path, module in self.paths.items()
+            if any(promotion.covers(Promotion(path)) for promotion in self.promotions)
+            and any(weight.dtype in HALF for weight in module.parameters(recurse=False))
+        ]
+        dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
+        return {self.paths[path]: _Forward(self.paths[path], dtype, self.device) for path, dtype in dtypes.items()}
+
+
+class _Forward:
+    """Stands in for the `forward` of a promoted module, or of one that a promoted module spares."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        self._module, self._dtype, self._device = module, dtype, device
+        self._own: Any = vars(module).get("forward")
+        self._own = self._own._own if isinstance(self._own, _Forward) else self._own
+        self._forward = self._own or types.MethodType(type(module).forward, module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._dtype != torch.float32:
+            with casting(self._dtype, self._device):
+                output = self._forward(*args, **kwargs)
+            return nests.map_tensors(_widened, output)
+        args, kwargs = nests.map_tensors(_widened, (args, kwargs))
+        with casting(torch.float32, self._device), _Widen(self._device):
+            return self._forward(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model that is copied or pickled in mid-step gets its own plain forward.
+        return functools.partial, (self._own,) if self._own else (type(self._module).forward, self._module)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def _widened_argument(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in HALF else value
+    return nests.map_tensors(_widened, value)
+
+
+_BY_IDENTITY = frozenset(
+    {"__get__", "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__hash__"}
+    | {"grad", "backward", "register_hook", "retain_grad", "view", "size", "dim", "data_ptr", "untyped_storage"}
+)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _treatment(func: Any) -> str:
+    """A widened copy will not do for a function that writes in place, or is about one very tensor."""
+    name = getattr(func, "__name__", "")
+    if name in _BY_IDENTITY or (name.endswith("_") and not name.endswith("__")):
+        return "leave"
+    return name if name in ("half", "bfloat16", "batch_norm") else "widen"
+
+
+class _Widen(TorchFunctionMode):
+    """Keeps half weights and explicit casts from dragging a promoted part back to 16 bits."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device_type = device.type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        treatment = _treatment(func)
+        if (
+            treatment == "leave"
+            or "out" in kwargs
+            or kwargs.get("inplace")
+            or torch.is_autocast_enabled(self._device_type)
+        ):
+            return func(*args, **kwargs)
+        if treatment in ("half", "bfloat16"):
+            return args[0].float()
+        wide = [_widened_argument(value) for value in args]
+        result = func(*wide, **{key: _widened_argument(value) for key, value in kwargs.items()})
+        if treatment == "batch_norm":  # It updates its statistics, and was given copies.
+            for statistic, updated in zip(args[1:], wide[1:], strict=True):
+                if isinstance(statistic, Tensor) and statistic is not updated:
+                    statistic.data.copy_(updated)
+        return result
