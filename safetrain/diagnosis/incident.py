@@ -1,0 +1,122 @@
+"""One fault, as a record and as a message."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import linecache
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..storage import write_atomically
+
+_CONTEXT_LINES = 3
+
+
+@dataclasses.dataclass(kw_only=True)
+class Incident:
+    """What went wrong, where, and what was done about it. `str()` is the message for a person.
+
+    Fields that do not apply are None. Kinds and actions may be added, and the wording may change.
+    """
+
+    kind: str
+    """Such as "forward_overflow". docs/incidents.md lists them."""
+    step: int | None = None
+    """The step of the first occurrence, from 0."""
+    phase: str | None = None
+    """One of "input", "forward", "backward" or "optimizer"."""
+    op: str | None = None
+    module: str | None = None
+    """The module's path, as in `named_modules`."""
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    """The text of that line."""
+    tensor: str | None = None
+    """The batch entry, weight or buffer at fault."""
+    detail: str | None = None
+    """The values."""
+    fix: str | None = None
+    action: str | None = None
+    """Such as "skipped", "promoted", "reported" or "halted". docs/incidents.md lists them."""
+    outcome: str | None = None
+    """The action, in words."""
+    rank: int | None = None
+    """The process where the fault was born, if there are several."""
+    update: str | None = None
+    """The optimizer's name, in a Trainer with several."""
+    count: int = 1
+    last_step: int | None = None
+    saved_to: str | None = None
+    """The file to give to `safetrain.reproduce`."""
+
+    def __post_init__(self) -> None:
+        if self.source is None and self.file and self.line:
+            self.source = linecache.getline(self.file, self.line).strip() or None
+
+    def __str__(self) -> str:
+        location = f"{_short_path(self.file)}:{self.line}   {self.source or ''}".rstrip() if self.file else None
+        saved = f"Saved for safetrain.reproduce: {self.saved_to}" if self.saved_to else None
+        repeats = f"Seen {self.count} times, last at step {self.last_step}." if self.count > 1 else None
+        lines = (location, self.detail, self.fix and f"Fix: {self.fix}", self.outcome, saved, repeats)
+        return "\n  ".join([self._headline(), *(line for line in lines if line)])
+
+    def _headline(self) -> str:
+        headline = self.kind.replace("_", " ")
+        if self.op:
+            headline += f" in {self.op}" + (" (backward)" if self.phase == "backward" else "")
+        if self.module:
+            headline += f", in module {self.module!r}"
+        if self.update:
+            headline += f", updating {self.update!r}"
+        if self.rank is not None:
+            headline += f", on rank {self.rank}"
+        return headline if self.step is None else f"step {self.step}: {headline}"
+
+
+def site_of(incident: Incident) -> tuple[Any, ...]:
+    """What two occurrences of one fault have in common."""
+    return incident.kind, incident.phase, incident.op, incident.module, incident.file, incident.line, incident.tensor
+
+
+def from_record(record: Mapping[str, Any]) -> Incident:
+    return Incident(**{f.name: record[f.name] for f in dataclasses.fields(Incident) if f.name in record})
+
+
+def write_records(path: Path, incidents: list[Incident], *, keep_others: bool) -> None:
+    """Write incidents.jsonl. An incident that is there already gets its line replaced, with its new count."""
+    lines = {}
+    if keep_others and path.exists():
+        lines = {_identity(line): line for line in path.read_text(encoding="utf-8", errors="replace").splitlines()}
+    for incident in incidents:
+        line = json.dumps(dataclasses.asdict(incident) | {"context": _context(incident), "message": str(incident)})
+        lines[_identity(line)] = line
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, "".join(f"{line}\n" for line in lines.values()))
+
+
+def _identity(line: str) -> Any:
+    try:
+        incident = from_record(json.loads(line))
+    except (ValueError, TypeError):
+        return line
+    return incident.step, incident.update, incident.action, site_of(incident)
+
+
+def _context(incident: Incident) -> list[tuple[int, str]] | None:
+    if not incident.file or not incident.line:
+        return None
+    numbers = range(max(1, incident.line - _CONTEXT_LINES), incident.line + _CONTEXT_LINES + 1)
+    return [(number, text.rstrip()) for number in numbers if (text := linecache.getline(incident.file, number))]
+
+
+def _short_path(file: str) -> str:
+    if (library_path := file.rpartition(f"site-packages{os.sep}")[2]) != file:
+        return library_path
+    try:
+        return str(Path(file).relative_to(os.getcwd()))
+    except ValueError:
+        return file

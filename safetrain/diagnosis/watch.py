@@ -1,0 +1,128 @@
+"""Observers of one forward and backward pass. They read nothing from the device until asked."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import nests, torch_private
+from ..precision.loss_scale import FP16_MAX
+from ..snapshot import is_dense
+
+UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"})
+_MEANT_AS_A_MASK = -1e9
+
+
+def graph_nodes(loss: Tensor | Any) -> list[Any]:
+    """Every autograd node behind a tensor, or behind another node."""
+    start = loss.grad_fn if isinstance(loss, Tensor) else loss
+    nodes = [] if start is None else [start]
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+class Watch:
+    """Observes nothing. Subclasses observe something."""
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Spans the pass."""
+        yield
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Called with each micro-batch's loss."""
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    # Without this stance, a compiled model that meets a dispatch mode stays uncompiled for good.
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def needs_the_compiler(error: Exception) -> bool:
+    """Whether an error may come from running eagerly: torch.cond cannot, and a compiled model may not fit."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, torch.OutOfMemoryError) or any("_higher_order_ops" in file for file in files)
+
+
+class RangeWatch(Watch):
+    """How close a pass comes to the ends of fp16's range, and which of `layers` ran."""
+
+    def __init__(self, *, gradients: bool, outputs: bool = False, layers: Sequence[tuple[str, nn.Module]] = ()) -> None:
+        self._gradients, self._outputs, self._layers = gradients, outputs, layers
+        self._overflows = _Overflows()
+        self._gradient_peaks: list[Tensor] = []
+        self.ran: set[str] = set()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._gradient_peaks, self._overflows.flags = [], []  # Only the last pass counts.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(uncompiled())
+            for path, layer in self._layers:
+                if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+                    stack.enter_context(layer.register_forward_hook(lambda *_, path=path: self.ran.add(path)))
+            if self._outputs:
+                stack.enter_context(self._overflows)
+            yield
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._gradients:
+            for node in graph_nodes(loss):
+                node.register_prehook(self._note_gradients)
+
+    def _note_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        self._gradient_peaks += [g.detach().abs().amax() for g in gradients if g is not None and _is_fp16(g)]
+
+    def gradient_peaks(self) -> list[float]:
+        """The largest magnitude in each fp16 gradient. One that is not finite was masked away, or the pass failed."""
+        return [value for value in _read(self._gradient_peaks) if math.isfinite(value)]
+
+    def saw_infinity(self) -> bool:
+        """Whether a forward op put out an infinity in fp16, other than the -Inf of a mask."""
+        return any(_read(self._overflows.flags))
+
+
+class _Overflows(torch_private.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flags: list[Tensor] = []
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.is_view or torch_private.running_node() is not None or torch_private.op_name(op) in UNINITIALISED:
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        for output in filter(_is_fp16, nests.tensors_in(result)):
+            self.flags.append(output.isposinf().any() | (output.isneginf().any() & ~_holds_a_mask(args, output)))
+        return result
+
+
+def _holds_a_mask(args: tuple[Any, ...], output: Tensor) -> Tensor:
+    """Whether an op was given the lowest fp16 number, or one so low that it was meant as -Inf."""
+    found = output.new_full(
+        (), any(isinstance(arg, float) and arg <= _MEANT_AS_A_MASK for arg in args), dtype=torch.bool
+    )
+    for tensor in nests.tensors_in(args):
+        if tensor.is_floating_point() and is_dense(tensor) and tensor.numel() and tensor.device == output.device:
+            found |= tensor.amin() <= (-FP16_MAX if tensor.dtype == torch.float16 else _MEANT_AS_A_MASK)
+    return found
+
+
+def _is_fp16(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float16 and is_dense(tensor) and tensor.numel() > 0
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
