@@ -1,0 +1,46 @@
+"""What a step returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from .reading import Reading
+
+
+class StepResult:
+    """What became of one `Guard.step`."""
+
+    __slots__ = ("_applied", "_reading")
+
+    def __init__(self, applied: bool, reading: Reading) -> None:
+        self._applied, self._reading = applied, reading
+
+    @property
+    def applied(self) -> bool:
+        """Whether the update was made. If not, nothing changed."""
+        return self._applied
+
+    @property
+    def loss(self) -> float:
+        """The unscaled loss, averaged over micro-batches and ranks. It may be NaN or Inf on a skipped step."""
+        return self._reading.loss
+
+    @property
+    def grad_norm(self) -> float:
+        """The 2-norm of the unscaled gradients, before clipping."""
+        return self._reading.grad_norm
+
+    @property
+    def scale(self) -> float:
+        """The loss scale of this step: 1 unless fp16 is involved."""
+        return self._reading.scale
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The other scalars that the loss function returned on this rank, averaged over micro-batches."""
+        return MappingProxyType(self._reading.metrics)
+
+    def __repr__(self) -> str:
+        numbers = f"loss={self.loss:.6g}, grad_norm={self.grad_norm:.6g}, scale={self.scale:g}"
+        return f"StepResult(applied={self.applied}, {numbers})"

@@ -1,0 +1,83 @@
+"""Notices layers whose gradients stay absent or zero, from the norms that every step reads anyway."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .learner import Learner
+from .reading import Reading
+
+# Zero-initialised layers keep those before them silent for a step each, and a hinge loss can rest for a while.
+_ALL_SILENT = 3
+_SILENT_FROM_THE_START = 8
+_FALLEN_SILENT = 100
+
+
+@dataclass
+class Silence:
+    steps: int = 0
+    """Updates that should have taught something: with a learning rate and a loss that are not 0."""
+    since: dict[str, int] = field(default_factory=dict)
+    """The silent layers, each with the step at which it fell silent."""
+    all_silent_for: int = 0
+    had_a_loss: bool = False
+    probed: set[str] = field(default_factory=set)
+    examined: set[str] = field(default_factory=set)
+
+    def observe(self, reading: Reading, learner: Learner, learning_rate: float) -> None:
+        # A loss that has reached 0 is done. One that was never anything else has taught nothing.
+        self.had_a_loss |= reading.loss != 0
+        if (reading.loss == 0 and self.had_a_loss) or learning_rate == 0:
+            return
+        if len(reading.measured) < len(learner.weights) or 0.0 in reading.scaled_norms:
+            silent = silent_layers(reading, learner)
+            self.since = {layer: self.since.get(layer, self.steps) for layer in silent}
+        elif self.since:
+            self.since = {}
+        self.all_silent_for = self.all_silent_for + 1 if reading.grad_norm == 0 else 0
+        self.steps += 1
+
+    def suspects(self) -> list[str]:
+        """The layers that have been silent for too long, and have not been examined yet."""
+        return [
+            layer
+            for layer, since in self.since.items()
+            if layer not in self.examined
+            and (
+                self.all_silent_for >= (_ALL_SILENT if self.had_a_loss else _SILENT_FROM_THE_START)
+                or self.steps - since >= (_FALLEN_SILENT if since else _SILENT_FROM_THE_START)
+            )
+        ]
+
+    def wants_a_probe(self) -> bool:
+        """True once for each layer that falls silent, since an overflow may be the cause."""
+        fallen = {layer for layer, since in self.since.items() if since and layer not in self.probed}
+        self.probed |= fallen
+        return bool(fallen)
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "since": dict(self.since),
+            "examined": sorted(self.examined),
+            "probed": sorted(self.probed),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, since=dict(state["since"]), examined=set(state["examined"]), probed=set(state["probed"])
+        )
+
+
+def layer_norms(reading: Reading, learner: Learner) -> dict[str, float]:
+    """The size of each layer's gradient. A parameter outside the model counts as a layer, by its name."""
+    norms = reading.norms()
+    layers: dict[str, float] = {}
+    for at, (layer, name) in enumerate(zip(learner.layers, learner.names, strict=True)):
+        key = name if layer is None else layer
+        layers[key] = layers.get(key, 0.0) + norms.get(at, 0.0)
+    return layers
+
+
+def silent_layers(reading: Reading, learner: Learner) -> list[str]:
+    return [layer for layer, norm in layer_norms(reading, learner).items() if norm == 0]
