@@ -1,0 +1,104 @@
+"""The training batches, epoch after epoch, with a place that can be saved and found again."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..errors import CheckpointError
+from ..snapshot import RandomState
+from .processes import Processes
+from .sharding import generators_of, reshuffle, samplers_of, share_of, to_device
+
+logger = logging.getLogger("safetrain")
+
+
+class Feed:
+    def __init__(self, loader: Any, processes: Processes, *, shard: bool) -> None:
+        self._loader, self._processes = loader, processes
+        self._share = share_of(loader, processes, even=True) if shard else loader
+        self._stateful = hasattr(self._share, "state_dict") and hasattr(self._share, "load_state_dict")
+        self._batches: Iterator[Any] = iter(())
+        self._epoch_start: dict[str, Any] = {}
+        self.epoch = self.position = 0
+        self.exhausted = False
+        self.has_workers = bool(getattr(loader, "num_workers", self._stateful))  # A loader of another make may.
+
+    def batches_per_epoch(self) -> int | None:
+        try:
+            length = len(self._loader)
+        except TypeError:
+            return None
+        return length if self._share is self._loader else -(-length // self._processes.size)
+
+    def begin(self, epoch: int, loader_state: Any = None) -> None:
+        self.epoch, self.position, self.exhausted = epoch, 0, False
+        self._epoch_start = {
+            "random": dataclasses.asdict(RandomState.capture(self._processes.device)),
+            "generators": [generator.get_state() for generator in generators_of(self._loader)],
+        }
+        for part in (*samplers_of(self._loader), getattr(self._loader, "dataset", None)):
+            if hasattr(part, "set_epoch") and part is not None:
+                part.set_epoch(epoch)
+        if loader_state is not None:
+            self._share.load_state_dict(loader_state)
+        reshuffle(self._share)
+        self._batches = iter(self._share)
+
+    def take(self, count: int) -> list[Any]:
+        """The next batches: fewer at the end of the epoch, then none."""
+        batches = [to_device(batch, self._processes.device) for batch in itertools.islice(self._batches, count)]
+        self.position += len(batches)
+        self.exhausted = len(batches) < count
+        return batches
+
+    def put_back(self, count: int) -> None:
+        """Count the last batches as not taken. The loader's own state is then of no use."""
+        self.position, self.exhausted, self._stateful = self.position - count, False, False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "position": self.position,
+            "epoch_start": self._epoch_start,
+            "loader": self._share.state_dict() if self._stateful else None,
+            "batches_per_epoch": self.batches_per_epoch(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Start the epoch as it started then, and go to the same place. This uses up global random numbers."""
+        if state["batches_per_epoch"] != self.batches_per_epoch():
+            logger.warning("The loader's length has changed, so the epoch starts again and the resume is not exact.")
+            self.begin(state["epoch"])
+            return
+        through_state = self._stateful and state["loader"] is not None
+        persistent = getattr(self._loader, "persistent_workers", False) and state["epoch"]
+        if persistent or (through_state and getattr(self._loader, "num_workers", 0)):
+            logger.warning("The loader's workers start afresh. If they draw random numbers, the resume is not exact.")
+        if persistent and not through_state:
+            iter(self._share)  # Only the first epoch of persistent workers draws a seed for them.
+        RandomState(**state["epoch_start"]["random"]).restore(self._processes.device)
+        for generator, saved in zip(generators_of(self._loader), state["epoch_start"]["generators"], strict=False):
+            generator.set_state(saved)
+        self.begin(state["epoch"], state["loader"] if through_state else None)
+        self.position = state["position"]
+        if not through_state:
+            self._read_forward(self.position)
+
+    def _read_forward(self, count: int) -> None:
+        read = sum(1 for _ in itertools.islice(self._batches, min(count, 1)))
+        after_first = RandomState.capture(self._processes.device)
+        if read + sum(1 for _ in itertools.islice(self._batches, count - read)) < count:
+            raise CheckpointError(f"The loader ended before batch {count}. Resume with the same data.")
+        # A map-style loader fixes its order at the first batch. A stream may go on drawing it.
+        is_stream = not isinstance(self._loader, DataLoader) or isinstance(self._loader.dataset, IterableDataset)
+        if is_stream and not RandomState.capture(self._processes.device).equals(after_first):
+            logger.warning(
+                "The loader draws global random numbers as it goes. If they set its order, the resume is not exact: "
+                "give it a generator of its own."
+            )

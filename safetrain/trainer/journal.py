@@ -1,0 +1,150 @@
+"""Everything that a run tells: its folder's logs, the progress display and the trackers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ConfigurationError
+from .progress import ProgressDisplay
+from .run_folder import RunFolder
+from .trackers import Trackers
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+logger = logging.getLogger("safetrain")
+
+SUMMARY_FORMAT = 1
+
+
+@dataclass
+class Totals:
+    skipped: int = 0
+    rollbacks: int = 0
+    seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+    validated_at: int | None = None
+    best_score: float | None = None
+    best_step: int | None = None
+    last_row: dict[str, Any] | None = None
+    """Held back until the next step, since a validation may still join it."""
+
+
+class Journal:
+    """Every rank keeps the totals. Only rank 0 writes."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.totals = Totals()
+        self.folder: RunFolder | None = None
+        self.has_ended = False
+        self._display: ProgressDisplay | None = None
+        self._trackers = Trackers([], None, 0)
+        self._clock = time.perf_counter()
+
+    @contextlib.contextmanager
+    def opened(self, resume: bool) -> Iterator[None]:
+        path = self._trainer.output_dir
+        if path is None and resume:
+            raise ConfigurationError("resume=True needs the run's folder. Set output_dir.")
+
+        def open_folder() -> None:
+            self.folder = None if path is None else RunFolder(path, resume=resume)
+
+        self._trainer._processes.on_main(open_folder)
+        try:
+            yield
+        finally:
+            self._close_outputs()
+            if self.folder is not None:
+                self.folder.close()
+
+    def start(self, total_steps: int | None) -> None:
+        trainer = self._trainer
+        first_unwritten = trainer.step - (self.totals.last_row is not None)
+        if self.folder is not None:
+            self.folder.rewind_logs(first_unwritten, trainer.incidents)
+        self.save_point()
+        if trainer.is_main:
+            self._trackers = Trackers(trainer._schedule.trackers, trainer.output_dir, first_unwritten)
+            self._display = ProgressDisplay(trainer.step, total_steps) if trainer._schedule.progress else None
+        self._clock = time.perf_counter()
+
+    def add(self, row: dict[str, Any], samples: int) -> None:
+        totals, now = self.totals, time.perf_counter()
+        elapsed, self._clock = now - self._clock, now
+        totals.seconds += elapsed
+        totals.skipped += row["skipped"]
+        row["seconds"], row["samples_per_second"] = round(totals.seconds, 4), round(samples / max(elapsed, 1e-9), 2)
+        self._write_last_row()
+        totals.last_row = row
+        if self._display is not None:
+            self._display.update(row, totals.skipped)
+
+    def add_validation(self, metrics: Mapping[str, float], seconds: float) -> None:
+        totals = self.totals
+        totals.metrics, totals.validated_at = dict(metrics), self._trainer.step
+        totals.seconds += seconds
+        self._clock += seconds  # Not the next step's time.
+        if totals.last_row is not None:
+            totals.last_row.update({f"val/{name}": value for name, value in metrics.items()})
+        if self._display is not None and metrics:
+            values = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+            self._display.say(f"validation after step {self._trainer.step}: {values}")
+
+    def _write_last_row(self) -> None:
+        if (row := self.totals.last_row) is not None:
+            self._trackers.log(row)
+            if self.folder is not None:
+                self.folder.log(row)
+
+    def save_point(self) -> None:
+        """Bring the folder up to date, so that it holds all that a checkpoint taken now relies on."""
+        if self.folder is not None:
+            self.folder.flush(to_disk=True)
+            self.folder.write_summary(self._summary("running", None))
+
+    def end(self, status: str, reason: str | None) -> dict[str, Any]:
+        self.has_ended = True
+        self._write_last_row()
+        self._close_outputs()
+        summary = self._summary(status, reason)
+        if self.folder is not None:
+            self.folder.flush()
+            self.folder.write_summary(summary)
+            try:
+                self._trainer._write_report(self.folder.path)
+            except Exception as error:  # It must not hide how the run ended.
+                logger.warning("report.html was not written: %s", error)
+        return summary
+
+    def _close_outputs(self) -> None:
+        if self._display is not None:
+            self._display.close()
+        self._trackers.close()
+        self._display, self._trackers = None, Trackers([], None, 0)
+
+    def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
+        trainer, totals = self._trainer, self.totals
+        prefixes = {name: f"{name}: " if len(trainer.guards) > 1 else "" for name in trainer.guards}
+        return {
+            "format": SUMMARY_FORMAT,
+            "status": status,
+            "reason": reason,
+            "precision": trainer.precision,
+            "device": str(trainer.device),
+            "world_size": trainer._processes.size,
+            "steps": trainer.step,
+            "skipped": totals.skipped,
+            "seconds": round(totals.seconds, 3),
+            "metrics": totals.metrics,
+            "best_step": totals.best_step,
+            "promoted": [prefixes[name] + part for name, guard in trainer.guards.items() for part in guard.promoted],
+            "incidents": len(trainer.incidents),
+            "rollbacks": totals.rollbacks,
+        }

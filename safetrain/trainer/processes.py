@@ -1,0 +1,102 @@
+"""The processes and device of a run, through accelerate."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from ..errors import ConfigurationError
+
+T = TypeVar("T")
+
+
+class Processes:
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+            if _is_set(f"ACCELERATE_USE_{plugin}"):
+                raise ConfigurationError(f"The launcher asks for {plugin}, which safetrain does not support. Use DDP.")
+        wanted = None if device is None else torch.device(device)
+        no_accelerator = _is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        # Without cpu=True, each process on a machine with no GPU would think itself the only one.
+        state = PartialState(cpu=no_accelerator if wanted is None else wanted.type == "cpu")
+        self.size: int = state.num_processes
+        self.rank: int = state.process_index
+        if self.size != (launched := int(os.environ.get("WORLD_SIZE", self.size))):
+            raise ConfigurationError(
+                f"WORLD_SIZE is {launched}, but accelerate sees {self.size} process(es), so each would train alone. "
+                "Start the run with torchrun, and create no Accelerator before the Trainer."
+            )
+        self.device: torch.device = torch.empty(0, device=wanted or state.device).device
+        self.is_main = self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=_host_group())
+        return values
+
+    def highest(self, number: int) -> int:
+        """The largest of the ranks' numbers, without touching the device."""
+        if self.size == 1:
+            return number
+        shared = torch.tensor(int(number), device="cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=_host_group())
+        return int(shared)
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
+        if self.size == 1:
+            return function()
+        result, complaint = None, None
+        if self.is_main:
+            try:
+                result = function()
+            except ConfigurationError as error:
+                complaint = error
+        shared: tuple[Any, Exception | None] = self.gather((result, complaint))[0]
+        if shared[1] is not None:
+            raise shared[1]
+        return shared[0]  # type: ignore[no-any-return]
+
+    def broadcast_(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor.data, src=0)
+
+
+@functools.cache
+def _host_group() -> Any:
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def precision_with_launcher(precision: str) -> str:
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if launched in ("no", "", precision):  # "no" is the launcher's default, and so no request.
+        return precision
+    if precision == "auto":
+        return launched
+    raise ConfigurationError(
+        f"precision is {precision!r}, but accelerate launch asks for {launched!r}. "
+        "Make them agree, or launch with --mixed_precision no."
+    )
+
+
+def accumulation_with_launcher(accumulate: int | None) -> int:
+    launched = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")
+    steps = int(launched) if launched.isdigit() else 1
+    if accumulate is not None and steps not in (1, accumulate):
+        raise ConfigurationError(
+            f"accumulate is {accumulate}, but accelerate launch asks for {steps} accumulation steps. Make them agree."
+        )
+    return accumulate or steps

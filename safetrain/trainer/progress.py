@@ -1,0 +1,75 @@
+"""A progress bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import datetime
+import importlib.util
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
+
+_BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, total: int | None) -> None:
+        self._console = Console(stderr=True)
+        self._first_step, self._total = first_step, total
+        self._started = time.monotonic()
+        self._shown_at, self._shown_step = -float("inf"), first_step
+        self._latest: dict[str, Any] = {}
+        self._skipped = 0
+        self._bar: Progress | None = None
+        # In a notebook, rich draws the bar with ipywidgets.
+        if importlib.util.find_spec("ipywidgets") if self._console.is_jupyter else self._console.is_terminal:
+            # On a narrow terminal the text wraps, and the bar and the count keep their width.
+            columns = (
+                BarColumn(bar_width=12, table_column=Column(no_wrap=True)),
+                MofNCompleteColumn(table_column=Column(no_wrap=True)),
+                TextColumn("{task.description}", markup=False, table_column=Column()),
+            )
+            self._bar = Progress(*columns, console=self._console, auto_refresh=False)
+            self._task = self._bar.add_task("", total=total, completed=first_step)
+            self._bar.start()
+
+    def update(self, row: Mapping[str, Any], skipped: int) -> None:
+        if not self._latest:  # The first step is slow, and says little about the time left.
+            self._started = time.monotonic()
+        self._latest.update(row)
+        self._skipped = skipped
+        if time.monotonic() - self._shown_at >= (_BAR_SECONDS if self._bar else _LINE_SECONDS):
+            self._show()
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def close(self) -> None:
+        if self._latest and self._latest["step"] + 1 != self._shown_step:
+            self._show()
+        if self._bar:
+            self._bar.stop()
+
+    def _show(self) -> None:
+        self._shown_at, self._shown_step = time.monotonic(), self._latest["step"] + 1
+        if self._bar:
+            self._bar.update(self._task, completed=self._shown_step, description=self._status(), refresh=True)
+        else:
+            self.say(f"step {self._shown_step}/{self._total or '?'}  {self._status()}")
+
+    def _status(self) -> str:
+        def joined(name: str) -> str:
+            values = [value for key, value in self._latest.items() if key.rpartition("/")[2] == name]
+            return "/".join(
+                "skipped" if value is None else f"{value:.{4 if name == 'loss' else 8}g}" for value in values
+            )
+
+        parts = [f"loss {joined('loss') or '-'}", f"scale {joined('scale') or '-'}", f"skips {self._skipped}"]
+        parts.append(f"{self._latest['samples_per_second']:,.0f} samples/s")
+        if self._total and self._shown_step > self._first_step + 1:
+            pace = (self._shown_at - self._started) / (self._shown_step - self._first_step - 1)
+            parts.append(f"{datetime.timedelta(seconds=round(pace * max(self._total - self._shown_step, 0)))} left")
+        return "  ".join(parts)

@@ -1,0 +1,187 @@
+"""Going back to a state from before the trouble, while the steps, the data and the schedule go on."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .. import nests
+from ..diagnosis.incident import Incident
+from ..errors import require_positive
+from .ensemble import Ensemble
+
+_KEPT_STATES = 3
+_MARGIN = 2  # The update that did the harm came before the step that showed it.
+_PATIENCE = 10
+_LONGEST_WAIT = 30
+_BROKEN_WEIGHTS = ("bad_parameter", "optimizer_state")
+_RUNNING_AWAY = ("divergence", "forward_overflow", "gradient_overflow")
+
+State = tuple[int, Mapping[str, Tensor], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """How a Trainer recovers from divergence. `rollback=True` takes the defaults.
+
+    Args:
+        every: Steps between the copies of the state that are held in host memory. The last three are kept.
+        tries: How often to go back before halting.
+        lr_factor: Multiplies the learning rate at each rollback.
+    """
+
+    _: KW_ONLY
+    every: int = 50
+    tries: int = 5
+    lr_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive(every=self.every, tries=self.tries, lr_factor=self.lr_factor)
+
+
+@dataclass
+class _Trouble:
+    since: int
+    steps: int = 0
+    skipped: int = 0
+    confirmed: Incident | None = None
+
+
+class Rescue:
+    """Without `settings` it acts only on broken weights, and has only the checkpoints to go back to."""
+
+    def __init__(self, ensemble: Ensemble, settings: Rollback | None, last_checkpoint: Callable[[float], State | None]):
+        self._ensemble, self._steppers = ensemble, ensemble.steppers
+        self._enabled, self._settings = settings is not None, settings or Rollback()
+        self._last_checkpoint = last_checkpoint
+        self._states: deque[State] = deque(maxlen=_KEPT_STATES)
+        self._troubles: dict[str, _Trouble] = {}
+        self._returned_at: int | None = None
+        self.has_checkpoint = False
+        self.count = 0
+
+    @property
+    def in_trouble(self) -> bool:
+        ages = [stepper.divergence.shock_age for stepper in self._steppers.values()]
+        return bool(self._troubles) or (self._enabled and any(age is not None and age < _PATIENCE for age in ages))
+
+    def can_go_back(self, incident: Incident) -> bool:
+        if self.count >= self._settings.tries or not (self._states or self.has_checkpoint):
+            return False
+        return incident.kind in _BROKEN_WEIGHTS or (self._enabled and incident.kind in _RUNNING_AWAY)
+
+    def before_step(self, step: int) -> None:
+        if not self._enabled:
+            return
+        if self._states and not self._ensemble.has_same_optimizers(self._states[-1][2]):
+            self._states.clear()  # They are from before a parameter group was added.
+        if self._troubles or (self._states and step - self._states[-1][0] < self._settings.every):
+            return
+        watches = [stepper.divergence for stepper in self._steppers.values()]
+        calm = all(watch.shock_age is None and not watch.alarms_in_a_row for watch in watches)
+        if calm and all(stepper.checks.bad_weight() is None for stepper in self._steppers.values()):
+            state = nests.map_tensors(_on_host, (self._ensemble.weights(), self._ensemble.state_dict()))
+            self._states.append((step, state[0], _copied_containers(state[1])))
+
+    def after_update(self, name: str, step: int, applied: bool) -> None:
+        if not self._enabled:
+            return
+        stepper, trouble = self._steppers[name], self._troubles.get(name)
+        latest, shock_age = stepper.ledger.latest, stepper.divergence.shock_age
+        failing = not applied and latest is not None and (latest.kind in _RUNNING_AWAY or shock_age is not None)
+        if stepper.alarm is None and not failing and not (trouble and trouble.confirmed):
+            self._troubles.pop(name, None)
+            return
+        trouble = self._troubles.setdefault(
+            name, _Trouble(since=step - max(shock_age or 0, stepper.divergence.alarms_in_a_row - 1, 0))
+        )
+        trouble.steps += 1
+        trouble.skipped += not applied
+        if trouble.confirmed is None and (applied or trouble.steps >= _PATIENCE):
+            detail = stepper.alarm.detail if stepper.alarm else f"{trouble.steps} steps in a row overflowed."
+            fix = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
+            trouble.confirmed = Incident(kind="divergence", detail=detail, fix=fix)
+
+    def due(self, *, last_step: bool) -> Incident | None:
+        """The divergence to go back from now, if any."""
+        for name, trouble in self._troubles.items():
+            # Going back in the middle of a burst of the learning rate would only wreck the model again.
+            waiting = self._steppers[name].divergence.lr_is_bursting and trouble.steps < _LONGEST_WAIT
+            if trouble.confirmed is not None and (last_step or not waiting):
+                return trouble.confirmed
+        return None
+
+    def go_back(self, incident: Incident, step: int) -> None:
+        ledger = next(iter(self._steppers.values())).ledger
+        ledger.step = step
+        state = self._state_before(step) if self.can_go_back(incident) else None
+        if state is None:
+            self.has_checkpoint = False
+            self._states.clear()
+            why = f"{self.count} rollbacks did not cure it" if self.count else "there is no healthy state to go back to"
+            ledger.halt(incident, f"Training halted, since {why}.")
+        for name, stepper in self._steppers.items():
+            # Skipped updates hold a scheduler still, perhaps inside the very burst that is to be passed over.
+            for _ in range(self._troubles[name].skipped if name in self._troubles else 0):
+                for scheduler in stepper.updater.schedulers:
+                    scheduler.step()
+        self._restore(state)
+        self.count, self._troubles, self._returned_at = self.count + 1, {}, step
+        outcome = f"Went back to the state before step {state[0]}, and passed over the batches up to step {step}."
+        if (factor := self._settings.lr_factor) != 1:
+            outcome += f" The learning rate was multiplied by {factor:g}."
+        ledger.enter(dataclasses.replace(incident, count=1), "rolled_back", outcome, merge=False)
+
+    def _state_before(self, step: int) -> State | None:
+        onset = min((trouble.since for trouble in self._troubles.values()), default=step)
+        came_straight_back = self._returned_at is not None and onset - self._returned_at < self._settings.every
+        while len(self._states) > 1 and self._states[-1][0] > onset - _MARGIN:
+            self._states.pop()
+        if came_straight_back and len(self._states) > 1:
+            self._states.pop()
+        if self._states and self._states[-1][0] <= onset - _MARGIN:
+            return self._states[-1]
+        # After a resume, the oldest state in memory may itself be from the trouble.
+        saved = self._last_checkpoint(onset - _MARGIN if self._troubles else step + 1) if self.has_checkpoint else None
+        if saved is not None and self._ensemble.has_same_optimizers(saved[2]):
+            self._states.clear()
+            return saved
+        return self._states[-1] if self._states else None
+
+    def _restore(self, state: State) -> None:
+        history = {name: (stepper.ledger.incidents, stepper.counters) for name, stepper in self._steppers.items()}
+        watches = {name: copy.copy(stepper.divergence) for name, stepper in self._steppers.items()}
+        self._ensemble.load(state[1], state[2], keep_schedule=True)
+        for name, stepper in self._steppers.items():
+            stepper.ledger.incidents, stepper.counters = history[name]
+            if not stepper.divergence.seen:  # With no history, a burst that goes on would pass for normal.
+                stepper.divergence = watches[name]
+                stepper.divergence.return_to_start()
+        _scale_learning_rate(self._ensemble, self._settings.lr_factor)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _copied_containers(state: Any) -> Any:
+    return copy.deepcopy(state, {id(tensor): tensor for tensor in nests.tensors_in(state)})
+
+
+def _scale_learning_rate(ensemble: Ensemble, factor: float) -> None:
+    if factor == 1:
+        return
+    for optimizer in ensemble.all_optimizers():
+        for group in optimizer.param_groups:
+            group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    schedulers = ensemble.all_schedulers()
+    for scheduler in schedulers:
+        schedulers += vars(scheduler).get("_schedulers", [])
+        if hasattr(scheduler, "base_lrs"):
+            scheduler.base_lrs = [rate * factor for rate in scheduler.base_lrs]

@@ -1,0 +1,137 @@
+"""A run's folder: its lock, metrics.jsonl and summary.json."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors
+from torch import Tensor
+
+from ..diagnosis.incident import Incident, write_records
+from ..errors import CheckpointError, ConfigurationError
+from ..storage import write_atomically
+from .checkpoints import flush_to_disk, write_weights
+
+logger = logging.getLogger("safetrain")
+
+_SIGNS_OF_A_RUN = ("metrics.jsonl", "incidents.jsonl", "summary.json", "checkpoints", "model.safetensors")
+_ROW_START = re.compile(rb'\{"step": (\d+),')
+_FLUSH_SECONDS = 1.0
+
+
+class RunFolder:
+    """Only rank 0 has one. A full disk is reported, and never ends the run."""
+
+    def __init__(self, path: Path, *, resume: bool) -> None:
+        self.path, self._metrics = path, path / "metrics.jsonl"
+        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise ConfigurationError(f"Another run is live in {path}. Stop it, or choose another output_dir.") from None
+        except OSError as error:
+            raise ConfigurationError(f"Cannot write to {path} ({error.strerror}). Choose another output_dir.") from None
+        if not resume and holds_a_run(path):
+            self.close()
+            raise earlier_run_error(path)
+        self._unwritten: list[bytes] = []
+        self._size = 0
+        self._flushed_at = time.monotonic()
+        self._complained = False
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def rewind_logs(self, before_step: int, incidents: list[Incident]) -> None:
+        """Drop what was logged from `before_step` on, since those steps will be run again."""
+        with self._surviving_a_full_disk(), self._metrics.open("a+b") as file:
+            file.seek(0)
+            for line in file:
+                start = _ROW_START.match(line)
+                if not line.endswith(b"\n") or (start and int(start[1]) >= before_step):
+                    break
+                self._size += len(line)
+            file.truncate(self._size)
+        with self._surviving_a_full_disk():
+            write_records(self.path / "incidents.jsonl", incidents, keep_others=False)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        self._unwritten.append(f"{_json(row)}\n".encode())
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self, *, to_disk: bool = False) -> None:
+        self._flushed_at = time.monotonic()
+        with self._surviving_a_full_disk():
+            with self._metrics.open("ab") as file:
+                if file.tell() > self._size:  # A write that failed may have left part of its rows.
+                    file.truncate(self._size)
+                written = file.write(b"".join(self._unwritten))
+            self._size, self._unwritten = self._size + written, []
+            if to_disk:
+                flush_to_disk(self._metrics)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        with self._surviving_a_full_disk():
+            write_atomically(self.path / "summary.json", json.dumps(_finite(summary), indent=2) + "\n")
+
+    def write_model(self, weights: Mapping[str, Tensor]) -> None:
+        partial = self.path / ".model.safetensors.partial"
+        try:
+            write_weights(weights, partial)
+            flush_to_disk(partial)
+            os.replace(partial, self.path / "model.safetensors")
+        except (OSError, safetensors.SafetensorError) as error:
+            partial.unlink(missing_ok=True)
+            raise CheckpointError(
+                f"model.safetensors could not be written ({error}). Free space and resume."
+            ) from error
+
+    @contextlib.contextmanager
+    def _surviving_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._complained:
+                logger.warning("Cannot write the logs in %s (%s). They are held in memory meanwhile.", self.path, error)
+            self._complained = True
+
+
+def holds_a_run(path: Path) -> bool:
+    return any((path / name).exists() for name in _SIGNS_OF_A_RUN)
+
+
+def earlier_run_error(path: Path) -> ConfigurationError:
+    return ConfigurationError(
+        f"{path} holds an earlier run. Continue it with resume=True, or choose another output_dir."
+    )
+
+
+_encode = json.JSONEncoder(allow_nan=False, default=float).encode
+
+
+def _json(row: Mapping[str, Any]) -> str:
+    try:
+        return _encode(row)
+    except ValueError:
+        return _encode(_finite(row))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if value is None or isinstance(value, (int, str, list)):
+        return value
+    return float(value) if math.isfinite(value) else None

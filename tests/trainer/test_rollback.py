@@ -1,0 +1,130 @@
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn, optim
+
+import safetrain
+from safetrain import Rollback, TrainingHalted
+from tests.helpers import classifier, cross_entropy, is_finite, labelled_batches, mse, read_lines
+from tests.trainer.test_trainer import gan, trainer_for
+
+
+def regression_batches(count, noise=0.1):
+    return [(x, x[:, :3].sin() + noise * x[:, 3:6].flip(0)) for x, _ in labelled_batches(count, size=32)]
+
+
+def run(loss_fn, batches, make=optim.Adam, lr=1e-2, schedule=lambda update: 1.0, **options):
+    class Custom(safetrain.Trainer):
+        def compute_loss(self, model, batch):
+            return loss_fn(model, batch)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 3))
+    optimizer = make(model.parameters(), lr=lr)
+    scheduler = schedule and optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    trainer = Custom(model, optimizer, scheduler=scheduler, device="cpu", progress=False, **options)
+    try:
+        trainer.fit(batches, resume="output_dir" in options)
+    except TrainingHalted:
+        return trainer, float("inf")
+    return trainer, sum(loss_fn(model, batch).item() for batch in batches[:20]) / 20
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_one_batch_with_huge_labels_leaves_no_damage(precision):
+    batches = regression_batches(200)
+    clean = run(mse, batches, precision=precision)[1]
+    batches[60] = batches[60][0], batches[60][1] * 1e4
+    unprotected, damaged = run(mse, batches, precision=precision)
+    assert damaged > 2 * clean
+    assert "rollback=True" in str(unprotected.incidents[0])
+    protected, loss = run(mse, batches, precision=precision, rollback=True)
+    assert loss == pytest.approx(clean, rel=0.15)
+    assert [(incident.kind, incident.step) for incident in protected.incidents] == [("divergence", 60)]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("length", [1, 5, 20])
+@pytest.mark.parametrize(
+    ("task", "make", "lr"), [("mse", optim.Adam, 1e-2), ("mse", optim.SGD, 0.1), ("ce", optim.Adam, 1e-2)]
+)
+def test_a_burst_of_the_learning_rate_is_rolled_back(task, make, lr, length, precision):
+    def burst(update):
+        return 1000.0 if 120 <= update < 120 + length else 1.0
+
+    task = (mse, regression_batches(260)) if task == "mse" else (cross_entropy, labelled_batches(260, size=32))
+    clean = run(*task, make, lr, precision=precision)[1]
+    assert run(*task, make, lr, burst, precision=precision)[1] > 3 * clean
+    trainer, loss = run(*task, make, lr, burst, precision=precision, rollback=True)
+    assert loss < 1.6 * clean
+    assert "rolled_back" in [incident.action for incident in trainer.incidents]
+    assert trainer._ensemble.all_optimizers()[0].param_groups[0]["lr"] == lr
+    assert (trainer.step, trainer.guards["model"].promoted) == (260, [])
+
+
+def test_a_lasting_cause_is_tried_a_bounded_number_of_times_or_cured_by_a_lower_rate():
+    task = mse, regression_batches(400), optim.SGD, 0.1, lambda update: 100.0 if update > 60 else 1.0
+    trainer, loss = run(*task, rollback=Rollback(tries=2))
+    assert [i.action for i in trainer.incidents if i.action in ("rolled_back", "halted")] == ["rolled_back"] * 2 + [
+        "halted"
+    ]
+    trainer, loss = run(*task, rollback=Rollback(lr_factor=0.1))
+    assert loss < 1.6 * run(*task[:4])[1]
+    assert "multiplied by 0.1" in str(trainer.incidents[-1])
+
+
+@pytest.mark.parametrize("span", [range(3, 7), range(30, 70)])
+def test_an_early_or_long_burst_is_rolled_back_to_the_start(span):
+    task = cross_entropy, labelled_batches(300, size=32), optim.Adam, 1e-2
+    assert run(*task, lambda update: 1000.0 if update in span else 1.0, rollback=True)[1] < 1.6 * run(*task)[1]
+
+
+def test_a_run_that_was_stopped_in_the_trouble_goes_back_to_a_checkpoint_from_before_it(tmp_path):
+    class Preempt(safetrain.Callback):
+        def on_step_end(self, trainer, row):
+            if trainer.step == 123:
+                signal.raise_signal(signal.SIGTERM)
+
+    task = mse, regression_batches(260), optim.Adam, 1e-2, lambda update: 1000.0 if update == 120 else 1.0
+    options = {"rollback": True, "output_dir": tmp_path, "checkpoint_every": 50}
+    with pytest.raises(SystemExit):
+        run(*task, callbacks=[Preempt()], **options)
+    assert run(*task, **options)[1] < 1.6 * run(*task[:4])[1]
+
+
+def test_healthy_runs_stay_quiet():
+    trainer, _ = gan(rollback=True, max_steps=400)
+    trainer.fit([(3 + x * 2, y) for x, y in labelled_batches(100)])
+    restarts, _ = run(mse, regression_batches(400), lr=3e-2, schedule=lambda t: 1 - t % 100 / 100, rollback=True)
+    memorised, loss = run(cross_entropy, labelled_batches(2) * 200, rollback=True, precision="fp16")
+    assert loss < 1e-4
+    assert trainer.incidents == restarts.incidents == memorised.incidents == []
+
+
+class Spoil(safetrain.Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def on_step_end(self, trainer, row):
+        if trainer.step == self.at:
+            trainer.model[0].weight.data[0, 0] = torch.nan
+
+
+@pytest.mark.parametrize("at", [7, 10, 12])
+def test_weights_that_turn_non_finite_lead_back_to_the_last_checkpoint(at, tmp_path):
+    trainer = trainer_for(output_dir=tmp_path, checkpoint_every=5, keep_checkpoints=9, callbacks=[Spoil(at)])
+    summary = trainer.fit(labelled_batches(12))
+    assert is_finite(trainer.model) and summary["rollbacks"] == 1
+    assert [(incident.kind, incident.action) for incident in trainer.incidents] == [("bad_parameter", "rolled_back")]
+    assert [row["step"] for row in read_lines(tmp_path / "metrics.jsonl")] == list(range(12))
+    for file in tmp_path.rglob("model.safetensors"):
+        assert all(weight.isfinite().all() for weight in safetensors.torch.load_file(file).values())
+
+
+@pytest.mark.parametrize("at", [2, 4])
+def test_without_a_checkpoint_they_lead_to_a_halt_and_nothing_is_saved(at, tmp_path):
+    with pytest.raises(TrainingHalted):
+        trainer_for(classifier(), output_dir=tmp_path, callbacks=[Spoil(at)]).fit(labelled_batches(4))
+    assert list(tmp_path.rglob("*.safetensors")) == []
