@@ -1,0 +1,130 @@
+"""Healthy, mended or halted, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ._incidents import CURES, Entry
+from ._metrics import role
+from ._run import Run
+from ._text import clip, listing, plural
+
+_UNCURED = {
+    "skipped": "Skipped, not cured: {}. The weights were kept safe, but the cause is still there.",
+    "reported": "Reported, not cured: {}. Training went on with the fault.",
+    "rolled_back": "Rolled back, not cured: {}. Training went back to an earlier state, and the fault may return.",
+    "halted": "Halted earlier and resumed since: {}.",
+}
+_STATES = {
+    "finished": "",
+    "halted": "",
+    "failed": "The run failed on an exception",
+    "interrupted": "The run was interrupted before its end",
+    "running": "The run is still live, or was killed before it could say otherwise",
+}
+_MAX_ACTIONS = 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: str  # "healthy", "mended" or "halted"
+    caveat: str  # Stands beside the word, where the word alone would promise too much.
+    tone: str
+    why: list[str]
+    cause: Entry | None = None
+
+
+def judge(run: Run) -> Verdict:
+    halt = _final_halt(run)
+    if halt or run.status in ("halted", "failed"):
+        caveat = "by an exception" if run.status == "failed" else ""
+        return Verdict("halted", caveat, "halt", [*_stop(run, halt), *_faults(run, ignore="halted")], halt)
+    doubts = list(_doubts(run))
+    why = [*_state(run), *_faults(run), *doubts]
+    until = {"finished": "", "interrupted": "until interrupted"}.get(run.status, "so far")
+    if _faults_remain(run):
+        return Verdict("mended", "but faults remain", "uncured", why)
+    if run.incident_count or run.promoted:
+        return Verdict("mended", until, "cured", why)
+    if not run.steps:
+        return Verdict("healthy", "but no steps are logged", "unsure", why or ["There is nothing to judge."])
+    if doubts:
+        return Verdict("healthy", "with doubts", "unsure", why)
+    return Verdict("healthy", until, "healthy", [*why, f"{plural(run.steps, 'step')}, none skipped, and no incident."])
+
+
+def _final_halt(run: Run) -> Entry | None:
+    """The halt that ended the run. One that a resumed run got past does not count."""
+    halt, steps = run.incidents.halt, run.metrics.steps
+    if halt is None or run.status == "halted":
+        return halt
+    passed = len(steps) > 0 and steps[-1] > max(halt.step or 0, halt.last_step or 0)
+    return None if run.ended or passed else halt
+
+
+def _faults_remain(run: Run) -> bool:
+    actions = {action for _, action in run.incidents.tally}
+    unexplained = run.incident_count and not actions
+    return bool(actions - CURES.keys() or run.skipped or run.rollbacks or unexplained)
+
+
+def _stop(run: Run, halt: Entry | None) -> Iterator[str]:
+    if run.status == "failed":
+        yield from _state(run)
+        return
+    reason = clip(run.summary.get("reason"), 1000)
+    if halt is None:
+        yield f"Training was halted: {reason}" if reason else "Training was halted, and no reason was recorded."
+        return
+    step = halt.last_step if halt.last_step is not None else halt.step
+    at = "" if step is None else f" at step {step:,}"
+    module = f" in {halt.facts['module']}" if "module" in halt.facts else ""
+    yield f"Training was halted{at} by {halt.kind}{module}. {halt.detail}".strip()
+    # The reason is often the incident's own message, which the page shows below.
+    if reason and not (halt.detail and halt.detail in reason):
+        yield reason
+
+
+def _state(run: Run) -> Iterator[str]:
+    state = _STATES.get(run.status, "The run folder does not say whether the run has ended")
+    reason = clip(run.summary.get("reason"), 1000)
+    if state:
+        yield f"{state}: {reason}" if reason else f"{state}."
+
+
+def _faults(run: Run, ignore: str = "") -> Iterator[str]:
+    kinds: dict[str, Counter[str]] = {}
+    for (kind, action), count in run.incidents.tally.items():
+        if action != ignore:
+            kinds.setdefault(action, Counter())[kind] = count
+    for action in sorted(kinds, key=lambda action: (action not in _UNCURED, action not in CURES))[:_MAX_ACTIONS]:
+        yield _sentence(action, kinds[action])
+    if run.skipped:
+        yield f"{run.skipped:,} of {plural(run.steps, 'step')} {'was' if run.skipped == 1 else 'were'} skipped."
+    if run.rollbacks and "rolled_back" not in kinds:
+        yield f"The run had {plural(run.rollbacks, 'rollback')}."
+    if run.promoted:
+        yield f"In fp32: {listing(run.promoted, 3)}."
+    if run.incident_count and not run.incidents.total:
+        yield f"The summary counts {plural(run.incident_count, 'incident')}, but incidents.jsonl has none to show."
+
+
+def _sentence(action: str, kinds: Counter[str]) -> str:
+    names = listing([kind if count == 1 else f"{kind} ({count:,} incidents)" for kind, count in kinds.most_common()])
+    if action in CURES:
+        return f"Cured by {CURES[action]}: {names}."
+    if action in _UNCURED:
+        return _UNCURED[action].format(names)
+    return f"Not known to be cured (action: {action}): {names}."
+
+
+def _doubts(run: Run) -> Iterator[str]:
+    if not run.incidents.whole:
+        yield "Part of incidents.jsonl is unreadable, and may hold incidents that this page does not show."
+    watched = ("val",) if run.skipped else ("loss", "val")  # A skipped step explains a gap in the loss.
+    holed = [clip(s.name) for s in run.metrics.series if role(s.name) in watched and s.has_gaps]
+    holed += [name for name, value in run.results if value is None and name not in holed]
+    if holed:
+        yield f"Some values of {listing(holed)} are not finite."
