@@ -1,0 +1,119 @@
+"""Measures time, memory and the range of each layer's values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import nests, torch_private
+from ..diagnosis.taint import values_of
+from ..diagnosis.watch import Watch, uncompiled
+from ..snapshot import is_dense
+
+
+def seconds_for(function: Callable[[], Any], device: torch.device) -> float:
+    synchronize = functools.partial(torch.get_device_module(device).synchronize, device)
+    synchronize()
+    started = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - started
+
+
+def peak_bytes(function: Callable[[], Any], device: torch.device) -> int:
+    """The most tensor memory that `function` holds at once, beyond what was there before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        function()
+        return int(torch.cuda.max_memory_allocated(device) - before)
+    with uncompiled(), _LiveStorages() as storages:
+        function()
+    return int(storages.peak)
+
+
+class _LiveStorages(torch_private.DispatchMode):
+    """The CPU's allocator keeps no statistics."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._live = self.peak = 0
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._known.update(tensor.untyped_storage() for tensor in nests.tensors_in((args, kwargs)) if is_dense(tensor))
+        result = op(*args, **kwargs)
+        for tensor in filter(is_dense, nests.tensors_in(result)):
+            if (storage := tensor.untyped_storage()) not in self._known:
+                self._known.add(storage)
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self._live += size
+        self.peak = max(self.peak, self._live)
+
+
+class LayerRanges(Watch):
+    """The largest output and output gradient of each module that has weights of its own, or no children."""
+
+    def __init__(self, paths: dict[str, nn.Module]) -> None:
+        self._layers = {path or "<model>": module for path, module in paths.items() if _is_a_layer(module)}
+        self.outputs: dict[str, float] = {}
+        self.gradients: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for path, layer in self._layers.items():
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, out, path=path: self._note(path, out)))
+            yield
+
+    def _note(self, path: str, output: Any) -> None:
+        for tensor in nests.tensors_in(output):
+            _raise_to(self.outputs, path, tensor)
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda gradient: _raise_to(self.gradients, path, gradient))
+
+
+def _is_a_layer(module: nn.Module) -> bool:
+    computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
+    return computes and not isinstance(module, torch.jit.ScriptModule)
+
+
+def _raise_to(peaks: dict[str, float], path: str, tensor: Tensor) -> None:
+    if (values := values_of(tensor)) is not None:
+        peaks[path] = max(peaks.get(path, 0.0), values.detach().nan_to_num(0.0, 0.0, 0.0).abs().max().item())
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return str(device)
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} thread(s)"
+
+
+def describe_tf32(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "not used on this device"
+    backends: Any = torch.backends
+    settings = {
+        "matrix products": backends.cuda.matmul.fp32_precision,
+        "convolutions": backends.cudnn.conv.fp32_precision,
+    }
+    return ", ".join(f"{'on' if value == 'tf32' else 'off'} for {name}" for name, value in settings.items())
