@@ -1,0 +1,1 @@
+"""Reference recipes for safetrain. They use only its public API."""

@@ -1,0 +1,127 @@
+"""Decoding an image file into what a person sees in a viewer."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, UnidentifiedImageError
+from torch import Tensor
+
+from .errors import DataError
+from .scan import Scan
+from .source import check_shape
+
+MAX_PIXELS = 80_000_000
+
+# Pillow goes by content and not by name, and hands some other formats (EPS) to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_image(path: str | os.PathLike[str], size: int, channels: int) -> Tensor:
+    """The image upright and stretched to `size` x `size`, as a float32 CHW tensor in [-1, 1]."""
+    check_shape(size, channels)
+    with _opened(Path(path)) as file:
+        # A JPEG can be decoded at a fraction of its size, which is most of the cost of a photo.
+        file.draft(None, (4 * size, 4 * size))
+        image = _upright(_eight_bit(file), _orientation(file)).convert("L" if channels == 1 else "RGB")
+    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR), dtype=np.float32)
+    planes = np.ascontiguousarray(pixels.reshape(size, size, channels).transpose(2, 0, 1))
+    return torch.from_numpy(planes / np.float32(127.5) - np.float32(1))
+
+
+class Frame(NamedTuple):
+    """An image's upright size, and the EXIF orientation that makes it upright."""
+
+    width: int
+    height: int
+    turn: int
+
+
+def check_image(path: Path, scan: Scan) -> Frame:
+    """Decode the image, since a header says nothing of a file that is cut off."""
+    with _opened(path) as file:
+        width, height = file.size
+        file.draft(None, (1, 1))
+        _note_losses(file, _eight_bit(file), path, scan)
+        if file.format == "TIFF":  # Pillow turns these itself while it loads them
+            width, height = file.size
+        turn = _orientation(file)
+    return Frame(height, width, turn) if turn >= 5 else Frame(width, height, turn)
+
+
+def _note_losses(file: Image.Image, decoded: Image.Image, path: Path, scan: Scan) -> None:
+    if file.format != "MPO" and getattr(file, "is_animated", False):  # an MPO's other frames are previews
+        scan.note("Images with several frames, of which only the first is used", path)
+    if file.has_transparency_data and np.asarray(file.convert("RGBA").getchannel("A")).min() < 255:
+        scan.note("Images whose transparent parts are shown as white", path)
+    if file.mode.startswith("I") and np.asarray(decoded).max() <= 16:
+        scan.note("16-bit images that are nearly black, since 65535 counts as white", path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    if not os.path.isfile(path):
+        raise DataError(f"{path}: there is no such image file.")
+    Image.init()
+    try:
+        with warnings.catch_warnings():
+            # Pillow warns of damaged metadata, which is harmless here, and of sizes that we refuse anyway.
+            warnings.simplefilter("ignore")
+            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as file:
+                if file.width * file.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield file
+    except Image.DecompressionBombError:
+        raise DataError(f"{path}: the image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except UnidentifiedImageError:
+        cause = "not an image of a supported type, or a corrupt one" if path.stat().st_size else "empty"
+        raise DataError(f"{path}: the file is {cause}. Save it again as PNG or JPEG.") from None
+    except Exception as error:  # damaged files make the decoders raise nearly every built-in error
+        raise DataError(f"{path}: the image cannot be read ({error}). Replace the file.") from None
+
+
+def _orientation(file: Image.Image) -> int:
+    try:
+        turn = file.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # viewers show an image with broken EXIF as it is stored
+        return 1
+    return int(turn) if turn in _UPRIGHT else 1
+
+
+def _upright(image: Image.Image, turn: int) -> Image.Image:
+    # ImageOps.exif_transpose also rewrites the metadata, which fails on the odd tags of some cameras.
+    return image.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else image
+
+
+def _eight_bit(file: Image.Image) -> Image.Image:
+    file.load()
+    if file.mode == "F" or file.mode.startswith("I"):
+        return _from_deep_grey(file)
+    if file.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", file.size, "white"), file.convert("RGBA")).convert("RGB")
+    return file if file.mode in ("L", "RGB") else file.convert("RGB")
+
+
+def _from_deep_grey(file: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+    white = 1 if file.mode == "F" else 65535
+    values = np.asarray(file, dtype=np.float32)
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and must lie from 0 to {white}")
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

@@ -1,0 +1,56 @@
+"""Detection data with YOLO label files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .boxes import Annotated, annotated, detection_splits
+from .errors import log
+from .holdout import check_fraction
+from .images import check_image
+from .scan import Scan, with_progress
+from .source import Boxed, Source, Splits, class_names, image_shape
+from .yolo_labels import read_labels
+from .yolo_layout import Pair, find_layout
+
+_HINT = "The boxes of images/NAME.jpg belong in labels/NAME.txt. For XML annotations, choose data=voc."
+
+
+@dataclass(kw_only=True)
+class Yolo(Source):
+    """`root` is the data set's folder, its data.yaml or a CSV of pairs. `classes` overrides the names in it."""
+
+    classes: Sequence[str] | None = None
+    val_fraction: float = 0.2
+    skip_bad: bool = False
+
+    def detections(self, size: int | None = None, channels: int | None = None) -> Splits[Boxed]:
+        shape = image_shape(size, channels, natural=(128, 3))
+        fraction, scan = check_fraction(self.val_fraction), Scan(skip_bad=self.skip_bad)
+        wanted = class_names(self.classes)
+        layout = find_layout(self._existing_root("the data set's folder, its data.yaml or a CSV of pairs"), scan)
+        names = wanted or layout.names
+        parts = [_checked(pairs, names, scan, layout.keypoints) for pairs in (layout.train, layout.val)]
+        skipped = scan.finish()
+        classes = names or _numbered_classes(parts[0] + parts[1])
+        return detection_splits(parts, classes, shape=shape, fraction=fraction, skipped=skipped, hint=_HINT)
+
+
+def _checked(pairs: list[Pair], names: list[str] | None, scan: Scan, keypoints: bool) -> list[Annotated]:
+    files = []
+    for image, label in with_progress(pairs):
+        with scan.sample():
+            objects = read_labels(label, names, scan, keypoints=keypoints) if label else []
+            check_image(image, scan)
+            files.append(annotated(image, objects, scan))
+            if label is None:
+                scan.note("Images with no label file, used as background", image)
+    return files
+
+
+def _numbered_classes(files: list[Annotated]) -> list[str]:
+    count = 1 + max((int(file.boxes[:, 0].max()) for file in files if len(file.boxes)), default=-1)
+    if count:
+        log.warning("No class names were found, so the classes are 0 to %d. Name them with data.classes.", count - 1)
+    return [str(label) for label in range(count)]
