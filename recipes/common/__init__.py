@@ -1,0 +1,1 @@
+"""What the recipes share: metrics, pictures, option checks and the run folder."""
