@@ -1,0 +1,150 @@
+"""Runs one composed config: train, predict or benchmark."""
+
+from __future__ import annotations
+
+import datetime
+import logging
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from ..compare import compare_precisions
+from ..errors import ConfigurationError
+from ..precision.autocasting import default_device, resolve_precision
+from ..snapshot import seed_all
+from ..storage import write_atomically
+from ..trainer import Callback
+from ..trainer.processes import Processes
+from ..trainer.run import MicroBatches
+from ..trainer.run_folder import earlier_run_error, holds_a_run
+from ..trainer.sharding import to_device
+from ..trainer.trainer import Trainer
+from .targets import call, options_of
+
+logger = logging.getLogger("safetrain")
+
+_PASSED_ON = "precision max_steps validate_every checkpoint_every keep_checkpoints seed rollback compile channels_last"
+
+
+def assign_folders(configs: list[DictConfig], *, multirun: bool) -> list[DictConfig]:
+    """Give each job a folder of its own, and refuse now any that holds an earlier run."""
+    processes = Processes(_device(configs[0]))
+    # Rank 0 chooses, since the ranks' clocks differ. The suffix parts runs that start in the same second.
+    stamp = processes.gather(f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")[0]
+    are_distinct = len({config.output_dir for config in configs} - {None}) == len(configs)
+    for number, config in enumerate(configs):
+        name = "sweep" if multirun else config.recipe._target_.split(".")[-2:][0]
+        folder = Path(config.output_dir or Path("runs", name, stamp)).expanduser()
+        folder = folder if not multirun or (are_distinct and len(configs) > 1) else folder / str(number)
+        config.output_dir = str(folder).replace("${", "\\${")
+        is_taken = {
+            "train": not config.resume and (holds_a_run(folder) or (folder / "config.yaml").exists()),
+            "benchmark": (folder / "benchmark.json").exists(),
+        }
+        if processes.gather(is_taken.get(config.mode))[0]:
+            raise earlier_run_error(folder)
+    return configs
+
+
+def run_job(config: DictConfig) -> None:
+    seed_all(config.seed)
+    {"train": _train, "predict": _predict, "benchmark": _benchmark}[config.mode](config, Path(config.output_dir))
+
+
+def _device(config: DictConfig) -> torch.device | None:
+    try:
+        return None if config.device is None else torch.empty(0, device=config.device).device
+    except (RuntimeError, AssertionError):
+        raise ConfigurationError(f"The device {config.device!r} is not available. Use cpu, cuda or null.") from None
+
+
+def _offered(config: DictConfig, **more: Any) -> dict[str, Any]:
+    values = {key: config[key] for key in ("hazard", "seed", "max_steps", "precision")} | more
+    lazy = {key: lambda value=value: value for key, value in values.items()}
+    return lazy | {"data": lambda: None if config.data is None else call("data", config.data, {})}
+
+
+def _build(config: DictConfig, **replaced: Any) -> tuple[Trainer, Iterable[Any], Any]:
+    options = {key: config[key] for key in _PASSED_ON.split()} | {
+        "output_dir": config.output_dir,
+        "device": config.device,
+        "trackers": list(config.trackers),
+        "guard_options": {"policy": config.policy, "save_incidents": config.save_incidents},
+    }
+    built = call("recipe", config.recipe, _offered(config, trainer_options=options | replaced))
+    if not isinstance(built, tuple) or len(built) not in (2, 3) or not isinstance(built[0], Trainer):
+        raise ConfigurationError(f"{config.recipe._target_} must return (trainer, train_loader, val_loader).")
+    return built[0], built[1], built[2] if len(built) == 3 else None
+
+
+class _SaveConfig(Callback):
+    """A callback, so that the file is written only once the run owns its folder."""
+
+    def __init__(self, config: DictConfig) -> None:
+        self._config = config.copy()
+        if self._config.data is not None and isinstance(root := self._config.data.get("root"), str):
+            self._config.data.root = os.path.abspath(root).replace("${", "\\${")
+
+    def on_fit_start(self, trainer: Any) -> None:
+        if trainer.is_main:
+            write_atomically(trainer.output_dir / "config.yaml", OmegaConf.to_yaml(self._config))
+            logger.info("Training in %s on %s. Run folder: %s", trainer.precision, trainer.device, trainer.output_dir)
+
+
+def _train(config: DictConfig, folder: Path) -> None:
+    trainer, train_loader, val_loader = _build(config)
+    if trainer.output_dir is None:
+        raise ConfigurationError(f"{config.recipe._target_} must take trainer_options, and pass them to its Trainer.")
+    trainer.callbacks.append(_SaveConfig(config))
+    summary = trainer.fit(train_loader, val_loader, resume=config.resume)
+    counts = f"{summary['steps']} steps, {summary['skipped']} skipped, {summary['incidents']} incident(s)"
+    logger.info("Finished: %s. Report: %s", counts, folder / "report.html")
+
+
+def _predict(config: DictConfig, folder: Path) -> None:
+    if config.predict is None:
+        raise ConfigurationError("This recipe cannot predict. Give its config a `predict` node with a _target_.")
+    if not (folder / "model.safetensors").is_file():
+        raise ConfigurationError(f"{folder} holds no finished run. Train it to the end first, with resume=true.")
+    device = _device(config) or default_device()
+    precision = resolve_precision(config.precision, device)
+    known = {"run_dir": folder, "options": options_of(config.recipe), "precision": precision, "device": device}
+    Processes(device).on_main(lambda: call("predict", config.predict, _offered(config, **known)))
+
+
+def _benchmark(config: DictConfig, folder: Path) -> None:
+    if Processes(_device(config)).size > 1:
+        raise ConfigurationError("mode=benchmark measures one device. Run it without torchrun.")
+    models, loss_fn, batch = first_update(config)
+    comparison = compare_precisions(models[0], loss_fn, batch, also_restore=models[1:])
+    comparison.save(folder)
+    print(comparison)
+    logger.info("Wrote benchmark.json and benchmark.svg to %s", folder)
+
+
+class _Captured(Exception):
+    pass
+
+
+def first_update(config: DictConfig) -> tuple[list[torch.nn.Module], Any, Any]:
+    """The models (the updated one first), loss function and batch of the first update that a recipe asks for."""
+    trainer, train_loader, _ = _build(config, output_dir=None, checkpoint_every=None, trackers=[], guard_options={})
+    batch = to_device(next(iter(train_loader), None), trainer.device)
+    if batch is None:
+        raise ConfigurationError("The training loader gave no batch. Check its data and batch size.")
+
+    def capture(name: str, loss_fn: Any, first: Any, *others: Any, weights: Any = None) -> None:
+        raise _Captured(name, loss_fn, first.parts[0] if isinstance(first, MicroBatches) else first)
+
+    vars(trainer)["update"] = capture
+    try:
+        trainer.training_step(batch if trainer._schedule.accumulate == 1 else MicroBatches([batch]))
+    except _Captured as captured:
+        name, loss_fn, batch = captured.args
+        return trainer._ensemble.steppers[name].learner.models, loss_fn, batch
+    raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
