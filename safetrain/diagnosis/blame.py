@@ -15,11 +15,11 @@ from .. import torch_private
 from ..errors import ConfigurationError, TrainingHalted
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
 from .causes import TOO_LARGE_TO_SQUARE, Cause, listed
+from .graph import graph_nodes
 from .incident import Incident
 from .sites import Site, SiteFinder
 from .taint import peak, values_of
 from .tracer import Origin, Tracer
-from .watch import graph_nodes
 
 # These mask an infinity or saturate on it, and so give what the true value would have given.
 _MASKING = ("softmax", "attention", "logsumexp", "where", "masked_fill", "index", "topk", "_like", "new_")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import traceback
 from collections.abc import Iterator, Sequence
@@ -14,22 +15,10 @@ from torch import Tensor, nn
 from .. import nests, torch_private
 from ..precision.loss_scale import FP16_MAX
 from ..snapshot import is_dense
+from .graph import graph_nodes, track_real_gradients
 
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"})
 _MEANT_AS_A_MASK = -1e9
-
-
-def graph_nodes(loss: Tensor | Any) -> list[Any]:
-    """Every autograd node behind a tensor, or behind another node."""
-    start = loss.grad_fn if isinstance(loss, Tensor) else loss
-    nodes = [] if start is None else [start]
-    seen = set(nodes)
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return nodes
 
 
 class Watch:
@@ -80,11 +69,14 @@ class RangeWatch(Watch):
 
     def before_backward(self, loss: Tensor) -> None:
         if self._gradients:
-            for node in graph_nodes(loss):
-                node.register_prehook(self._note_gradients)
+            nodes = graph_nodes(loss)
+            is_real = track_real_gradients(nodes)
+            for at, node in enumerate(nodes):
+                node.register_prehook(functools.partial(self._note_gradients, is_real, at))
 
-    def _note_gradients(self, gradients: Sequence[Tensor | None]) -> None:
-        self._gradient_peaks += [g.detach().abs().amax() for g in gradients if g is not None and _is_fp16(g)]
+    def _note_gradients(self, is_real: list[bool], at: int, gradients: Sequence[Tensor | None]) -> None:
+        if is_real[at]:
+            self._gradient_peaks += [g.detach().abs().amax() for g in gradients if g is not None and _is_fp16(g)]
 
     def gradient_peaks(self) -> list[float]:
         """The largest magnitude in each fp16 gradient. One that is not finite was masked away, or the pass failed."""

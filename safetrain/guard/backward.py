@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from ..diagnosis.watch import graph_nodes
+from ..diagnosis.graph import graph_nodes
 
 
 class Backward:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-from safetrain import Guard, LossScale
+from safetrain import Guard, LossScale, ops
 from safetrain.diagnosis.divergence import DivergenceWatch
 from tests.diagnosis.test_blame import Applying
 from tests.helpers import Counted, classifier, cross_entropy, labelled_batches, marked_line, scaled_step
@@ -82,6 +82,36 @@ def test_one_faint_branch_moves_to_fp32_alone():
     model = nn.ModuleDict({"main": nn.Linear(8, 3), "side": nn.Linear(8, 3)})
     guard = train(model, lambda model, batch: cross_entropy(model.main, batch) + faint(model.side, batch))
     assert ([incident.kind for incident in guard.incidents], guard.promoted) == (["gradient_underflow"], ["side"])
+
+
+def penalty(critic, batch):
+    images = batch[0].reshape(-1, 1, 2, 4)
+    return ops.gradient_penalty(critic, images, -images)
+
+
+def conv_critic(middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(1, 8, 1, bias=False), middle, nn.Conv2d(8, 1, 1, bias=False))
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        *(nn.ReLU(), nn.LeakyReLU(), nn.ReLU6(), nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d((1, 2))),
+        *(nn.AdaptiveMaxPool2d(1), nn.ReflectionPad2d(1), nn.ReplicationPad2d(1)),
+    ],
+    ids=lambda middle: type(middle).__name__,
+)
+def test_the_zeros_of_a_second_derivative_cost_an_audit_no_extra_pass(middle):
+    critic, loss_fn = conv_critic(middle), Counted(penalty)
+    guard = train(critic, loss_fn, steps=5, lr=1e-4, loss_scale=LossScale(initial=16, fixed=True))
+    assert (guard.incidents, loss_fn.calls) == ([], 5)
+
+
+def test_underflow_is_still_found_beside_the_zeros_of_a_second_derivative():
+    critic = conv_critic(nn.LeakyReLU())
+    guard = train(critic, lambda *args: 1e-12 * penalty(*args), steps=2, loss_scale=LossScale(initial=16, fixed=True))
+    assert [(incident.kind, incident.action) for incident in guard.incidents] == [("gradient_underflow", "promoted")]
 
 
 def rounding(x):
