@@ -165,6 +165,11 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (TorchScript)
 
 
+def mark_as_stepped(optimizer: Any) -> None:
+    """Tell its schedulers that it has made a step, which its state dict does not record."""
+    optimizer._opt_called = True
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """A sparse tensor's stored values, coalesced or not, as a view."""
     return tensor._values() if tensor.is_sparse else tensor.values()

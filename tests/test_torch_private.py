@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 from torch import nn
 
@@ -66,3 +67,12 @@ def test_foreach_norms_keep_nan_and_widen(device):
     tensors = [torch.tensor(values, device=device).half() for values in ([1.0, torch.nan], [6e4, 6e4])]
     assert torch_private.foreach_norm(tensors, torch.inf)[0].isnan()
     assert torch_private.foreach_norm(tensors, 2, torch.float32)[1].isfinite()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_believes_that_a_marked_optimizer_has_stepped():
+    fresh, marked = (torch.optim.SGD([nn.Parameter(torch.ones(1))]) for _ in range(2))
+    torch_private.mark_as_stepped(marked)
+    torch.optim.lr_scheduler.StepLR(marked, 1).step()
+    with pytest.warns(UserWarning, match="Detected call"):
+        torch.optim.lr_scheduler.StepLR(fresh, 1).step()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import torch_private
 from ..diagnosis.causes import listed
 from ..diagnosis.incident import Incident
 from ..errors import CheckpointError, ConfigurationError, unknown_choice
@@ -175,6 +176,7 @@ class Ensemble:
             groups = optimizer.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
             # Copied, since load_state_dict keeps the tensors that it is given.
             optimizer.load_state_dict(copy.deepcopy(dict(saved)) | {"param_groups": groups})
+            torch_private.mark_as_stepped(optimizer)
             _follow_weights(optimizer)
         if not keep_schedule:
             for scheduler, saved in zip(self.all_schedulers(), state["schedulers"], strict=True):

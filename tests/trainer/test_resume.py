@@ -49,6 +49,11 @@ class Crash(safetrain.Callback):
             raise InterruptedError
 
 
+class CrashAfterEpoch(safetrain.Callback):
+    def on_epoch_end(self, trainer):
+        raise InterruptedError
+
+
 def full_featured(**options):
     model = nn.Sequential(nn.Dropout(0.1), tower())
     optimizer = GuardedAdamW(model.parameters(), lr=1e-3)
@@ -118,6 +123,15 @@ def test_a_stateful_loader_does_not_load_the_skipped_samples(tmp_path):
     loader = LOADERS["stateful"]()
     trainer_for(output_dir=tmp_path, max_steps=4).fit(loader, resume=True)
     assert loader.dataset.loaded == 8
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
+def test_a_resume_at_the_end_of_the_first_epoch_draws_no_warning_from_the_scheduler(tmp_path):
+    with pytest.raises(InterruptedError):
+        half_weights(output_dir=tmp_path, max_steps=6, checkpoint_every=3, callbacks=[CrashAfterEpoch()]).fit(
+            labelled_batches(3)
+        )
+    assert half_weights(output_dir=tmp_path, max_steps=6).fit(labelled_batches(3), resume=True)["steps"] == 6
 
 
 def test_where_a_resume_cannot_be_exact_it_says_so(tmp_path, caplog):
