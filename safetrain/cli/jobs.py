@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from ..compare import compare_precisions
@@ -92,8 +93,20 @@ class _SaveConfig(Callback):
 
     def on_fit_start(self, trainer: Any) -> None:
         if trainer.is_main:
-            write_atomically(trainer.output_dir / "config.yaml", OmegaConf.to_yaml(self._config))
+            path = trainer.output_dir / "config.yaml"
+            if trainer.step and path.is_file():
+                self._keep_if_changed(path, trainer.step)
+            write_atomically(path, OmegaConf.to_yaml(self._config))
             logger.info("Training in %s on %s. Run folder: %s", trainer.precision, trainer.device, trainer.output_dir)
+
+    def _keep_if_changed(self, path: Path, step: int) -> None:
+        old, new = (yaml.safe_load(text) for text in (path.read_text("utf-8-sig"), OmegaConf.to_yaml(self._config)))
+        changed = [key for key in new if key not in ("resume", "output_dir") and new[key] != old.get(key, new[key])]
+        kept = path.with_name(f"config-until-step-{step}.yaml")
+        # If it exists, an earlier resume from this step made it, and it has the settings that led here.
+        if changed and not kept.exists():
+            write_atomically(kept, path.read_text("utf-8-sig"))
+            logger.info("This run changes %s. The earlier settings are in %s.", ", ".join(changed), kept.name)
 
 
 def _train(config: DictConfig, folder: Path) -> None:

@@ -126,6 +126,15 @@ def test_an_earlier_run_is_never_overwritten_and_resumes_with_its_own_settings(r
     assert summary(tmp_path / name)["precision"] == "bf16"
 
 
+def test_a_resume_that_changes_settings_keeps_the_earlier_ones(run, tmp_path):
+    assert run("+recipe=own", "output_dir=run", "max_steps=3")[0] == 0
+    assert run("resume=true", "output_dir=run")[0] == 0
+    assert [path.name for path in (tmp_path / "run").glob("config*")] == ["config.yaml"]
+    assert run("resume=true", "output_dir=run", "max_steps=5")[0] == 0
+    configs = {path.name: yaml.safe_load(path.read_text())["max_steps"] for path in (tmp_path / "run").glob("config*")}
+    assert configs == {"config-until-step-3.yaml": 3, "config.yaml": 5}
+
+
 def test_multirun_runs_every_combination_in_its_own_folder(run, tmp_path):
     assert run("-m", "+recipe=own", "seed=range(2)", "precision=fp16,fp32", "output_dir=sweep")[0] == 0
     configs = [yaml.safe_load((tmp_path / f"sweep/{number}/config.yaml").read_text()) for number in range(4)]
