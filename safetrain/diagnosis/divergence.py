@@ -17,6 +17,8 @@ class Alarm:
     detail: str
     sudden: bool
     """A spike, which one batch can cause. Otherwise the weights themselves have gone bad."""
+    age: int = 0
+    """How many steps ago the harm was done, if that is known."""
 
 
 @dataclass
@@ -47,8 +49,8 @@ class DivergenceWatch:
     def observe(self, loss: float, norm: float, lr: float, *, restless: bool) -> Alarm | None:
         """Judge a step before it is applied. `restless` is for a loss with no steady level, such as a GAN's."""
         self.lr = lr
-        alarm = None
-        if self.seen >= (3 if restless else 1):
+        alarm = None if restless else self._spoiled_start(loss, norm)
+        if alarm is None and self.seen >= (3 if restless else 1):
             setback = None if restless else self._setback(loss, norm)
             restless |= self.signed or loss < 0
             alarm = self._spike(abs(loss), norm, restless) or setback or self._runaway(abs(loss), norm, restless)
@@ -68,6 +70,25 @@ class DivergenceWatch:
         if self.seen < _OPENING and (self.opening_loss == 0 or abs(loss) < 10 * self.opening_loss or self.signed):
             self.opening_loss, self.opening_norm = max(self.opening_loss, abs(loss)), max(self.opening_norm, norm)
         self.seen += 1
+
+    def _spoiled_start(self, loss: float, norm: float) -> Alarm | None:
+        """The first batch has nothing to be compared with until two more have been seen."""
+        if len(self.losses) != 2:
+            return None
+        (first, second), (first_norm, second_norm) = self.losses, self.norms
+        usual, usual_norm = max(second, loss), max(second_norm, norm)
+        if not (first > 1e4 * usual > 0 and first_norm > 300 * usual_norm and usual < 10 * min(second, loss)):
+            return None
+        # To explain the fall, one update would have had to move the weights this far.
+        if first / first_norm < max(10, self.highest_lr * first_norm):
+            return None
+        self.losses.popleft()
+        self.norms.popleft()
+        self.first_loss, self.opening_loss, self.opening_norm = second, usual, usual_norm
+        if self.seen > 2:  # A rollback has undone that update already.
+            return None
+        detail = f"The first batch had a loss of {first:.4g} and a gradient norm of {first_norm:.4g}"
+        return Alarm(f"{detail}, against at most {usual:.4g} and {usual_norm:.4g} for the next two.", False, age=2)
 
     def _spike(self, loss: float, norm: float, restless: bool) -> Alarm | None:
         usual = max(max(self.losses), -min(self.losses), self.opening_loss)

@@ -98,9 +98,8 @@ class Rescue:
         if stepper.alarm is None and not failing and not (trouble and trouble.confirmed):
             self._troubles.pop(name, None)
             return
-        trouble = self._troubles.setdefault(
-            name, _Trouble(since=step - max(shock_age or 0, stepper.divergence.alarms_in_a_row - 1, 0))
-        )
+        age = max(shock_age or 0, stepper.divergence.alarms_in_a_row - 1, stepper.alarm.age if stepper.alarm else 0)
+        trouble = self._troubles.setdefault(name, _Trouble(since=step - age))
         trouble.steps += 1
         trouble.skipped += not applied
         if trouble.confirmed is None and (applied or trouble.steps >= _PATIENCE):

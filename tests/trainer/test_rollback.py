@@ -29,7 +29,7 @@ def run(loss_fn, batches, make=optim.Adam, lr=1e-2, schedule=lambda update: 1.0,
         trainer.fit(batches, resume="output_dir" in options)
     except TrainingHalted:
         return trainer, float("inf")
-    return trainer, sum(loss_fn(model, batch).item() for batch in batches[:20]) / 20
+    return trainer, sum(loss_fn(model, batch).item() for batch in batches[-20:]) / 20
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -43,6 +43,37 @@ def test_one_batch_with_huge_labels_leaves_no_damage(precision):
     protected, loss = run(mse, batches, precision=precision, rollback=True)
     assert loss == pytest.approx(clean, rel=0.15)
     assert [(incident.kind, incident.step) for incident in protected.incidents] == [("divergence", 60)]
+
+
+@pytest.mark.parametrize("rollback", [True, Rollback(every=1)])
+def test_huge_labels_in_the_very_first_batch_leave_no_damage(rollback):
+    batches = regression_batches(200)
+    clean = run(mse, batches)[1]
+    batches[0] = batches[0][0], batches[0][1] * 1e4
+    unprotected, damaged = run(mse, batches)
+    assert damaged > 2 * clean
+    assert "The first batch had a loss of" in str(unprotected.incidents[0])
+    protected, loss = run(mse, batches, rollback=rollback)
+    assert loss == pytest.approx(clean, rel=0.15)
+    assert "before step 0" in str(protected.incidents[-1])
+
+
+@pytest.mark.parametrize(("make", "lr"), [(optim.Adam, 1e-2), (optim.SGD, 0.1)])
+def test_a_spike_in_the_first_batch_does_not_hide_later_ones(make, lr):
+    batches = regression_batches(100)
+    for at in (0, 60):
+        batches[at] = batches[at][0], batches[at][1] * 1e4
+    trainer, _ = run(mse, batches, make, lr, rollback=True)
+    assert [incident.action for incident in trainer.incidents].count("rolled_back") == 1
+    assert [i.last_step for i in trainer.incidents if (i.kind, i.action) == ("divergence", "skipped")] == [60]
+
+
+def test_a_problem_that_one_update_solves_is_no_spike():
+    model = nn.Linear(1, 1)
+    guard = safetrain.Guard(model, optim.SGD(model.parameters(), lr=0.5), precision="fp32")
+    losses = [guard.step(mse, (torch.zeros(32, 1), 1e4 + torch.randn(32, 1))).loss for _ in range(5)]
+    assert losses[0] > 1e6 * losses[1]
+    assert guard.incidents == []
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
