@@ -30,6 +30,7 @@ class Reading:
     scaled_norms: Sequence[float] = ()
     """Their gradients' norms."""
     scaled_norms_on_device: Sequence[Tensor] = ()
+    rank_losses: Sequence[float] = ()
 
     @property
     def forward_healthy(self) -> bool:
@@ -38,6 +39,12 @@ class Reading:
     @property
     def healthy(self) -> bool:
         return self.forward_healthy and self.grad_norm < TOO_LARGE_TO_SQUARE
+
+    @property
+    def outlying_rank(self) -> int | None:
+        """The rank whose loss dwarfs every other rank's, if there is one."""
+        sizes = [abs(loss) for loss in self.rank_losses]
+        return sizes.index(max(sizes)) if len(sizes) > 1 and max(sizes) > 10 * sorted(sizes)[-2] else None
 
     def norms(self) -> dict[int, float]:
         return {at: norm / self.scale for at, norm in zip(self.measured, self.scaled_norms, strict=True)}
@@ -102,6 +109,7 @@ def read(
         measured=[present[index] for index in order],
         scaled_norms=values[:first_peak],
         scaled_norms_on_device=norms,
+        rank_losses=losses,
     )
 
 
@@ -120,6 +128,7 @@ def combined(readings: Sequence[Reading]) -> Reading:
         buffers_finite=all(reading.buffers_finite for reading in readings),
         measured=list(norms),
         scaled_norms=list(norms.values()),
+        rank_losses=[reading.loss for reading in readings],
     )
 
 

@@ -260,8 +260,10 @@ class Stepper:
         )
         if self.alarm is None:
             return None
-        fix = "lower the learning rate or set max_grad_norm, and check this batch's targets."
-        incident = Incident(kind="divergence", detail=self.alarm.detail, fix=fix)
+        batch = "that" if self.alarm.age else "this"
+        fix = f"lower the learning rate or set max_grad_norm, and check {batch} batch's targets."
+        rank = reading.outlying_rank if self.alarm.sudden else None
+        incident = Incident(kind="divergence", detail=self.alarm.detail, fix=fix, rank=rank)
         if self.skip_spikes and self.alarm.sudden:
             return incident
         options = (

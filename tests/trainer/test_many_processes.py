@@ -55,7 +55,7 @@ def test_a_fault_in_one_micro_batch_of_one_rank_leads_both_to_the_same_decision(
     assert_identical(first, second)
     assert first["applied"] == [True] * 5 + [False, False, True, False, True]
     assert (first["redone"], first["promoted"]) == (1, ["0"])
-    assert [incident[:3] for incident in first["incidents"] if incident[0] != "divergence"] == [
+    assert [incident[:3] for incident in first["incidents"]] == [
         ("bad_input", "skipped", 1),
         ("singular_gradient", "skipped", 1),
         ("forward_overflow", "promoted", 1),
@@ -82,6 +82,12 @@ def test_a_broken_weight_on_one_rank_rolls_both_back(job):
     first, second = job("rollback_from_one_rank")
     assert_identical(first, second)
     assert [incident[:3] for incident in first["incidents"]] == [("bad_parameter", "rolled_back", 1)]
+
+
+def test_a_spike_on_one_rank_is_skipped_by_both_and_names_that_rank(job):
+    first, second = job("spike_on_one_rank")
+    assert_identical(first, second)
+    assert [incident[:3] for incident in first["incidents"]] == [("divergence", "skipped", 1)]
 
 
 def test_what_is_known_to_go_wrong_is_refused(job):

@@ -145,6 +145,16 @@ def rollback_from_one_rank(rank, folder):
     return summary_of(trainer.guards["model"], trainer.model, trainer._ensemble.all_optimizers()[0])
 
 
+def spike_on_one_rank(rank, folder):
+    model = classifier()
+    optimizer = optim.Adam(model.parameters(), lr=1e-3)
+    guard = Guard(DDP(model), optimizer, skip_spikes=True)
+    for step, batch in enumerate(labelled_batches(14)):
+        factor = 1e4 if (step, rank) == (12, 1) else 1.0
+        guard.step(lambda model, batch: batch[1] * cross_entropy(model, batch[0]), (batch, factor))
+    return summary_of(guard, model, optimizer)
+
+
 def penalty_only(model, batch):
     return safetrain.ops.gradient_penalty(model, batch[0], -batch[0])
 
@@ -181,6 +191,7 @@ SCENARIOS = [
     audits_in_lockstep,
     resumed_gan,
     rollback_from_one_rank,
+    spike_on_one_rank,
     refusals,
 ]
 
