@@ -42,12 +42,17 @@ def guard(plan: Plan) -> None:
 
 
 def audits(plan: Plan) -> None:
-    """Each turn is long enough to hold an audit, which a median of short turns would leave out."""
-    print_header("Guard / hand-written loop on the MLP, in turns of 500 steps or more", "Precision", "Ratio")
+    """Short turns cancel drift. They are added up until they span an audit, which their median would leave out."""
+    print_header("Guard / hand-written loop on the MLP, over spans of 500 steps", "Precision", "Ratio")
+    steps, turns = 20, 25
     work = catalogue(full=False)["mlp"](plan.device)
     for precision in ("fp32", "fp16"):
         pair = {"hand": enter(hand_written, work, precision), "Guard": enter(with_guard, work, precision)}
-        print_row(precision, ratio(race(pair, work.batch, plan.device, rounds=4, steps=500), "Guard", "hand"))
+        times = race(pair, work.batch, plan.device, rounds=turns * plan.rounds, steps=steps)
+        spans = {
+            name: [sum(each[at : at + turns]) for at in range(0, len(each), turns)] for name, each in times.items()
+        }
+        print_row(precision, ratio(spans, "Guard", "hand"))
 
 
 def peers(plan: Plan) -> None:
@@ -80,5 +85,5 @@ def stock_autocast(plan: Plan) -> None:
     print_header("Stock CPU fp16 autocast / ours", "Workload", "Stock step, ms", "Ratio")
     for name, work in Plan(plan.device, plan.rounds, ["mlp", "conv_net"]).workloads():
         pair = {"stock": enter(hand_written, work, "fp16", stock=True), "ours": enter(hand_written, work, "fp16")}
-        times = race(pair, work.batch, plan.device, rounds=3, turn=0.2, warm_up=0)
+        times = race(pair, work.batch, plan.device, rounds=plan.rounds, turn=0.2, warm_up=0)
         print_row(name, milliseconds(times["stock"]), ratio(times, "stock", "ours", 1))
