@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import torch_private
@@ -18,7 +19,7 @@ from .causes import TOO_LARGE_TO_SQUARE, Cause, listed
 from .graph import graph_nodes
 from .incident import Incident
 from .sites import Site, SiteFinder
-from .taint import peak, values_of
+from .taint import is_finite, peak, values_of
 from .tracer import Origin, Tracer
 
 # These mask an infinity or saturate on it, and so give what the true value would have given.
@@ -76,6 +77,10 @@ def blame(tracer: Tracer, outputs: Sequence[Any], gradients: Mapping[str, Tensor
     if origin := tracer.origin_of(buffers):
         finding = finding_from(origin, tracer.sites)
         finding.incident.detail = f"{origin.cause.detail} The loss is finite, but they reach a buffer."
+        if finding.incident.kind == "forward_overflow" and any(
+            buffer.dtype == torch.float16 and not is_finite(buffer) for buffer in buffers
+        ):
+            finding.incident.fix = "keep the buffer in fp32: call .float() on its layer after model.half()."
         return finding
     return _too_large_to_square(tracer, gradients) or not_reproduced()
 

@@ -238,3 +238,24 @@ def test_damage_by_another_optimizer_is_blamed_on_it_at_the_next_step():
         guard.step(cross_entropy, batches[6])
     incident = halt.value.incident
     assert (incident.kind, incident.phase, incident.tensor) == ("optimizer_state", "optimizer", "0.bias")
+
+
+def test_a_half_running_statistic_that_overflows_is_kept_finite_and_its_fix_works():
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)).half()
+
+    x, y = labelled_batches(1)[0]
+    batch = (x * 5000).half(), y
+    plain, model, fixed = build(), build(), build()
+    plain(batch[0])
+    assert plain[1].running_var.isinf().any()
+
+    guard = Guard(model, optim.SGD(model.parameters(), 0.01), precision="fp16")
+    assert not guard.step(cross_entropy, batch).applied
+    assert model[1].running_var.isfinite().all()
+    assert (guard.incidents[-1].module, ".float()" in guard.incidents[-1].fix) == ("1", True)
+
+    fixed[1].float()
+    guard = Guard(fixed, optim.SGD(fixed.parameters(), 0.01), precision="fp16")
+    assert guard.step(cross_entropy, batch).applied
+    assert fixed[1].running_var.max() > 65504
