@@ -128,7 +128,6 @@ def combined(readings: Sequence[Reading]) -> Reading:
         buffers_finite=all(reading.buffers_finite for reading in readings),
         measured=list(norms),
         scaled_norms=list(norms.values()),
-        rank_losses=[reading.loss for reading in readings],
     )
 
 
