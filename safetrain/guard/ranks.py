@@ -28,11 +28,7 @@ class Ranks:
         self.rank = 0 if ddp is None else dist.get_rank(self._group)
 
     def gather(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        return [value] if self.size == 1 else gather_objects(value, self._group)
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
@@ -58,6 +54,12 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def ddp_of(model: nn.Module) -> DistributedDataParallel | None:

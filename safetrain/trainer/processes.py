@@ -12,6 +12,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from ..errors import ConfigurationError
+from ..guard.ranks import gather_objects
 
 T = TypeVar("T")
 
@@ -36,11 +37,7 @@ class Processes:
         self.is_main = self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_host_group())
-        return values
+        return [value] if self.size == 1 else gather_objects(value, _host_group())
 
     def highest(self, number: int) -> int:
         """The largest of the ranks' numbers, without touching the device."""
