@@ -12,12 +12,11 @@ from .errors import CheckpointError, ConfigurationError, TrainingHalted
 
 if TYPE_CHECKING:
     from . import ops, optim
-    from ._reporting_trainer import Trainer
     from .compare import compare_precisions
     from .diagnosis import Incident, explain, reproduce
     from .guard import Guard, StepResult
     from .precision import LossScale, autocast
-    from .trainer import Callback, Rollback
+    from .trainer import Callback, Rollback, Trainer
 
 __all__ = [
     "Callback",
@@ -46,7 +45,7 @@ _HOMES = {
     "LossScale": "precision",
     "Rollback": "trainer",
     "StepResult": "guard",
-    "Trainer": "_reporting_trainer",
+    "Trainer": "trainer",
     "autocast": "precision",
     "compare_precisions": "compare",
     "explain": "diagnosis",

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from safetrain import nests, torch_private
+from safetrain import torch_private
+from safetrain.state import nests
 
 
 def classifier(seed=0, *, noisy=True):

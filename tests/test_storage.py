@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from safetrain import CheckpointError, nests
-from safetrain.storage import load_tree, save_tree
+from safetrain import CheckpointError
+from safetrain.state import nests
+from safetrain.state.storage import load_tree, save_tree
 from tests.helpers import assert_identical
 
 Pair = collections.namedtuple("Pair", "left right")

@@ -17,12 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 from ..compare import compare_precisions
 from ..errors import ConfigurationError
 from ..precision.autocasting import default_device, resolve_precision
-from ..snapshot import seed_all
-from ..storage import write_atomically
+from ..runs.run_folder import earlier_run_error, holds_a_run
+from ..state.random_state import seed_all
+from ..state.storage import write_atomically
 from ..trainer import Callback
 from ..trainer.processes import Processes
 from ..trainer.run import MicroBatches
-from ..trainer.run_folder import earlier_run_error, holds_a_run
 from ..trainer.sharding import to_device
 from ..trainer.trainer import Trainer
 from .targets import call, options_of

@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import nests, torch_private
+from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..guard.backward import Backward
 from ..guard.learner import Learner
-from ..guard.passes import Passes
-from ..guard.reading import Reading
-from ..guard.scaling import settle
-from ..modules import unwrap
+from ..health.backward import Backward
+from ..health.passes import Passes
+from ..health.reading import Reading
+from ..health.scaling import settle
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.loss_scale import LossScale
 from ..precision.promotion import Arithmetic
+from ..state import nests
+from ..state.modules import unwrap
 from . import meters
 from .comparison import Comparison, LayerMargin, Measurement
 

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import nests, torch_private
+from .. import torch_private
 from ..diagnosis.taint import values_of
 from ..diagnosis.watch import Watch, uncompiled
-from ..snapshot import is_dense
+from ..state import nests
+from ..state.tensors import is_dense
 
 
 def seconds_for(function: Callable[[], Any], device: torch.device) -> float:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import nests, torch_private
+from .. import torch_private
 from ..precision.autocasting import NAMES
+from ..state import nests
 from .sites import Site, familiar_name
 from .taint import peak, values_of
 

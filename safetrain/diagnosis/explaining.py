@@ -12,14 +12,15 @@ import numpy as np
 import safetensors
 from torch import Tensor, nn
 
-from .. import nests
 from ..errors import CheckpointError
-from ..losses import split_loss
-from ..modules import module_paths, unwrap
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
 from ..precision.promotion import Arithmetic, Promotion
-from ..snapshot import BatchSnapshot, BufferSnapshot, RandomState, random_state_kept
-from ..storage import load_tree, save_tree
+from ..state import nests
+from ..state.losses import split_loss
+from ..state.modules import module_paths, unwrap
+from ..state.random_state import RandomState, random_state_kept
+from ..state.snapshot import BatchSnapshot, BufferSnapshot
+from ..state.storage import load_tree, save_tree
 from .blame import Finding, blame, blame_error, finding_from, may_be_numerical, swallowed_overflow, unexplained
 from .incident import Incident, from_record
 from .taint import is_finite

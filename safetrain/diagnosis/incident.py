@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..storage import write_atomically
+from ..state.storage import write_atomically
 
 _CONTEXT_LINES = 3
 

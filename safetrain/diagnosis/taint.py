@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..snapshot import is_dense
+from ..state.tensors import is_dense
 
 Labels = int | Tensor
 """One label for all of a tensor's non-finite elements, which is usual and costs no memory, or one for each."""

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import nests, torch_private
-from ..modules import named_state
+from .. import torch_private
+from ..state import nests
+from ..state.modules import named_state
 from . import taint
 from .causes import TOO_LARGE_TO_SQUARE, Birth, Cause, cause_of, describe_non_finite, describe_rows
 from .sites import Site, SiteFinder, familiar_name

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import nests, torch_private
+from .. import torch_private
 from ..precision.loss_scale import FP16_MAX
-from ..snapshot import is_dense
+from ..state import nests
+from ..state.tensors import is_dense
 from .graph import graph_nodes, track_real_gradients
 
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"})

@@ -17,15 +17,15 @@ from ..errors import ConfigurationError, require_positive
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.loss_scale import LossScale
 from ..precision.promotion import Arithmetic
+from ..recovery.audit import Audit
+from ..recovery.cases import Cases
+from ..update.ema import Ema
+from ..update.updater import Updater
 from . import saved_state
-from .audit import Audit
-from .cases import Cases
-from .ema import Ema
 from .learner import Learner, as_list
 from .ledger import Ledger
 from .result import StepResult
 from .step import Stepper
-from .updater import Updater
 
 
 class Guard:

@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from .. import torch_private
 from ..diagnosis.taint import is_finite
 from ..errors import ConfigurationError
-from ..modules import module_paths, named_state
-from ..precision.masters import MasterWeights
-from ..snapshot import BufferSnapshot, is_dense
-from .ranks import Ranks, ddp_of, refuse_unsupported
+from ..parallel.ranks import Ranks, ddp_of, refuse_unsupported
+from ..state.modules import module_paths, named_state
+from ..state.snapshot import BufferSnapshot
+from ..state.tensors import is_dense
+from ..update.masters import MasterWeights
 
 
 def as_list(value: Any) -> list[Any]:

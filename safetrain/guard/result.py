@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from .reading import Reading
+from ..health.reading import Reading
 
 
 class StepResult:

@@ -12,26 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import nests, torch_private
-from ..diagnosis.divergence import Alarm, DivergenceWatch
+from .. import torch_private
 from ..diagnosis.incident import Incident
 from ..diagnosis.watch import RangeWatch, Watch
+from ..health.backward import Backward
+from ..health.divergence import Alarm, DivergenceWatch
+from ..health.passes import BatchSpoiled, LossFunction, Passes, Weights
+from ..health.reading import Reading
+from ..health.scaling import settle
 from ..precision.loss_scale import LossScale
 from ..precision.promotion import Arithmetic
-from ..snapshot import RandomState
-from .audit import Audit
-from .backward import Backward
-from .cases import Cases
-from .half_weights import RoundingCheck, master_fp16_weights
+from ..recovery.audit import Audit
+from ..recovery.cases import Cases
+from ..recovery.replays import Replays, describe_promotion
+from ..state import nests
+from ..state.random_state import RandomState
+from ..update.half_weights import RoundingCheck, master_fp16_weights
+from ..update.state_checks import StateChecks
+from ..update.updater import Updater
 from .learner import Learner
 from .ledger import UNTOUCHED, Ledger
-from .passes import BatchSpoiled, LossFunction, Passes, Weights
-from .reading import Reading
-from .replays import Replays, describe_promotion
 from .result import StepResult
-from .scaling import settle
-from .state_checks import StateChecks
-from .updater import Updater
 
 _SKIPPED = f"The batch was skipped. {UNTOUCHED}"
 

@@ -1,4 +1,4 @@
-"""What fp16 and bf16 mean on a device: autocast, the CPU path, loss scale, fp32 promotion, master weights."""
+"""What fp16 and bf16 mean on a device: autocast, the CPU path, loss scale, fp32 promotion."""
 
 from .autocasting import autocast
 from .loss_scale import LossScale

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import nests, torch_private
+from .. import torch_private
 from ..errors import CheckpointError
+from ..state import nests
 from .autocasting import NAMES, casting, kernels
 from .cpu_path import HALF
 

@@ -2,5 +2,6 @@
 
 from .callbacks import Callback
 from .rollback import Rollback
+from .trainer import Trainer
 
-__all__ = ["Callback", "Rollback"]
+__all__ = ["Callback", "Rollback", "Trainer"]

@@ -17,9 +17,9 @@ from ..diagnosis.incident import Incident
 from ..errors import CheckpointError, ConfigurationError, unknown_choice
 from ..guard import Guard
 from ..guard.learner import as_list
-from ..guard.ranks import ddp_of, refuse_unsupported
 from ..guard.step import Stepper
-from ..modules import LossCall, unwrap
+from ..parallel.ranks import ddp_of, refuse_unsupported
+from ..state.modules import LossCall, unwrap
 from .processes import Processes
 
 SOLE_NAME = "model"

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..errors import CheckpointError
-from ..snapshot import RandomState
+from ..state.random_state import RandomState
 from .processes import Processes
 from .sharding import generators_of, reshuffle, samplers_of, share_of, to_device
 

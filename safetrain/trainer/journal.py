@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigurationError
+from ..report import write_report
+from ..runs.run_folder import RunFolder
 from .progress import ProgressDisplay
-from .run_folder import RunFolder
 from .trackers import Trackers
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Journal:
             self.folder.flush()
             self.folder.write_summary(summary)
             try:
-                self._trainer._write_report(self.folder.path)
+                write_report(self.folder.path)
             except Exception as error:  # It must not hide how the run ended.
                 logger.warning("report.html was not written: %s", error)
         return summary

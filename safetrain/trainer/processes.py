@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from ..errors import ConfigurationError
-from ..guard.ranks import gather_objects
+from ..parallel.ranks import gather_objects
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import nests
 from ..diagnosis.incident import Incident
 from ..errors import require_positive
+from ..state import nests
 from .ensemble import Ensemble
 
 _KEPT_STATES = 3

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .. import nests
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
-from ..snapshot import random_state_kept, seed_all
+from ..state import nests
+from ..state.random_state import random_state_kept, seed_all
 from .feed import Feed
 from .journal import Journal
 from .rollback import Rescue

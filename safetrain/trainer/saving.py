@@ -9,9 +9,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointError
-from ..snapshot import RandomState, seed_all
-from ..storage import require_storable
-from . import checkpoints
+from ..runs import checkpoints
+from ..state.random_state import RandomState, seed_all
+from ..state.storage import require_storable
 from .feed import Feed
 from .journal import Journal, Totals
 from .rollback import State

@@ -10,8 +10,8 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from .. import nests
-from ..snapshot import RandomState, random_state_kept, seed_all
+from ..state import nests
+from ..state.random_state import RandomState, random_state_kept, seed_all
 from .processes import Processes
 
 _CARRIED_OVER = (

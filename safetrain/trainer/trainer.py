@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import nests
 from ..diagnosis import Incident, explain
 from ..errors import ConfigurationError, require_positive, unknown_choice
 from ..guard import Guard, StepResult
 from ..guard.learner import as_list
-from ..losses import scalars_in, split_loss
+from ..state import nests
+from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
 from .ensemble import Ensemble
 from .processes import Processes, accumulation_with_launcher, precision_with_launcher
@@ -270,9 +270,6 @@ class Trainer:
     def incidents(self) -> list[Incident]:
         """The incidents of all Guards, oldest first."""
         return self._ensemble.incidents()
-
-    def _write_report(self, folder: Path) -> None:
-        """The public subclass fills this in, since the report lies in a layer above."""
 
 
 def _checked_guard_options(options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from safetrain import Guard, LossScale, ops
-from safetrain.diagnosis.divergence import DivergenceWatch
+from safetrain.health.divergence import DivergenceWatch
 from tests.diagnosis.test_blame import Applying
 from tests.helpers import Counted, classifier, cross_entropy, labelled_batches, marked_line, scaled_step
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import CheckpointError, ConfigurationError
-from ..snapshot import by_kind
+from ..state.tensors import by_kind
 
 
 class Ema:

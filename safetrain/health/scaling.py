@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..diagnosis.watch import RangeWatch, Watch
+from ..parallel.ranks import Ranks
 from ..precision.loss_scale import LossScale
-from .ranks import Ranks
 from .reading import Reading
 
 Attempt = Callable[[float, Watch | None], Reading]

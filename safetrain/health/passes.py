@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from ..diagnosis.blame import may_be_numerical
 from ..diagnosis.watch import Watch, needs_the_compiler, uncompiled
 from ..errors import ConfigurationError
-from ..losses import split_loss
-from ..modules import LossCall
+from ..guard.learner import Learner
+from ..parallel.ranks import ALONE, Ranks, not_averaging
 from ..precision.promotion import Arithmetic
-from ..snapshot import BatchSnapshot, RandomState
+from ..state.losses import split_loss
+from ..state.modules import LossCall
+from ..state.random_state import RandomState
+from ..state.snapshot import BatchSnapshot
 from .backward import Backward
-from .learner import Learner
-from .ranks import ALONE, Ranks, not_averaging
 from .reading import Reading, combined, read
 
 logger = logging.getLogger("safetrain")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .. import nests
 from ..diagnosis.blame import (
     Finding,
     blame,
@@ -23,12 +22,13 @@ from ..diagnosis.explaining import batch_names
 from ..diagnosis.incident import Incident, site_of
 from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import Tracer
+from ..health.passes import Passes
+from ..health.reading import Reading
+from ..health.scaling import settle
 from ..precision.autocasting import NAMES
 from ..precision.loss_scale import LossScale
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
-from .passes import Passes
-from .reading import Reading
-from .scaling import settle
+from ..state import nests
 
 _MOST_TRIALS = 200
 _NO_CULPRIT = ("not_reproduced", "unexplained")

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import torch_private
-from ..snapshot import by_kind
-from .cpu_path import HALF
+from ..precision.cpu_path import HALF
+from ..state.tensors import by_kind
 
 
 class _Block:

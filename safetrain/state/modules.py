@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import torch_private
+from .. import torch_private
 
 
 class LossCall(nn.Module):

@@ -1,98 +1,20 @@
-"""Snapshot and restore: random state, buffers and batches."""
+"""Snapshot and restore: buffers and batches."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import inspect
-import operator
-import random
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import nests, torch_private
+from .. import torch_private
+from . import nests
+from .tensors import by_kind, is_dense
 
-_DTYPE = operator.attrgetter("dtype")
 _OBJECT_DEPTH = 2  # Enough for a batch class and its storage, and too little to wander into a data set.
-
-
-class _NumpyState:
-    """`np.random.get_state` is slow, and most steps draw nothing from NumPy: look at the raw state first."""
-
-    _RAW_BYTES = 625 * 4  # The Mersenne Twister's key and position.
-
-    def __init__(self) -> None:
-        self._last: tuple[bytes, Any] = (b"", None)
-
-    def __call__(self) -> Any:
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(bits) is not np.random.MT19937:
-            return np.random.get_state(legacy=False)
-        raw, (last_raw, state) = ctypes.string_at(bits.ctypes.state_address, self._RAW_BYTES), self._last
-        # A spare normal number is held outside the raw state.
-        if raw != last_raw or state["has_gauss"]:
-            state = np.random.get_state(legacy=False)
-            self._last = raw, state
-        return state
-
-
-_numpy_state = _NumpyState()
-
-
-@dataclass(frozen=True)
-class RandomState:
-    """The global generators of torch, Python and NumPy, and that of one accelerator."""
-
-    cpu: Tensor
-    python: Any
-    numpy: Any
-    accelerator: Tensor | None
-
-    @classmethod
-    def capture(cls, device: torch.device) -> RandomState:
-        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator)
-
-    def equals(self, other: RandomState) -> bool:
-        return repr(nests.map_tensors(Tensor.tolist, self)) == repr(nests.map_tensors(Tensor.tolist, other))
-
-    def restore(self, device: torch.device) -> None:
-        torch.set_rng_state(self.cpu)
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        if self.accelerator is not None and device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(self.accelerator, device)
-
-
-def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextlib.contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    state = RandomState.capture(device)
-    try:
-        yield
-    finally:
-        state.restore(device)
-
-
-def by_kind(tensors: Sequence[Tensor]) -> Sequence[Sequence[int]]:
-    """Indices grouped by device and dtype. A foreach kernel falls back to a loop on a mixed list."""
-    if len(set(map(_DTYPE, tensors))) == 1 == len(set(map(Tensor.get_device, tensors))):
-        return [range(len(tensors))]
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(index)
-    return list(groups.values())
 
 
 class BufferSnapshot:
@@ -147,15 +69,6 @@ class BufferSnapshot:
         if new is None or new is old or torch_private.is_persistent(self._modules[at], name):
             return False
         return (old is None or old.shape != new.shape) and not bool(new.isnan().any())
-
-
-def is_dense(tensor: Tensor | None) -> bool:
-    return (
-        tensor is not None
-        and not nn.parameter.is_lazy(tensor)
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch_private.is_symbolic_zero(tensor))
-    )
 
 
 class BatchSnapshot:

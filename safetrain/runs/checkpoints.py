@@ -17,7 +17,7 @@ import safetensors.torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..storage import load_tree, save_tree, storable
+from ..state.storage import load_tree, save_tree, storable
 
 logger = logging.getLogger("safetrain")
 

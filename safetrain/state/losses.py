@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .errors import ConfigurationError
+from ..errors import ConfigurationError
 
 
 def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor | float]]:

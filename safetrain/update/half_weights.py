@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..diagnosis.incident import Incident
+from ..guard.learner import Learner
+from ..guard.ledger import ONLY_REPORTED, Ledger
 from ..optim import GuardedAdam
 from ..precision.cpu_path import HALF
-from .learner import Learner
-from .ledger import ONLY_REPORTED, Ledger
 
 _FIX = "keep the model in fp32 and let precision= do the casting."
 _MOSTLY = 0.5

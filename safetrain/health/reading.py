@@ -12,9 +12,9 @@ from torch import Tensor
 from .. import torch_private
 from ..diagnosis.causes import TOO_LARGE_TO_SQUARE
 from ..errors import ConfigurationError
+from ..parallel.ranks import Ranks
 from ..precision.cpu_path import HALF
-from ..snapshot import by_kind
-from .ranks import Ranks
+from ..state.tensors import by_kind
 
 
 @dataclass

@@ -15,12 +15,12 @@ from ..diagnosis.causes import describe_non_finite, listed
 from ..diagnosis.incident import Incident
 from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import bad_weight
-from ..modules import named_state
+from ..guard.learner import Learner, weights_of
+from ..guard.ledger import Ledger
+from ..health.reading import measure
 from ..optim import GuardedAdam
 from ..optim.moments import repair_moments
-from .learner import Learner, weights_of
-from .ledger import Ledger
-from .reading import measure
+from ..state.modules import named_state
 
 _STATE_FIX = "find what wrote to the state or the file it came from."
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .learner import Learner
+from ..guard.learner import Learner
 from .reading import Reading
 
 # Zero-initialised layers keep those before them silent for a step each, and a hinge loss can rest for a while.

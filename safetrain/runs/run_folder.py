@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..diagnosis.incident import Incident, write_records
 from ..errors import CheckpointError, ConfigurationError
-from ..storage import write_atomically
+from ..state.storage import write_atomically
 from .checkpoints import flush_to_disk, write_weights
 
 logger = logging.getLogger("safetrain")

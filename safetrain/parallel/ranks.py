@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import ConfigurationError
-from ..modules import wrappers
+from ..state.modules import wrappers
 
 T = TypeVar("T")
 

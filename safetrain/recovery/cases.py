@@ -6,14 +6,14 @@ import logging
 
 import safetensors
 
-from .. import nests
 from ..diagnosis.explaining import save_case
 from ..diagnosis.incident import Incident
 from ..errors import CheckpointError, ConfigurationError
-from ..modules import unwrap
+from ..guard.ledger import Ledger
+from ..health.passes import Passes
 from ..precision.promotion import Arithmetic
-from .ledger import Ledger
-from .passes import Passes
+from ..state import nests
+from ..state.modules import unwrap
 
 logger = logging.getLogger("safetrain")
 

@@ -10,12 +10,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..modules import module_paths, named_state
+from ..guard.learner import Learner
+from ..health.reading import Reading
 from ..optim import GuardedAdam
-from ..snapshot import by_kind
+from ..state.modules import module_paths, named_state
+from ..state.tensors import by_kind
 from .ema import Ema
-from .learner import Learner
-from .reading import Reading
 
 _CLIP_EPS = 1e-6  # As in torch's clip_grad_norm_, so that fp32 runs match it bit for bit.
 

@@ -12,14 +12,14 @@ from ..diagnosis.causes import listed
 from ..diagnosis.incident import Incident
 from ..diagnosis.sites import Site
 from ..diagnosis.watch import RangeWatch
+from ..guard.learner import Learner
+from ..guard.ledger import ONLY_REPORTED, Ledger
+from ..health.reading import Reading
+from ..health.scaling import settle
+from ..health.silence import Silence, layer_norms, silent_layers
 from ..precision.autocasting import NAMES
 from ..precision.promotion import EVERYTHING, Arithmetic, Promotion
-from .learner import Learner
-from .ledger import ONLY_REPORTED, Ledger
-from .reading import Reading
 from .replays import Replays, describe_promotion
-from .scaling import settle
-from .silence import Silence, layer_norms, silent_layers
 
 # Step 1 is left out so that a compiled model compiles early. By step 2 zero-initialised layers have woken.
 _FIRST_AUDITS = (0, 2, 3)

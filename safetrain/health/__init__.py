@@ -1,0 +1,1 @@
+"""The first stage: run a step, and read its health from the device."""

@@ -1,0 +1,1 @@
+"""Storing a run folder: checkpoints, logs and their formats."""

@@ -1,0 +1,1 @@
+"""What a step reads and changes: inventory, snapshots, nests of tensors, and their storage."""

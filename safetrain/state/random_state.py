@@ -1,0 +1,79 @@
+"""The global random generators: capture and restore."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import nests
+
+
+class _NumpyState:
+    """`np.random.get_state` is slow, and most steps draw nothing from NumPy: look at the raw state first."""
+
+    _RAW_BYTES = 625 * 4  # The Mersenne Twister's key and position.
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] = (b"", None)
+
+    def __call__(self) -> Any:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        raw, (last_raw, state) = ctypes.string_at(bits.ctypes.state_address, self._RAW_BYTES), self._last
+        # A spare normal number is held outside the raw state.
+        if raw != last_raw or state["has_gauss"]:
+            state = np.random.get_state(legacy=False)
+            self._last = raw, state
+        return state
+
+
+_numpy_state = _NumpyState()
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """The global generators of torch, Python and NumPy, and that of one accelerator."""
+
+    cpu: Tensor
+    python: Any
+    numpy: Any
+    accelerator: Tensor | None
+
+    @classmethod
+    def capture(cls, device: torch.device) -> RandomState:
+        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator)
+
+    def equals(self, other: RandomState) -> bool:
+        return repr(nests.map_tensors(Tensor.tolist, self)) == repr(nests.map_tensors(Tensor.tolist, other))
+
+    def restore(self, device: torch.device) -> None:
+        torch.set_rng_state(self.cpu)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        if self.accelerator is not None and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    state = RandomState.capture(device)
+    try:
+        yield
+    finally:
+        state.restore(device)
