@@ -1,0 +1,137 @@
+"""The functions of `torch.cuda` that a CPU build leaves out or makes raise."""
+
+import types
+
+import torch
+
+from . import native
+from .machine import DEVICE_COUNT, simulator
+from .native import index_of
+
+AMPERE = (8, 0)
+_CUDA = {}
+
+
+def _in_torch_cuda(function):
+    _CUDA[function.__name__] = function
+    return function
+
+
+def install():
+    """Put the functions in place, for the life of the process."""
+    vars(torch.cuda).update(_CUDA, _initialized=True, _maybe_exchange_device=_exchange_device)
+    vars(torch.cuda).update(memory_reserved=memory_allocated, max_memory_reserved=max_memory_allocated)
+    vars(torch.cuda).update(dict.fromkeys(("_lazy_init", "empty_cache", "is_current_stream_capturing"), lambda: False))
+    torch._C._cuda_getDevice = current_device
+    torch.accelerator.synchronize = synchronize
+    torch.UntypedStorage.__new__ = _new_storage
+
+
+@_in_torch_cuda
+def is_available():
+    return True
+
+
+@_in_torch_cuda
+def device_count():
+    return DEVICE_COUNT
+
+
+@_in_torch_cuda
+def current_device():
+    return index_of()
+
+
+@_in_torch_cuda
+def set_device(device):
+    native.library().set_device(index_of(device))
+
+
+@_in_torch_cuda
+def _exchange_device(index):
+    if index < 0:
+        return -1
+    previous = index_of()
+    set_device(index)
+    return previous
+
+
+@_in_torch_cuda
+def synchronize(device=None):
+    simulator.raise_if_asserted()
+    simulator.count("reads", "synchronize")
+
+
+@_in_torch_cuda
+def get_device_properties(device=None):
+    major, minor = simulator.capability
+    total = simulator.memory[index_of(device)].limit
+    return types.SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=total)
+
+
+@_in_torch_cuda
+def is_bf16_supported(including_emulation=True):
+    return including_emulation or simulator.capability >= AMPERE
+
+
+@_in_torch_cuda
+def memory_allocated(device=None):
+    return simulator.memory[index_of(device)].live
+
+
+@_in_torch_cuda
+def max_memory_allocated(device=None):
+    return simulator.memory[index_of(device)].peak
+
+
+@_in_torch_cuda
+def reset_peak_memory_stats(device=None):
+    memory = simulator.memory[index_of(device)]
+    memory.peak = memory.live
+
+
+@_in_torch_cuda
+def mem_get_info(device=None):
+    memory = simulator.memory[index_of(device)]
+    return memory.limit - memory.live, memory.limit
+
+
+@_in_torch_cuda
+def get_rng_state(device="cuda"):
+    return simulator.generators[index_of(device)].get_state()
+
+
+@_in_torch_cuda
+def get_rng_state_all():
+    return [generator.get_state() for generator in simulator.generators]
+
+
+@_in_torch_cuda
+def set_rng_state(new_state, device="cuda"):
+    simulator.generators[index_of(device)].set_state(new_state)
+
+
+@_in_torch_cuda
+def set_rng_state_all(new_states):
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+@_in_torch_cuda
+def manual_seed(seed, device=None):
+    # As on a GPU, one seed gives other numbers on the device than on the host.
+    simulator.generators[index_of(device)].manual_seed(int(seed) ^ 1)
+
+
+@_in_torch_cuda
+def manual_seed_all(seed):
+    for index in range(DEVICE_COUNT):
+        manual_seed(seed, index)
+
+
+def _new_storage(cls, *args, **kwargs):
+    """`deepcopy` and `torch.load` make storages, for which the CPU build has no CUDA allocator."""
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
