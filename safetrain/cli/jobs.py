@@ -22,9 +22,9 @@ from ..state.random_state import seed_all
 from ..state.storage import write_atomically
 from ..trainer import Callback
 from ..trainer.processes import Processes
-from ..trainer.run import MicroBatches
 from ..trainer.sharding import to_device
 from ..trainer.trainer import Trainer
+from ..trainer.trainer import first_update as first_update_of
 from .targets import call, options_of
 
 logger = logging.getLogger("safetrain")
@@ -140,24 +140,10 @@ def _benchmark(config: DictConfig, folder: Path) -> None:
     logger.info("Wrote benchmark.json and benchmark.svg to %s", folder)
 
 
-class _Captured(Exception):
-    pass
-
-
 def first_update(config: DictConfig) -> tuple[list[torch.nn.Module], Any, Any]:
     """The models (the updated one first), loss function and batch of the first update that a recipe asks for."""
     trainer, train_loader, _ = _build(config, output_dir=None, checkpoint_every=None, trackers=[], guard_options={})
     batch = to_device(next(iter(train_loader), None), trainer.device)
     if batch is None:
         raise ConfigurationError("The training loader gave no batch. Check its data and batch size.")
-
-    def capture(name: str, loss_fn: Any, first: Any, *others: Any, weights: Any = None) -> None:
-        raise _Captured(name, loss_fn, first.parts[0] if isinstance(first, MicroBatches) else first)
-
-    vars(trainer)["update"] = capture
-    try:
-        trainer.training_step(batch if trainer._schedule.accumulate == 1 else MicroBatches([batch]))
-    except _Captured as captured:
-        name, loss_fn, batch = captured.args
-        return trainer._ensemble.steppers[name].learner.models, loss_fn, batch
-    raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
+    return first_update_of(trainer, batch)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
@@ -14,11 +13,14 @@ from ..errors import CheckpointError
 from ..state.random_state import RandomState
 from .processes import Processes
 from .sharding import generators_of, reshuffle, samplers_of, share_of, to_device
+from .stored_keys import RANDOM_STATE, attributes, stored
 
 logger = logging.getLogger("safetrain")
 
 
-class Feed:
+class TrainingBatches:
+    """Owns this rank's iterator over the training loader, and its place in the epoch."""
+
     def __init__(self, loader: Any, processes: Processes, *, shard: bool) -> None:
         self._loader, self._processes = loader, processes
         self._share = share_of(loader, processes, even=True) if shard else loader
@@ -39,7 +41,7 @@ class Feed:
     def begin(self, epoch: int, loader_state: Any = None) -> None:
         self.epoch, self.position, self.exhausted = epoch, 0, False
         self._epoch_start = {
-            "random": dataclasses.asdict(RandomState.capture(self._processes.device)),
+            "random": stored(RandomState.capture(self._processes.device), RANDOM_STATE),
             "generators": [generator.get_state() for generator in generators_of(self._loader)],
         }
         for part in (*samplers_of(self._loader), getattr(self._loader, "dataset", None)):
@@ -82,7 +84,7 @@ class Feed:
             logger.warning("The loader's workers start afresh. If they draw random numbers, the resume is not exact.")
         if persistent and not through_state:
             iter(self._share)  # Only the first epoch of persistent workers draws a seed for them.
-        RandomState(**state["epoch_start"]["random"]).restore(self._processes.device)
+        RandomState(**attributes(state["epoch_start"]["random"], RANDOM_STATE)).restore(self._processes.device)
         for generator, saved in zip(generators_of(self._loader), state["epoch_start"]["generators"], strict=False):
             generator.set_state(saved)
         self.begin(state["epoch"], state["loader"] if through_state else None)

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Processes:
+    """Owns this process's rank and device, and the loop's exchanges with the other ranks."""
+
     def __init__(self, device: torch.device | str | None = None) -> None:
         for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
             if _is_set(f"ACCELERATE_USE_{plugin}"):

@@ -16,6 +16,8 @@ _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
 
 
 class ProgressDisplay:
+    """Owns the bar or the plain lines on standard error."""
+
     def __init__(self, first_step: int, total: int | None) -> None:
         self._console = Console(stderr=True)
         self._first_step, self._total = first_step, total

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -14,7 +14,9 @@ from torch import Tensor
 from ..diagnosis.incident import Incident
 from ..errors import require_positive
 from ..state import nests
-from .ensemble import Ensemble
+from . import model_state
+from .guarded_models import GuardedModels
+from .model_state import State
 
 _KEPT_STATES = 3
 _MARGIN = 2  # The update that did the harm came before the step that showed it.
@@ -22,8 +24,6 @@ _PATIENCE = 10
 _LONGEST_WAIT = 30
 _BROKEN_WEIGHTS = ("bad_parameter", "optimizer_state")
 _RUNNING_AWAY = ("divergence", "forward_overflow", "gradient_overflow")
-
-State = tuple[int, Mapping[str, Tensor], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,13 @@ class _Trouble:
     confirmed: Incident | None = None
 
 
-class Rescue:
-    """Without `settings` it acts only on broken weights, and has only the checkpoints to go back to."""
+class RollbackController:
+    """Owns the states kept in memory, and decides when to go back. Without `settings` only broken weights count."""
 
-    def __init__(self, ensemble: Ensemble, settings: Rollback | None, last_checkpoint: Callable[[float], State | None]):
-        self._ensemble, self._steppers = ensemble, ensemble.steppers
+    def __init__(
+        self, guarded: GuardedModels, settings: Rollback | None, last_checkpoint: Callable[[float], State | None]
+    ):
+        self._guarded, self._steppers = guarded, guarded.steppers
         self._enabled, self._settings = settings is not None, settings or Rollback()
         self._last_checkpoint = last_checkpoint
         self._states: deque[State] = deque(maxlen=_KEPT_STATES)
@@ -79,14 +81,15 @@ class Rescue:
     def before_step(self, step: int) -> None:
         if not self._enabled:
             return
-        if self._states and not self._ensemble.has_same_optimizers(self._states[-1][2]):
+        if self._states and not model_state.has_same_optimizers(self._guarded, self._states[-1][2]):
             self._states.clear()  # They are from before a parameter group was added.
         if self._troubles or (self._states and step - self._states[-1][0] < self._settings.every):
             return
         watches = [stepper.divergence for stepper in self._steppers.values()]
         calm = all(watch.shock_age is None and not watch.alarms_in_a_row for watch in watches)
         if calm and all(stepper.checks.bad_weight() is None for stepper in self._steppers.values()):
-            state = nests.map_tensors(_on_host, (self._ensemble.weights(), self._ensemble.state_dict()))
+            live = model_state.weights_of(self._guarded), model_state.state_dict(self._guarded)
+            state = nests.map_tensors(_on_host, live)
             self._states.append((step, state[0], _copied_containers(state[1])))
 
     def after_update(self, name: str, step: int, applied: bool) -> None:
@@ -148,7 +151,7 @@ class Rescue:
             return self._states[-1]
         # After a resume, the oldest state in memory may itself be from the trouble.
         saved = self._last_checkpoint(onset - _MARGIN if self._troubles else step + 1) if self.has_checkpoint else None
-        if saved is not None and self._ensemble.has_same_optimizers(saved[2]):
+        if saved is not None and model_state.has_same_optimizers(self._guarded, saved[2]):
             self._states.clear()
             return saved
         return self._states[-1] if self._states else None
@@ -156,13 +159,13 @@ class Rescue:
     def _restore(self, state: State) -> None:
         history = {name: (stepper.ledger.incidents, stepper.counters) for name, stepper in self._steppers.items()}
         watches = {name: copy.copy(stepper.divergence) for name, stepper in self._steppers.items()}
-        self._ensemble.load(state[1], state[2], keep_schedule=True)
+        model_state.load(self._guarded, state[1], state[2], keep_schedule=True)
         for name, stepper in self._steppers.items():
             stepper.ledger.incidents, stepper.counters = history[name]
             if not stepper.divergence.seen:  # With no history, a burst that goes on would pass for normal.
                 stepper.divergence = watches[name]
                 stepper.divergence.return_to_start()
-        _scale_learning_rate(self._ensemble, self._settings.lr_factor)
+        _scale_learning_rate(self._guarded, self._settings.lr_factor)
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -173,13 +176,13 @@ def _copied_containers(state: Any) -> Any:
     return copy.deepcopy(state, {id(tensor): tensor for tensor in nests.tensors_in(state)})
 
 
-def _scale_learning_rate(ensemble: Ensemble, factor: float) -> None:
+def _scale_learning_rate(guarded: GuardedModels, factor: float) -> None:
     if factor == 1:
         return
-    for optimizer in ensemble.all_optimizers():
+    for optimizer in guarded.all_optimizers():
         for group in optimizer.param_groups:
             group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
-    schedulers = ensemble.all_schedulers()
+    schedulers = guarded.all_schedulers()
     for scheduler in schedulers:
         schedulers += vars(scheduler).get("_schedulers", [])
         if hasattr(scheduler, "base_lrs"):

@@ -25,6 +25,8 @@ def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
 
 
 class Trackers:
+    """Owns the started trackers of one run."""
+
     def __init__(self, trackers: Sequence[Any], folder: Path | None, first_step: int) -> None:
         self._trackers = [self._create(tracker, folder, first_step) for tracker in trackers]
         for tracker in self._trackers:

@@ -1,49 +1,33 @@
-"""The Trainer: what users subclass and call. The loop that drives it is in run.py."""
+"""The Trainer: what users subclass and call. It joins a unit (unit.py) to the loop that drives it (loop.py)."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import inspect
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from ..diagnosis import Incident, explain
 from ..errors import ConfigurationError, require_positive, unknown_choice
-from ..guard import Guard, StepResult
+from ..guard import Guard
 from ..guard.learner import as_list
-from ..state import nests
-from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
-from .ensemble import Ensemble
+from .guarded_models import GuardedModels
+from .loop import TrainingLoop
 from .processes import Processes, accumulation_with_launcher, precision_with_launcher
 from .rollback import Rollback
-from .run import MicroBatches, Run
-from .schedule import Schedule
+from .settings import RunSettings
 from .trackers import check_trackers
+from .unit import MicroBatches, TrainingUnit
 
-T = TypeVar("T")
-
-_SET_BY_THE_TRAINER = {
-    "self",
-    "model",
-    "optimizer",
-    "precision",
-    "scheduler",
-    "max_grad_norm",
-    "ema_decay",
-    "output_dir",
-}
+_SET_BY_THE_TRAINER = "self model optimizer precision scheduler max_grad_norm ema_decay output_dir"
 
 
-class Trainer:
+class Trainer(TrainingUnit):
     """Trains with a Guard for each optimizer. Override `compute_loss`, or `training_step` for full control.
 
     Args:
@@ -102,9 +86,8 @@ class Trainer:
         guard_options: Mapping[str, Any] | None = None,
     ) -> None:
         require_positive(accumulate=accumulate)
-        self.output_dir = None if output_dir is None else Path(output_dir).expanduser()
-        self.callbacks = list(callbacks)
-        self._schedule = Schedule(
+        output_dir = None if output_dir is None else Path(output_dir).expanduser()
+        self._settings = RunSettings(
             max_steps=max_steps,
             max_epochs=1 if max_steps is None and max_epochs is None else max_epochs,
             accumulate=accumulation_with_launcher(accumulate),
@@ -117,96 +100,26 @@ class Trainer:
             trackers=as_list(trackers),
             progress=progress,
         )
-        check_trackers(self._schedule.trackers, self.output_dir)
-        if checkpoint_every and self.output_dir is None:
+        check_trackers(self._settings.trackers, output_dir)
+        if checkpoint_every and output_dir is None:
             raise ConfigurationError("checkpoint_every needs somewhere to write. Set output_dir too.")
-        self._processes = Processes(device)
-        self._ensemble = ensemble = Ensemble(model, optimizer, self._processes, channels_last=channels_last)
-        ensemble.epoch_schedulers = as_list(epoch_scheduler)
+        processes = Processes(device)
+        guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last)
+        guarded.epoch_schedulers = as_list(epoch_scheduler)
         shared = {"skip_spikes": bool(rollback), **_checked_guard_options(guard_options or {})}
-        for name in ensemble.optimizers:
-            ensemble.add_guard(
+        for name in guarded.optimizers:
+            guarded.add_guard(
                 name,
                 compile=compile,
                 precision=precision_with_launcher(precision),
-                scheduler=ensemble.schedulers_by_name(scheduler)[name],
-                max_grad_norm=ensemble.by_name("max_grad_norm", max_grad_norm)[name],
-                ema_decay=ensemble.by_name("ema_decay", ema_decay)[name],
-                output_dir=self.output_dir,
+                scheduler=guarded.schedulers_by_name(scheduler)[name],
+                max_grad_norm=guarded.by_name("max_grad_norm", max_grad_norm)[name],
+                ema_decay=guarded.by_name("ema_decay", ema_decay)[name],
+                output_dir=output_dir,
                 **shared,
             )
-        self.model = ensemble.whole
-        """The plain model, never wrapped. With several, a ModuleDict of them."""
-        self.models, self.guards = ensemble.models, ensemble.guards
-        self.device, self.is_main = self._processes.device, self._processes.is_main
-        self.step = 0
-        """The number of `training_step` calls so far, skipped ones too."""
-        self.epoch = 0
-        self._run: Run | None = None
-
-    def compute_loss(self, model: Any, batch: Any) -> Any:
-        """Return a scalar tensor, a mapping with "loss" (its other scalars are logged), or an object with `.loss`.
-
-        It may be called more than once for a batch.
-        """
-        raise NotImplementedError(f"Give {type(self).__name__} a compute_loss(model, batch) or a training_step(batch).")
-
-    def training_step(self, batch: Any) -> None:
-        """Make this step's updates, by calling `update`. With `accumulate`, `batch.parts` holds the micro-batches."""
-        if len(self.guards) > 1:
-            raise NotImplementedError("With several optimizers, override training_step and call self.update for each.")
-        self.update(next(iter(self.guards)), self.compute_loss, batch)
-
-    def batch_weight(self, batch: Any) -> float | Tensor:
-        """A batch's weight in means over micro-batches, ranks and validation. For text, return its token count."""
-        return nests.sample_count(batch)
-
-    def validation_step(self, model: Any, batch: Any) -> Mapping[str, Tensor | float]:
-        """Return metrics as means over the batch. By default, those of `compute_loss`."""
-        loss, others = split_loss(self.compute_loss(model, batch))
-        return {"loss": loss, **others}
-
-    def evaluate(self, loader: Any) -> Mapping[str, float]:
-        """Return the validation metrics. Override it for those that are no mean over batches.
-
-        It runs on every rank with that rank's share of the loader (None if `fit` got none): in eval mode, without
-        gradients, in the run's precision and with EMA weights. It does not disturb training's random numbers.
-        """
-        sums: dict[str, Any] = {}
-        for batch in loader or ():
-            weight = self.batch_weight(batch)
-            for name, value in scalars_in(self.validation_step(self.model, batch)).items():
-                total, count = sums.get(name, (0.0, 0.0))
-                sums[name] = total + value * weight, count + weight
-        shares = self.gather({name: (float(total), float(count)) for name, (total, count) in sums.items()})
-        pairs = {name: [share[name] for share in shares if name in share] for each in shares for name in each}
-        metrics = {
-            name: sum(t for t, _ in each) / (sum(c for _, c in each) or math.nan) for name, each in pairs.items()
-        }
-        if not all(map(math.isfinite, metrics.values())):
-            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in loader)
-            incidents = self.gather(next(filter(None, found), None))
-            rank = next((rank for rank, incident in enumerate(incidents) if incident), 0)
-            if (incident := incidents[rank]) is not None:
-                self.report(dataclasses.replace(incident, rank=rank if len(incidents) > 1 else None))
-        return metrics
-
-    def update(
-        self,
-        name: str,
-        loss_fn: Callable[[Any, Any], Any],
-        *micro_batches: Any,
-        weights: Sequence[float | Tensor] | Tensor | None = None,
-    ) -> StepResult:
-        """One all-or-nothing update of the named model, as `Guard.step` makes it. A sole model is named "model"."""
-        if name not in self.guards:
-            raise unknown_choice("optimizer", name, self.guards)
-        parts = [part for each in micro_batches for part in (each.parts if isinstance(each, MicroBatches) else [each])]
-        if weights is None and (len(parts) > 1 or self._processes.size > 1):
-            weights = [self.batch_weight(part) for part in parts]
-        if self._run is None:
-            return self.guards[name].step(loss_fn, *parts, weights=weights)
-        return self._run.update(name, loss_fn, parts, weights)
+        super().__init__(guarded, processes, output_dir, callbacks)
+        self._loop: TrainingLoop | None = None
 
     def fit(
         self, train_loader: Iterable[Any], val_loader: Any = None, *, resume: bool = False, shard: bool = True
@@ -220,60 +133,50 @@ class Trainer:
             shard: Give each rank its share of the loaders. Pass False if they do that themselves.
         """
         evaluates = val_loader is not None or type(self).evaluate is not Trainer.evaluate
-        self._run = Run(self, train_loader, val_loader, evaluates=evaluates, shard=shard)
+        self._loop = TrainingLoop(
+            self,
+            self._guarded,
+            self._processes,
+            self._settings,
+            train_loader,
+            val_loader,
+            evaluates=evaluates,
+            shard=shard,
+        )
         try:
-            return self._run.fit(resume)
+            return self._loop.run(resume)
         finally:
-            self._run = None
+            self._loop = None
 
     def stop(self) -> None:
         """Finish the run after this step, on all ranks."""
-        if self._run is not None:
-            self._run.stop_requested = True
+        if self._loop is not None:
+            self._loop.stop_requested = True
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, with its tensors on the CPU. All ranks must call it."""
-        return self._processes.gather(nests.map_tensors(lambda tensor: tensor.detach().cpu(), value))
 
-    def report(self, incident: Incident | None) -> None:
-        """Add an incident from `safetrain.explain` to the run's log and incidents.jsonl. None is passed over.
+class _Captured(Exception):
+    """Carries an update's arguments out of `training_step`."""
 
-        Only rank 0 writes, so `gather` an incident that another rank found.
-        """
-        if incident is not None:
-            ledger = next(iter(self._ensemble.steppers.values())).ledger
-            ledger.step = self.step
-            ledger.enter(dataclasses.replace(incident), "reported", incident.outcome or "Training is not affected.")
 
-    @contextlib.contextmanager
-    def inference(self) -> Iterator[None]:
-        """Eval mode, no gradients, the run's precision with its promoted layers, and EMA weights."""
-        modes = {module: module.training for module in self.model.modules()}
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            for guard in self.guards.values():
-                stack.enter_context(guard.ema_weights())
-                stack.enter_context(guard.autocast())
-            self.model.eval()
-            try:
-                yield
-            finally:
-                for module, training in modes.items():
-                    module.training = training
+def first_update(trainer: Trainer, batch: Any) -> tuple[list[nn.Module], Any, Any]:
+    """The models (the updated one first), loss function and batch of the first update that `trainer` would make."""
 
-    @property
-    def precision(self) -> str:
-        """The precision that runs: never "auto"."""
-        return next(iter(self.guards.values())).precision
+    def capture(name: str, loss_fn: Any, first: Any, *others: Any, weights: Any = None) -> None:
+        raise _Captured(name, loss_fn, first.parts[0] if isinstance(first, MicroBatches) else first)
 
-    @property
-    def incidents(self) -> list[Incident]:
-        """The incidents of all Guards, oldest first."""
-        return self._ensemble.incidents()
+    vars(trainer)["update"] = capture
+    try:
+        trainer.training_step(batch if trainer._settings.accumulate == 1 else MicroBatches([batch]))
+    except _Captured as captured:
+        name, loss_fn, batch = captured.args
+        return trainer._guarded.models_of(name), loss_fn, batch
+    finally:
+        del vars(trainer)["update"]
+    raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
 
 
 def _checked_guard_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    known = [name for name in inspect.signature(Guard.__init__).parameters if name not in _SET_BY_THE_TRAINER]
+    known = [name for name in inspect.signature(Guard.__init__).parameters if name not in _SET_BY_THE_TRAINER.split()]
     for name in options:
         if name not in (*known, "find_unused_parameters"):
             raise unknown_choice("guard option", name, known)

@@ -91,7 +91,7 @@ def test_a_burst_of_the_learning_rate_is_rolled_back(task, make, lr, length, pre
     trainer, loss = run(*task, make, lr, burst, precision=precision, rollback=True)
     assert loss < 1.6 * clean
     assert "rolled_back" in [incident.action for incident in trainer.incidents]
-    assert trainer._ensemble.all_optimizers()[0].param_groups[0]["lr"] == lr
+    assert trainer._guarded.all_optimizers()[0].param_groups[0]["lr"] == lr
     assert (trainer.step, trainer.guards["model"].promoted) == (260, [])
 
 

@@ -89,7 +89,7 @@ def unfreezing(rank, folder):
     model[0].requires_grad_(False)
     trainer = trainer_for(model, callbacks=[Unfreeze()])
     trainer.fit(labelled_batches(8), [validation[0], poisoned(validation[1])])
-    return summary_of(trainer.guards["model"], model, trainer._ensemble.all_optimizers()[0])
+    return summary_of(trainer.guards["model"], model, trainer._guarded.all_optimizers()[0])
 
 
 def faults_on_one_rank(rank, folder):
@@ -126,7 +126,7 @@ def audits_in_lockstep(rank, folder):
     model[1].forward = lambda x: x.detach()
     trainer = trainer_for(model, precision="fp16")
     trainer.fit(labelled_batches(28))
-    return summary_of(trainer.guards["model"], model, trainer._ensemble.all_optimizers()[0])
+    return summary_of(trainer.guards["model"], model, trainer._guarded.all_optimizers()[0])
 
 
 def resumed_gan(rank, folder):
@@ -142,7 +142,7 @@ def resumed_gan(rank, folder):
 def rollback_from_one_rank(rank, folder):
     trainer = trainer_for(rollback=True, callbacks=[Spoil(6)] if rank == 1 else [])
     trainer.fit(labelled_batches(20))
-    return summary_of(trainer.guards["model"], trainer.model, trainer._ensemble.all_optimizers()[0])
+    return summary_of(trainer.guards["model"], trainer.model, trainer._guarded.all_optimizers()[0])
 
 
 def spike_on_one_rank(rank, folder):

@@ -11,7 +11,9 @@ from .rollback import Rollback
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class RunSettings:
+    """The Trainer's arguments that the loop needs. The Trainer documents each."""
+
     max_steps: int | None
     max_epochs: int | None
     accumulate: int

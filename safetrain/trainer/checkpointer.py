@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import CheckpointError
 from ..runs import checkpoints
 from ..state.random_state import RandomState, seed_all
 from ..state.storage import require_storable
-from .feed import Feed
-from .journal import Journal, Totals
-from .rollback import State
-
-if TYPE_CHECKING:
-    from .trainer import Trainer
+from . import model_state
+from .feed import TrainingBatches
+from .guarded_models import GuardedModels
+from .model_state import State
+from .processes import Processes
+from .run_log import RunLog, Totals
+from .settings import RunSettings
+from .stored_keys import RANDOM_STATE, TOTALS, attributes, stored
+from .unit import TrainingUnit
 
 logger = logging.getLogger("safetrain")
 
 
-class Saver:
-    """Every rank calls each method. Rank 0 writes, and all ranks read."""
+class Checkpointer:
+    """Owns what goes into a checkpoint and comes out of it. Every rank calls each method; only rank 0 writes."""
 
-    def __init__(self, trainer: Trainer, feed: Feed, journal: Journal) -> None:
-        self._trainer, self._feed, self._journal = trainer, feed, journal
-        self._processes, self._ensemble = trainer._processes, trainer._ensemble
-        folder, keep = trainer.output_dir, trainer._schedule.keep_checkpoints
+    def __init__(
+        self,
+        unit: TrainingUnit,
+        guarded: GuardedModels,
+        processes: Processes,
+        settings: RunSettings,
+        feed: TrainingBatches,
+        log: RunLog,
+    ) -> None:
+        self._unit, self._guarded, self._processes = unit, guarded, processes
+        self._settings, self._feed, self._log = settings, feed, log
+        folder, keep = unit.output_dir, settings.keep_checkpoints
         self._store = None if folder is None else checkpoints.Checkpoints(folder / "checkpoints", keep)
         self._saved_at: tuple[Any, ...] | None = None
         self.new_best: tuple[float, int] | None = None
@@ -39,7 +49,7 @@ class Saver:
         return self._saved_at is not None
 
     def _moment(self) -> tuple[Any, ...]:
-        return self._trainer.step, self._journal.totals.validated_at
+        return self._unit.step, self._log.totals.validated_at
 
     def is_current(self) -> bool:
         return self._saved_at == self._moment()
@@ -50,33 +60,35 @@ class Saver:
             require_storable(self._state([self._own_state()]))
 
     def _own_state(self) -> dict[str, Any]:
-        random = dataclasses.asdict(RandomState.capture(self._trainer.device))
+        random = stored(RandomState.capture(self._unit.device), RANDOM_STATE)
         return {"random": random, "feed": self._feed.state_dict()}
 
     def _state(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
-        trainer = self._trainer
-        callbacks = [(type(callback).__name__, callback.state_dict()) for callback in trainer.callbacks]
+        unit = self._unit
+        callbacks = [(type(callback).__name__, callback.state_dict()) for callback in unit.callbacks]
         return {
-            "step": trainer.step,
-            "epoch": trainer.epoch,
-            "device": trainer.device.type,
-            "ensemble": self._ensemble.state_dict(),
-            "totals": dataclasses.asdict(self._journal.totals),
+            "step": unit.step,
+            "epoch": unit.epoch,
+            "device": unit.device.type,
+            "ensemble": model_state.state_dict(self._guarded),
+            "totals": stored(self._log.totals, TOTALS),
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
         }
 
     def save(self) -> None:
-        totals, step = self._journal.totals, self._trainer.step
+        totals, step = self._log.totals, self._unit.step
         old_best = totals.best_score, totals.best_step
         (totals.best_score, totals.best_step), self.new_best = self.new_best or old_best, None
         if (store := self._store) is None:
             return
         ranks = self._processes.gather(self._own_state())
-        self._journal.save_point()
+        self._log.save_point()
         try:
             self._processes.on_main(
-                lambda: store.save(step, self._ensemble.weights(), self._state(ranks), best_step=totals.best_step)
+                lambda: store.save(
+                    step, model_state.weights_of(self._guarded), self._state(ranks), best_step=totals.best_step
+                )
             )
         except CheckpointError:
             totals.best_score, totals.best_step = old_best  # The best that exists must not be pruned.
@@ -85,11 +97,11 @@ class Saver:
 
     def export_model(self) -> None:
         def write() -> None:
-            if self._journal.folder is not None:
+            if self._log.folder is not None:
                 with contextlib.ExitStack() as stack:
-                    for guard in self._trainer.guards.values():
+                    for guard in self._unit.guards.values():
                         stack.enter_context(guard.ema_weights())
-                    self._journal.folder.write_model(self._ensemble.weights())
+                    self._log.folder.write_model(model_state.weights_of(self._guarded))
 
         self._processes.on_main(write)
 
@@ -103,30 +115,31 @@ class Saver:
         return newest and (newest[1]["step"], newest[0], newest[1]["ensemble"])
 
     def resume(self) -> bool:
-        trainer = self._trainer
+        unit = self._unit
         if (newest := self._newest()) is None:
-            if trainer.output_dir and self._processes.highest((trainer.output_dir / "model.safetensors").exists()):
+            if unit.output_dir and self._processes.highest((unit.output_dir / "model.safetensors").exists()):
                 raise CheckpointError(
-                    f"{trainer.output_dir} holds a finished model but no checkpoint to resume. Choose a new output_dir."
+                    f"{unit.output_dir} holds a finished model but no checkpoint to resume. Choose a new output_dir."
                 )
-            self._say(logging.INFO, f"{trainer.output_dir} holds no checkpoint, so the run starts from step 0.")
+            self._say(logging.INFO, f"{unit.output_dir} holds no checkpoint, so the run starts from step 0.")
             return False
         weights, state = newest
-        self._ensemble.load(weights, state["ensemble"])
-        if changes := self._ensemble.changed_settings(state["ensemble"]):
+        model_state.load(self._guarded, weights, state["ensemble"])
+        if changes := model_state.changed_settings(self._guarded, state["ensemble"]):
             advice = "To change them, set the optimizer's param_groups in a callback's on_fit_start."
             self._say(logging.WARNING, f"The checkpoint's optimizer settings are kept: {changes}. {advice}")
-        trainer.step, trainer.epoch, self._journal.totals = state["step"], state["epoch"], Totals(**state["totals"])
+        unit.step, unit.epoch = state["step"], state["epoch"]
+        self._log.totals = Totals(**attributes(state["totals"], TOTALS))
         self._load_callbacks(state["callbacks"])
         self._load_place(state["ranks"])
-        if state["device"] != trainer.device.type:
+        if state["device"] != unit.device.type:
             self._say(logging.WARNING, f"The checkpoint was made on {state['device']}, so the resume is not exact.")
         self._saved_at = self._moment()
-        self._say(logging.INFO, f"Resumed {trainer.output_dir} at step {trainer.step}.")
+        self._say(logging.INFO, f"Resumed {unit.output_dir} at step {unit.step}.")
         return True
 
     def _load_callbacks(self, saved: list[tuple[str, Any]]) -> None:
-        waiting = list(self._trainer.callbacks)
+        waiting = list(self._unit.callbacks)
         for name, state in saved:
             callback = next((each for each in waiting if type(each).__name__ == name), None)
             if callback is None:
@@ -136,15 +149,15 @@ class Saver:
                 callback.load_state_dict(state)
 
     def _load_place(self, ranks: list[dict[str, Any]]) -> None:
-        trainer, processes = self._trainer, self._processes
+        unit, processes = self._unit, self._processes
         if len(ranks) == processes.size:
             self._feed.load_state_dict(ranks[processes.rank]["feed"])
-            RandomState(**ranks[processes.rank]["random"]).restore(trainer.device)
+            RandomState(**attributes(ranks[processes.rank]["random"], RANDOM_STATE)).restore(unit.device)
             return
         change = f"The checkpoint was made by {len(ranks)} process(es) and this run has {processes.size}"
         self._say(logging.WARNING, f"{change}, so the epoch starts again and the resume is not exact.")
-        seed_all((trainer._schedule.seed or 0) + trainer.step * processes.size + processes.rank)
-        self._feed.begin(trainer.epoch)
+        seed_all((self._settings.seed or 0) + unit.step * processes.size + processes.rank)
+        self._feed.begin(unit.epoch)
 
     def _say(self, level: int, message: str) -> None:
         if self._processes.is_main:

@@ -7,16 +7,16 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import ConfigurationError
 from ..report import write_report
 from ..runs.run_folder import RunFolder
+from .processes import Processes
 from .progress import ProgressDisplay
+from .settings import RunSettings
 from .trackers import Trackers
-
-if TYPE_CHECKING:
-    from .trainer import Trainer
+from .unit import TrainingUnit
 
 logger = logging.getLogger("safetrain")
 
@@ -25,6 +25,8 @@ SUMMARY_FORMAT = 1
 
 @dataclass
 class Totals:
+    """What a run has added up so far. Checkpoints keep it."""
+
     skipped: int = 0
     rollbacks: int = 0
     seconds: float = 0.0
@@ -36,11 +38,11 @@ class Totals:
     """Held back until the next step, since a validation may still join it."""
 
 
-class Journal:
-    """Every rank keeps the totals. Only rank 0 writes."""
+class RunLog:
+    """Owns the run's totals, folder, progress display and trackers. Every rank keeps totals; only rank 0 writes."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, unit: TrainingUnit, processes: Processes, settings: RunSettings) -> None:
+        self._unit, self._processes, self._settings = unit, processes, settings
         self.totals = Totals()
         self.folder: RunFolder | None = None
         self.has_ended = False
@@ -50,14 +52,14 @@ class Journal:
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
-        path = self._trainer.output_dir
+        path = self._unit.output_dir
         if path is None and resume:
             raise ConfigurationError("resume=True needs the run's folder. Set output_dir.")
 
         def open_folder() -> None:
             self.folder = None if path is None else RunFolder(path, resume=resume)
 
-        self._trainer._processes.on_main(open_folder)
+        self._processes.on_main(open_folder)
         try:
             yield
         finally:
@@ -66,14 +68,14 @@ class Journal:
                 self.folder.close()
 
     def start(self, total_steps: int | None) -> None:
-        trainer = self._trainer
-        first_unwritten = trainer.step - (self.totals.last_row is not None)
+        unit = self._unit
+        first_unwritten = unit.step - (self.totals.last_row is not None)
         if self.folder is not None:
-            self.folder.rewind_logs(first_unwritten, trainer.incidents)
+            self.folder.rewind_logs(first_unwritten, unit.incidents)
         self.save_point()
-        if trainer.is_main:
-            self._trackers = Trackers(trainer._schedule.trackers, trainer.output_dir, first_unwritten)
-            self._display = ProgressDisplay(trainer.step, total_steps) if trainer._schedule.progress else None
+        if unit.is_main:
+            self._trackers = Trackers(self._settings.trackers, unit.output_dir, first_unwritten)
+            self._display = ProgressDisplay(unit.step, total_steps) if self._settings.progress else None
         self._clock = time.perf_counter()
 
     def add(self, row: dict[str, Any], samples: int) -> None:
@@ -89,14 +91,14 @@ class Journal:
 
     def add_validation(self, metrics: Mapping[str, float], seconds: float) -> None:
         totals = self.totals
-        totals.metrics, totals.validated_at = dict(metrics), self._trainer.step
+        totals.metrics, totals.validated_at = dict(metrics), self._unit.step
         totals.seconds += seconds
         self._clock += seconds  # Not the next step's time.
         if totals.last_row is not None:
             totals.last_row.update({f"val/{name}": value for name, value in metrics.items()})
         if self._display is not None and metrics:
             values = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
-            self._display.say(f"validation after step {self._trainer.step}: {values}")
+            self._display.say(f"validation after step {self._unit.step}: {values}")
 
     def _write_last_row(self) -> None:
         if (row := self.totals.last_row) is not None:
@@ -131,21 +133,21 @@ class Journal:
         self._display, self._trackers = None, Trackers([], None, 0)
 
     def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
-        trainer, totals = self._trainer, self.totals
-        prefixes = {name: f"{name}: " if len(trainer.guards) > 1 else "" for name in trainer.guards}
+        unit, totals = self._unit, self.totals
+        prefixes = {name: f"{name}: " if len(unit.guards) > 1 else "" for name in unit.guards}
         return {
             "format": SUMMARY_FORMAT,
             "status": status,
             "reason": reason,
-            "precision": trainer.precision,
-            "device": str(trainer.device),
-            "world_size": trainer._processes.size,
-            "steps": trainer.step,
+            "precision": unit.precision,
+            "device": str(unit.device),
+            "world_size": self._processes.size,
+            "steps": unit.step,
             "skipped": totals.skipped,
             "seconds": round(totals.seconds, 3),
             "metrics": totals.metrics,
             "best_step": totals.best_step,
-            "promoted": [prefixes[name] + part for name, guard in trainer.guards.items() for part in guard.promoted],
-            "incidents": len(trainer.incidents),
+            "promoted": [prefixes[name] + part for name, guard in unit.guards.items() for part in guard.promoted],
+            "incidents": len(unit.incidents),
             "rollbacks": totals.rollbacks,
         }

@@ -1,0 +1,158 @@
+"""A Trainer's models, optimizers, schedulers and Guards: how they are put together, and one update of them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..diagnosis.incident import Incident
+from ..errors import ConfigurationError, unknown_choice
+from ..guard import Guard, StepResult
+from ..guard.learner import as_list
+from ..guard.step import Stepper
+from ..parallel.ranks import ddp_of, refuse_unsupported
+from ..state.modules import LossCall, unwrap
+from .placement import place, weights_outside
+from .processes import Processes
+
+SOLE_NAME = "model"
+
+
+class GuardedModels:
+    """Owns the models, optimizers and schedulers by name, and the Guard of each name."""
+
+    def __init__(self, model: Any, optimizer: Any, processes: Processes, *, channels_last: bool) -> None:
+        self._processes = processes
+        self.is_named = isinstance(optimizer, Mapping)
+        named = dict(optimizer) if self.is_named else {SOLE_NAME: optimizer}
+        self.optimizers = {name: as_list(each) for name, each in named.items()}
+        self._given: dict[str, nn.Module] = dict(model) if isinstance(model, Mapping) else {SOLE_NAME: model}
+        for given in self._given.values():
+            if not isinstance(given, nn.Module):
+                raise ConfigurationError(f"Expected a model and got a {type(given).__name__}. Pass a torch.nn.Module.")
+            refuse_unsupported(given)
+        self.models = {name: unwrap(each) for name, each in self._given.items()}
+        self.whole = nn.ModuleDict(self.models) if isinstance(model, Mapping) else self.models[SOLE_NAME]
+        self._one_model_each = self.is_named and isinstance(model, Mapping)
+        self._sole = model if isinstance(model, nn.Module) else self.whole
+        self.guards: dict[str, Guard] = {}
+        self.steppers: dict[str, Stepper] = {}
+        self.epoch_schedulers: list[Any] = []
+        self.initial_settings = [
+            {key: value for key, value in getattr(optimizer, "defaults", {}).items() if type(value) in (float, tuple)}
+            for optimizer in self.all_optimizers()
+        ]
+        self._on_update: Callable[[str, StepResult, float], None] | None = None
+        place(self.whole, self.all_optimizers(), processes.device, channels_last=channels_last)
+
+    def all_optimizers(self) -> list[Any]:
+        return [optimizer for optimizers in self.optimizers.values() for optimizer in optimizers]
+
+    def by_name(self, setting: str, value: Any) -> dict[str, Any]:
+        """A setting for each optimizer, from one for all or a dict by name."""
+        if not isinstance(value, Mapping):
+            return dict.fromkeys(self.optimizers, value)
+        for name in value:
+            if name not in self.optimizers:
+                raise unknown_choice(f"optimizer in {setting}:", name, self.optimizers)
+        return {name: value.get(name) for name in self.optimizers}
+
+    def schedulers_by_name(self, scheduler: Any) -> dict[str, list[Any]]:
+        """Each scheduler goes with its own optimizer, so that it advances with that one's updates alone."""
+        if isinstance(scheduler, Mapping) or len(self.optimizers) == 1:
+            return {name: as_list(each) for name, each in self.by_name("scheduler", scheduler).items()}
+        owners = {id(each): name for name, optimizers in self.optimizers.items() for each in optimizers}
+        sorted_out: dict[str, list[Any]] = {name: [] for name in self.optimizers}
+        for each in as_list(scheduler):
+            if (owner := owners.get(id(getattr(each, "optimizer", None)))) is None:
+                raise ConfigurationError("A scheduler belongs to none of the optimizers. Pass schedulers by name.")
+            sorted_out[owner].append(each)
+        return sorted_out
+
+    def add_guard(self, name: str, *, compile: bool, **options: Any) -> None:
+        if self._one_model_each and name not in self.models:
+            raise unknown_choice("model for the optimizer", name, self.models)
+        model = self._given[name] if self._one_model_each else self._sole
+        others = [each for other, each in self._given.items() if other != name] if self._one_model_each else []
+        if compile:
+            model = torch.compile(model)  # type: ignore[assignment]
+        self._find_unused = options.pop("find_unused_parameters", True)
+        if self._processes.size > 1 and ddp_of(model) is None:
+            model = self._in_ddp(model, name)
+        others += [each.to(self._processes.device) for each in as_list(options.pop("also_restore", None))]
+        self.guards[name] = Guard(model, self.optimizers[name], also_restore=others, **options)
+        self.steppers[name] = self.guards[name]._stepper
+        self.steppers[name].ledger.update = name if self.is_named else None
+
+    def _in_ddp(self, model: nn.Module, name: str) -> DistributedDataParallel:
+        device = self._processes.device
+        return DistributedDataParallel(
+            LossCall(model, weights_outside(model, self.optimizers[name])),
+            device_ids=None if device.type == "cpu" else [device],
+            find_unused_parameters=self._find_unused,
+        )
+
+    @contextlib.contextmanager
+    def watched(
+        self,
+        on_update: Callable[[str, StepResult, float], None],
+        on_incident: Callable[[Incident], None],
+        can_go_back: Callable[[Incident], bool],
+    ) -> Iterator[None]:
+        """Tell a run of each update (name, result, learning rate) and new incident, and ask it before a halt."""
+        self._on_update = on_update
+        for stepper in self.steppers.values():
+            stepper.ledger.on_new, stepper.ledger.can_go_back = on_incident, can_go_back
+        try:
+            yield
+        finally:
+            self._on_update = None
+            for stepper in self.steppers.values():
+                stepper.ledger.can_go_back = stepper.ledger.on_new = stepper.step_number = None
+
+    def update(self, name: str, loss_fn: Any, batches: list[Any], weights: Any, *, step: int) -> StepResult:
+        """One step of the named Guard. During a run, its incidents are numbered by the run's `step`."""
+        if self._on_update is None:
+            return self.guards[name].step(loss_fn, *batches, weights=weights)
+        self._follow_unfreezing(name)
+        self.steppers[name].step_number, learning_rate = step, self.steppers[name].learner.learning_rate()
+        result = self.guards[name].step(loss_fn, *batches, weights=weights)
+        self._on_update(name, result, learning_rate)
+        return result
+
+    def _follow_unfreezing(self, name: str) -> None:
+        """DDP averages only the parameters that were trainable when it was built."""
+        learner = self.steppers[name].learner
+        call = learner.ranks.ddp and learner.ranks.ddp.module
+        if isinstance(call, LossCall) and learner.has_changed():
+            learner.replace_model(call.module)
+            gc.collect()  # The old DDP's hooks go only with it.
+            learner.replace_model(self._in_ddp(call.module, name))
+
+    def models_of(self, name: str) -> list[nn.Module]:
+        """The model that the named Guard updates, then the others that its loss may run."""
+        return self.steppers[name].learner.models
+
+    def report(self, incident: Incident, step: int) -> None:
+        """Record an incident that was found outside any update."""
+        ledger = next(iter(self.steppers.values())).ledger
+        ledger.step = step
+        ledger.enter(dataclasses.replace(incident), "reported", incident.outcome or "Training is not affected.")
+
+    def unhealthy(self) -> Incident | None:
+        """What is wrong with the weights or the optimizers' state, after any repair."""
+        for stepper in self.steppers.values():
+            if (incident := stepper.checks.bad_weight()) is not None:
+                return incident
+            stepper.checks.check_optimizers()
+        return None
+
+    def all_schedulers(self) -> list[Any]:
+        return [each for s in self.steppers.values() for each in s.updater.schedulers] + self.epoch_schedulers

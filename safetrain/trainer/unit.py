@@ -1,0 +1,148 @@
+"""What one training step and one validation do. It knows nothing of the loop that calls it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..diagnosis import Incident, explain
+from ..errors import unknown_choice
+from ..guard import StepResult
+from ..state import nests
+from ..state.losses import scalars_in, split_loss
+from .callbacks import Callback
+from .guarded_models import GuardedModels
+from .processes import Processes
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class MicroBatches:
+    """The batches of one accumulated step. It is no sequence, so that it cannot be mistaken for one batch."""
+
+    parts: Sequence[Any]
+
+
+class TrainingUnit:
+    """The half of a Trainer that users override. It owns the models, the callbacks and the step and epoch counts."""
+
+    def __init__(
+        self, guarded: GuardedModels, processes: Processes, output_dir: Path | None, callbacks: Sequence[Callback]
+    ) -> None:
+        self._guarded, self._processes = guarded, processes
+        self.output_dir, self.callbacks = output_dir, list(callbacks)
+        self.model = guarded.whole
+        """The plain model, never wrapped. With several, a ModuleDict of them."""
+        self.models, self.guards = guarded.models, guarded.guards
+        self.device, self.is_main = self._processes.device, self._processes.is_main
+        self.step = 0
+        """The number of `training_step` calls so far, skipped ones too."""
+        self.epoch = 0
+
+    def compute_loss(self, model: Any, batch: Any) -> Any:
+        """Return a scalar tensor, a mapping with "loss" (its other scalars are logged), or an object with `.loss`.
+
+        It may be called more than once for a batch.
+        """
+        raise NotImplementedError(f"Give {type(self).__name__} a compute_loss(model, batch) or a training_step(batch).")
+
+    def training_step(self, batch: Any) -> None:
+        """Make this step's updates, by calling `update`. With `accumulate`, `batch.parts` holds the micro-batches."""
+        if len(self.guards) > 1:
+            raise NotImplementedError("With several optimizers, override training_step and call self.update for each.")
+        self.update(next(iter(self.guards)), self.compute_loss, batch)
+
+    def batch_weight(self, batch: Any) -> float | Tensor:
+        """A batch's weight in means over micro-batches, ranks and validation. For text, return its token count."""
+        return nests.sample_count(batch)
+
+    def validation_step(self, model: Any, batch: Any) -> Mapping[str, Tensor | float]:
+        """Return metrics as means over the batch. By default, those of `compute_loss`."""
+        loss, others = split_loss(self.compute_loss(model, batch))
+        return {"loss": loss, **others}
+
+    def evaluate(self, loader: Any) -> Mapping[str, float]:
+        """Return the validation metrics. Override it for those that are no mean over batches.
+
+        It runs on every rank with that rank's share of the loader (None if `fit` got none): in eval mode, without
+        gradients, in the run's precision and with EMA weights. It does not disturb training's random numbers.
+        """
+        sums: dict[str, Any] = {}
+        for batch in loader or ():
+            weight = self.batch_weight(batch)
+            for name, value in scalars_in(self.validation_step(self.model, batch)).items():
+                total, count = sums.get(name, (0.0, 0.0))
+                sums[name] = total + value * weight, count + weight
+        shares = self.gather({name: (float(total), float(count)) for name, (total, count) in sums.items()})
+        pairs = {name: [share[name] for share in shares if name in share] for each in shares for name in each}
+        metrics = {
+            name: sum(t for t, _ in each) / (sum(c for _, c in each) or math.nan) for name, each in pairs.items()
+        }
+        if not all(map(math.isfinite, metrics.values())):
+            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in loader)
+            incidents = self.gather(next(filter(None, found), None))
+            rank = next((rank for rank, incident in enumerate(incidents) if incident), 0)
+            if (incident := incidents[rank]) is not None:
+                self.report(dataclasses.replace(incident, rank=rank if len(incidents) > 1 else None))
+        return metrics
+
+    def update(
+        self,
+        name: str,
+        loss_fn: Callable[[Any, Any], Any],
+        *micro_batches: Any,
+        weights: Sequence[float | Tensor] | Tensor | None = None,
+    ) -> StepResult:
+        """One all-or-nothing update of the named model, as `Guard.step` makes it. A sole model is named "model"."""
+        if name not in self.guards:
+            raise unknown_choice("optimizer", name, self.guards)
+        parts = [part for each in micro_batches for part in (each.parts if isinstance(each, MicroBatches) else [each])]
+        if weights is None and (len(parts) > 1 or self._processes.size > 1):
+            weights = [self.batch_weight(part) for part in parts]
+        return self._guarded.update(name, loss_fn, parts, weights, step=self.step)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, with its tensors on the CPU. All ranks must call it."""
+        return self._processes.gather(nests.map_tensors(lambda tensor: tensor.detach().cpu(), value))
+
+    def report(self, incident: Incident | None) -> None:
+        """Add an incident from `safetrain.explain` to the run's log and incidents.jsonl. None is passed over.
+
+        Only rank 0 writes, so `gather` an incident that another rank found.
+        """
+        if incident is not None:
+            self._guarded.report(incident, self.step)
+
+    @contextlib.contextmanager
+    def inference(self) -> Iterator[None]:
+        """Eval mode, no gradients, the run's precision with its promoted layers, and EMA weights."""
+        modes = {module: module.training for module in self.model.modules()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for guard in self.guards.values():
+                stack.enter_context(guard.ema_weights())
+                stack.enter_context(guard.autocast())
+            self.model.eval()
+            try:
+                yield
+            finally:
+                for module, training in modes.items():
+                    module.training = training
+
+    @property
+    def precision(self) -> str:
+        """The precision that runs: never "auto"."""
+        return next(iter(self.guards.values())).precision
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The incidents of all Guards, oldest first."""
+        return sorted((i for guard in self.guards.values() for i in guard.incidents), key=lambda i: i.step or 0)
