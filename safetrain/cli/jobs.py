@@ -21,8 +21,8 @@ from ..runs.run_folder import earlier_run_error, holds_a_run
 from ..state.random_state import seed_all
 from ..state.storage import write_atomically
 from ..trainer import Callback
+from ..trainer.placement import to_device
 from ..trainer.processes import Processes
-from ..trainer.sharding import to_device
 from ..trainer.trainer import Trainer
 from ..trainer.trainer import first_update as first_update_of
 from .targets import call, options_of

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..errors import CheckpointError
 from ..state.random_state import RandomState
+from .placement import to_device
 from .processes import Processes
-from .sharding import generators_of, reshuffle, samplers_of, share_of, to_device
+from .sharding import generators_of, reshuffle, samplers_of, share_of
 from .stored_keys import RANDOM_STATE, attributes, stored
 
 logger = logging.getLogger("safetrain")

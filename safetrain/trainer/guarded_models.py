@@ -19,7 +19,8 @@ from ..guard.learner import as_list
 from ..guard.step import Stepper
 from ..parallel.ranks import ddp_of, refuse_unsupported
 from ..state.modules import LossCall, unwrap
-from .placement import place, weights_outside
+from .learning_rates import LearningRates
+from .placement import is_split, make_channels_last, place, weights_outside
 from .processes import Processes
 
 SOLE_NAME = "model"
@@ -49,8 +50,10 @@ class GuardedModels:
             {key: value for key, value in getattr(optimizer, "defaults", {}).items() if type(value) in (float, tuple)}
             for optimizer in self.all_optimizers()
         ]
-        self._on_update: Callable[[str, StepResult, float], None] | None = None
-        place(self.whole, self.all_optimizers(), processes.device, channels_last=channels_last)
+        self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
+        if channels_last:
+            make_channels_last(self.whole)
+        place(list(self.models.values()), self.all_optimizers(), processes.device)
 
     def all_optimizers(self) -> list[Any]:
         return [optimizer for optimizers in self.optimizers.values() for optimizer in optimizers]
@@ -86,7 +89,8 @@ class GuardedModels:
         self._find_unused = options.pop("find_unused_parameters", True)
         if self._processes.size > 1 and ddp_of(model) is None:
             model = self._in_ddp(model, name)
-        others += [each.to(self._processes.device) for each in as_list(options.pop("also_restore", None))]
+        others += as_list(options.pop("also_restore", None))
+        place([model, *(each for each in others if isinstance(each, nn.Module))], [], self._processes.device)
         self.guards[name] = Guard(model, self.optimizers[name], also_restore=others, **options)
         self.steppers[name] = self.guards[name]._stepper
         self.steppers[name].ledger.update = name if self.is_named else None
@@ -95,18 +99,18 @@ class GuardedModels:
         device = self._processes.device
         return DistributedDataParallel(
             LossCall(model, weights_outside(model, self.optimizers[name])),
-            device_ids=None if device.type == "cpu" else [device],
+            device_ids=None if device.type == "cpu" or is_split([model]) else [device],
             find_unused_parameters=self._find_unused,
         )
 
     @contextlib.contextmanager
     def watched(
         self,
-        on_update: Callable[[str, StepResult, float], None],
+        on_update: Callable[[str, StepResult, dict[str, float]], None],
         on_incident: Callable[[Incident], None],
         can_go_back: Callable[[Incident], bool],
     ) -> Iterator[None]:
-        """Tell a run of each update (name, result, learning rate) and new incident, and ask it before a halt."""
+        """Tell a run of each update (name, result, learning rates) and new incident, and ask it before a halt."""
         self._on_update = on_update
         for stepper in self.steppers.values():
             stepper.ledger.on_new, stepper.ledger.can_go_back = on_incident, can_go_back
@@ -122,9 +126,9 @@ class GuardedModels:
         if self._on_update is None:
             return self.guards[name].step(loss_fn, *batches, weights=weights)
         self._follow_unfreezing(name)
-        self.steppers[name].step_number, learning_rate = step, self.steppers[name].learner.learning_rate()
+        self.steppers[name].step_number, rates = step, LearningRates(self.optimizers[name])
         result = self.guards[name].step(loss_fn, *batches, weights=weights)
-        self._on_update(name, result, learning_rate)
+        self._on_update(name, result, rates.logged())
         return result
 
     def _follow_unfreezing(self, name: str) -> None:

@@ -81,11 +81,11 @@ class TrainingLoop:
                 raise
             return self._end("finished")
 
-    def _after_update(self, name: str, result: StepResult, learning_rate: float) -> None:
+    def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         prefix = f"{name}/" if self._guarded.is_named else ""
         values = {"loss": result.loss, "grad_norm": result.grad_norm, **result.metrics}
         self._row.update({prefix + key: value if result.applied else None for key, value in values.items()})
-        self._row[f"{prefix}scale"], self._row[f"{prefix}lr"] = result.scale, learning_rate
+        self._row.update({prefix + key: value for key, value in {"scale": result.scale, **rates}.items()})
         self._row["skipped"] = self._row.get("skipped") or not result.applied
         self._rollbacks.after_update(name, self._unit.step, result.applied)
 

@@ -16,6 +16,8 @@ from ..parallel.ranks import gather_objects
 
 T = TypeVar("T")
 
+_SIGNS_OF_A_LAUNCHER = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
 
 class Processes:
     """Owns this process's rank and device, and the loop's exchanges with the other ranks."""
@@ -24,18 +26,23 @@ class Processes:
         for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
             if _is_set(f"ACCELERATE_USE_{plugin}"):
                 raise ConfigurationError(f"The launcher asks for {plugin}, which safetrain does not support. Use DDP.")
-        wanted = None if device is None else torch.device(device)
         no_accelerator = _is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-        # Without cpu=True, each process on a machine with no GPU would think itself the only one.
-        state = PartialState(cpu=no_accelerator if wanted is None else wanted.type == "cpu")
-        self.size: int = state.num_processes
-        self.rank: int = state.process_index
+        default = torch.device("cpu" if no_accelerator else torch.accelerator.current_accelerator() or "cpu")
+        wanted = torch.device(os.environ.get("ACCELERATE_TORCH_DEVICE", default) if device is None else device)
+        self.size, self.rank = 1, 0
+        # accelerate's state is one per process and keeps its first device, so a run that is alone leaves it unset.
+        if any(variable in os.environ for variable in _SIGNS_OF_A_LAUNCHER):
+            # Without cpu=True, each process on a machine with no GPU would think itself the only one.
+            state = PartialState(cpu=wanted.type == "cpu")
+            self.size, self.rank = state.num_processes, state.process_index
+            if wanted.type != "cpu" and wanted.index is None:
+                wanted = torch.device(wanted.type, state.local_process_index % torch.accelerator.device_count())
         if self.size != (launched := int(os.environ.get("WORLD_SIZE", self.size))):
             raise ConfigurationError(
                 f"WORLD_SIZE is {launched}, but accelerate sees {self.size} process(es), so each would train alone. "
                 "Start the run with torchrun, and create no Accelerator before the Trainer."
             )
-        self.device: torch.device = torch.empty(0, device=wanted or state.device).device
+        self.device: torch.device = torch.empty(0, device=wanted).device
         self.is_main = self.rank == 0
 
     def gather(self, value: T) -> list[T]:

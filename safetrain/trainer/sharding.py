@@ -10,19 +10,14 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from ..state import nests
 from ..state.random_state import RandomState, random_state_kept, seed_all
+from .placement import to_device
 from .processes import Processes
 
 _CARRIED_OVER = (
     "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor "
     "persistent_workers"
 )
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    # A copy to the host that does not block could be read before it has arrived.
-    return nests.map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), batch)
 
 
 def samplers_of(loader: Any) -> list[Any]:

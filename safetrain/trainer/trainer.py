@@ -18,6 +18,7 @@ from ..guard.learner import as_list
 from .callbacks import Callback
 from .guarded_models import GuardedModels
 from .loop import TrainingLoop
+from .placement import input_device
 from .processes import Processes, accumulation_with_launcher, precision_with_launcher
 from .rollback import Rollback
 from .settings import RunSettings
@@ -31,7 +32,7 @@ class Trainer(TrainingUnit):
     """Trains with a Guard for each optimizer. Override `compute_loss`, or `training_step` for full control.
 
     Args:
-        model: A module, or a dict of them by name. It is moved to the device.
+        model: A module, or a dict of them by name. It is moved to the device, unless it is split over several.
         optimizer: An optimizer, a list that shares one loss, or a dict of those by the models' names.
         precision: "fp32", "bf16", "fp16" or "auto".
         output_dir: The run folder. Without it nothing is written.
@@ -103,7 +104,7 @@ class Trainer(TrainingUnit):
         check_trackers(self._settings.trackers, output_dir)
         if checkpoint_every and output_dir is None:
             raise ConfigurationError("checkpoint_every needs somewhere to write. Set output_dir too.")
-        processes = Processes(device)
+        processes = Processes(input_device(model) if device is None else device)
         guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last)
         guarded.epoch_schedulers = as_list(epoch_scheduler)
         shared = {"skip_spikes": bool(rollback), **_checked_guard_options(guard_options or {})}
