@@ -18,7 +18,10 @@ One that takes `simulator` runs only on the simulated devices, `cuda:0` and `cud
     simulator.register_kernel(op_name, fn)     a stand-in for a kernel that only CUDA has
     simulator.capability = (7, 5)              an older GPU
 
-All of it is undone after the test. Markers: `slow` tests run in CI and with `-m slow`, but not in `make test`.
+All of it is undone after the test. `DataParallel`, cuDNN's RNNs and the "nccl" backend have stand-ins; under "nccl"
+rank N must use `cuda:N`.
+
+Markers: `slow` tests run in CI and with `-m slow`, but not in `make test`.
 `long` tests run only with `-m long`.
 """
 

@@ -112,3 +112,33 @@ def test_a_reset_undoes_kernels_and_capability(simulator):
 def test_a_subprocess_has_the_devices_unless_they_are_hidden(tmp_path, hiding, count):
     command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     assert subprocess.check_output(command, cwd=tmp_path, env=os.environ | hiding, text=True).strip() == count
+
+
+def test_data_parallel_spreads_a_batch_over_both_devices():
+    model, x, seen = nn.Linear(4, 2).cuda(), torch.randn(6, 4), set()
+    (expected,) = torch.autograd.grad(model(x.cuda()).square().sum(), model.weight)
+    model.register_forward_hook(lambda module, inputs, output: seen.add(output.device.index))
+    nn.DataParallel(model)(x).square().sum().backward()
+    assert seen == {0, 1}
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.LSTM(3, 4, 2, bidirectional=True, batch_first=True),
+        lambda: nn.LSTM(3, 4, proj_size=2, bias=False),
+        lambda: nn.GRU(3, 4),
+        lambda: nn.RNN(3, 4, nonlinearity="relu"),
+    ],
+)
+def test_the_stand_in_for_cudnn_agrees_with_the_cpu(build, packed):
+    model, x, results = build(), torch.randn(5, 2, 3), []
+    for device in ("cpu", "cuda"):
+        inputs = nn.utils.rnn.pack_padded_sequence(x, [5, 3]) if packed else x
+        output, hidden = model.to(device)(inputs.to(device))
+        loss = (output.data if packed else output).square().sum() + hidden[-1].sum()
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(*results, check_device=False)

@@ -9,7 +9,7 @@ import functools
 import os
 from pathlib import Path
 
-from . import kernels, native, torch_api
+from . import collectives, cudnn, kernels, native, torch_api
 from .machine import simulator
 from .native import Unavailable
 
@@ -20,8 +20,8 @@ __all__ = ["Unavailable", "environment", "install", "is_installed", "simulator"]
 def install():
     """Give this process the devices for good, or raise `Unavailable`. Call it before the first backward pass."""
     native.library().install()
-    kernels.install()
-    torch_api.install()
+    for part in (kernels, cudnn, collectives, torch_api):
+        part.install()
 
 
 def is_installed():

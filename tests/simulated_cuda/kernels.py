@@ -18,13 +18,13 @@ _TAKEN_WHOLE = ("copy_", "convolution", "convolution_backward")
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # While one thread's kernel runs, its operands look like CPU tensors to every thread.
 _one_at_a_time = threading.RLock()
-_libraries = []
+_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+_stand_ins = {}
 
 
 def install():
     """Register the kernels, for the life of the process."""
-    library, has_kernel = torch.library.Library("aten", "IMPL"), torch._C._dispatch_has_kernel_for_dispatch_key
-    _libraries.append(library)
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")
@@ -32,9 +32,22 @@ def install():
             continue
         if has_kernel(qualified, "CPU") or name in _TAKEN_WHOLE or name.startswith("_foreach"):
             op = Op(getattr(getattr(torch.ops.aten, name), overload or "default"))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch warns of the first kernel that replaces another.
-                library.impl(op.overload, functools.partial(_run, op), "CUDA")
+            register(qualified, functools.partial(_run, op))
+    register("aten::record_stream", lambda tensor, stream: None)
+
+
+def register(qualified_name, kernel, key="CUDA", **options):
+    """Give an op a kernel, for the life of the process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of the first kernel that replaces another.
+        _library(qualified_name.partition("::")[0]).impl(qualified_name, kernel, key, **options)
+
+
+def register_stand_in(overload, compute):
+    """For an op that the CPU lacks: `compute` gets and returns host tensors, and counts as one launch."""
+    op = Op(overload)
+    _stand_ins[op.name] = compute
+    register(overload.name(), functools.partial(_run, op))
 
 
 @contextlib.contextmanager
@@ -109,7 +122,7 @@ def _checked(op, args, kwargs):
 
 def _computed(op, args, kwargs):
     """The CPU's result, but for the few things that CUDA's kernels do differently."""
-    kernel = functools.partial(op.overload, **kwargs)
+    kernel = functools.partial(_stand_ins.get(op.name, op.overload), **kwargs)
     if op.name in _PRODUCTS and not op.written:
         dtype, *others = {tensor.dtype for tensor in tensors_in(args)}
         if dtype in _HALF and not others:  # Tensor cores accumulate in fp32.

@@ -62,6 +62,7 @@ class Simulator:
     def __init__(self):
         self.memory = [Memory() for _ in range(DEVICE_COUNT)]
         self.generators = [torch.Generator() for _ in range(DEVICE_COUNT)]
+        self.rnn_dropout = {}  # cuDNN's own generators, by device. Setting the device's generator drops them.
         self.capability, self.asserted = HOPPER, False
         self._costs, self._libraries = [], []
 

@@ -22,7 +22,8 @@ def install():
     vars(torch.cuda).update(_CUDA, _initialized=True, _maybe_exchange_device=_exchange_device)
     vars(torch.cuda).update(memory_reserved=memory_allocated, max_memory_reserved=max_memory_allocated)
     vars(torch.cuda).update(dict.fromkeys(("_lazy_init", "empty_cache", "is_current_stream_capturing"), lambda: False))
-    torch._C._cuda_getDevice = current_device
+    vars(torch._C).update(_cuda_getDevice=current_device, _scatter=_scatter, _gather=_gather)
+    vars(torch._C).update(_broadcast_coalesced=_broadcast_coalesced)
     torch.accelerator.synchronize = synchronize
     torch.UntypedStorage.__new__ = _new_storage
 
@@ -66,7 +67,9 @@ def synchronize(device=None):
 def get_device_properties(device=None):
     major, minor = simulator.capability
     total = simulator.memory[index_of(device)].limit
-    return types.SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=total)
+    return types.SimpleNamespace(
+        name="Simulated GPU", major=major, minor=minor, total_memory=total, multi_processor_count=1
+    )
 
 
 @_in_torch_cuda
@@ -109,6 +112,7 @@ def get_rng_state_all():
 @_in_torch_cuda
 def set_rng_state(new_state, device="cuda"):
     simulator.generators[index_of(device)].set_state(new_state)
+    simulator.rnn_dropout.pop(index_of(device), None)
 
 
 @_in_torch_cuda
@@ -121,12 +125,27 @@ def set_rng_state_all(new_states):
 def manual_seed(seed, device=None):
     # As on a GPU, one seed gives other numbers on the device than on the host.
     simulator.generators[index_of(device)].manual_seed(int(seed) ^ 1)
+    simulator.rnn_dropout.pop(index_of(device), None)
 
 
 @_in_torch_cuda
 def manual_seed_all(seed):
     for index in range(DEVICE_COUNT):
         manual_seed(seed, index)
+
+
+def _scatter(tensor, devices, chunk_sizes, dim, streams):
+    """With `_gather` and `_broadcast_coalesced`, this is what `DataParallel` needs."""
+    chunks = tensor.split(chunk_sizes, dim) if chunk_sizes else tensor.chunk(len(devices), dim)
+    return [chunk.to(f"cuda:{index}", non_blocking=True) for chunk, index in zip(chunks, devices, strict=False)]
+
+
+def _gather(tensors, dim, destination):
+    return torch.cat([tensor.to("cpu" if destination == -1 else f"cuda:{destination}") for tensor in tensors], dim)
+
+
+def _broadcast_coalesced(tensors, devices, buffer_size):
+    return [[tensor.to(f"cuda:{index}") for tensor in tensors] for index in devices]
 
 
 def _new_storage(cls, *args, **kwargs):
