@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .errors import DataError, warn_about
 from .holdout import divide
-from .images import read_image
+from .images import ImageFiles
 from .scan import Scan
-from .source import Boxed, Samples, Splits
+from .source import Boxed, Splits
 
 Corners = tuple[float, float, float, float]
 """Left, top, right and bottom, as fractions of the image."""
@@ -23,20 +21,6 @@ Corners = tuple[float, float, float, float]
 class Annotated(NamedTuple):
     path: str
     boxes: NDArray[np.float32]
-
-
-@dataclass
-class BoxedFiles(Samples[Boxed]):
-    files: list[Annotated]
-    size: int
-    channels: int
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> Boxed:
-        path, boxes = self.files[index]
-        return read_image(path, self.size, self.channels), torch.from_numpy(boxes.copy())
 
 
 def clipped(box: Corners, where: str, scan: Scan, *, rounding: float) -> Corners:
@@ -76,4 +60,4 @@ def detection_splits(
     train, val = divide(parts[0], parts[1], fraction, group=lambda file: min(len(file.boxes), 1))
     seen = {int(label) for file in train for label in file.boxes[:, 0]}
     warn_about((name for label, name in enumerate(classes) if label not in seen), "Classes with no training box")
-    return Splits(BoxedFiles(train, *shape), BoxedFiles(val, *shape), classes, *shape, skipped)
+    return Splits(ImageFiles(train, *shape), ImageFiles(val, *shape), classes, *shape, skipped)

@@ -10,7 +10,7 @@ from urllib.request import urlopen
 
 from filelock import FileLock
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import wrap_file
 
 from .errors import DataError, log
 from .idx import open_unpacked
@@ -22,15 +22,11 @@ TIMEOUT_SECONDS = 30
 
 def is_intact(path: Path, sha256: str) -> bool:
     """The checksum is of the unpacked content, which is the same however a mirror has packed it."""
-    digest, size = hashlib.sha256(), 0
     try:
         with open_unpacked(path) as file:
-            while size <= MAX_DOWNLOAD_BYTES and (chunk := file.read(MB)):
-                digest.update(chunk)
-                size += len(chunk)
+            return hashlib.sha256(file.read(MAX_DOWNLOAD_BYTES + 1)).hexdigest() == sha256
     except (OSError, EOFError, zlib.error):
         return False
-    return digest.hexdigest() == sha256
 
 
 def fetch(url: str, target: Path, sha256: str) -> None:
@@ -52,7 +48,7 @@ def _replace(url: str, target: Path, sha256: str) -> None:
     log.info("Downloading %s to %s.", url, target.parent)
     partial = target.with_name(f".{target.name}.part")
     try:
-        _copy(url, partial, target.name)
+        partial.write_bytes(_get(url, target.name))
         if not is_intact(partial, sha256):
             raise ValueError("the checksum is wrong, so the file is cut off or is another one")
         partial.replace(target)
@@ -60,17 +56,12 @@ def _replace(url: str, target: Path, sha256: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _copy(url: str, path: Path, title: str) -> None:
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with (
-        urlopen(url, timeout=TIMEOUT_SECONDS) as response,
-        path.open("wb") as file,
-        Progress(*columns, console=console) as bar,
-    ):
-        total = int(response.headers.get("Content-Length") or 0)
-        task = bar.add_task(title, total=total or None)
-        while chunk := response.read(2**16):
-            if max(total, file.tell() + len(chunk)) > MAX_DOWNLOAD_BYTES:
-                raise ValueError(f"it is larger than {MAX_DOWNLOAD_BYTES // MB} MB")
-            bar.advance(task, file.write(chunk))
+def _get(url: str, title: str) -> bytes:
+    with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        total, raw = int(response.headers.get("Content-Length") or 0), bytearray()
+        with wrap_file(response, total, description=title, console=Console(stderr=True)) as shown:
+            while max(total, len(raw)) <= MAX_DOWNLOAD_BYTES and (chunk := shown.read(2**16)):
+                raw += chunk
+    if max(total, len(raw)) > MAX_DOWNLOAD_BYTES:
+        raise ValueError(f"it is larger than {MAX_DOWNLOAD_BYTES // MB} MB")
+    return bytes(raw)

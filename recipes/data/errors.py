@@ -33,9 +33,12 @@ def warn_about(items: Iterable[object], what: str) -> None:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    return f" Did you mean {close!r}?" if (close := _closest(word, choices)) else ""
+
+
+def _closest(word: str, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+    return next((by_lower[close] for close in difflib.get_close_matches(word.lower(), by_lower, n=1)), "")
 
 
 def existing(path: str | os.PathLike[str]) -> Path:
@@ -50,20 +53,12 @@ def _nearest(path: Path) -> Path:
     here = Path(path.anchor)
     for part in path.parts[bool(path.anchor) :]:
         if not os.path.exists(here / part):
-            names = {name.lower(): name for name in _names_in(here)}
-            close = difflib.get_close_matches(part.lower(), names, n=1)
-            if not close:
+            # os.walk gives nothing for a folder that cannot be read.
+            _, folders, files = next(os.walk(here), ("", [], []))
+            if not (part := _closest(part, folders + files)):
                 break
-            part = names[close[0]]
         here /= part
     return here.absolute()
-
-
-def _names_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:

@@ -5,30 +5,16 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from PIL import Image
 
 from .errors import DataError, examples, existing, log, warn_about
 
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".jfif",
-    ".jpe",
-    ".mpo",
-    ".jp2",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".pnm",
-)
+# Pillow goes by content and not by name, and hands some other formats (EPS) to outside programs.
+IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+IMAGE_SUFFIXES = tuple(each for each, kind in Image.registered_extensions().items() if kind in (*IMAGE_FORMATS, "MPO"))
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # best first
 
 _CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "icon\r"})
@@ -134,19 +120,22 @@ class Finder:
             here /= part if os.path.exists(here / part) else self._listing(here).get(fold(part), part)
         return here if os.path.exists(here) else None
 
+    def first(self, written: Iterable[str], bases: Sequence[Path | None]) -> Path | None:
+        """The first of the paths that exists below any of the bases."""
+        return next(filter(None, (self.find(base, each) for each in written for base in bases if base)), None)
+
     def find_moved(self, base: Path, written: str) -> Path | None:
-        """For a path from before the data set was moved to `base`: the longest ending of it that is there."""
-        parts = [part for part in written.replace("\\", "/").split("/") if part]
-        if not re.match(r"[/\\~]|[A-Za-z]:|\.\.[/\\]", written):
-            return (
-                self.find(base, "/".join(parts[1:]))
-                if parts[1:] and fold(parts[0]) == fold(base.absolute().name)
-                else None
-            )
-        # Many folders are called "images", so that name alone proves nothing.
-        endings = ("/".join(parts[start:]) for start in range(len(parts)))
-        found = (self.find(base, ending) for ending in endings if fold(ending) != "images" or not split_word(written))
-        return next(filter(None, found), None)
+        """For a path from before the data set was moved to `base`: the longest ending of it that is in there."""
+        parts = [part for part in re.split(r"[/\\]", written.rpartition("../")[2].rpartition("..\\")[2]) if part]
+        own_name = fold(os.path.basename(os.path.abspath(base)))
+        # What follows the folder's own name comes first, or a copy that was unpacked inside it would win.
+        starts = [at + 1 for at, part in enumerate(parts[:-1]) if fold(part) == own_name]
+        is_foreign = re.match(r"[/\\~]|[A-Za-z]:|\.\.[/\\]", written)
+        starts = [*starts, *range(len(parts))] if is_foreign else [at for at in starts if at == 1]
+        endings = ("/".join(parts[start:]) for start in starts)
+        # Many folders are called "images", so that name alone does not stand for a split's.
+        is_of_a_split = is_foreign and any(fold(part) in ("train", *VAL_NAMES) for part in parts[-2:-1])
+        return self.first((each for each in endings if fold(each) != "images" or not is_of_a_split), [base])
 
     def _listing(self, folder: Path) -> dict[str, str]:
         if folder not in self._listings:
@@ -155,9 +144,9 @@ class Finder:
         return self._listings[folder]
 
 
-def split_word(written: str) -> bool:
-    """Whether the last part but one of a path names a split."""
-    return any(fold(part) in ("train", *VAL_NAMES) for part in re.split(r"[/\\]+", written.rstrip("/\\"))[-2:-1])
+def is_within(path: Path, folder: Path) -> bool:
+    """Judged by the names alone, so that a link inside the folder counts as inside."""
+    return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
 
 
 def contents(folder: Path) -> str:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from .errors import DataError, examples, log, suggestion, warn_about
 from .files import fold, no_images, only_images, split_folders, subfolders, unwrapped, walk
 from .holdout import check_fraction, divide
-from .images import check_image, read_image
+from .images import ImageFiles, check_image
 from .scan import Scan, with_progress
-from .source import Labelled, Samples, Source, Splits, class_names, image_shape
+from .source import Labelled, Source, Splits, class_names, image_shape
 
 _LOOSE = ""  # the group of images that lie in no class folder
 
@@ -25,20 +25,6 @@ class _File(NamedTuple):
     label: int
 
 
-@dataclass
-class _Files(Samples[Labelled]):
-    files: list[_File]
-    size: int
-    channels: int
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> Labelled:
-        path, label = self.files[index]
-        return read_image(path, self.size, self.channels), label
-
-
 @dataclass(kw_only=True)
 class ImageFolder(Source):
     """`root/CLASS/image`, perhaps below `train/` and `val/`. `classes` picks and orders the class folders."""
@@ -48,7 +34,7 @@ class ImageFolder(Source):
     skip_bad: bool = False
 
     def images(self, size: int | None = None, channels: int | None = None, labelled: bool = True) -> Splits[Labelled]:
-        size, channels = image_shape(size, channels, natural=(32, 3))
+        shape = image_shape(size, channels, natural=(32, 3))
         fraction, scan = check_fraction(self.val_fraction), Scan(skip_bad=self.skip_bad)
         classes, *groups = self._listing(labelled)
         train, val = (_checked(part, classes, scan) for part in groups)
@@ -56,7 +42,7 @@ class ImageFolder(Source):
         train, val = divide(train, val, fraction, group=lambda file: file.label)
         seen = {file.label for file in train}
         warn_about((name for label, name in enumerate(classes) if label not in seen), "Classes with no training image")
-        return Splits(_Files(train, size, channels), _Files(val, size, channels), classes, size, channels, skipped)
+        return Splits(ImageFiles(train, *shape), ImageFiles(val, *shape), classes, *shape, skipped)
 
     def _listing(self, labelled: bool) -> tuple[list[str], _Groups, _Groups]:
         root = unwrapped(self._root_folder("a folder of images"))

@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from .errors import DataError
+from .files import IMAGE_FORMATS
 from .scan import Scan
-from .source import check_shape
+from .source import Samples, T, check_shape
 
 MAX_PIXELS = 80_000_000
 
-# Pillow goes by content and not by name, and hands some other formats (EPS) to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+# A JPEG's data may end in a zero byte or two by chance.
+_BLANK_END = bytes(8)
+# A WebP of one flat colour ends in a zero byte for each 10,000 pixels. Ten times that is suspect.
+_PIXELS_PER_ZERO, _FEWEST_ZEROS = 1000, 256
 
 
 def read_image(path: str | os.PathLike[str], size: int, channels: int) -> Tensor:
@@ -39,10 +36,26 @@ def read_image(path: str | os.PathLike[str], size: int, channels: int) -> Tensor
     with _opened(Path(path)) as file:
         # A JPEG can be decoded at a fraction of its size, which is most of the cost of a photo.
         file.draft(None, (4 * size, 4 * size))
-        image = _upright(_eight_bit(file), _orientation(file)).convert("L" if channels == 1 else "RGB")
+        image = _upright(_eight_bit(file).convert("L" if channels == 1 else "RGB"), _orientation(file))
     pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR), dtype=np.float32)
     planes = np.ascontiguousarray(pixels.reshape(size, size, channels).transpose(2, 0, 1))
     return torch.from_numpy(planes / np.float32(127.5) - np.float32(1))
+
+
+@dataclass
+class ImageFiles(Samples[tuple[Tensor, T]]):
+    """Each file's `path` with its class or boxes. The pixels are read when a sample is asked for."""
+
+    files: Sequence[tuple[str, Any]]
+    size: int
+    channels: int
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        path, target = self.files[index]
+        return read_image(path, self.size, self.channels), target if isinstance(target, int) else torch.tensor(target)
 
 
 class Frame(NamedTuple):
@@ -72,20 +85,41 @@ def _note_losses(file: Image.Image, decoded: Image.Image, path: Path, scan: Scan
         scan.note("Images whose transparent parts are shown as white", path)
     if file.mode.startswith("I") and np.asarray(decoded).max() <= 16:
         scan.note("16-bit images that are nearly black, since 65535 counts as white", path)
+    # These formats have no end marker that would settle it.
+    zeros = bytes(max(_FEWEST_ZEROS, file.width * file.height // _PIXELS_PER_ZERO))
+    if file.format in ("WEBP", "AVIF") and _ends_in(path, zeros):
+        scan.note("Images that end in zeros, and may be unfinished downloads", path)
+
+
+def _ends_in(path: Path, ending: bytes) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(ending)))
+        return file.read() == ending
+
+
+def _is_unfinished(file: JpegImageFile, path: Path) -> bool:
+    """The decoder takes zeros for pixels. Cameras pad whole files with zeros too, but after the end marker."""
+    if not _ends_in(path, _BLANK_END):
+        return False
+    raw, start = path.read_bytes(), 0
+    for _, metadata in file.applist:  # A thumbnail in there has markers of its own.
+        start = raw.find(metadata, start) + len(metadata)
+    return raw.find(_END_OF_IMAGE, raw.find(_START_OF_SCAN, start)) < 0
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     if not os.path.isfile(path):
         raise DataError(f"{path}: there is no such image file.")
-    Image.init()
     try:
         with warnings.catch_warnings():
             # Pillow warns of damaged metadata, which is harmless here, and of sizes that we refuse anyway.
             warnings.simplefilter("ignore")
-            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as file:
+            with Image.open(path, formats=[name for name in IMAGE_FORMATS if name in Image.OPEN]) as file:
                 if file.width * file.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
+                if isinstance(file, JpegImageFile) and _is_unfinished(file, path):
+                    raise ValueError("it ends in zeros, as an unfinished download does")
                 yield file
     except Image.DecompressionBombError:
         raise DataError(f"{path}: the image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
@@ -101,12 +135,14 @@ def _orientation(file: Image.Image) -> int:
         turn = file.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # viewers show an image with broken EXIF as it is stored
         return 1
-    return int(turn) if turn in _UPRIGHT else 1
+    return int(turn) if turn and turn in range(2, 9) else 1
 
 
 def _upright(image: Image.Image, turn: int) -> Image.Image:
-    # ImageOps.exif_transpose also rewrites the metadata, which fails on the odd tags of some cameras.
-    return image.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else image
+    image.info.clear()  # exif_transpose rewrites the metadata, which fails on the odd tags of some cameras.
+    image.getexif()[ExifTags.Base.Orientation] = turn
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _eight_bit(file: Image.Image) -> Image.Image:

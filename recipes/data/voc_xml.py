@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, ParseError, TreeBuilder
-from xml.parsers.expat import ErrorString
 
-from defusedxml import DefusedXmlException
-from defusedxml.ElementTree import DefusedXMLParser
+from lxml import etree
+from lxml.etree import _Element as Element
 
 from .boxes import Corners, clipped
 from .errors import DataError, quoted
 from .images import Frame
 from .scan import Scan
-from .text import MAX_ANNOTATION_BYTES, number, read_text
+from .text import MAX_ANNOTATION_BYTES, number, read_bytes, visible
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
@@ -73,38 +72,24 @@ def read_annotation(path: Path) -> Annotation | None:
     return Annotation(path, _text(root, "filename"), _size(root, path), objects)
 
 
-class _Builder(TreeBuilder):
-    """Keeps each element's line, and drops the namespaces and capitals that some tools add."""
-
-    def __init__(self, skipped_lines: int) -> None:
-        super().__init__()
-        self.reader = DefusedXMLParser(target=self)
-        self._skipped_lines = skipped_lines
-
-    def start(self, tag: str, attrs: object, /) -> Element:
-        line = self.reader.parser.CurrentLineNumber + self._skipped_lines
-        return super().start(tag.rpartition("}")[2].lower(), {"line": str(line)})
-
-    def end(self, tag: str, /) -> Element:
-        return super().end(tag.rpartition("}")[2].lower())
-
-
 def _parse(path: Path) -> Element:
-    text = read_text(path, MAX_ANNOTATION_BYTES)
-    body = text.lstrip()  # XML allows nothing before its declaration
-    skipped_lines = text.count("\n", 0, len(text) - len(body))
-    reader = _Builder(skipped_lines).reader
+    raw = read_bytes(path, MAX_ANNOTATION_BYTES).rstrip(b"\x1a")
+    body = raw.lstrip(codecs.BOM_UTF8 + b" \t\r\n")  # XML allows nothing before its declaration
+    skipped_lines = raw.count(b"\n", 0, len(raw) - len(body))
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
-        reader.feed(body or "<annotation/>")
-        root: Element = reader.close()
-    except DefusedXmlException:
-        raise DataError(
-            f"{path}: XML entities are refused, as they can expand without bound. Remove <!ENTITY>."
-        ) from None
-    except ParseError as error:
-        line = error.position[0] + skipped_lines
-        fix = " Write & as &amp;." if "&" in "".join(text.split("\n")[line - 1 : line]) else ""
-        raise DataError(f"{path}, line {line}: this is not valid XML ({ErrorString(error.code)}).{fix}") from None
+        root = etree.fromstring(body or b"<annotation/>", parser)
+    except etree.XMLSyntaxError as error:
+        line = (error.lineno or 1) + skipped_lines
+        has_ampersand = b"&" in b"".join(raw.split(b"\n")[line - 1 : line])
+        fix = "Write & as &amp;." if has_ampersand else "Correct it, and save it in the encoding it declares, or UTF-8."
+        cause = parser.error_log[0].message.strip() if parser.error_log else error.msg
+        raise DataError(f"{path}, line {line}: this is not valid XML ({quoted(cause, 100)}). {fix}") from None
+    if (dtd := root.getroottree().docinfo.internalDTD) is not None and dtd.entities():
+        raise DataError(f"{path}: XML entities are refused, as they can expand without bound. Remove <!ENTITY>.")
+    for element in root.iter(etree.Element):
+        element.tag = etree.QName(element).localname.lower()  # some tools add namespaces and capitals
+        element.set("line", str((element.sourceline or 1) + skipped_lines))
     return root
 
 
@@ -146,7 +131,7 @@ def _edge(box: Element, name: str, path: Path) -> float:
 
 
 def _text(parent: Element, tag: str) -> str:
-    return unicodedata.normalize("NFC", " ".join((parent.findtext(tag) or "").split()))
+    return unicodedata.normalize("NFC", " ".join(visible(parent.findtext(tag) or "").split()))
 
 
 def _at(element: Element, path: Path) -> str:

@@ -11,8 +11,9 @@ from .holdout import check_fraction
 from .images import check_image
 from .scan import Scan, with_progress
 from .source import Boxed, Source, Splits, class_names, image_shape
+from .yolo_classes import Classes, ClassList
 from .yolo_labels import read_labels
-from .yolo_layout import Pair, find_layout
+from .yolo_layout import Layout, Pair, find_layout
 
 _HINT = "The boxes of images/NAME.jpg belong in labels/NAME.txt. For XML annotations, choose data=voc."
 
@@ -30,18 +31,29 @@ class Yolo(Source):
         fraction, scan = check_fraction(self.val_fraction), Scan(skip_bad=self.skip_bad)
         wanted = class_names(self.classes)
         layout = find_layout(self._existing_root("the data set's folder, its data.yaml or a CSV of pairs"), scan)
-        names = wanted or layout.names
-        parts = [_checked(pairs, names, scan, layout.keypoints) for pairs in (layout.train, layout.val)]
+        classes, keypoints = _classes(layout, wanted), bool(layout.spec and layout.spec.keypoints)
+        parts = [_checked(pairs, classes, scan, keypoints) for pairs in (layout.train, layout.val)]
         skipped = scan.finish()
-        classes = names or _numbered_classes(parts[0] + parts[1])
-        return detection_splits(parts, classes, shape=shape, fraction=fraction, skipped=skipped, hint=_HINT)
+        names = classes.names or _numbered_classes(parts[0] + parts[1])
+        return detection_splits(parts, names, shape=shape, fraction=fraction, skipped=skipped, hint=_HINT)
 
 
-def _checked(pairs: list[Pair], names: list[str] | None, scan: Scan, keypoints: bool) -> list[Annotated]:
+def _classes(layout: Layout, wanted: list[str] | None) -> Classes:
+    spec, folders = layout.spec, dict.fromkeys(label.parent for _, label in layout.train + layout.val if label)
+    if wanted:
+        return Classes(layout.root, folders, ClassList(wanted, "data.classes"), overrides=True)
+    declared = ClassList(spec.names, str(spec.file)) if spec and spec.names else None
+    return Classes(layout.root, folders, declared, count=spec.count if spec else None)
+
+
+def _checked(pairs: list[Pair], classes: Classes, scan: Scan, keypoints: bool) -> list[Annotated]:
     files = []
     for image, label in with_progress(pairs):
         with scan.sample():
-            objects = read_labels(label, names, scan, keypoints=keypoints) if label else []
+            objects = []
+            if label:
+                numbered = read_labels(label, classes.names_in(label.parent), scan, keypoints=keypoints)
+                objects = [(classes.label(label, number), box) for number, box in numbered]
             check_image(image, scan)
             files.append(annotated(image, objects, scan))
             if label is None:

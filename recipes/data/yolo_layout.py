@@ -1,10 +1,11 @@
-"""Finding the images, label files and class names of a YOLO data set."""
+"""Finding the images and label files of a YOLO data set."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from .files import (
     children,
     contents,
     fold,
+    is_image,
+    is_within,
     no_images,
     only_images,
     split_folders,
@@ -24,12 +27,15 @@ from .files import (
 )
 from .pairs_csv import lists_images, read_pairs
 from .scan import Scan
-from .text import MAX_ANNOTATION_BYTES, MAX_LIST_BYTES, read_lines, read_text
-from .yolo_yaml import read_data_yaml
+from .text import MAX_LIST_BYTES, read_lines
+from .yolo_classes import NAME_FILES
+from .yolo_yaml import YAML_NAMES, DataYaml, read_data_yaml
 
 _YAML, _CSV = (".yaml", ".yml"), (".csv", ".tsv")
 _IMAGE_FOLDERS = ("images", "jpegimages")
-_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_LEADING_UP = re.compile(r"^(\.\.[/\\]+)+")
+# Roboflow writes this for folders that lie beside the data.yaml.
+_ROBOFLOW = re.compile(r"\.\.[/\\](train|valid|val|test)[/\\]images[/\\]?")
 
 
 class Pair(NamedTuple):
@@ -37,12 +43,11 @@ class Pair(NamedTuple):
     label: Path | None
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
+    root: Path
     train: list[Pair]
     val: list[Pair]
-    names: list[str] | None
-    keypoints: bool
+    spec: DataYaml | None
 
 
 def find_layout(root: Path, scan: Scan) -> Layout:
@@ -60,12 +65,13 @@ def find_layout(root: Path, scan: Scan) -> Layout:
 class _Search:
     def __init__(self, root: Path, scan: Scan) -> None:
         self._root, self._scan, self._finder = root, scan, Finder()
+        self._label_folders = cache(self._find_label_folders)
 
     def layout(self, yaml_file: Path | None, csv_file: Path | None) -> Layout:
         spec = read_data_yaml(yaml_file) if yaml_file else None
         if spec and spec.train and not csv_file:
             train, val = (
-                [pair for written, where in part for pair in self._from_entry(spec.base, written, where)]
+                [pair for written, where in part for pair in self._from_place(self._entry(spec, written, where))]
                 for part in (spec.train, spec.val)
             )
         elif csv_file := csv_file or _choose_csv(self._root):
@@ -73,24 +79,44 @@ class _Search:
             train, val = list(self._from_csv(csv_file)), list(self._from_csv(val_file)) if val_file else []
         else:
             train, val = self._from_folders()
-        names = (spec.names if spec else None) or self._listed_names(train)
-        return Layout(self._distinct(train), self._distinct(val), names, bool(spec and spec.keypoints))
+        if train and not any(is_within(pair.image, self._root) for pair in train):
+            read = os.path.abspath(train[0].image.parent)
+            if (own := self._finder.find_moved(self._root, read)) and any(map(is_image, walk(own))):
+                log.warning("Training on %s as written, and not on %s. If that is wrong, correct the path.", read, own)
+        return Layout(self._root, self._distinct(train), self._distinct(val), spec)
 
-    def _from_entry(self, base: str, written: str, where: str) -> list[Pair]:
-        """One `train:` or `val:` entry: a folder, a list of images or a CSV of pairs."""
-        based = self._finder.find(self._root, base) if base else None
-        place = self._first(written, based, self._root)
-        place = place or self._moved(written, self._root, where)
-        place = place or (self._moved(f"{base}/{written}", self._root, where) if base else None)
-        if place is None:
-            try:
-                existing((based or self._root) / written.replace("\\", "/"))
-            except DataError as error:
-                raise DataError(f"{where}: {error}") from None
-            raise DataError(f"{where}: {quoted(written)} does not exist.")
+    def _entry(self, spec: DataYaml, written: str, where: str) -> Path:
+        """Where a `train:` or `val:` entry leads."""
+        based = self._finder.find(self._root, spec.base) if spec.base else None
+        # Of an export that lies beside its data.yaml, a missing split is not taken from the export around it.
+        stays_inside = _ROBOFLOW.fullmatch(written) and any(
+            _ROBOFLOW.fullmatch(other) and self._first(other[3:], self._root) for other, _ in spec.train
+        )
+        if stays_inside:
+            place = self._first(written[3:], self._root)
+        else:
+            place = self._first(written, based, self._root)
+            place = self._own_copy(place, written, where) if _LEADING_UP.match(f"{spec.base or written}/") else place
+            place = place or self._moved(written, self._root, where)
+            place = place or (self._moved(f"{spec.base}/{written}", self._root, where) if spec.base else None)
+        try:
+            as_meant = self._root / written[3:] if stays_inside else (based or self._root) / written
+            return place or existing(str(as_meant).replace("\\", "/"))
+        except DataError as error:
+            raise DataError(f"{where}: {error}") from None
+
+    def _own_copy(self, found: Path | None, written: str, where: str) -> Path | None:
+        """Tools disagree on where `..` starts from, so what is in the data set's folder wins over what is outside."""
+        own = found and not is_within(found, self._root) and self._first(_LEADING_UP.sub("", written), self._root)
+        if not own or not is_within(own, self._root):
+            return found
+        self._scan.note("Paths that lead out of the data set's folder, read from the same place inside it", where)
+        return own
+
+    def _from_place(self, place: Path) -> Iterable[Pair]:
         if place.is_dir():
             return self._from_folder(place)
-        return list(self._from_csv(place) if place.suffix.lower() in _CSV else self._from_list(place))
+        return self._from_csv(place) if place.suffix.lower() in _CSV else self._from_list(place)
 
     def _from_folders(self) -> tuple[list[Pair], list[Pair]]:
         images = child(self._root, *_IMAGE_FOLDERS) or self._root
@@ -104,9 +130,9 @@ class _Search:
         if not images:
             raise DataError(f"{no_images(folder)} It holds {contents(folder)}.")
         pairs = [Pair(image, self._label_for(image)) for image in images]
-        labels, used = self._label_folder(folder) or folder, {pair.label for pair in pairs}
+        labels, used = self._label_folders(folder)[0], {pair.label for pair in pairs}
         spare = (file for file in walk(labels) if file.suffix.lower() == ".txt" and file not in used)
-        warn_about((file for file in spare if fold(file.name) not in _NAME_FILES), "Label files that have no image")
+        warn_about((file for file in spare if fold(file.name) not in NAME_FILES), "Label files that have no image")
         return pairs
 
     def _from_list(self, file: Path) -> Iterator[Pair]:
@@ -122,8 +148,8 @@ class _Search:
             if row.label is None:
                 yield Pair(image, self._label_for(image))
                 continue
-            label = self._first(row.label, labels, file.parent, self._label_folder(image.parent), image.parent)
-            label = label or self._moved(row.label, file.parent, row.where)
+            label = self._first(row.label, labels, file.parent, *self._label_folders(image.parent))
+            label = self._own_copy(label, row.label, row.where) or self._moved(row.label, file.parent, row.where)
             if label is None and (label := self._label_for(image)):
                 self._scan.note("Rows whose label file is missing, read with the one named after the image", row.where)
             yield Pair(image, label)
@@ -131,52 +157,46 @@ class _Search:
     def _listed_image(self, written: str, listing: Path, where: str) -> Path | None:
         folder = listing.parent
         image = self._first(written, self._finder.find(folder, "images"), folder, self._root)
-        image = image or self._moved(written, folder, where)
+        image = self._own_copy(image, written, where) or self._moved(written, folder, where)
         if image is None:
             self._scan.reject(f"{where}: there is no image {quoted(written, 200)} in {folder} or its images folder.")
         return image
 
     def _first(self, written: str, *bases: Path | None) -> Path | None:
-        return next(filter(None, (self._finder.find(base, written) for base in bases if base)), None)
+        return self._finder.first([written], bases)
 
     def _moved(self, written: str, base: Path, where: str) -> Path | None:
         if found := self._finder.find_moved(base, written):
             self._scan.note("Paths that do not exist as written, and were found in the data set's folder", where)
         return found
 
-    def _label_folder(self, folder: Path) -> Path | None:
-        """The same path with `labels` in place of the last `images`."""
+    def _find_label_folders(self, folder: Path) -> list[Path]:
+        """Where the labels of this folder's images may be: with `labels` for the last `images`, here, or next door."""
         parts = folder.absolute().parts
-        for index in reversed(range(len(parts))):
-            if fold(parts[index]) in _IMAGE_FOLDERS:
-                return self._finder.find(Path(*parts[:index]), "/".join(("labels", *parts[index + 1 :])))
-        return None
+        last = max((at for at, part in enumerate(parts) if fold(part) in _IMAGE_FOLDERS), default=0)
+        twin = last and self._finder.find(Path(*parts[:last]), "/".join(("labels", *parts[last + 1 :])))
+        places = [each for each in (twin, folder, self._finder.find(folder.parent, "labels")) if each]
+        # Labels outside the data set's folder are a guess, so they count only for images that have none inside.
+        inside = [place for place in places if is_within(place, self._root)]
+        names = (name for image in children(folder) if is_image(image) for name in _label_names(image))
+        return inside if inside != places and self._finder.first(names, inside) else places
 
     def _label_for(self, image: Path) -> Path | None:
-        folders = self._label_folder(image.parent), image.parent, self._finder.find(image.parent.parent, "labels")
-        return self._first(f"{image.stem}.txt", *folders) or self._first(f"{image.name}.txt", *folders)
-
-    def _listed_names(self, train: list[Pair]) -> list[str] | None:
-        beside_labels = next((pair.label.parent for pair in train if pair.label), None)
-        folders = self._root, self._finder.find(self._root, "labels"), beside_labels
-        file = next(filter(None, (self._first(name, *folders) for name in _NAME_FILES)), None)
-        if file is None:
-            return None
-        # No comments here: "#" is a class in a data set of characters.
-        lines = [line.strip() for line in read_text(file, MAX_ANNOTATION_BYTES).rstrip().split("\n")]
-        if any(lines) and not all(lines):
-            log.warning("%s has blank lines, which do not count when the classes are numbered.", file)
-        return [line for line in lines if line] or None
+        return self._finder.first(_label_names(image), self._label_folders(image.parent))
 
     def _distinct(self, pairs: list[Pair]) -> list[Pair]:
         by_image: dict[str, Pair] = {}
         for pair in pairs:
             first = by_image.setdefault(os.path.abspath(pair.image), pair)
-            if first.label != pair.label:
+            if len({label and os.path.abspath(label) for label in (first.label, pair.label)}) > 1:
                 self._scan.reject(f"{pair.image}: it is listed with two label files, {first.label} and {pair.label}.")
             elif first is not pair:
                 self._scan.note("Images listed more than once, which count once", pair.image)
         return list(by_image.values())
+
+
+def _label_names(image: Path) -> tuple[str, str]:
+    return f"{image.stem}.txt", f"{image.name}.txt"
 
 
 def _with_suffix(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -184,7 +204,7 @@ def _with_suffix(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def _choose_yaml(root: Path) -> Path | None:
-    return child(root, "data.yaml", "data.yml", "dataset.yaml", "dataset.yml") or _only(_with_suffix(root, _YAML))
+    return child(root, *YAML_NAMES) or _only(_with_suffix(root, _YAML))
 
 
 def _choose_csv(root: Path) -> Path | None:

@@ -14,16 +14,19 @@ from .source import MAX_CLASSES
 from .text import MB, read_text
 
 MAX_YAML_BYTES = 1 * MB
+YAML_NAMES = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
 
 
 @dataclass(frozen=True)
 class DataYaml:
     """`train` and `val` hold each path as written, with the place where it is written."""
 
+    file: Path
     base: str
     train: list[tuple[str, str]]
     val: list[tuple[str, str]]
     names: list[str] | None
+    count: int | None
     keypoints: bool
 
 
@@ -33,11 +36,14 @@ def read_data_yaml(path: Path) -> DataYaml:
     if "train" not in keys and (odd := next((key for key in keys if re.search("train|^val", key)), None)):
         raise DataError(f"{_at(keys[odd], path)}: there is {quoted(odd)} but no 'train'. Add 'train: images/train'.")
     val = next((keys[name] for name in VAL_NAMES if name in keys), None)
+    names = _names(keys["names"], path) if "names" in keys else None
     return DataYaml(
+        file=path,
         base=_text(keys["path"], path) if "path" in keys else "",
         train=_paths(keys.get("train"), path),
         val=_paths(val, path),
-        names=_counted_names(keys, path),
+        names=names,
+        count=_count(keys["nc"], names, path) if "nc" in keys else None,
         keypoints="kpt_shape" in keys,
     )
 
@@ -57,16 +63,13 @@ def _compose(path: Path) -> yaml.Node | None:
     return documents[0] if len(documents) == 1 else None
 
 
-def _counted_names(keys: dict[str, yaml.Node], path: Path) -> list[str] | None:
-    names = _names(keys["names"], path) if "names" in keys else None
-    if "nc" not in keys:
-        return names
-    count, where = _text(keys["nc"], path), _at(keys["nc"], path)
+def _count(node: yaml.Node, names: list[str] | None, path: Path) -> int:
+    count, where = _text(node, path), _at(node, path)
     if not re.fullmatch(r"\d{1,6}(\.0*)?", count) or not 1 <= float(count) <= MAX_CLASSES:
         raise DataError(f"{where}: nc must be a whole number from 1 to {MAX_CLASSES:,}, not {quoted(count)}.")
     if names is not None and len(names) != float(count):
         raise DataError(f"{where}: nc is {count}, but there are {len(names)} names. Correct one of the two.")
-    return names or [str(label) for label in range(int(float(count)))]
+    return int(float(count))
 
 
 def _names(node: yaml.Node, path: Path) -> list[str] | None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from safetrain_recipes.data import DataError, find_images, read_image
+from safetrain_recipes.data import DataError, ImageFolder, find_images, read_image
 
 from .helpers import picture, save, write
 
@@ -93,3 +93,46 @@ def test_find_images(tmp_path, caplog):
     assert "phone.heic" in caplog.text
     with pytest.raises(DataError, match="holds no images"):
         find_images(write(tmp_path / "other" / "a.txt", "").parent)
+
+
+def noise():
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), dtype=np.uint8))
+
+
+def with_thumbnail(path):
+    """As a camera writes it: a small JPEG, with an end marker of its own, inside the metadata."""
+    return save(path, noise(), comment=save(path).read_bytes())
+
+
+@pytest.mark.parametrize("kept", [0.4, 0.99])
+@pytest.mark.parametrize("make", [lambda path: save(path, noise()), with_thumbnail])
+def test_a_jpeg_that_ends_in_zeros_is_named(tmp_path, make, kept):
+    raw = make(tmp_path / "a.jpg").read_bytes()
+    path = write(tmp_path / "a.jpg", raw[: int(kept * len(raw))].ljust(len(raw), b"\0"))
+    with pytest.raises(DataError, match=r"a.jpg: .*ends in zeros"):
+        read_image(path, 8, 3)
+
+
+@pytest.mark.parametrize("trailer", [bytes(4096), b"a film \xff\xda" + bytes(64)], ids=["padding", "motion photo"])
+def test_zeros_after_a_whole_jpeg_are_harmless(tmp_path, trailer):
+    whole = with_thumbnail(tmp_path / "whole.jpg")
+    padded = write(tmp_path / "a.jpg", whole.read_bytes() + trailer)
+    assert torch.equal(read_image(padded, 8, 3), read_image(whole, 8, 3))
+
+
+def test_a_webp_that_ends_in_zeros_is_told_and_a_flat_one_is_not(tmp_path, caplog):
+    raw = save(tmp_path / "cut.webp", noise()).read_bytes()
+    write(tmp_path / "cut.webp", raw[: len(raw) // 2].ljust(len(raw), b"\0"))
+    save(tmp_path / "flat.webp", Image.new("RGB", (2000, 2000)))
+    ImageFolder(root=tmp_path).images(labelled=False)
+    assert f"unfinished downloads: 1 ({tmp_path / 'cut.webp'})" in caplog.text
+
+
+def test_metadata_that_cannot_be_written_back_does_not_stop_the_turn(tmp_path):
+    def entry(tag, kind, value):
+        return struct.pack("<HHI4s", tag, kind, 1, value)
+
+    # The resolution is text, where EXIF wants a fraction.
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entry(0x112, 3, b"\6") + entry(0x11A, 2, b"x") + bytes(4)
+    odd = save(tmp_path / "odd.png", exif=exif)
+    assert torch.equal(read_image(odd, 8, 1), read_image(save(tmp_path / "a.png", turn=6), 8, 1))

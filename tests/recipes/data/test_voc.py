@@ -171,3 +171,14 @@ def test_filename_is_the_second_way_to_an_image(tmp_path):
         read(tmp_path)
     write(tmp_path / "0001.XML", XML.replace("stale.jpg", "C:\\photos\\A.png"))
     assert boxes_by_stem(read(tmp_path)) == EVERY
+
+
+@pytest.mark.parametrize("encoding", ["ISO-8859-1", "windows-1252", "UTF-16", "UTF-8"])
+def test_the_declared_encoding_is_followed(tmp_path, encoding):
+    content = f'<?xml version="1.0" encoding="{encoding}"?><!-- made by hand -->\n{XML}'.encode(encoding)
+    assert with_xml(tmp_path, content).classes == ["chät"]
+
+
+def test_another_encoding_than_the_declared_one_is_named(tmp_path):
+    with pytest.raises(DataError, match=r"a.xml, line \d: .*save it in the encoding it declares"):
+        with_xml(tmp_path, XML.encode("cp1252"))

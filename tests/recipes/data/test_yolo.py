@@ -221,3 +221,14 @@ def test_validation_has_a_box_even_among_many_backgrounds(tmp_path):
     for index in range(10):
         save(fill(tmp_path, "{kind}") / "images" / f"{index}.png")
     assert sorted(len(boxes) for _, boxes in read(tmp_path, val_fraction=0.1).val) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "utf-16-be with a mark"]
+)
+@pytest.mark.parametrize("names", [["#", "$", "%", "&"], ["ä", "ö", "ü"], ["a “b”", "thé"]])
+def test_class_names_in_each_encoding(tmp_path, caplog, names, encoding):
+    raw = ("\ufeff" * ("mark" in encoding) + "\n".join(names)).encode(encoding.split()[0])
+    write(fill(tmp_path, "{kind}") / "classes.txt", raw)
+    assert read(tmp_path).classes == names
+    assert ("not UTF-8" in caplog.text) == (encoding == "cp1252" and not raw.isascii())
