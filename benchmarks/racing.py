@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from safetrain.compare.meters import synchronize
+
 from .contestants import Train
 
 WARM_UP_STEPS = 4  # Covers a new Trainer's search for the loss scale and its first audits.
@@ -20,7 +22,7 @@ class Stopwatch:
 
     def __init__(self, batch: Any, steps: int, device: torch.device, warm_up: int) -> None:
         self._batch, self._steps, self._warm_up = batch, steps, warm_up
-        self._synchronize = functools.partial(torch.get_device_module(device).synchronize, device)
+        self._synchronize = functools.partial(synchronize, device)
         self._marks: list[float] = []
 
     def __len__(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -49,11 +50,7 @@ class DispatchMode(TorchDispatchMode):
 def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     """Register `kernel(op, *args, **kwargs)` by aten name, for use inside `kernels_enabled`."""
     fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
-    from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
-
-    # As torch.compiler.disable would, but at no cost per call.
-    set_code_exec_strategy(_uncompiled_call.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    _hide_kernels_from_the_compiler()
     fallback.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
     for name, kernel in kernels.items():
         packet, _, overload = name.partition(".")
@@ -65,6 +62,29 @@ def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)
     for operator in torch._ops._higher_order_ops.values():
         operator.fallthrough(_SPARE_KEY)
+
+
+def register_cuda_autocast_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
+    """Register `kernel(op, *args)` for ops that CUDA's autocast has no rule for. Its `op` goes on as torch would."""
+    aten, key = torch.library.Library("aten", "IMPL"), torch._C._parse_dispatch_key("AutocastCUDA")
+    _hide_kernels_from_the_compiler()
+
+    def call(kernel: Callable[..., Any], op: Any, keys: Any, *args: Any) -> Any:
+        return kernel(functools.partial(op.redispatch, keys.remove(key)), *args)
+
+    for name, kernel in kernels.items():
+        if not has_cuda_autocast_policy(name):
+            op = attrgetter(name)(torch.ops.aten)
+            aten.impl(name, functools.partial(_uncompiled_call, call, kernel, op), "AutocastCUDA", with_keyset=True)
+    _LIBRARIES.append(aten)
+
+
+def _hide_kernels_from_the_compiler() -> None:
+    """As torch.compiler.disable would, but at no cost per call."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
+    from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+    set_code_exec_strategy(_uncompiled_call.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def _uncompiled_call(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import platform
 import time
 import weakref
@@ -17,16 +16,28 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..diagnosis.taint import values_of
 from ..diagnosis.watch import Watch, uncompiled
+from ..precision.autocasting import emulates_bf16
 from ..state import nests
 from ..state.tensors import is_dense
 
+# TF32, like bf16, came with Ampere.
+_FIRST_CAPABILITY_WITH_TF32 = (8, 0)
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until `device` has done all that it was given."""
+    if device.type == "mps":  # There is only one, and its function takes no argument.
+        torch.mps.synchronize()
+    else:
+        torch.get_device_module(device).synchronize(device)
+
 
 def seconds_for(function: Callable[[], Any], device: torch.device) -> float:
-    synchronize = functools.partial(torch.get_device_module(device).synchronize, device)
-    synchronize()
+    """How long `function` takes, with the work that it leaves queued on `device`."""
+    synchronize(device)
     started = time.perf_counter()
     function()
-    synchronize()
+    synchronize(device)
     return time.perf_counter() - started
 
 
@@ -43,7 +54,7 @@ def peak_bytes(function: Callable[[], Any], device: torch.device) -> int:
 
 
 class _LiveStorages(torch_private.DispatchMode):
-    """The CPU's allocator keeps no statistics."""
+    """The CPU's allocator keeps no statistics, and that of MPS no peak."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -98,8 +109,9 @@ def _raise_to(peaks: dict[str, float], path: str, tensor: Tensor) -> None:
 
 
 def describe_hardware(device: torch.device) -> str:
+    """The name of `device`, for the line above a table of measurements."""
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        return torch.cuda.get_device_name(device) + (" (bf16 is emulated)" if emulates_bf16(device) else "")
     if device.type != "cpu":
         return str(device)
     name = platform.processor() or platform.machine()
@@ -110,11 +122,13 @@ def describe_hardware(device: torch.device) -> str:
 
 
 def describe_tf32(device: torch.device) -> str:
-    if device.type != "cuda":
+    """Which fp32 ops round their operands to TF32 on `device`, which makes the fp32 row faster and less exact."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY_WITH_TF32:
         return "not used on this device"
     backends: Any = torch.backends
     settings = {
         "matrix products": backends.cuda.matmul.fp32_precision,
         "convolutions": backends.cudnn.conv.fp32_precision,
+        "RNNs": backends.cudnn.rnn.fp32_precision,
     }
     return ", ".join(f"{'on' if value == 'tf32' else 'off'} for {name}" for name, value in settings.items())

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +58,17 @@ KEPT = """
     max_unpool2d max_unpool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
     replication_pad3d trace
 """
+# The CPU's autocast widens these too. CUDA's does not, and CUDA's kernels for them want fp32.
+WIDENED_ONLY_HERE = """
+    fft_fft fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_irfft fft_irfft2 fft_irfftn fft_rfft
+    fft_rfft2 fft_rfftn stft stft.center polar view_as_complex quantile quantile.scalar nanquantile nanquantile.scalar
+    ctc_loss.IntList ctc_loss.Tensor _lu_with_info cholesky cholesky_inverse cholesky_solve geqrf inverse lu_solve
+    orgqr ormqr pinverse qr svd triangular_solve linalg_cholesky linalg_cholesky_ex linalg_cond linalg_cond.p_str
+    linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex
+    linalg_lstsq linalg_matrix_rank linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor
+    linalg_matrix_rank.tol_tensor linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve
+"""
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(torch_private.__file__) + os.sep)
 
 
 def enabled() -> contextlib.AbstractContextManager[None]:
@@ -72,6 +86,7 @@ def _register() -> None:
         (FP32_UNLESS_DTYPE_GIVEN, _fp32_unless_dtype_given),
         (WIDEST, _widest),
         (KEPT, _kept),
+        (WIDENED_ONLY_HERE, _fp32_with_a_warning),
         ("cross_entropy_loss", _by_its_parts),
         ("binary_cross_entropy", _refused),
     ]
@@ -132,6 +147,24 @@ def _kept(op: Any, *args: Any, **kwargs: Any) -> Any:
     if args[0].dtype not in HALF:
         return torch_private.call_uncast(op, args, kwargs)
     return _cast(torch_private.call_uncast(op, _cast(args, torch.float32), kwargs), args[0].dtype)
+
+
+def _fp32_with_a_warning(op: Any, *args: Any, **kwargs: Any) -> Any:
+    # Not an error, as it would be on a GPU, because programs that only ever run on a CPU are sound.
+    if torch.is_autocast_enabled("cpu") and not _dtypes(args).isdisjoint(HALF):
+        warnings.warn(
+            f"{torch_private.op_name(op)} got half-precision input, and runs in fp32 only because this is a CPU. "
+            "On a GPU it raises, or at best stays in 16 bits. Call .float() on its input.",
+            stacklevel=_depth_of_the_users_frame(),
+        )
+    return _fp32(op, *args, **kwargs)
+
+
+def _depth_of_the_users_frame() -> int:
+    frame, depth = inspect.currentframe(), 0
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame, depth = frame.f_back, depth + 1
+    return depth
 
 
 def _by_its_parts(op: Any, *args: Any, **kwargs: Any) -> Any:

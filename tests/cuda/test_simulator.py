@@ -142,3 +142,14 @@ def test_the_stand_in_for_cudnn_agrees_with_the_cpu(build, packed):
         loss = (output.data if packed else output).square().sum() + hidden[-1].sum()
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
     torch.testing.assert_close(*results, check_device=False)
+
+
+@pytest.mark.slow
+def test_a_model_compiles_without_inductor():
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU()).cuda(), torch.randn(2, 4, device="cuda")
+    results = []
+    for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        with torch.autocast("cuda"):
+            results.append(torch.autograd.grad(run(x).sum(), model[0].weight))
+    torch.testing.assert_close(*results)

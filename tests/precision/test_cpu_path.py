@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -90,8 +91,46 @@ def test_every_op_with_a_cuda_policy_is_listed():
         if name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")
     }
     never_on_a_cpu = ("cudnn", "_thnn_fused", "flash_attention", "miopen", "name")
-    unlisted = with_policy - set(" ".join(lists).split())
+    unlisted = with_policy - set(" ".join([*lists, cpu_path.RECURRENT]).split())
     assert [name for name in unlisted if not any(part in name.lower() for part in never_on_a_cpu)] == []
+
+
+def test_every_op_that_only_the_cpu_casts_is_listed():
+    on_cpu, on_cuda = (
+        {name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
+        for key in ("AutocastCPU", "AutocastCUDA")
+    )
+    listed = [cpu_path.KEPT, cpu_path.WIDENED_ONLY_HERE, cpu_path.LOWER, cpu_path.FP32, "cross_entropy_loss"]
+    promoting = "cat stack index_copy"
+    inside_other_ops = """_addmm_activation _native_multi_head_attention mkldnn_rnn_layer grid_sampler_2d
+        grid_sampler_3d _grid_sampler_2d_cpu_fallback multilabel_margin_loss_forward"""
+    known = " ".join([*listed, promoting, inside_other_ops, "fake_quantize_per_tensor_affine"]).split()
+    assert {name for name in on_cpu - on_cuda - set(known) if "::" not in name} == set()
+
+
+ONLY_FP32_ON_CUDA = {
+    "fft_rfft": lambda x: torch.fft.rfft(x),
+    "stft": lambda x: torch.stft(x[0], 4, window=torch.ones(4, device=x.device), return_complex=True),
+    "linalg_inv": lambda x: torch.linalg.inv(x),
+    "linalg_svdvals": lambda x: torch.linalg.svdvals(x),
+    "quantile": lambda x: x.quantile(0.5),
+}
+
+
+@pytest.mark.parametrize("name", ONLY_FP32_ON_CUDA)
+def test_what_cuda_refuses_in_half_precision_warns_at_the_users_line_and_the_advice_works(device, name):
+    call, x = ONLY_FP32_ON_CUDA[name], torch.eye(3, device=device, dtype=torch.bfloat16)
+    with safetrain.autocast("bf16", device):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            expected = call(x.float())
+        if device.type == "cuda":
+            with pytest.raises(RuntimeError):
+                call(x)
+        else:
+            with pytest.warns(UserWarning, match=f"{name} got half-precision") as caught:
+                assert torch.equal(call(x), expected)
+            assert (caught[0].filename, caught[0].lineno) == (__file__, call.__code__.co_firstlineno)
 
 
 def test_binary_cross_entropy_is_refused_as_on_cuda():

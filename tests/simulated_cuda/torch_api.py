@@ -19,12 +19,12 @@ def _in_torch_cuda(function):
 
 def install():
     """Put the functions in place, for the life of the process."""
-    vars(torch.cuda).update(_CUDA, _initialized=True, _maybe_exchange_device=_exchange_device)
+    vars(torch.cuda).update(_CUDA, _initialized=True)
     vars(torch.cuda).update(memory_reserved=memory_allocated, max_memory_reserved=max_memory_allocated)
     vars(torch.cuda).update(dict.fromkeys(("_lazy_init", "empty_cache", "is_current_stream_capturing"), lambda: False))
     vars(torch._C).update(_cuda_getDevice=current_device, _scatter=_scatter, _gather=_gather)
     vars(torch._C).update(_broadcast_coalesced=_broadcast_coalesced)
-    torch.accelerator.synchronize = synchronize
+    torch.accelerator.synchronize = lambda device=None: synchronize(device)  # The compiler wants two functions.
     torch.UntypedStorage.__new__ = _new_storage
 
 
@@ -55,6 +55,11 @@ def _exchange_device(index):
     previous = index_of()
     set_device(index)
     return previous
+
+
+@_in_torch_cuda
+def _maybe_exchange_device(index):
+    return _exchange_device(index)
 
 
 @_in_torch_cuda
