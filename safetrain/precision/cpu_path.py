@@ -150,8 +150,10 @@ def _kept(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fp32_with_a_warning(op: Any, *args: Any, **kwargs: Any) -> Any:
+    dtypes = _dtypes(args)
+    widened_by_its_window = torch_private.op_name(op) == "stft" and torch.float32 in dtypes
     # Not an error, as it would be on a GPU, because programs that only ever run on a CPU are sound.
-    if torch.is_autocast_enabled("cpu") and not _dtypes(args).isdisjoint(HALF):
+    if torch.is_autocast_enabled("cpu") and not dtypes.isdisjoint(HALF) and not widened_by_its_window:
         warnings.warn(
             f"{torch_private.op_name(op)} got half-precision input, and runs in fp32 only because this is a CPU. "
             "On a GPU it raises, or at best stays in 16 bits. Call .float() on its input.",

@@ -110,7 +110,7 @@ def test_every_op_that_only_the_cpu_casts_is_listed():
 
 ONLY_FP32_ON_CUDA = {
     "fft_rfft": lambda x: torch.fft.rfft(x),
-    "stft": lambda x: torch.stft(x[0], 4, window=torch.ones(4, device=x.device), return_complex=True),
+    "stft": lambda x: torch.stft(x[0], 4, window=x.new_ones(4), return_complex=True),
     "linalg_inv": lambda x: torch.linalg.inv(x),
     "linalg_svdvals": lambda x: torch.linalg.svdvals(x),
     "quantile": lambda x: x.quantile(0.5),
@@ -131,6 +131,13 @@ def test_what_cuda_refuses_in_half_precision_warns_at_the_users_line_and_the_adv
             with pytest.warns(UserWarning, match=f"{name} got half-precision") as caught:
                 assert torch.equal(call(x), expected)
             assert (caught[0].filename, caught[0].lineno) == (__file__, call.__code__.co_firstlineno)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_fp32_window_is_enough_for_stft(device):
+    signal, window = torch.ones(8, device=device, dtype=torch.bfloat16), torch.ones(4, device=device)
+    with safetrain.autocast("bf16", device):
+        assert torch.stft(signal, 4, window=window, return_complex=True).dtype == torch.complex64
 
 
 def test_binary_cross_entropy_is_refused_as_on_cuda():
