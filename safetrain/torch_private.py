@@ -190,6 +190,13 @@ def mark_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def expect_backward_from(ddp: Any, loss: Tensor, *, forward_ran: bool) -> None:
+    """Make DDP take `loss` for its output, and make the collectives of its forward if that was left out."""
+    if not forward_ran:
+        ddp._pre_forward(None)
+    ddp._post_forward(loss)
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """A sparse tensor's stored values, coalesced or not, as a view."""
     return tensor._values() if tensor.is_sparse else tensor.values()

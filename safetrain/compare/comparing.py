@@ -14,16 +14,16 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..guard.learner import Learner
-from ..health.backward import Backward
-from ..health.passes import Passes
+from ..health.loss_function import add_batches
 from ..health.reading import Reading
-from ..health.scaling import settle
+from ..health.step import Step, StepOptions, Subject
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.loss_scale import LossScale
+from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import Arithmetic
+from ..recovery.scaling import ScaleSearch
 from ..state import nests
 from ..state.modules import unwrap
+from ..state.nests import as_list
 from . import meters
 from .comparison import Comparison, LayerMargin, Measurement
 
@@ -57,43 +57,44 @@ def compare_precisions(
         raise ConfigurationError(
             "compare_precisions needs trainable fp32 weights as its reference. Pass model.float()."
         )
-    learner = Learner(model, [torch.optim.SGD(weights)], also_restore)
     gradients_before = [weight.grad for weight in weights]
-    passes = Passes(learner, Backward(), loss_fn, [batch], None, copy_batches=True)
+    others = [each for each in as_list(also_restore) if each is not model]
+    step = Step(Subject([model, *others], lambda: weights), StepOptions(copy_batches=True, thorough=True))
     try:
-        return _compare(passes, nests.sample_count(batch), seconds)
+        add_batches(step, loss_fn, [batch])
+        return _compare(step, nests.sample_count(batch), seconds)
     finally:
-        passes.rewind()
+        step.rewind()
         for weight, gradient in zip(weights, gradients_before, strict=True):
             weight.grad = gradient
 
 
-def _compare(passes: Passes, samples: int, seconds: float) -> Comparison:
-    learner, device = passes.learner, passes.learner.device
+def _compare(step: Step, samples: int, seconds: float) -> Comparison:
+    inventory, device = step.inventory, step.inventory.device
     arithmetics, notes = {}, []
     for name, dtype in DTYPES.items():
         try:
-            arithmetics[resolve_precision(name, device)] = Arithmetic(dtype, device, learner.paths)
+            arithmetics[resolve_precision(name, device)] = Arithmetic(dtype, device, inventory.paths)
         except ConfigurationError as error:
             notes.append(str(error))
         if device.type == "cpu" and name != "fp32" and not torch_private.cpu_has_hardware_for(dtype):
             notes.append(
                 f"This CPU has no {name} hardware: {name} here shows its rounding, not a GPU's speed or memory."
             )
-    ranges = meters.LayerRanges(learner.paths)
-    passes.trial(arithmetics["fp32"], 1.0, ranges)
-    passes.run(arithmetics["fp32"], 1.0)
-    reference = learner.gradients()
+    ranges = meters.LayerRanges(inventory.paths)
+    step.trial(arithmetics["fp32"], 1.0, ranges)
+    step.run(arithmetics["fp32"], 1.0)
+    reference = [weight.grad for weight in inventory.weights]
     readings, distances = {}, {}
     for name, arithmetic in arithmetics.items():
-        readings[name] = _settled(passes, arithmetic)
-        distances[name] = _distance(learner.gradients(), reference, readings[name])
+        readings[name] = _settled(step, arithmetic)
+        distances[name] = _distance([weight.grad for weight in inventory.weights], reference, readings[name])
     del reference
-    runs = {name: functools.partial(passes.run, arithmetics[name], readings[name].scale) for name in arithmetics}
-    times = _take_turns(runs, passes, seconds)
+    runs = {name: functools.partial(step.run, arithmetics[name], readings[name].scale) for name in arithmetics}
+    times = _take_turns(runs, step, seconds)
     results = {}
     for name, run in runs.items():
-        passes.rewind()
+        step.rewind()
         low, median, high = statistics.quantiles([samples / each for each in times[name]], n=4)
         results[name] = Measurement(
             samples_per_second=median,
@@ -111,22 +112,22 @@ def _compare(passes: Passes, samples: int, seconds: float) -> Comparison:
     )
 
 
-def _settled(passes: Passes, arithmetic: Arithmetic) -> Reading:
+def _settled(step: Step, arithmetic: Arithmetic) -> Reading:
     if not arithmetic.uses_fp16:
-        return passes.run(arithmetic, 1.0)
-    scale = LossScale()
-    return settle(functools.partial(passes.run, arithmetic), scale, passes.learner.ranks, scale.value, search=True)
+        return step.run(arithmetic, 1.0)
+    scaler = LossScaler()
+    return ScaleSearch(functools.partial(step.run, arithmetic), scaler, step.ranks).best(scaler.scale.value)
 
 
-def _take_turns(runs: dict[str, Any], passes: Passes, seconds: float) -> dict[str, list[float]]:
+def _take_turns(runs: dict[str, Any], step: Step, seconds: float) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in runs}
     for run in list(runs.values()) * _WARM_UPS:
         run()
     deadline = time.perf_counter() + seconds
     while len(times["fp32"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for name, run in runs.items():
-            passes.rewind()
-            times[name].append(meters.seconds_for(run, passes.learner.device))
+            step.rewind()
+            times[name].append(meters.seconds_for(run, step.inventory.device))
     return times
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 
 from ..health.reading import Reading
 
@@ -40,6 +41,12 @@ class StepResult:
     def metrics(self) -> Mapping[str, float]:
         """The other scalars that the loss function returned on this rank, averaged over micro-batches."""
         return MappingProxyType(self._reading.metrics)
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        """What the loss function returned under "outputs" for each micro-batch, detached. Empty after a skip."""
+        outputs = self._reading.outputs
+        return tuple(outputs) if self._applied and any(each is not None for each in outputs) else ()
 
     def __repr__(self) -> str:
         numbers = f"loss={self.loss:.6g}, grad_norm={self.grad_norm:.6g}, scale={self.scale:g}"

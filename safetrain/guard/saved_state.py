@@ -1,4 +1,4 @@
-"""A Guard's state dict."""
+"""A Guard's state dict. Its keys are written out here, so that the attributes behind them can be renamed."""
 
 from __future__ import annotations
 
@@ -15,86 +15,91 @@ from ..errors import CheckpointError
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.cpu_path import HALF
 from ..precision.promotion import Arithmetic, Promotion
-from .learner import Learner
-from .step import Counters, Stepper
+from ..update.updater import Updater
+from .engine import Engine
 
 logger = logging.getLogger("safetrain")
 
 FORMAT = 1
+# Each stored key, and the attribute of `Counters` that it holds.
+_COUNTERS = {
+    "steps": "steps",
+    "skipped": "skipped",
+    "redone": "redone",
+    "skipped_in_a_row": "skipped_in_a_row",
+    "loss_fn_changes_batch": "loss_fn_changes_batch",
+}
 
 
-def state_dict(stepper: Stepper) -> dict[str, Any]:
-    ema = stepper.updater.ema
+def state_dict(engine: Engine) -> dict[str, Any]:
+    if engine.torn is not None:
+        raise CheckpointError(f"{engine.torn.detail} That state is not saved. Go back to a checkpoint.")
+    ema = engine.updater.ema
     return {
         "format": FORMAT,
-        "precision": stepper.arithmetic.name,
-        "promotions": [dataclasses.asdict(promotion) for promotion in stepper.arithmetic.promotions],
-        "loss_scale": stepper.loss_scale.state_dict(),
-        "masters": _masters(stepper.learner),
+        "precision": engine.arithmetic.name,
+        "promotions": [{"path": each.path, "spared": each.spared} for each in engine.arithmetic.promotions],
+        "loss_scale": engine.scaler.scale.state_dict(),
+        "masters": _masters(engine.updater),
         "ema": None if ema is None else ema.state_dict(),
-        "counters": dataclasses.asdict(stepper.counters),
-        "recent_skips": list(stepper.recent_skips),
-        "audit": stepper.audit.state_dict(),
-        "divergence": stepper.divergence.state_dict(),
-        "incidents": [dataclasses.asdict(incident) for incident in stepper.ledger.incidents],
+        "counters": {key: getattr(engine.counters, attribute) for key, attribute in _COUNTERS.items()},
+        "recent_skips": list(engine.counters.recent_skips),
+        "audit": engine.monitors.audits.state_dict(),
+        "divergence": engine.monitors.divergence.state_dict(),
+        "incidents": [dataclasses.asdict(incident) for incident in engine.log.incidents],  # Its fields are public.
     }
 
 
-def _masters(learner: Learner) -> dict[str, Any]:
+def _masters(updater: Updater) -> dict[str, Any]:
     # The optimizer's state is kept here too, since its own load_state_dict rounds it to the weights' dtype.
     return {
-        name: {"weight": learner.masters.of[weight], "state": dict(_optimizer_state(learner, weight))}
-        for name, weight in zip(learner.names, learner.weights, strict=True)
-        if weight in learner.masters.of
+        name: {"weight": updater.masters.of[weight], "state": dict(_optimizer_state(updater, weight))}
+        for name, weight in zip(updater.inventory.names, updater.inventory.weights, strict=True)
+        if weight in updater.masters.of
     }
 
 
-def _optimizer_state(learner: Learner, weight: Tensor) -> dict[str, Any]:
-    return next((optimizer.state[weight] for optimizer in learner.optimizers if weight in optimizer.state), {})
+def _optimizer_state(updater: Updater, weight: Tensor) -> dict[str, Any]:
+    return next((optimizer.state[weight] for optimizer in updater.optimizers if weight in optimizer.state), {})
 
 
-def load_state_dict(stepper: Stepper, state: Mapping[str, Any], *, adopt_precision: bool) -> None:
+def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     if "format" not in state:
         raise CheckpointError(
             "This is not a Guard's state dict. A GradScaler's goes to guard.loss_scale.load_state_dict."
         )
     if state["format"] > FORMAT:
         raise CheckpointError(f"This Guard state has format {state['format']}. Upgrade safetrain to load it.")
-    learner = stepper.learner
-    learner.take_inventory()
-    precision = resolve_precision(state["precision"], learner.device) if adopt_precision else stepper.arithmetic.name
-    same_precision = precision == state["precision"]
-    if not same_precision:
-        logger.warning(
-            "The state was saved in %s and goes on in %s, without its promotions.", state["precision"], precision
-        )
-    promotions = [Promotion(saved["path"], tuple(saved["spared"])) for saved in state["promotions"] if same_precision]
-    stepper.arithmetic = Arithmetic(DTYPES[precision], learner.device, learner.paths, promotions)
-    _load_masters(learner, state["masters"])
-    if (ema := stepper.updater.ema) is not None and state["ema"] is not None:
+    engine.start_afresh()
+    inventory, saved_in = engine.inventory, state["precision"]
+    precision = resolve_precision(saved_in, inventory.device) if engine.precision_is_auto else engine.arithmetic.name
+    if precision != saved_in:
+        logger.warning("The state was saved in %s and goes on in %s, without its promotions.", saved_in, precision)
+    promotions = [Promotion(p["path"], tuple(p["spared"])) for p in state["promotions"] if precision == saved_in]
+    engine.arithmetic = Arithmetic(DTYPES[precision], inventory.device, inventory.paths, promotions)
+    _load_masters(engine.updater, state["masters"])
+    if (ema := engine.updater.ema) is not None and state["ema"] is not None:
         ema.load_state_dict(state["ema"])
-    stepper.updater.track_weights()
-    stepper.loss_scale.load_state_dict(state["loss_scale"])
-    stepper.counters = Counters(**state["counters"])
-    stepper.recent_skips.clear()
-    stepper.recent_skips.extend(state["recent_skips"])
-    stepper.audit.load_state_dict(state["audit"])
-    stepper.divergence.load_state_dict(state["divergence"])
-    stepper.ledger.incidents = [from_record(record) for record in state["incidents"]]
-    stepper.needs_inspection = True
+    engine.updater.track_weights()
+    engine.scaler.scale.load_state_dict(state["loss_scale"])
+    counts = {attribute: state["counters"][key] for key, attribute in _COUNTERS.items()}
+    engine.counters = dataclasses.replace(engine.counters, **counts, recent_skips=list(state["recent_skips"]))
+    engine.monitors.audits.load_state_dict(state["audit"])
+    engine.monitors.divergence.load_state_dict(state["divergence"])
+    engine.log.incidents = [from_record(record) for record in state["incidents"]]
 
 
 @torch.no_grad()
-def _load_masters(learner: Learner, saved: Mapping[str, Any]) -> None:
-    weights = dict(zip(learner.names, learner.weights, strict=True))
+def _load_masters(updater: Updater, saved: Mapping[str, Any]) -> None:
+    weights = dict(zip(updater.inventory.names, updater.inventory.weights, strict=True))
     for name, entry in saved.items():
         if name in weights and weights[name].shape != entry["weight"].shape:
             raise CheckpointError(f"The saved master of {name!r} has another shape. Load it into the same model.")
     mastered = {name: weight for name, weight in weights.items() if name in saved and weight.dtype in HALF}
-    learner.masters.add(list(mastered.values()))
+    updater.masters.add(list(mastered.values()))
     for name, weight in mastered.items():
-        learner.masters.of[weight].copy_(saved[name]["weight"])
-        state = _optimizer_state(learner, weight)
+        updater.masters.of[weight].copy_(saved[name]["weight"])
+        state = _optimizer_state(updater, weight)
         for key, value in saved[name]["state"].items():
             if isinstance(value, Tensor) and key in state:
                 state[key] = value.to(state[key].device, copy=True)

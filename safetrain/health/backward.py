@@ -1,4 +1,4 @@
-"""Backward that leaves gradients in the Guard's own weights and nowhere else."""
+"""Backward that leaves gradients in the step's own weights and nowhere else."""
 
 from __future__ import annotations
 
@@ -10,33 +10,52 @@ from torch.autograd.function import BackwardCFunction
 
 from ..diagnosis.graph import graph_nodes
 
+_TRANSPARENT = ("CompiledFunction", "_Tie", "_DDPSink")  # These functions run no backward pass of their own.
+
+
+class StartOver(Exception):
+    """Backward failed for a reason that is now known, and the pass will work if it is run again."""
+
 
 class Backward:
-    """Usually `backward(inputs=weights)`, which also spares the work for other networks' gradients.
+    """Owns what is known of the loss's graph, and differentiates it accordingly.
 
-    That does not work where a function runs a backward pass of its own, as reentrant checkpointing does. There the
-    whole graph is differentiated, and the others' gradients are put back.
+    Usually that is `backward(inputs=weights)`, which also spares the work for other networks' gradients. It fails where
+    a function runs a backward pass of its own, as reentrant checkpointing does. There the whole graph is
+    differentiated, and the gradients of the `others` are put back.
     """
 
-    def __init__(self) -> None:
-        self.reentrant = False
+    def __init__(self, weights: Sequence[Tensor], others: Sequence[nn.Module], *, can_start_over: bool) -> None:
+        self.weights, self._others, self._can_start_over = weights, others, can_start_over
         self.reaches_other_weights = False
         """Whether the loss depends on trainable weights that are not ours, as a GAN's does."""
+        self._reentrant = self._reaches_other_leaves = False
         self._surveyed: set[Any] = set()
 
     def survey_again(self) -> None:
         self._surveyed.clear()
 
-    def __call__(self, loss: Tensor, weights: Sequence[Tensor], others: Sequence[nn.Module], source: Any) -> None:
-        """`others` are the modules to protect. `source` identifies the loss function, which is surveyed once."""
-        if source not in self._surveyed:
+    def __call__(self, loss: Tensor, source: Any) -> None:
+        """`source` identifies the loss function, whose graph is surveyed once."""
+        if source not in self._surveyed or (self._reaches_other_leaves and not self._can_start_over):
             self._surveyed.add(source)
-            self._survey(loss, weights)
-        if not self.reentrant:
-            loss.backward(inputs=weights)
-            return
-        ours = set(map(id, weights))
-        leaves = [*_leaves(graph_nodes(loss)), *(weight for module in others for weight in module.parameters())]
+            self._survey(loss)
+        if self._reentrant:
+            self._whole_graph(loss)
+        elif not (self._can_start_over or self._reaches_other_leaves):
+            loss.backward()  # Other ranks cannot be called back, so this must work whatever the graph has become.
+        else:
+            try:
+                loss.backward(inputs=self.weights)
+            except RuntimeError as error:
+                self._survey(loss)
+                if self._reentrant and self._can_start_over:
+                    raise StartOver from error
+                raise
+
+    def _whole_graph(self, loss: Tensor) -> None:
+        ours = set(map(id, self.weights))
+        leaves = [*_leaves(graph_nodes(loss)), *(weight for module in self._others for weight in module.parameters())]
         kept = {leaf: leaf.grad for leaf in leaves if id(leaf) not in ours}
         for leaf in kept:
             leaf.grad = None
@@ -46,14 +65,16 @@ class Backward:
             for leaf, gradient in kept.items():
                 leaf.grad = gradient
 
-    def _survey(self, loss: Tensor, weights: Sequence[Tensor]) -> None:
+    def _survey(self, loss: Tensor) -> None:
         nodes = graph_nodes(loss)
-        leaves, ours = _leaves(nodes), set(map(id, weights))
+        leaves, ours = _leaves(nodes), set(map(id, self.weights))
         custom = [type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)]
-        custom = [name for name in custom if not name.startswith("CompiledFunction")]
+        custom = [name for name in custom if not name.startswith(_TRANSPARENT)]
         hides_weights = bool(custom) and not ours <= set(map(id, leaves))
-        self.reentrant |= hides_weights or any("Checkpoint" in name for name in custom)
-        self.reaches_other_weights |= any(id(leaf) not in ours and isinstance(leaf, nn.Parameter) for leaf in leaves)
+        foreign = [leaf for leaf in leaves if id(leaf) not in ours]
+        self._reentrant |= hides_weights or any("Checkpoint" in name for name in custom)
+        self._reaches_other_leaves |= bool(foreign or self._others)
+        self.reaches_other_weights |= any(isinstance(leaf, nn.Parameter) for leaf in foreign)
 
 
 def _leaves(nodes: list[Any]) -> list[Tensor]:

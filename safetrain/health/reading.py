@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,21 +17,47 @@ from ..parallel.ranks import Ranks
 from ..precision.cpu_path import HALF
 from ..state.tensors import by_kind
 
+_DWARFS = 10  # Ordinary batches' losses differ by less.
+_SAME_NORM = 1e-5  # Averaged gradients are identical, but their norms may be summed in another order.
+
+
+@dataclass
+class Facts:
+    """What one rank knows of a step by itself. No decision may use it until a `Reading` has shared it."""
+
+    state_flags: Sequence[Tensor] = ()
+    """Scalars that are not 0 if an optimizer's state is damaged."""
+    learning_rates: Sequence[Tensor | float] = ()
+    restless: bool = False
+    """Whether the loss has no steady level, as a GAN's has not."""
+    samples: int = 1
+
 
 @dataclass
 class Reading:
+    """What one pass came to. Up to `rank_losses`, it is the same on all ranks."""
+
     scale: float
-    loss: float
-    grad_norm: float
-    buffers_finite: bool
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    buffers_finite: bool = True
     state_suspect: bool = False
-    metrics: dict[str, float] = field(default_factory=dict)
+    learning_rate: float = 1.0
+    """The largest of all."""
+    restless: bool = False
+    samples: int = 1
+    """Those of the rank that has fewest."""
     measured: Sequence[int] = ()
     """The positions of the weights that got a gradient."""
     scaled_norms: Sequence[float] = ()
     """Their gradients' norms."""
-    scaled_norms_on_device: Sequence[Tensor] = ()
+    raised: bool = False
     rank_losses: Sequence[float] = ()
+    scaled_norms_on_device: Sequence[Tensor] = ()
+    metrics: dict[str, float] = field(default_factory=dict)
+    outputs: Sequence[Any] = ()
+    error: Exception | None = None
+    """What the pass raised on this rank."""
 
     @property
     def forward_healthy(self) -> bool:
@@ -44,7 +71,7 @@ class Reading:
     def outlying_rank(self) -> int | None:
         """The rank whose loss dwarfs every other rank's, if there is one."""
         sizes = [abs(loss) for loss in self.rank_losses]
-        return sizes.index(max(sizes)) if len(sizes) > 1 and max(sizes) > 10 * sorted(sizes)[-2] else None
+        return sizes.index(max(sizes)) if len(sizes) > 1 and max(sizes) > _DWARFS * sorted(sizes)[-2] else None
 
     def norms(self) -> dict[int, float]:
         return {at: norm / self.scale for at, norm in zip(self.measured, self.scaled_norms, strict=True)}
@@ -61,73 +88,96 @@ def measure(tensors: list[Tensor], order: float, device: torch.device) -> tuple[
     return groups[0] if len(groups) == 1 else [index for group in groups for index in group], norms
 
 
+@torch.no_grad()
 def read(
     *,
     scale: float,
     loss: Tensor,
     gradients: Sequence[Tensor | None],
     buffers: list[Tensor],
-    state_flags: Sequence[Tensor],
     metrics: Mapping[str, Tensor | float],
+    facts: Facts,
     ranks: Ranks,
     device: torch.device,
 ) -> Reading:
     present = [at for at, gradient in enumerate(gradients) if gradient is not None]
     dense = [g if g.layout is torch.strided else _values(g) for g in gradients if g is not None]
-    on_device = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
-    with torch.no_grad():
-        order, norms = measure(dense, 2.0, device)
-        peaks = measure(buffers, math.inf, device)[1] if buffers else []
-        others = [each.to(device) for each in (loss, *state_flags, *on_device.values())]
-        vector = torch.stack(norms + peaks + others)
-        first_peak, at_loss = len(norms), len(norms) + len(peaks)
-        first_metric = at_loss + 1 + len(state_flags)
-        parts = (
-            slice(first_peak),
-            slice(first_peak, at_loss),
-            slice(at_loss, at_loss + 1),
-            slice(at_loss + 1, first_metric),
-        )
-        if ranks.size > 1:
-            own = [
-                torch.linalg.vector_norm(vector[parts[0]]),
-                *(vector[part].sum(dtype=torch.float64) for part in parts[1:]),
-            ]
-            values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
-            totals, peak_sums, losses, flags = (values[len(vector) + at :: len(parts)] for at in range(len(parts)))
-            _require_same_gradients(totals)
-        else:
-            values = vector.tolist()
-            totals, peak_sums, losses, flags = [math.hypot(*values[parts[0]])], *(values[part] for part in parts[1:])
+    order, norms = measure(dense, 2.0, device)
+    peaks = measure(buffers, math.inf, device)[1] if buffers else []
+    scalars = [*metrics.values(), *facts.learning_rates]
+    on_device = [at for at, value in enumerate(scalars) if isinstance(value, Tensor) and value.is_cpu == loss.is_cpu]
+    others: list[Any] = [loss, *facts.state_flags, *(scalars[at] for at in on_device)]
+    vector = torch.stack(norms + peaks + [each.to(device).reshape(()) for each in others])
+    first_peak, at_loss = len(norms), len(norms) + len(peaks)
+    first_scalar = at_loss + 1 + len(facts.state_flags)
+    parts = slice(first_peak), slice(first_peak, at_loss), slice(at_loss, at_loss + 1), slice(at_loss + 1, first_scalar)
+    if ranks.size > 1:
+        rates = [_as_tensor(rate, device) for rate in _largest_rates(facts.learning_rates)]
+        own = [
+            torch.linalg.vector_norm(vector[parts[0]]),
+            *(vector[part].sum(dtype=torch.float64) for part in parts[1:]),
+            torch.stack(rates).max(),
+            _as_tensor(facts.restless, device),
+            _as_tensor(facts.samples, device),
+        ]
+        values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
+        shared = (values[len(vector) + at :: len(own)] for at in range(len(own)))
+        totals, peak_sums, losses, flags, highest_rates, restless, samples = shared
+        _require_same_gradients(totals)
+    else:
+        values = vector.tolist()
+        totals, peak_sums, losses, flags = [math.hypot(*values[parts[0]])], *(values[part] for part in parts[1:])
+        highest_rates, restless, samples = [], [facts.restless], [facts.samples]
+    for at, value in zip(on_device, values[first_scalar:], strict=False):
+        scalars[at] = value
+    numbers = [float(value) for value in scalars]
     return Reading(
         scale=scale,
         loss=sum(losses) / ranks.size,
         grad_norm=(totals[0] if math.isfinite(sum(totals)) else sum(totals)) / scale,
         buffers_finite=math.isfinite(sum(peak_sums)),
         state_suspect=any(flags),
-        metrics={**metrics, **dict(zip(on_device, values[first_metric:], strict=False))} if metrics else {},  # type: ignore[dict-item]
+        learning_rate=max(highest_rates or numbers[len(metrics) :], default=1.0),
+        restless=any(restless),
+        samples=int(min(samples)),
         measured=[present[index] for index in order],
         scaled_norms=values[:first_peak],
-        scaled_norms_on_device=norms,
         rank_losses=losses,
+        scaled_norms_on_device=norms,
+        metrics=dict(zip(metrics, numbers, strict=False)),
     )
 
 
-def combined(readings: Sequence[Reading]) -> Reading:
+def _largest_rates(rates: Sequence[Tensor | float]) -> list[Tensor | float]:
+    """The rates on a device, and the largest of the others."""
+    on_host = [float(rate) for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu]
+    on_device = [rate for rate in rates if isinstance(rate, Tensor) and not rate.is_cpu]
+    return [max(on_host, default=0.0 if rates else 1.0), *on_device]
+
+
+def _as_tensor(value: Tensor | float, device: torch.device) -> Tensor:
+    # A number is filled in by a kernel, since an upload would wait for the device.
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float64).reshape(())
+    return torch.full((), value, dtype=torch.float64, device=device)
+
+
+def combined(own: Reading, ranks: Ranks) -> Reading:
     """One reading for ranks that each kept their own gradients."""
-    if len(readings) == 1:
-        return readings[0]
-    norms: dict[int, float] = {}
-    for reading in readings:
-        for at, norm in zip(reading.measured, reading.scaled_norms, strict=True):
-            norms[at] = norms.get(at, 0.0) + norm / len(readings)
+    if ranks.size == 1:
+        return own
+    readings = ranks.gather((own.loss, own.grad_norm, own.buffers_finite, own.raised, own.norms()))
+    losses, grad_norms, buffers_finite, raised, layers = zip(*readings, strict=True)
+    measured = sorted({at for norms in layers for at in norms})
     return Reading(
-        scale=readings[0].scale,
-        loss=sum(reading.loss for reading in readings) / len(readings),
-        grad_norm=sum(reading.grad_norm for reading in readings) / len(readings),
-        buffers_finite=all(reading.buffers_finite for reading in readings),
-        measured=list(norms),
-        scaled_norms=list(norms.values()),
+        scale=own.scale,
+        loss=sum(losses) / ranks.size,
+        grad_norm=sum(grad_norms) / ranks.size,
+        buffers_finite=all(buffers_finite),
+        measured=measured,
+        scaled_norms=[own.scale * sum(norms.get(at, 0.0) for norms in layers) / ranks.size for at in measured],
+        raised=any(raised),
+        error=own.error,
     )
 
 
@@ -136,7 +186,7 @@ def _values(gradient: Tensor) -> Tensor:
 
 
 def _require_same_gradients(norms: list[float]) -> None:
-    if len(norms) > 1 and math.isfinite(sum(norms)) and not math.isclose(min(norms), max(norms), rel_tol=1e-5):
+    if math.isfinite(sum(norms)) and not math.isclose(min(norms), max(norms), rel_tol=_SAME_NORM):
         raise ConfigurationError(
             f"The ranks' gradients differ (norms {min(norms):.6g} and {max(norms):.6g}), so DDP did not average them "
             "all, and their weights would drift apart. Call the wrapped model in the loss function, keep every "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..guard.learner import Learner
+from ..state.inventory import Inventory
 from .reading import Reading
 
 # Zero-initialised layers keep those before them silent for a step each, and a hinge loss can rest for a while.
@@ -16,6 +16,8 @@ _FALLEN_SILENT = 100
 
 @dataclass
 class Silence:
+    """Owns the record of which layers get no gradient, and since when."""
+
     steps: int = 0
     """Updates that should have taught something: with a learning rate and a loss that are not 0."""
     since: dict[str, int] = field(default_factory=dict)
@@ -25,13 +27,13 @@ class Silence:
     probed: set[str] = field(default_factory=set)
     examined: set[str] = field(default_factory=set)
 
-    def observe(self, reading: Reading, learner: Learner, learning_rate: float) -> None:
+    def observe(self, reading: Reading, inventory: Inventory) -> None:
         # A loss that has reached 0 is done. One that was never anything else has taught nothing.
         self.had_a_loss |= reading.loss != 0
-        if (reading.loss == 0 and self.had_a_loss) or learning_rate == 0:
+        if (reading.loss == 0 and self.had_a_loss) or reading.learning_rate == 0:
             return
-        if len(reading.measured) < len(learner.weights) or 0.0 in reading.scaled_norms:
-            silent = silent_layers(reading, learner)
+        if len(reading.measured) < len(inventory.weights) or 0.0 in reading.scaled_norms:
+            silent = silent_layers(reading, inventory)
             self.since = {layer: self.since.get(layer, self.steps) for layer in silent}
         elif self.since:
             self.since = {}
@@ -57,27 +59,29 @@ class Silence:
         return bool(fallen)
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self) | {
+        return {
+            "steps": self.steps,
             "since": dict(self.since),
-            "examined": sorted(self.examined),
+            "all_silent_for": self.all_silent_for,
+            "had_a_loss": self.had_a_loss,
             "probed": sorted(self.probed),
+            "examined": sorted(self.examined),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, since=dict(state["since"]), examined=set(state["examined"]), probed=set(state["probed"])
-        )
+        self.steps, self.all_silent_for, self.had_a_loss = state["steps"], state["all_silent_for"], state["had_a_loss"]
+        self.since, self.probed, self.examined = dict(state["since"]), set(state["probed"]), set(state["examined"])
 
 
-def layer_norms(reading: Reading, learner: Learner) -> dict[str, float]:
+def layer_norms(reading: Reading, inventory: Inventory) -> dict[str, float]:
     """The size of each layer's gradient. A parameter outside the model counts as a layer, by its name."""
     norms = reading.norms()
     layers: dict[str, float] = {}
-    for at, (layer, name) in enumerate(zip(learner.layers, learner.names, strict=True)):
+    for at, (layer, name) in enumerate(zip(inventory.layers, inventory.names, strict=True)):
         key = name if layer is None else layer
         layers[key] = layers.get(key, 0.0) + norms.get(at, 0.0)
     return layers
 
 
-def silent_layers(reading: Reading, learner: Learner) -> list[str]:
-    return [layer for layer, norm in layer_norms(reading, learner).items() if norm == 0]
+def silent_layers(reading: Reading, inventory: Inventory) -> list[str]:
+    return [layer for layer, norm in layer_norms(reading, inventory).items() if norm == 0]

@@ -294,3 +294,13 @@ class GuardedAdamW(GuardedAdam, torch.optim.AdamW):
 
 def _stack(flags: list[Tensor]) -> Tensor:
     return torch.stack([flag.to(flags[0].device) for flag in flags])
+
+
+def probe_state(optimizer: GuardedAdam) -> Tensor | None:
+    """For a Guard, which reads this flag together with the gradients' norms."""
+    return optimizer._state_probe()
+
+
+def step_checked(optimizer: GuardedAdam) -> None:
+    """For a Guard, which has checked the gradients and acted on `probe_state`."""
+    optimizer._step_checked()

@@ -1,34 +1,38 @@
-"""Agreement between the processes that train one model. With a single process every call is a no-op."""
+"""Every collective that safetrain makes. With a single process each is a no-op."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-
-from ..errors import ConfigurationError
-from ..state.modules import wrappers
+from torch import Tensor
 
 T = TypeVar("T")
 
-_SHARDING_CLASSES = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine", "DTensor"}
+_CPU = torch.device("cpu")
 
 
 class Ranks:
-    """The process group of a DDP model. Sharded models will need their norms summed here, and nothing else."""
+    """The processes of one group, which talk through `device`. All of them make each call, in the same order."""
 
-    def __init__(self, ddp: DistributedDataParallel | None = None) -> None:
-        self.ddp = ddp
-        self._group = None if ddp is None else ddp.process_group
-        self.size = 1 if ddp is None else dist.get_world_size(self._group)
-        self.rank = 0 if ddp is None else dist.get_rank(self._group)
+    def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
+        self._group, self._device = group, device
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank = 0 if group is None else dist.get_rank(group)
 
     def gather(self, value: T) -> list[T]:
-        return [value] if self.size == 1 else gather_objects(value, self._group)
+        """Every rank's value. It must be picklable."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        # NCCL sends objects from the current device, which is the first GPU unless the user has set it.
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(values, value, group=self._group)
+        return values
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
@@ -40,6 +44,14 @@ class Ranks:
                 return (rank if self.size > 1 else None), each
         return None, None
 
+    def highest(self, number: int) -> int:
+        """The largest of the ranks' numbers. It is far cheaper than `gather`."""
+        if self.size == 1:
+            return number
+        shared = torch.tensor(int(number), device=self._device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self._group)
+        return int(shared)
+
     def gather_on_device(self, vector: Tensor) -> Tensor:
         """Every rank's vector, end to end, without a read from the device."""
         if self.size == 1:
@@ -48,41 +60,24 @@ class Ranks:
         dist.all_gather(list(joined.chunk(self.size)), vector, group=self._group)
         return joined
 
-    def broadcast_(self, tensors: Sequence[Tensor], *, source: int) -> None:
-        for tensor in tensors:
-            dist.broadcast(tensor, group=self._group, group_src=source)
+    def broadcast_(self, tensors: Iterable[Tensor], *, source: int = 0) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.data, group=self._group, group_src=source)
 
 
 ALONE = Ranks()
 
 
-def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
+def all_ranks(device: torch.device) -> Ranks:
+    """Every process of the job, for tensors on `device`."""
+    return Ranks(dist.group.WORLD, device) if dist.is_available() and dist.is_initialized() else ALONE
 
 
-def ddp_of(model: nn.Module) -> DistributedDataParallel | None:
-    return next((each for each in wrappers(model) if isinstance(each, DistributedDataParallel)), None)
+def host_ranks() -> Ranks:
+    """Every process of the job, talking on the host, so that no call waits for a GPU."""
+    return ALONE if all_ranks(_CPU).size == 1 else Ranks(_host_group(dist.group.WORLD))
 
 
-@contextlib.contextmanager
-def not_averaging(ddps: Sequence[DistributedDataParallel]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for ddp in ddps:
-            stack.enter_context(ddp.no_sync())
-        yield
-
-
-def refuse_unsupported(model: nn.Module) -> None:
-    classes = {base.__name__ for part in (*model.modules(), *model.parameters()) for base in type(part).__mro__}
-    if sharding := classes & _SHARDING_CLASSES:
-        raise ConfigurationError(
-            f"This model is sharded ({min(sharding)}), which safetrain does not support yet. "
-            "Use DistributedDataParallel instead of FSDP or DeepSpeed."
-        )
-    if (ddp := ddp_of(model)) is not None and ddp.static_graph:
-        raise ConfigurationError(
-            "DDP with static_graph=True cannot replay a step, and lets ranks drift apart under a gradient penalty. "
-            "Use static_graph=False."
-        )
+@functools.cache
+def _host_group(world: dist.ProcessGroup) -> Any:
+    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")

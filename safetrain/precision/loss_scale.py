@@ -1,4 +1,4 @@
-"""The loss scale: its settings, its state, and the arithmetic of choosing it."""
+"""The loss scale as users set and store it. `LossScaler` moves it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,16 @@ from ..errors import ConfigurationError, require_positive
 
 FP16_MAX = 65504.0
 FIRST_TRIAL = 2.0**16
+
+
+@dataclass
+class ScaleHistory:
+    """What has happened since the scale last changed."""
+
+    found: bool
+    """Whether the first batch has been measured, or needs not be."""
+    calm_updates: int = 0
+    overflows: int = 0
 
 
 @dataclass
@@ -44,9 +54,7 @@ class LossScale:
 
     value: float = field(init=False)
     """The scale of the next step."""
-    _found: bool = field(init=False, repr=False)
-    _calm_updates: int = field(init=False, default=0, repr=False)
-    _overflows: int = field(init=False, default=0, repr=False)
+    _history: ScaleHistory = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         settings = ("initial", "headroom", "growth_interval", "hysteresis", "minimum", "maximum")
@@ -55,50 +63,19 @@ class LossScale:
             raise ConfigurationError("A fixed loss scale needs a value. Use LossScale(initial=1024, fixed=True).")
         if not self.minimum <= self.maximum < math.inf or self.initial == math.inf:
             raise ConfigurationError("Make the loss scale and its limits finite, with minimum at most maximum.")
-        self._found = self.initial is not None
+        self._history = ScaleHistory(found=self.initial is not None)
         self.value = self._within_limits(FIRST_TRIAL) if self.initial is None else float(self.initial)
-
-    @property
-    def _floor(self) -> float:
-        """The lowest scale that may be tried."""
-        return self.value if self.fixed else min(self.minimum, self.value)
 
     def _within_limits(self, scale: float) -> float:
         return float(min(max(scale, self.minimum), self.maximum))
-
-    def _fitted(self, scale: float, peak: float) -> float:
-        """The scale that leaves the headroom, given that the largest fp16 gradient at `scale` was `peak`."""
-        smallest = 2.0**-24  # A peak of 0 may be anything below fp16's smallest number.
-        return self._within_limits(2.0 ** math.floor(math.log2(scale * FP16_MAX / self.headroom / max(peak, smallest))))
-
-    def _record(self, used: float) -> None:
-        """Adapt to an update that was applied at the scale `used`."""
-        if self.fixed:
-            return
-        if not self._found or used > self.value:
-            self._found, self.maximum = True, max(self.maximum, used)
-            self._move_to(used)
-        elif used < self.value:
-            self._calm_updates = 0
-            self._overflows += 1
-            if self._overflows >= self.hysteresis:
-                # One wild batch may have needed a scale at which ordinary ones would underflow.
-                self._move_to(max(used, self.value / 256))
-        else:
-            self._calm_updates += 1
-            if self._calm_updates >= self.growth_interval:
-                self._move_to(max(self.value, self._within_limits(2 * self.value)))
-
-    def _move_to(self, scale: float) -> None:
-        self.value, self._calm_updates, self._overflows = scale, 0, 0
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and its counters."""
         return {
             "scale": self.value,
-            "found": self._found,
-            "calm_updates": self._calm_updates,
-            "overflows": self._overflows,
+            "found": self._history.found,
+            "calm_updates": self._history.calm_updates,
+            "overflows": self._history.overflows,
             "maximum": self.maximum,
         }
 
@@ -113,6 +90,6 @@ class LossScale:
         usable = self.minimum <= scale < math.inf
         self.value = scale if usable else self._within_limits(FIRST_TRIAL)
         self.maximum = max(self.maximum, state.get("maximum", 0.0))
-        self._found = usable and bool(state.get("found", True))
-        self._calm_updates = int(state.get("calm_updates", state.get("_growth_tracker", 0)))
-        self._overflows = int(state.get("overflows", 0))
+        self._history.found = usable and bool(state.get("found", True))
+        self._history.calm_updates = int(state.get("calm_updates", state.get("_growth_tracker", 0)))
+        self._history.overflows = int(state.get("overflows", 0))

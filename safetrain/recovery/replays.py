@@ -22,45 +22,45 @@ from ..diagnosis.explaining import batch_names
 from ..diagnosis.incident import Incident, site_of
 from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import Tracer
-from ..health.passes import Passes
 from ..health.reading import Reading
-from ..health.scaling import settle
+from ..health.step import Step
 from ..precision.autocasting import NAMES
-from ..precision.loss_scale import LossScale
+from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
 from ..state import nests
+from .scaling import ScaleSearch
 
-_MOST_TRIALS = 200
+_MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
 _NO_CULPRIT = ("not_reproduced", "unexplained")
 
 
 class Replays:
-    def __init__(self, passes: Passes, loss_scale: LossScale) -> None:
-        self.passes, self.learner, self.ranks = passes, passes.learner, passes.learner.ranks
-        self.loss_scale = loss_scale
-        self.inputs = batch_names(passes.batches)
+    """Questions about one step that are answered by running it again. It owns nothing."""
+
+    def __init__(self, step: Step, scaler: LossScaler) -> None:
+        self.step, self.inventory, self.ranks, self.scaler = step, step.inventory, step.ranks, scaler
+        self.inputs = batch_names(step.batches)
 
     def trial(self, arithmetic: Arithmetic) -> Reading:
         """The step in another arithmetic, at a scale that does not overflow if there is one."""
         if not arithmetic.uses_fp16:
-            return self.passes.trial(arithmetic, 1.0)
-        attempt = functools.partial(self.passes.trial, arithmetic)
-        return settle(attempt, self.loss_scale, self.ranks, self.loss_scale.value, search=False)
+            return self.step.trial(arithmetic, 1.0)
+        search = ScaleSearch(functools.partial(self.step.trial, arithmetic), self.scaler, self.ranks)
+        return search.at(self.scaler.scale.value)
 
     def why_failed(self, arithmetic: Arithmetic, scale: float) -> Finding:
-        tracer = Tracer(self.learner.paths, self.inputs)
-        self.passes.trial(arithmetic, scale, tracer)
-        # The weights' own gradients, since the masters' copies were made out of the tracer's sight.
-        named = zip(self.learner.names, self.learner.weights, strict=True)
+        tracer = Tracer(self.inventory.paths, self.inputs)
+        error = self.step.trial(arithmetic, scale, tracer).error
+        named = zip(self.inventory.names, self.inventory.weights, strict=True)
         gradients = {name: weight.grad for name, weight in named if weight.grad is not None}
         try:
-            if (error := self.passes.trial_error) is None:
-                finding = blame(tracer, tracer.losses, gradients, self.learner.checked_buffers())
+            if error is None:
+                finding = blame(tracer, tracer.losses, gradients, self.step.subject.snapshot.checked_buffers())
             else:
                 finding = blame_error(tracer, error) if may_be_numerical(error, promoted=True) else unexplained(error)
         except Exception as failure:
             finding = unexplained(failure)
-        if finding.incident.kind == "gradient_overflow" and self.loss_scale.fixed and scale > 1:
+        if finding.incident.kind == "gradient_overflow" and self.scaler.scale.fixed and scale > 1:
             finding.incident.fix = f"lower the loss scale, which is fixed at {scale:g}, or let it adapt."
         findings = self.ranks.gather(finding)
         # Backward can carry a fault to other ranks (SyncBatchNorm does), so the earliest phase is where it was born.
@@ -70,8 +70,8 @@ class Replays:
         return findings[rank]
 
     def swallowed_overflow(self, arithmetic: Arithmetic, scale: float) -> Finding | None:
-        tracer = Tracer(self.learner.paths, self.inputs)
-        self.passes.trial(arithmetic, scale, tracer)
+        tracer = Tracer(self.inventory.paths, self.inputs)
+        self.step.trial(arithmetic, scale, tracer)
         rank, finding = self.ranks.first(swallowed_overflow(tracer))
         if finding is not None:
             finding.incident.rank = rank
@@ -79,7 +79,7 @@ class Replays:
 
     def recurrence(self, known: Sequence[Incident], arithmetic: Arithmetic, scale: float) -> Incident | None:
         """The known fault that this failure repeats. Only the lines of those faults are examined."""
-        self.passes.rewind()
+        self.step.rewind()
         tensors = (pair for name, batch in self.inputs.items() for pair in nests.named_tensors(batch, name))
         suspects = {incident.tensor: at for at, incident in enumerate(known) if incident.kind == "bad_input"}
         bad = (
@@ -88,8 +88,8 @@ class Replays:
         _, at = self.ranks.first(next(bad, None))
         lines = {(incident.file, incident.line) for incident in known if incident.op}
         if at is None and lines:
-            tracer = Tracer(self.learner.paths, self.inputs, only=lines)
-            self.passes.trial(arithmetic, scale, tracer)
+            tracer = Tracer(self.inventory.paths, self.inputs, only=lines)
+            self.step.trial(arithmetic, scale, tracer)
             born = {site_of(finding_from(origin, tracer.sites).incident) for origin in tracer.origins}
             if huge := tracer.first_huge_gradient:
                 born.add(("gradient_overflow", "backward", huge.op, huge.module or None, huge.file, huge.line, None))
@@ -105,9 +105,9 @@ class Replays:
         """The least promotion for which nothing is `remaining`, or None if not even fp32 throughout helps."""
         if not finding.cures or not arithmetic.can_promote:
             return None
-        all_fp32, fp32_works = arithmetic.promoting(EVERYTHING), self.fp32_would_cure(arithmetic)
+        in_fp32 = self.trial(all_fp32 := arithmetic.promoting(EVERYTHING))
         # A model that cannot run in fp32 at all, for want of memory say, may still be cured in part.
-        error = self.passes.trial_error
+        fp32_works, error = in_fp32.healthy, in_fp32.error
         if not fp32_works and not self.ranks.any(error is not None and not may_be_numerical(error)):
             return None
         seen, candidates = {site_of(finding.incident)}, list(finding.cures)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ConfigurationError
+from . import nests
 
 
 def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor | float]]:
@@ -26,7 +27,16 @@ def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor | float]]:
         raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to a scalar, as .mean() does.")
     others = scalars_in(result) if isinstance(result, Mapping) else {}
     others.pop("loss", None)
+    if "outputs" in others and getattr(result["outputs"], "shape", None):  # The predictions for a batch of one.
+        del others["outputs"]
     return loss.reshape(()) if loss.dim() else loss, others
+
+
+def outputs_of(result: Any) -> Any:
+    """What the loss function returned under "outputs", detached, or None."""
+    if isinstance(result, Tensor) or not isinstance(result, Mapping):
+        return None
+    return nests.map_tensors(Tensor.detach, result.get("outputs"))
 
 
 def scalars_in(entries: Mapping[Any, Any]) -> dict[str, Tensor | float]:

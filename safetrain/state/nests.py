@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import marshal
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
+
+_WORTH_PACKING = 16  # Shorter containers are walked about as quickly.
 
 
 def children(nest: Any) -> list[tuple[Any, Any]]:
@@ -21,20 +25,43 @@ def children(nest: Any) -> list[tuple[Any, Any]]:
     return []
 
 
+def packed(nest: Any) -> bytes | None:
+    """A long container of nothing but Python numbers and text, as bytes. None for anything else.
+
+    marshal goes through such data at C speed, and gives up at the first tensor or other object.
+    """
+    if type(nest) not in (list, tuple, dict) or len(nest) < _WORTH_PACKING or torch.compiler.is_compiling():
+        return None
+    first = nest
+    while type(first) in (list, tuple, dict) and first:
+        first = next(iter(first.values() if type(first) is dict else first))
+    if type(first) not in (int, float, bool, str, list, tuple):  # marshal would take an array for its bytes.
+        return None
+    try:
+        return marshal.dumps(nest, 2)  # Later versions look up every item, to store it once.
+    except ValueError:
+        return None
+
+
+def _branches(nest: Any) -> list[tuple[Any, Any]]:
+    """The `children` among which a tensor may be."""
+    return [] if packed(nest) else children(nest)
+
+
 def named_tensors(nest: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
     """Each tensor with the expression that reaches it, such as `batch['images'][0]`."""
     if isinstance(nest, Tensor):
         yield name, nest
         return
     by_attribute = _is_dataclass(nest) and not isinstance(nest, Mapping)
-    for key, child in children(nest):
+    for key, child in _branches(nest):
         yield from named_tensors(child, f"{name}.{key}" if by_attribute else f"{name}[{key!r}]")
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
     if isinstance(nest, Tensor):
         return [nest]
-    return [tensor for _, child in children(nest) for tensor in tensors_in(child)]
+    return [tensor for _, child in _branches(nest) for tensor in tensors_in(child)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -47,7 +74,7 @@ def _mapped(function: Callable[[Tensor], Any], nest: Any) -> tuple[Any, bool]:
     if isinstance(nest, Tensor):
         result = function(nest)
         return result, result is not nest
-    results = [(key, _mapped(function, child)) for key, child in children(nest)]
+    results = [(key, _mapped(function, child)) for key, child in _branches(nest)]
     if not any(changed for _, (_, changed) in results):
         return nest, False
     return _rebuilt(nest, [(key, value) for key, (value, _) in results]), True
@@ -80,7 +107,12 @@ def assign(container: Any, items: list[tuple[Any, Any]]) -> None:
 
 def sample_count(batch: Any) -> int:
     """The length of the batch's first tensor, or 1 if it has none."""
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
+    return next((len(tensor) for _, tensor in named_tensors(batch) if tensor.dim()), 1)
+
+
+def as_list(value: Any) -> list[Any]:
+    """An argument that may be None, one thing or several, as a list."""
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def _is_dataclass(value: Any) -> bool:

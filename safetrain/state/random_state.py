@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,17 +41,22 @@ _numpy_state = _NumpyState()
 
 @dataclass(frozen=True)
 class RandomState:
-    """The global generators of torch, Python and NumPy, and that of one accelerator."""
+    """The global generators of torch, Python and NumPy, and those of the accelerators."""
 
     cpu: Tensor
     python: Any
     numpy: Any
     accelerator: Tensor | None
+    """That of the model's device, which may be another one when the state is loaded."""
+    gpus: Sequence[Tensor] = ()
+    """That of each GPU, if the process sees several or the model is on none of them."""
 
     @classmethod
     def capture(cls, device: torch.device) -> RandomState:
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator)
+        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        gpus = [torch.cuda.get_rng_state(index) for index in range(count)] if count > (device.type == "cuda") else []
+        return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator, gpus)
 
     def equals(self, other: RandomState) -> bool:
         return repr(nests.map_tensors(Tensor.tolist, self)) == repr(nests.map_tensors(Tensor.tolist, other))
@@ -60,6 +65,8 @@ class RandomState:
         torch.set_rng_state(self.cpu)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
+        for index, state in enumerate(self.gpus[: torch.cuda.device_count()] if self.gpus else ()):
+            torch.cuda.set_rng_state(state, index)
         if self.accelerator is not None and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(self.accelerator, device)
 

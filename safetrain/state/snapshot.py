@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import marshal
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,37 @@ from .tensors import by_kind, is_dense
 _OBJECT_DEPTH = 2  # Enough for a batch class and its storage, and too little to wander into a data set.
 
 
+class TensorCopies:
+    """Reusable copies of some tensors' values, made with one kernel for each device and dtype."""
+
+    def __init__(self) -> None:
+        self._layout: list[Any] = []
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+
+    def capture(self, tensors: list[Tensor]) -> None:
+        layout = [(id(tensor), tensor.data_ptr(), tensor.shape) for tensor in tensors]
+        if layout != self._layout:
+            groups = [[tensors[index] for index in group] for group in by_kind(tensors)]
+            self._groups = [(group, [torch.empty_like(tensor) for tensor in group]) for group in groups]
+            self._layout = layout
+        for group, copies in self._groups:
+            with torch.no_grad():
+                torch_private.foreach_copy_(copies, group)
+
+    def by_id(self) -> dict[int, Tensor]:
+        """The captured value of each tensor, by the tensor's `id`."""
+        return {id(t): copy for group, copies in self._groups for t, copy in zip(group, copies, strict=True)}
+
+    def restore(self) -> None:
+        for group, copies in self._groups:
+            for tensor, copy in zip(group, copies, strict=True):
+                if tensor.shape != copy.shape:
+                    tensor.data = copy.clone()
+                elif 0 not in tensor.stride():  # An expanded tensor cannot be written, so it has not changed.
+                    # Through .data, so that a graph which saved the tensor stays valid.
+                    tensor.data.copy_(copy)
+
+
 class BufferSnapshot:
     """A reusable copy of the buffers of some modules."""
 
@@ -24,9 +56,8 @@ class BufferSnapshot:
         self._modules = list(modules)
         self._tables = [torch_private.own_buffers(module) for module in self._modules]
         self._bound: list[tuple[int, str, Tensor | None]] = []
-        self._layout: list[Any] = []
         self._unborn: set[int] = set()
-        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+        self.copies = TensorCopies()
 
     def live(self) -> list[tuple[int, str, Tensor | None]]:
         """Each buffer as it is bound now: its module's position, its name, the tensor."""
@@ -35,19 +66,7 @@ class BufferSnapshot:
     def capture(self) -> None:
         self._bound = self.live()
         self._unborn = {at for at, _, buffer in self._bound if isinstance(buffer, nn.UninitializedBuffer)}
-        buffers = [buffer for _, _, buffer in self._bound if is_dense(buffer) and buffer is not None]
-        layout = [(id(buffer), buffer.data_ptr(), buffer.shape) for buffer in buffers]
-        if layout != self._layout:
-            self._layout = layout
-            groups = [[buffers[index] for index in group] for group in by_kind(buffers)]
-            self._groups = [(group, [torch.empty_like(buffer) for buffer in group]) for group in groups]
-        with torch.no_grad():
-            for group, copies in self._groups:
-                torch_private.foreach_copy_(copies, group)
-
-    def copies(self) -> dict[int, Tensor]:
-        """The captured value of each buffer, by the buffer's `id`."""
-        return {id(b): copy for group, copies in self._groups for b, copy in zip(group, copies, strict=True)}
+        self.copies.capture([buffer for _, _, buffer in self._bound if is_dense(buffer) and buffer is not None])
 
     def restore(self) -> None:
         for at, name, buffer in self._bound:
@@ -55,13 +74,7 @@ class BufferSnapshot:
                 self._tables[at][name] = buffer
         for at in self._unborn:  # A lazy norm layer had no statistics to copy yet.
             getattr(self._modules[at], "reset_running_stats", lambda: None)()
-        for group, copies in self._groups:
-            for buffer, copy in zip(group, copies, strict=True):
-                if buffer.shape != copy.shape:
-                    buffer.data = copy.clone()
-                elif 0 not in buffer.stride():  # An expanded buffer cannot be written, so it has not changed.
-                    # Through .data, so that a graph which saved the buffer stays valid.
-                    buffer.data.copy_(copy)
+        self.copies.restore()
 
     def _is_regrown_cache(self, at: int, name: str, old: Tensor | None) -> bool:
         # A cache's size is usually kept in a Python attribute too, which is not put back.
@@ -81,6 +94,7 @@ class BatchSnapshot:
         self._containers: list[tuple[Any, list[tuple[Any, Any]]]] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[tuple[Any, Any]] = []
+        self._plain: list[tuple[Any, bytes]] = []
         self._copy = copy
         self._note(batches, _OBJECT_DEPTH)
         self._versions = torch_private.versions(self._tensors)
@@ -94,6 +108,8 @@ class BatchSnapshot:
         elif isinstance(nest, np.ndarray):
             if self._copy and nest.flags.writeable and nest.dtype.kind in "biuf":
                 self._arrays.append((nest, nest.copy()))
+        elif packed := nests.packed(nest):
+            self._plain.append((nest, packed))
         elif items := nests.children(nest):
             self._containers.append((nest, items))
             for _, child in items:
@@ -118,6 +134,9 @@ class BatchSnapshot:
         self._was_changed = self.changed
         for container, items in self._containers:
             nests.assign(container, items)
+        for container, packed in self._plain:
+            if nests.packed(container) != packed:
+                _refill(container, marshal.loads(packed))
         for array, original in self._changed_arrays():
             array[...] = original
         if self._copies is None:
@@ -132,3 +151,11 @@ class BatchSnapshot:
                 tensor.detach().copy_(copy)
             else:
                 tensor.data = copy.clone()
+
+
+def _refill(container: Any, original: Any) -> None:
+    if isinstance(container, tuple):
+        for part, original_part in zip(container, original, strict=True):
+            _refill(part, original_part)
+    else:
+        nests.assign(container, nests.children(original))

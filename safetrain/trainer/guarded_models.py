@@ -13,12 +13,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..diagnosis.incident import Incident
+from ..diagnosis.log import Note
 from ..errors import ConfigurationError, unknown_choice
 from ..guard import Guard, StepResult
-from ..guard.learner import as_list
-from ..guard.step import Stepper
-from ..parallel.ranks import ddp_of, refuse_unsupported
+from ..guard.engine import Engine
+from ..guard.guard import engine_of
+from ..parallel.strategies import ddp_of, refuse_unsupported
 from ..state.modules import LossCall, unwrap
+from ..state.nests import as_list
 from .learning_rates import LearningRates
 from .placement import is_split, make_channels_last, place, weights_outside
 from .processes import Processes
@@ -36,15 +38,13 @@ class GuardedModels:
         self.optimizers = {name: as_list(each) for name, each in named.items()}
         self._given: dict[str, nn.Module] = dict(model) if isinstance(model, Mapping) else {SOLE_NAME: model}
         for given in self._given.values():
-            if not isinstance(given, nn.Module):
-                raise ConfigurationError(f"Expected a model and got a {type(given).__name__}. Pass a torch.nn.Module.")
             refuse_unsupported(given)
         self.models = {name: unwrap(each) for name, each in self._given.items()}
         self.whole = nn.ModuleDict(self.models) if isinstance(model, Mapping) else self.models[SOLE_NAME]
         self._one_model_each = self.is_named and isinstance(model, Mapping)
         self._sole = model if isinstance(model, nn.Module) else self.whole
         self.guards: dict[str, Guard] = {}
-        self.steppers: dict[str, Stepper] = {}
+        self.engines: dict[str, Engine] = {}
         self.epoch_schedulers: list[Any] = []
         self.initial_settings = [
             {key: value for key, value in getattr(optimizer, "defaults", {}).items() if type(value) in (float, tuple)}
@@ -92,8 +92,8 @@ class GuardedModels:
         others += as_list(options.pop("also_restore", None))
         place([model, *(each for each in others if isinstance(each, nn.Module))], [], self._processes.device)
         self.guards[name] = Guard(model, self.optimizers[name], also_restore=others, **options)
-        self.steppers[name] = self.guards[name]._stepper
-        self.steppers[name].ledger.update = name if self.is_named else None
+        self.engines[name] = engine_of(self.guards[name])
+        self.engines[name].log.update = name if self.is_named else None
 
     def _in_ddp(self, model: nn.Module, name: str) -> DistributedDataParallel:
         device = self._processes.device
@@ -112,51 +112,50 @@ class GuardedModels:
     ) -> Iterator[None]:
         """Tell a run of each update (name, result, learning rates) and new incident, and ask it before a halt."""
         self._on_update = on_update
-        for stepper in self.steppers.values():
-            stepper.ledger.on_new, stepper.ledger.can_go_back = on_incident, can_go_back
+        for engine in self.engines.values():
+            engine.log.listeners.append(on_incident)
+            engine.can_go_back = can_go_back
         try:
             yield
         finally:
             self._on_update = None
-            for stepper in self.steppers.values():
-                stepper.ledger.can_go_back = stepper.ledger.on_new = stepper.step_number = None
+            for engine in self.engines.values():
+                engine.log.listeners.remove(on_incident)
+                engine.can_go_back = engine.step_number = None
 
     def update(self, name: str, loss_fn: Any, batches: list[Any], weights: Any, *, step: int) -> StepResult:
         """One step of the named Guard. During a run, its incidents are numbered by the run's `step`."""
         if self._on_update is None:
             return self.guards[name].step(loss_fn, *batches, weights=weights)
         self._follow_unfreezing(name)
-        self.steppers[name].step_number, rates = step, LearningRates(self.optimizers[name])
+        self.engines[name].step_number, rates = step, LearningRates(self.optimizers[name])
         result = self.guards[name].step(loss_fn, *batches, weights=weights)
         self._on_update(name, result, rates.logged())
         return result
 
     def _follow_unfreezing(self, name: str) -> None:
         """DDP averages only the parameters that were trainable when it was built."""
-        learner = self.steppers[name].learner
-        call = learner.ranks.ddp and learner.ranks.ddp.module
-        if isinstance(call, LossCall) and learner.has_changed():
-            learner.replace_model(call.module)
+        subject = self.engines[name].subject
+        if (
+            isinstance(call := getattr(subject.strategy.model, "module", None), LossCall)
+            and subject.inventory.has_changed()
+        ):
+            subject.rewrap(call.module)
             gc.collect()  # The old DDP's hooks go only with it.
-            learner.replace_model(self._in_ddp(call.module, name))
+            subject.rewrap(self._in_ddp(call.module, name))
 
     def models_of(self, name: str) -> list[nn.Module]:
         """The model that the named Guard updates, then the others that its loss may run."""
-        return self.steppers[name].learner.models
+        return self.engines[name].inventory.models
 
     def report(self, incident: Incident, step: int) -> None:
         """Record an incident that was found outside any update."""
-        ledger = next(iter(self.steppers.values())).ledger
-        ledger.step = step
-        ledger.enter(dataclasses.replace(incident), "reported", incident.outcome or "Training is not affected.")
+        note = Note(dataclasses.replace(incident), outcome=incident.outcome or "Training is not affected.")
+        next(iter(self.engines.values())).log.add(note, step)
 
     def unhealthy(self) -> Incident | None:
         """What is wrong with the weights or the optimizers' state, after any repair."""
-        for stepper in self.steppers.values():
-            if (incident := stepper.checks.bad_weight()) is not None:
-                return incident
-            stepper.checks.check_optimizers()
-        return None
+        return next(filter(None, (engine.unhealthy() for engine in self.engines.values())), None)
 
     def all_schedulers(self) -> list[Any]:
-        return [each for s in self.steppers.values() for each in s.updater.schedulers] + self.epoch_schedulers
+        return [each for s in self.engines.values() for each in s.updater.schedulers] + self.epoch_schedulers

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from accelerate import PartialState
 
 from ..errors import ConfigurationError
-from ..parallel.ranks import gather_objects
+from ..parallel.ranks import ALONE, all_ranks, host_ranks
 
 T = TypeVar("T")
 
@@ -44,17 +42,14 @@ class Processes:
             )
         self.device: torch.device = torch.empty(0, device=wanted).device
         self.is_main = self.rank == 0
+        self._on_host = ALONE if self.size == 1 else host_ranks()
 
     def gather(self, value: T) -> list[T]:
-        return [value] if self.size == 1 else gather_objects(value, _host_group())
+        return self._on_host.gather(value)
 
     def highest(self, number: int) -> int:
         """The largest of the ranks' numbers, without touching the device."""
-        if self.size == 1:
-            return number
-        shared = torch.tensor(int(number), device="cpu")
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group=_host_group())
-        return int(shared)
+        return self._on_host.highest(number)
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
@@ -73,13 +68,7 @@ class Processes:
 
     def broadcast_(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
-            for tensor in tensors:
-                dist.broadcast(tensor.data, src=0)
-
-
-@functools.cache
-def _host_group() -> Any:
-    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+            all_ranks(self.device).broadcast_(tensors)
 
 
 def _is_set(variable: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..diagnosis.incident import Incident
+from ..diagnosis.log import Note
 from ..errors import require_positive
 from ..state import nests
 from . import model_state
@@ -59,7 +60,7 @@ class RollbackController:
     def __init__(
         self, guarded: GuardedModels, settings: Rollback | None, last_checkpoint: Callable[[float], State | None]
     ):
-        self._guarded, self._steppers = guarded, guarded.steppers
+        self._guarded, self._engines = guarded, guarded.engines
         self._enabled, self._settings = settings is not None, settings or Rollback()
         self._last_checkpoint = last_checkpoint
         self._states: deque[State] = deque(maxlen=_KEPT_STATES)
@@ -70,7 +71,7 @@ class RollbackController:
 
     @property
     def in_trouble(self) -> bool:
-        ages = [stepper.divergence.shock_age for stepper in self._steppers.values()]
+        ages = [engine.monitors.divergence.shock_age for engine in self._engines.values()]
         return bool(self._troubles) or (self._enabled and any(age is not None and age < _PATIENCE for age in ages))
 
     def can_go_back(self, incident: Incident) -> bool:
@@ -85,9 +86,9 @@ class RollbackController:
             self._states.clear()  # They are from before a parameter group was added.
         if self._troubles or (self._states and step - self._states[-1][0] < self._settings.every):
             return
-        watches = [stepper.divergence for stepper in self._steppers.values()]
+        watches = [engine.monitors.divergence for engine in self._engines.values()]
         calm = all(watch.shock_age is None and not watch.alarms_in_a_row for watch in watches)
-        if calm and all(stepper.checks.bad_weight() is None for stepper in self._steppers.values()):
+        if calm and all(engine.checks.bad_weight() is None for engine in self._engines.values()):
             live = model_state.weights_of(self._guarded), model_state.state_dict(self._guarded)
             state = nests.map_tensors(_on_host, live)
             self._states.append((step, state[0], _copied_containers(state[1])))
@@ -95,18 +96,20 @@ class RollbackController:
     def after_update(self, name: str, step: int, applied: bool) -> None:
         if not self._enabled:
             return
-        stepper, trouble = self._steppers[name], self._troubles.get(name)
-        latest, shock_age = stepper.ledger.latest, stepper.divergence.shock_age
+        engine, trouble = self._engines[name], self._troubles.get(name)
+        latest, shock_age = engine.log.latest, engine.monitors.divergence.shock_age
         failing = not applied and latest is not None and (latest.kind in _RUNNING_AWAY or shock_age is not None)
-        if stepper.alarm is None and not failing and not (trouble and trouble.confirmed):
+        if engine.alarm is None and not failing and not (trouble and trouble.confirmed):
             self._troubles.pop(name, None)
             return
-        age = max(shock_age or 0, stepper.divergence.alarms_in_a_row - 1, stepper.alarm.age if stepper.alarm else 0)
+        age = max(
+            shock_age or 0, engine.monitors.divergence.alarms_in_a_row - 1, engine.alarm.age if engine.alarm else 0
+        )
         trouble = self._troubles.setdefault(name, _Trouble(since=step - age))
         trouble.steps += 1
         trouble.skipped += not applied
         if trouble.confirmed is None and (applied or trouble.steps >= _PATIENCE):
-            detail = stepper.alarm.detail if stepper.alarm else f"{trouble.steps} steps in a row overflowed."
+            detail = engine.alarm.detail if engine.alarm else f"{trouble.steps} steps in a row overflowed."
             fix = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
             trouble.confirmed = Incident(kind="divergence", detail=detail, fix=fix)
 
@@ -114,31 +117,30 @@ class RollbackController:
         """The divergence to go back from now, if any."""
         for name, trouble in self._troubles.items():
             # Going back in the middle of a burst of the learning rate would only wreck the model again.
-            waiting = self._steppers[name].divergence.lr_is_bursting and trouble.steps < _LONGEST_WAIT
+            waiting = self._engines[name].monitors.divergence.lr_is_bursting and trouble.steps < _LONGEST_WAIT
             if trouble.confirmed is not None and (last_step or not waiting):
                 return trouble.confirmed
         return None
 
     def go_back(self, incident: Incident, step: int) -> None:
-        ledger = next(iter(self._steppers.values())).ledger
-        ledger.step = step
+        first = next(iter(self._engines.values()))
         state = self._state_before(step) if self.can_go_back(incident) else None
         if state is None:
             self.has_checkpoint = False
             self._states.clear()
             why = f"{self.count} rollbacks did not cure it" if self.count else "there is no healthy state to go back to"
-            ledger.halt(incident, f"Training halted, since {why}.")
-        for name, stepper in self._steppers.items():
+            first.halt(incident, f"Training halted, since {why}.", step)
+        for name, engine in self._engines.items():
             # Skipped updates hold a scheduler still, perhaps inside the very burst that is to be passed over.
             for _ in range(self._troubles[name].skipped if name in self._troubles else 0):
-                for scheduler in stepper.updater.schedulers:
+                for scheduler in engine.updater.schedulers:
                     scheduler.step()
         self._restore(state)
         self.count, self._troubles, self._returned_at = self.count + 1, {}, step
         outcome = f"Went back to the state before step {state[0]}, and passed over the batches up to step {step}."
         if (factor := self._settings.lr_factor) != 1:
             outcome += f" The learning rate was multiplied by {factor:g}."
-        ledger.enter(dataclasses.replace(incident, count=1), "rolled_back", outcome, merge=False)
+        first.log.add(Note(dataclasses.replace(incident, count=1), "rolled_back", outcome, counted=False), step)
 
     def _state_before(self, step: int) -> State | None:
         onset = min((trouble.since for trouble in self._troubles.values()), default=step)
@@ -157,14 +159,14 @@ class RollbackController:
         return self._states[-1] if self._states else None
 
     def _restore(self, state: State) -> None:
-        history = {name: (stepper.ledger.incidents, stepper.counters) for name, stepper in self._steppers.items()}
-        watches = {name: copy.copy(stepper.divergence) for name, stepper in self._steppers.items()}
+        history = {name: (engine.log.incidents, engine.counters) for name, engine in self._engines.items()}
+        watches = {name: copy.copy(engine.monitors.divergence) for name, engine in self._engines.items()}
         model_state.load(self._guarded, state[1], state[2], keep_schedule=True)
-        for name, stepper in self._steppers.items():
-            stepper.ledger.incidents, stepper.counters = history[name]
-            if not stepper.divergence.seen:  # With no history, a burst that goes on would pass for normal.
-                stepper.divergence = watches[name]
-                stepper.divergence.return_to_start()
+        for name, engine in self._engines.items():
+            engine.log.incidents, engine.counters = history[name]
+            if not engine.monitors.divergence.seen:  # With no history, a burst that goes on would pass for normal.
+                engine.monitors.divergence = watches[name]
+                engine.monitors.divergence.return_to_start()
         _scale_learning_rate(self._guarded, self._settings.lr_factor)
 
 

@@ -15,7 +15,7 @@ TOTALS = {
     "best_step": "best_step",
     "last_row": "last_row",
 }
-RANDOM_STATE = {"cpu": "cpu", "python": "python", "numpy": "numpy", "accelerator": "accelerator"}
+RANDOM_STATE = {"cpu": "cpu", "python": "python", "numpy": "numpy", "accelerator": "accelerator", "gpus": "gpus"}
 
 
 def stored(value: object, keys: Mapping[str, str]) -> dict[str, Any]:

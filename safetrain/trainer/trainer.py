@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
 from ..guard import Guard
-from ..guard.learner import as_list
+from ..state.nests import as_list
 from .callbacks import Callback
 from .guarded_models import GuardedModels
 from .loop import TrainingLoop

@@ -45,6 +45,7 @@ class MasterWeights:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
         self.of: dict[Tensor, Tensor] = {}
+        self._lent = False
 
     @torch.no_grad()
     def add(self, weights: Sequence[Tensor]) -> None:
@@ -69,6 +70,20 @@ class MasterWeights:
                     sources.append(weight.grad)
             if targets:
                 torch_private.foreach_copy_(targets, sources)
+
+    @torch.no_grad()
+    def lend_gradients(self) -> None:
+        """Copy the masters' gradients to their weights, where a host's clipping looks for them."""
+        for block in self._blocks:
+            dense = [at for at, w in enumerate(block.weights) if w.grad is not None and not w.grad.is_sparse]
+            if own := [gradient for at in dense if (gradient := block.weights[at].grad) is not None]:
+                torch_private.foreach_copy_(own, [block.gradients[at] for at in dense])
+                self._lent = True
+
+    def take_back_gradients(self) -> None:
+        if self._lent:
+            self._lent = False
+            self.take_gradients()
 
     @torch.no_grad()
     def write_back(self) -> None:

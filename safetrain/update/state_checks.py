@@ -13,14 +13,17 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..diagnosis.causes import describe_non_finite, listed
 from ..diagnosis.incident import Incident
+from ..diagnosis.log import Note
 from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import bad_weight
-from ..guard.learner import Learner, weights_of
-from ..guard.ledger import Ledger
 from ..health.reading import measure
+from ..health.step import Subject
 from ..optim import GuardedAdam
 from ..optim.moments import repair_moments
+from ..parallel.agreement import first_disagreement
 from ..state.modules import named_state
+from .families import Adapter
+from .updater import Updater
 
 _STATE_FIX = "find what wrote to the state or the file it came from."
 
@@ -39,11 +42,13 @@ def non_finite(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
 
 
 class StateChecks:
-    def __init__(self, learner: Learner, ledger: Ledger) -> None:
-        self._learner, self._ledger = learner, ledger
+    """Owns what is remembered of the last update, to tell its damage from that of other writes."""
+
+    def __init__(self, subject: Subject, updater: Updater) -> None:
+        self._subject, self._inventory, self._updater = subject, subject.inventory, updater
         self._plain_adams = [
             optimizer
-            for optimizer in learner.optimizers
+            for optimizer in updater.optimizers
             if not isinstance(optimizer, GuardedAdam) and "betas" in optimizer.defaults
         ]
         self._states: list[Any] = []
@@ -54,7 +59,7 @@ class StateChecks:
     def note_update(self) -> None:
         """Remember enough to notice when something else writes to the weights or the state."""
         self._moment_marks = self._current_moment_marks()
-        self._weight_versions = torch_private.versions(self._learner.weights)
+        self._weight_versions = torch_private.versions(self._inventory.weights)
 
     def _current_moment_marks(self) -> Any:
         states = (state for optimizer in self._plain_adams for state in optimizer.state.values())
@@ -63,34 +68,34 @@ class StateChecks:
 
     def state_was_loaded(self) -> bool:
         """True once after each `optimizer.load_state_dict`, and at the start."""
-        before, self._states = self._states, [optimizer.state for optimizer in self._learner.optimizers]
+        before, self._states = self._states, [optimizer.state for optimizer in self._updater.optimizers]
         return list(map(id, before)) != list(map(id, self._states))
 
     def moments_were_written(self) -> bool:
         # One rank's write cannot be agreed on without a collective on every step, so ranks wait for the audit.
-        if not self._plain_adams or self._learner.ranks.size > 1:
+        if not self._plain_adams or self._subject.ranks.size > 1:
             return False
         return self._moment_marks is not None and self._current_moment_marks() != self._moment_marks
 
     def flags(self) -> list[Tensor]:
         """Scalars on the device that are not 0 if a guarded optimizer's state is damaged."""
-        probes = [o._state_probe() for o in self._learner.optimizers if isinstance(o, GuardedAdam)]
+        probes = [adapter.state_flag() for adapter in self._updater.adapters]
         return [probe for probe in probes if probe is not None]
 
     def bad_weight(self) -> Incident | None:
         """The first weight or running statistic that makes training pointless, as agreed by the ranks."""
-        learner = self._learner
+        inventory = self._inventory
         incident = None
-        for (path, name, tensor), values in non_finite([(entry, entry[2]) for entry in named_state(learner.paths)]):
-            module, own_name = learner.paths[path], name.rpartition(".")[2]
+        for (path, name, tensor), values in non_finite([(entry, entry[2]) for entry in named_state(inventory.paths)]):
+            module, own_name = inventory.paths[path], name.rpartition(".")[2]
             is_weight = isinstance(tensor, nn.Parameter)
             if is_weight and not bool((values.isnan() | values.isposinf()).any()):
                 continue  # -Inf can be a deliberate mask. If it is not, the step fails and says so.
             if is_weight or own_name.startswith("running_"):
                 incident = incident or Incident(**vars(bad_weight(name, values)), module=path or None, tensor=name)
             elif self._weight_versions is None:
-                learner.excused_buffers.add((id(module), own_name))
-        rank, incident = learner.ranks.first(incident)
+                self._subject.snapshot.excused.add((id(module), own_name))
+        rank, incident = self._subject.ranks.first(incident)
         if incident is not None:
             incident.rank = rank
             self.attribute(incident)
@@ -98,62 +103,96 @@ class StateChecks:
 
     def attribute(self, incident: Incident) -> None:
         """Blame the optimizer for a bad weight that nothing else has written to since the last update."""
-        learner = self._learner
-        if incident.tensor not in learner.names:
+        inventory = self._inventory
+        if incident.tensor not in inventory.names:
             return
-        at = learner.names.index(incident.tensor)
-        now, then = torch_private.versions(learner.weights), self._weight_versions
-        if not learner.ranks.any(then is not None and len(then) == len(now) and then[at] == now[at]):
+        at = inventory.names.index(incident.tensor)
+        now, then = torch_private.versions(inventory.weights), self._weight_versions
+        if not self._subject.ranks.any(then is not None and len(then) == len(now) and then[at] == now[at]):
             return
-        optimizer = next(o for o in learner.optimizers if any(w is learner.weights[at] for w in weights_of(o)))
+        optimizer = next(
+            a.optimizer for a in self._updater.adapters if any(w is inventory.weights[at] for w in a.weights)
+        )
         incident.phase = "optimizer"
         incident.detail = f"{incident.detail} It was finite until {type(optimizer).__name__} last updated it."
         incident.fix = "check the learning rate, eps and the optimizer's state, then go back to a checkpoint."
         states = [
-            value for value in optimizer.state.get(learner.weights[at], {}).items() if isinstance(value[1], Tensor)
+            value for value in optimizer.state.get(inventory.weights[at], {}).items() if isinstance(value[1], Tensor)
         ]
         broken = [name for name, value in states if not is_finite(value) or (_is_a_square(name) and (value < 0).any())]
-        if learner.ranks.any(bool(broken)):
+        if self._subject.ranks.any(bool(broken)):
             incident.kind = "optimizer_state"
             incident.detail += f" Its state {listed(broken or ['on another rank'])} is negative or not finite."
 
-    def check_optimizers(self) -> None:
+    def check_optimizers(self, *, may_mend: bool) -> list[Note]:
         """Repair impossible Adam state. Halt on state that cannot, or may not, be repaired."""
-        learner, ledger = self._learner, self._ledger
-        for optimizer in learner.optimizers:
-            with learner.masters.standing_in([optimizer]):
-                found = repair_moments(optimizer, repair=ledger.may_mend)
-            damage = [(*learner.name_of(each.parameter), f"{each.count} {each.problem}") for each in found]
-            self._report_own_repairs(optimizer, already_told=bool(found))
-            rank, agreed = learner.ranks.first(damage or None)
+        ranks, notes = self._subject.ranks, []
+        for adapter in self._updater.adapters:
+            optimizer = adapter.optimizer
+            with self._updater.masters.standing_in([optimizer]):
+                found = repair_moments(optimizer, repair=may_mend)
+            damage = [(*self._name_of(each.parameter), f"{each.count} {each.problem}") for each in found]
+            notes += self._own_repairs(optimizer, already_told=bool(found))
+            rank, agreed = ranks.first(damage or None)
             if agreed is None:
                 continue
             incident = _state_incident(optimizer, agreed, rank)
-            if not ledger.may_mend:
-                ledger.halt(
-                    incident, f"Training halted before the update, since policy={ledger.policy!r} repairs nothing."
-                )
-            if rank is not None:
-                learner.ranks.broadcast_(_state_tensors(optimizer), source=rank)
-            ledger.record(incident, "repaired", "The moments were repaired before the update, so no weight jumped.")
+            if not may_mend:
+                outcome = "Training halted before the update, since policy='skip' repairs nothing."
+                return [*notes, Note(incident, "halted", outcome)]
+            ranks.broadcast_(_state_tensors(adapter), source=rank or 0)
+            notes.append(
+                Note(incident, "repaired", "The moments were repaired before the update, so no weight jumped.")
+            )
         self._moment_marks = self._current_moment_marks()
         if (unrepairable := self.bad_optimizer_state()) is not None:
-            ledger.halt(unrepairable, "Training halted before the update. The weights are untouched.")
+            notes.append(Note(unrepairable, "halted", "Training halted before the update. The weights are untouched."))
+        return notes
 
-    def _report_own_repairs(self, optimizer: Any, *, already_told: bool) -> None:
+    def check_ranks_agree(self, *, may_mend: bool) -> list[Note]:
+        """Replicas that have drifted apart train different models, and only rank 0's is saved."""
+        inventory, ranks = self._inventory, self._subject.ranks
+        if (found := first_disagreement(inventory.weights, ranks, inventory.device)) is None:
+            return []
+        name, layer = inventory.names[found[0]], inventory.layers[found[0]]
+        incident = Incident(
+            kind="bad_parameter",
+            phase="optimizer",
+            module=layer or None,
+            tensor=name,
+            rank=found[1],
+            detail=f"The ranks have drifted apart: {name!r} differs from rank 0's.",
+            fix="make every change to the weights, the learning rate and the optimizer on all ranks alike.",
+        )
+        if not may_mend:
+            return [Note(incident)]
+        ranks.broadcast_(inventory.weights)
+        for states in map(_state_tensors, self._updater.adapters):
+            if len(set(ranks.gather(tuple(state.shape for state in states)))) == 1:
+                ranks.broadcast_(states)
+        return [Note(incident, "repaired", "Every rank now has the weights and the optimizer state of rank 0.")]
+
+    def _own_repairs(self, optimizer: Any, *, already_told: bool) -> list[Note]:
         """A guarded optimizer repairs a state as it loads it, before the Guard can look."""
         if not isinstance(optimizer, GuardedAdam):
-            return
+            return []
         new = optimizer.repairs - self._repairs_seen.get(id(optimizer), Counter())
         self._repairs_seen[id(optimizer)] = optimizer.repairs.copy()
-        if new and not already_told:
-            damage: list[Any] = [(None, name, f"{count} damaged moments") for name, count in new.items()]
-            outcome = "The optimizer repaired them as it loaded its state."
-            self._ledger.record(_state_incident(optimizer, damage, None), "repaired", outcome)
+        if not new or already_told:
+            return []
+        damage: list[Any] = [(None, name, f"{count} damaged moments") for name, count in new.items()]
+        outcome = "The optimizer repaired them as it loaded its state."
+        return [Note(_state_incident(optimizer, damage, None), "repaired", outcome)]
+
+    def _name_of(self, weight: Tensor) -> tuple[str | None, str]:
+        """The module path and name of a weight, or of the weight that a master stands for."""
+        for at, known in enumerate(self._inventory.weights):
+            if weight is known or weight is self._updater.masters.of.get(known):
+                return self._inventory.layers[at], self._inventory.names[at]
+        return None, "<frozen parameter>"
 
     def bad_optimizer_state(self) -> Incident | None:
-        learner = self._learner
-        for optimizer in learner.optimizers:
+        for optimizer in self._updater.optimizers:
             entries = [
                 ((weight, key), value)
                 for weight, state in optimizer.state.items()
@@ -162,10 +201,10 @@ class StateChecks:
                 if isinstance(value, Tensor)
             ]
             damage = [
-                (*learner.name_of(weight), f"{describe_non_finite(values)} of {key}")
+                (*self._name_of(weight), f"{describe_non_finite(values)} of {key}")
                 for (weight, key), values in non_finite(entries)
             ]
-            rank, agreed = learner.ranks.first(damage or None)
+            rank, agreed = self._subject.ranks.first(damage or None)
             if agreed is not None:
                 return _state_incident(optimizer, agreed, rank)
         return None
@@ -190,6 +229,6 @@ def _is_a_square(name: str) -> bool:
     return "sq" in name or name in ("sum", "acc_delta", "exp_inf")
 
 
-def _state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    states = (optimizer.state.get(weight, {}) for weight in weights_of(optimizer))
+def _state_tensors(adapter: Adapter) -> list[Tensor]:
+    states = (adapter.optimizer.state.get(weight, {}) for weight in adapter.weights)
     return [value for state in states for value in state.values() if isinstance(value, Tensor) and value.dim()]

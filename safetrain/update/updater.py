@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +12,32 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..guard.learner import Learner
 from ..health.reading import Reading
-from ..optim import GuardedAdam
+from ..state.inventory import Inventory
 from ..state.modules import module_paths, named_state
 from ..state.tensors import by_kind
 from .ema import Ema
+from .families import Adapter
+from .masters import MasterWeights
 
 _CLIP_EPS = 1e-6  # As in torch's clip_grad_norm_, so that fp32 runs match it bit for bit.
+_NEARLY = 0.999  # The norm on the host may differ from the device's in its last bits.
 
 
 class Updater:
-    def __init__(self, learner: Learner, schedulers: list[Any], max_grad_norm: float | None, ema: Ema | None) -> None:
+    """Owns all that an update moves besides the weights: optimizers, master weights, schedulers and the EMA.
+
+    An update is `take_gradients`, `clip`, `move_weights` and `follow`. Only the last two cannot be undone.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        adapters: Sequence[Adapter],
+        schedulers: Sequence[Any] = (),
+        max_grad_norm: float | None = None,
+        ema: Ema | None = None,
+    ) -> None:
         require_positive(max_grad_norm=max_grad_norm)
         for scheduler in schedulers:
             if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step"):
@@ -29,64 +45,75 @@ class Updater:
                     f"A {type(scheduler).__name__} cannot advance once per update. Step a plateau or per-epoch "
                     "scheduler yourself, or pass it to a Trainer as epoch_scheduler."
                 )
-        self._learner, self.schedulers, self._max_grad_norm, self.ema = learner, schedulers, max_grad_norm, ema
+        self.inventory, self.adapters, self.schedulers, self.ema = inventory, adapters, list(schedulers), ema
+        self.optimizers = [adapter.optimizer for adapter in adapters]
+        self.masters = MasterWeights()
+        self._max_grad_norm = max_grad_norm
+
+    def learning_rates(self) -> list[Tensor | float]:
+        rates = (group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups)
+        return [rate for rate in rates if rate is not None]
 
     def track_weights(self) -> None:
-        learner = self._learner
+        """Follow changes to the inventory and the masters."""
+        inventory = self.inventory
+        self.masters.widen_state(self.optimizers)
         if self.ema is not None:
             # Averaged weights need BatchNorm statistics that are averaged too.
-            own = named_state(module_paths(learner.models[:1]))
+            own = named_state(module_paths(inventory.models[:1]))
             statistics = [(name, each) for _, name, each in own if name.endswith(("running_mean", "running_var"))]
-            named = [*zip(learner.names, learner.weights, strict=True), *statistics]
-            self.ema.track({name: w for name, w in named if not torch.nn.parameter.is_lazy(w)}, learner.masters.of)
+            named = [*zip(inventory.names, inventory.weights, strict=True), *statistics]
+            self.ema.track({name: w for name, w in named if not torch.nn.parameter.is_lazy(w)}, self.masters.of)
+
+    def take_gradients(self) -> None:
+        """Give the masters their weights' gradients."""
+        self.masters.take_gradients()
+
+    def gradients(self) -> list[Tensor | None]:
+        """The gradient that the optimizer will see, for each weight."""
+        masters = self.masters.of
+        return [(masters.get(weight, weight) if masters else weight).grad for weight in self.inventory.weights]
 
     @torch.no_grad()
     def multiply_gradients(self, factor: float | Tensor) -> None:
-        learner = self._learner
-        gradients = learner.gradients()
+        if not isinstance(factor, Tensor) and factor == 1:
+            return
+        gradients = self.gradients()
         dense = [gradient for gradient in gradients if gradient is not None and gradient.layout == torch.strided]
         for group in by_kind(dense):
             members = [dense[index] for index in group]
             torch_private.foreach_mul_(members, factor.to(members[0].device) if isinstance(factor, Tensor) else factor)
-        for weight, gradient in zip(learner.weights, gradients, strict=True):
+        for weight, gradient in zip(self.inventory.weights, gradients, strict=True):
             if gradient is not None and gradient.layout != torch.strided:
-                learner.masters.of.get(weight, weight).grad = gradient * factor
+                self.masters.of.get(weight, weight).grad = gradient * factor
 
-    def apply(self, reading: Reading, *, scale: float) -> None:
-        """`scale` is the factor that the gradients still carry."""
-        learner, limit = self._learner, self._max_grad_norm
+    def clip(self, reading: Reading, *, scale: float) -> Tensor | None:
+        """Clip the gradients and rid them of their `scale`, or return what the kernels must divide them by."""
         factor: float | Tensor = 1 / scale
-        if limit is not None and reading.grad_norm + _CLIP_EPS > 0.999 * limit:
+        if (limit := self._max_grad_norm) is not None and reading.grad_norm + _CLIP_EPS > _NEARLY * limit:
             norm = torch.linalg.vector_norm(torch.stack(list(reading.scaled_norms_on_device))) / reading.scale
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
-        # A fused kernel divides as it goes, which saves a pass over the gradients.
-        in_kernel = scale != 1 and all(map(_is_fused_adam, learner.optimizers))
-        if not in_kernel and (isinstance(factor, Tensor) or factor != 1):
-            self.multiply_gradients(factor)
-        with learner.masters.standing_in(learner.optimizers):
-            for optimizer in learner.optimizers:
-                if in_kernel:
-                    _step_dividing(optimizer, torch.ones((), dtype=torch.float32, device=learner.device).div_(factor))
-                elif isinstance(optimizer, GuardedAdam):
-                    optimizer._step_checked()
-                else:
-                    optimizer.step()
-        learner.masters.write_back()
+        if scale != 1 and all(adapter.unscales_in_kernel for adapter in self.adapters):
+            return torch.ones((), dtype=torch.float32, device=self.inventory.device).div_(factor)
+        self.multiply_gradients(factor)
+        return None
+
+    def move_weights(self, divisor: Tensor | None = None, step: Callable[[], Any] | None = None) -> None:
+        """Step the optimizers, or call `step` to do so. If this raises, the state is torn."""
+        with self.masters.standing_in(self.optimizers):
+            if step is not None:
+                step()
+            for adapter in self.adapters if step is None else ():
+                adapter.step(divisor)
+        self.masters.write_back()
         torch.clear_autocast_cache()  # An autocast block of the user's around the loop would keep the old weights.
-        for scheduler in self.schedulers:
-            scheduler.step()
-        if self.ema is not None:
-            self.ema.update()
 
-
-def _is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
-    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-    return is_adam and all(group["fused"] for group in optimizer.param_groups)
-
-
-def _step_dividing(optimizer: Any, divisor: Tensor) -> None:
-    optimizer.grad_scale = divisor  # As a GradScaler hands it over.
-    try:
-        optimizer.step()
-    finally:
-        del optimizer.grad_scale
+    def follow(self) -> None:
+        """Advance the schedulers and the EMA. If one of them raises, the others still advance."""
+        if self.ema is None and not self.schedulers:
+            return
+        with contextlib.ExitStack() as remaining:
+            if self.ema is not None:
+                remaining.callback(self.ema.update)
+            for scheduler in reversed(self.schedulers):
+                remaining.callback(scheduler.step)

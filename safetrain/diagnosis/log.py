@@ -1,0 +1,69 @@
+"""The one log of a run's incidents."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .incident import Incident, site_of, write_records
+
+logger = logging.getLogger("safetrain")
+
+UNTOUCHED = "Weights, optimizer and buffers are untouched."
+
+
+@dataclass(frozen=True)
+class Note:
+    """A fault and what is done about it, on its way to the log. The action "halted" ends the run."""
+
+    incident: Incident
+    action: str = "reported"
+    outcome: str = "Nothing was changed, and training goes on."
+    counted: bool = True
+    """Whether a repeat is counted in the first entry. Otherwise it gets its own."""
+
+
+def find(incidents: Iterable[Incident], incident: Incident, action: str) -> Incident | None:
+    """The entry for the same fault and action, if there is one."""
+    site = site_of(incident)
+    return next((known for known in incidents if known.action == action and site_of(known) == site), None)
+
+
+class IncidentLog:
+    """Owns the incidents so far. Each is logged, written to `folder` and shown to the listeners once, then counted."""
+
+    def __init__(self, folder: Path | None, *, is_main: bool) -> None:
+        self.folder, self._is_main = folder, is_main
+        self.incidents: list[Incident] = []
+        self.latest: Incident | None = None
+        self.update: str | None = None
+        """The optimizer's name, where there are several."""
+        self.listeners: list[Callable[[Incident], None]] = []
+
+    def add(self, note: Note, step: int) -> Incident:
+        incident = note.incident
+        known = find(self.incidents, incident, note.action) if note.counted else None
+        if known is not None:
+            known.count, known.last_step = known.count + 1, step
+        else:
+            incident.step = incident.last_step = step
+            incident.action, incident.outcome, incident.update = note.action, note.outcome, self.update
+            self.incidents.append(incident)
+            if self._is_main:
+                logger.log(logging.ERROR if note.action == "halted" else logging.WARNING, "%s", incident)
+        self.latest = known or incident
+        self._write(self.latest)
+        for listener in self.listeners if known is None else ():
+            listener(incident)
+        return self.latest
+
+    def _write(self, incident: Incident) -> None:
+        if self.folder is None or not self._is_main:
+            return
+        try:
+            write_records(self.folder / "incidents.jsonl", [incident], keep_others=True)
+        except OSError as error:
+            if incident.count == 1:
+                logger.warning("Could not write the incident to %s: %s", self.folder, error)

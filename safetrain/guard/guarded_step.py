@@ -1,0 +1,239 @@
+"""The order of the stages in one step: run and check, decide, update. Every loop goes through here."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+from ..diagnosis.causes import listed
+from ..diagnosis.incident import Incident
+from ..diagnosis.log import UNTOUCHED, Note
+from ..health.loss_function import LossFunction, Weights, add_batches
+from ..health.passes import Pass
+from ..health.reading import Facts, Reading
+from ..health.step import BatchSpoiled, Run, Step, StepOptions
+from ..recovery.decider import SKIPPED, decide, spoiled_batch
+from ..recovery.decision import Decision, Failure
+from ..state import nests
+from ..state.devices import LOST_DEVICE, is_lost
+from ..state.random_state import RandomState
+from ..update.half_weights import RoundingCheck
+from ..update.uninterrupted import uninterrupted
+from .engine import Engine
+from .result import StepResult
+
+
+def take_step(engine: Engine, loss_fn: LossFunction, batches: Sequence[Any], weights: Weights | None) -> StepResult:
+    """All three stages, for a loop that hands over its loss function."""
+    with GuardedStep(engine) as guarded:
+        add_batches(guarded.step, loss_fn, batches, weights)
+        if (decision := guarded.decide()).applies:
+            guarded.update()
+            engine.subject.clear_gradients()
+    return StepResult(decision.applies, decision.reading)
+
+
+class GuardedStep:
+    """Owns one step from its first pass to its update. As a context, it puts everything back if that raises.
+
+    A `hosted` loop runs the first pass itself, and keeps its own clipping and optimizer step:
+
+        guarded = GuardedStep(engine, hosted=True)
+        for batch in micro_batches:
+            first = guarded.record(batch, run)      # run(pass_, batch) does the same again
+            with guarded, guarded.step.catching(first):
+                with first.forward():
+                    loss = ...
+                first.backward(loss)
+        with guarded:
+            if guarded.decide().applies:
+                guarded.unscale()
+                ...                                 # clip
+                guarded.update(optimizer.step)
+    """
+
+    def __init__(self, engine: Engine, *, hosted: bool = False) -> None:
+        self._engine, self._hosted, self._number = engine, hosted, engine.number
+        self.plan = plan = engine.plan(rewinds_random_state=not hosted)
+        counters = engine.counters
+        replay_is_likely = counters.steps == 0 or plan.watch is not None or plan.scale_watch is not None
+        facts = Facts(engine.checks.flags(), engine.updater.learning_rates())
+        thorough = counters.steps == 0 or plan.audited
+        self.step = Step(
+            engine.subject, StepOptions(counters.loss_fn_changes_batch or replay_is_likely, thorough, facts)
+        )
+        self._first: Pass | None = None
+        self._reading = Reading(plan.scale)
+        """That of the pass to apply, once it is known."""
+        self._after_the_hook: Reading | None = None
+        self._is_unscaled = False
+
+    def __enter__(self) -> GuardedStep:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        engine = self._engine
+        if error is None:
+            return
+        if isinstance(error, RuntimeError) and is_lost(engine.inventory.device):
+            self._tear(error, Incident(kind="unexplained", detail=LOST_DEVICE))
+        else:
+            engine.counters.loss_fn_changes_batch |= self.step.batch_changed
+            self.step.rewind()
+
+    def record(self, batch: Any, run: Run) -> Pass:
+        """Note a micro-batch that the host is about to run, and return the pass to run it in."""
+        plan, watched = self.plan, self._engine.subject.can_be_watched
+        self.step.add(batch, run, own_random_state=True)
+        if self._first is None:
+            watches = (plan.watch, plan.scale_watch) if watched else ()
+            self._first = self.step.new_pass(plan.arithmetic, plan.scale, *watches)
+        return self._first
+
+    def decide(self) -> Decision:
+        """Check the first pass, mend what can be mended, and log it. A skipped step is put back and counted."""
+        engine, step, device = self._engine, self.step, self._engine.inventory.device
+        # A host's loader has drawn random numbers since the step began, and must not draw them again.
+        hosts_random_state = RandomState.capture(device) if self._hosted else None
+        decision = self._first_decision()
+        if decision.applies:
+            self._save_failures(decision)
+            self._reading = step.current or step.run(decision.arithmetic, decision.reading.scale)
+            decision = self._after_hook(decision)
+        if not decision.applies:
+            step.abandon(decision.arithmetic)
+            self._save_failures(decision)
+        if hosts_random_state is not None and (step.last_pass is not self._first or not decision.applies):
+            hosts_random_state.restore(device)
+        engine.counters.loss_fn_changes_batch |= step.batch_changed
+        engine.alarm, engine.untried_random_state = decision.alarm, decision.untried_random_state
+        engine.tell(self._admitting_what_stays(decision), self._number)
+        engine.arithmetic = decision.arithmetic
+        if not decision.applies:
+            self._count_skip()
+        elif decision.reading.state_suspect:
+            engine.tell(engine.checks.check_optimizers(may_mend=engine.policy.may_mend), self._number)
+        return decision
+
+    def _first_decision(self) -> Decision:
+        engine, step, plan = self._engine, self.step, self.plan
+        step.options.facts.samples = nests.sample_count(step.batches)
+        try:
+            if self._first is None:
+                first = step.run(plan.arithmetic, plan.scale, plan.watch, plan.scale_watch)
+            else:
+                first = step.check(self._first)
+        except BatchSpoiled:
+            return Decision(False, Reading(plan.scale), plan.arithmetic, [Note(spoiled_batch(), "skipped", SKIPPED)])
+        return decide(step, first, plan, engine.policy, engine.scaler, engine.monitors)
+
+    def _save_failures(self, decision: Decision) -> None:
+        for note in decision.notes:
+            if isinstance(note, Failure) and note.incident.saved_to is None:
+                if note.incident.kind == "bad_parameter":
+                    self._engine.checks.attribute(note.incident)
+                self._engine.reproducers.save(note, self.step, self._number)
+
+    def _after_hook(self, decision: Decision) -> Decision:
+        """Show the unscaled gradients to `before_update`, and check them again: a write need leave no trace."""
+        engine = self._engine
+        if engine.before_update is None:
+            return decision
+        self._unscale_for_the_optimizers()
+        named = zip(engine.inventory.names, engine.updater.gradients(), strict=True)
+        engine.before_update({name: gradient for name, gradient in named if gradient is not None})
+        self._after_the_hook = self.step.check_gradients(engine.updater.gradients())
+        if self._after_the_hook.healthy:
+            return decision
+        detail, fix = "The gradients were healthy until before_update changed them.", "check the hook."
+        incident = Incident(kind="invalid_operation", phase="optimizer", op="before_update", detail=detail, fix=fix)
+        failure = Failure(incident, "skipped", SKIPPED, arithmetic=decision.arithmetic)
+        return dataclasses.replace(decision, applies=False, notes=[*decision.notes, failure])
+
+    def _admitting_what_stays(self, decision: Decision) -> Sequence[Note]:
+        """The decision's notes, and the truth about tensors that forward changed and that were not put back."""
+        step = self.step
+        if step.last_pass is step.first_pass and decision.applies:
+            return decision.notes
+        if not (names := sorted(set().union(*step.ranks.gather(step.unrestorable)))):
+            return decision.notes
+        detail = f"Forward itself changes {listed([repr(name) for name in names], most=3)}, of which there was no copy."
+        fix = "make that change after the step, if it was applied."
+        outcome = "In this step it was made once for each pass. From now on it is put back like a buffer."
+        admission = Note(Incident(kind="not_reproduced", tensor=names[0], detail=detail, fix=fix), outcome=outcome)
+        partly = "The batch was skipped. All is put back but what forward wrote to the weights or large attributes."
+        notes = [dataclasses.replace(n, outcome=partly) if n.action == "skipped" else n for n in decision.notes]
+        return [admission, *notes]
+
+    def _count_skip(self) -> None:
+        engine = self._engine
+        engine.counters.count(applied=False)
+        if (reason := engine.counters.why_stuck()) is not None and (latest := engine.log.latest) is not None:
+            outcome = f"Training halted, since {reason}. {UNTOUCHED}"
+            engine.halt(dataclasses.replace(latest, count=1), outcome, self._number)
+
+    def unscale(self) -> None:
+        """Leave the true gradients in the weights' `.grad`, for a host to clip or log."""
+        self._unscale_for_the_optimizers()
+        self._engine.updater.masters.lend_gradients()
+
+    def _unscale_for_the_optimizers(self) -> None:
+        if not self._is_unscaled:
+            self._engine.updater.take_gradients()
+            self._engine.updater.multiply_gradients(1 / self._reading.scale)
+            self._is_unscaled = True
+
+    def update(self, step_optimizers: Callable[[], Any] | None = None) -> None:
+        """Apply the gradients, through a host's `step_optimizers` if given. Once begun, it is finished and counted."""
+        engine, updater, reading = self._engine, self._engine.updater, self._reading
+        if step_optimizers is not None:
+            self._unscale_for_the_optimizers()
+        if self._is_unscaled:
+            updater.masters.take_back_gradients()
+        else:
+            updater.take_gradients()
+        rounding = None
+        if self.plan.audited:
+            with engine.giving_up_without_memory():
+                rounding = RoundingCheck(updater)
+        divisor = updater.clip(self._after_the_hook or reading, scale=1.0 if self._is_unscaled else reading.scale)
+        with uninterrupted():
+            self.step.commit()
+            try:
+                updater.move_weights(divisor, step_optimizers)
+            except BaseException as error:
+                if not is_lost(engine.inventory.device):
+                    self._tear(error, _torn_by(error))
+                raise
+            self._count_update(reading)
+            updater.follow()
+        if rounding is not None:
+            with engine.giving_up_without_memory():
+                engine.tell(rounding.conclude(may_mend=engine.policy.may_mend), self._number)
+
+    def _count_update(self, reading: Reading) -> None:
+        engine, scaler = self._engine, self._engine.scaler
+        engine.counters.count(applied=True)
+        engine.checks.note_update()
+        engine.monitors.audits.silence.observe(reading, engine.inventory)
+        if engine.arithmetic.uses_fp16:
+            engine.counters.redone += scaler.found and reading.scale < scaler.scale.value
+            scaler.record(reading.scale)
+
+    def _tear(self, error: BaseException, incident: Incident) -> None:
+        """The error stays the user's own, with a note. Nothing is trained or saved until a state is loaded."""
+        if self._engine.torn is None:
+            outcome = "Training cannot go on from this state, and it is not saved."
+            self._engine.torn = self._engine.log.add(Note(incident, "halted", outcome), self._number)
+            vars(error).setdefault("__notes__", []).append(f"safetrain: {incident.detail}")
+
+
+def _torn_by(error: BaseException) -> Incident:
+    detail = (
+        f"The optimizer raised {type(error).__name__} in the middle of its update, so the state is torn: some weights "
+        "may have moved and others not."
+    )
+    fix = "remove the cause of that error, then load the model, the optimizer and the Guard from a checkpoint."
+    return Incident(kind="optimizer_state", phase="optimizer", detail=detail, fix=fix)

@@ -1,0 +1,259 @@
+"""A step as a function: it can be run again, from the same state and random numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.blame import may_be_numerical
+from ..diagnosis.watch import Watch, needs_the_compiler, uncompiled
+from ..parallel.ranks import ALONE, Ranks
+from ..parallel.strategies import strategy_for
+from ..precision.promotion import Arithmetic
+from ..state.devices import is_lost
+from ..state.inventory import Inventory
+from ..state.model_snapshot import ModelSnapshot, Stateful
+from ..state.random_state import RandomState
+from ..state.snapshot import BatchSnapshot
+from .backward import Backward, StartOver
+from .passes import Pass
+from .reading import Facts, Reading, combined, read
+
+logger = logging.getLogger("safetrain")
+
+Run = Callable[[Pass, Any], Any]
+"""Runs one micro-batch in a pass: its loss inside `Pass.forward`, then `Pass.backward`."""
+
+
+class BatchSpoiled(Exception):
+    """A pass is needed again, but the loss function changed a batch of which there is no copy."""
+
+
+class Subject:
+    """What steps are run on. It owns what lasts from one to the next: the inventory, snapshot and strategy."""
+
+    def __init__(
+        self, models: Sequence[nn.Module], parameters: Callable[[], Any], objects: Sequence[Stateful] = ()
+    ) -> None:
+        self.strategy = strategy_for(models)
+        self.inventory = Inventory(models, parameters)
+        self.snapshot = ModelSnapshot(self.inventory, objects)
+        self.backward = self._new_backward()
+        self.can_be_watched = True
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.strategy.ranks
+
+    def refresh(self) -> None:
+        """Follow changes to the model's modules and weights."""
+        self.inventory.refresh()
+        self.snapshot.refresh()
+        self.backward = self._new_backward()
+
+    def rewrap(self, model: nn.Module) -> None:
+        """The same model in another wrapper."""
+        self.inventory.models[0] = model
+        self.strategy = strategy_for(self.inventory.models)
+
+    def _new_backward(self) -> Backward:
+        weights = self.strategy.differentiated(self.inventory.weights)
+        return Backward(weights, self.inventory.models[1:], can_start_over=self.ranks.size == 1)
+
+    def clear_gradients(self) -> None:
+        for weight in self.backward.weights:
+            weight.grad = None
+
+
+@dataclass
+class _MicroBatch:
+    data: Any
+    run: Run
+    snapshot: BatchSnapshot
+    random_state: RandomState | None
+
+
+@dataclass
+class StepOptions:
+    copy_batches: bool = False
+    """Copy the batches' tensors, in case the loss function changes them in place."""
+    thorough: bool = False
+    """Look for state that forward changes and the snapshot does not know of."""
+    facts: Facts = field(default_factory=Facts)
+
+
+class Step:
+    """Owns one step's micro-batches and the state from before them. It changes only gradients and what it puts back."""
+
+    def __init__(self, subject: Subject, options: StepOptions | None = None) -> None:
+        self.subject, self.inventory, self.ranks = subject, subject.inventory, subject.ranks
+        self.options = options or StepOptions()
+        subject.clear_gradients()
+        subject.snapshot.capture(thorough=self.options.thorough)
+        self.random_state = RandomState.capture(self.inventory.device)
+        self._micro_batches: list[_MicroBatch] = []
+        self._dirty = self._had_trials = False
+        self.leave_out_empty: Callable[[], bool] = lambda: False
+        """Asked after a failure: whether micro-batches of weight 0 were found, and are left out from now on."""
+        self.unrestorable: list[str] = []
+        """Tensors that forward changed and that could not be put back."""
+        self.current: Reading | None = None
+        """The reading of the gradients that the weights hold now, if they are fit to apply."""
+        self.first_pass: Pass | None = None
+        self.last_pass: Pass | None = None
+
+    def add(self, data: Any, run: Run, *, own_random_state: bool = False) -> None:
+        """Record a micro-batch before it first runs. A loader may draw random numbers between two of them."""
+        snapshot = BatchSnapshot([data], copy=self.options.copy_batches)
+        later = own_random_state and self._micro_batches
+        random_state = RandomState.capture(self.inventory.device) if later else None
+        self._micro_batches.append(_MicroBatch(data, run, snapshot, random_state))
+
+    @property
+    def batches(self) -> list[Any]:
+        return [each.data for each in self._micro_batches]
+
+    @property
+    def batch_changed(self) -> bool:
+        return any(each.snapshot.changed for each in self._micro_batches)
+
+    def new_pass(self, arithmetic: Arithmetic, scale: float, *watches: Watch | None) -> Pass:
+        """Go back to the start, for a pass that the caller runs and then gives to `check`."""
+        if self._dirty:
+            if self.ranks.any(any(each.snapshot.spoiled for each in self._micro_batches)):
+                raise BatchSpoiled
+            self.rewind()
+            if not self.options.thorough and not self.unrestorable:
+                self.subject.snapshot.probe()
+        self._dirty = True
+        self.last_pass = Pass(arithmetic, scale, list(filter(None, watches)))
+        self.first_pass = self.first_pass or self.last_pass
+        return self.last_pass
+
+    def run(self, arithmetic: Arithmetic, scale: float, *watches: Watch | None) -> Reading:
+        """A pass whose gradients can be applied."""
+        pass_ = self.new_pass(arithmetic, scale, *watches if self.subject.can_be_watched else ())
+        with self.catching(pass_):
+            self._run_all(pass_, averaged=True)
+        return self.check(pass_)
+
+    @contextlib.contextmanager
+    def catching(self, pass_: Pass) -> Iterator[None]:
+        """Keeps an error in `pass_.error` if another pass may cure or explain it. Any other goes on its way."""
+        try:
+            yield
+        except Exception as error:
+            promoted = bool(pass_.arithmetic.promotions)
+            ours = isinstance(error, StartOver) or (promoted and isinstance(error, torch.OutOfMemoryError))
+            curable = ours or _is_unwatchable(pass_, error) or may_be_numerical(error, promoted=promoted)
+            # With several ranks the others are waiting inside this pass, and cannot be called back.
+            if self.ranks.size > 1 or not curable or is_lost(self.inventory.device):
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the whole graph.
+            pass_.error = pass_.error or error
+
+    def check(self, pass_: Pass) -> Reading:
+        """The health of a pass that has run, with its gradients averaged over the ranks."""
+        if (error := pass_.error) is None:
+            reading = self._read(pass_, self.ranks)
+            if not reading.buffers_finite and self.ranks.any(self.subject.snapshot.excuse_masks()):
+                reading = self._read(pass_, self.ranks)
+            self.current = reading
+        elif _is_unwatchable(pass_, error):
+            logger.warning("The step cannot run eagerly (%s), so audits will not see inside it.", type(error).__name__)
+            self.subject.can_be_watched = False
+            return self.run(pass_.arithmetic, pass_.scale)
+        else:
+            reading = Reading(pass_.scale, raised=True, error=error)
+        self.unrestorable += self.subject.snapshot.unrestorable()
+        if isinstance(error, StartOver) or (not reading.healthy and self.ranks.any(self.leave_out_empty())):
+            return self.run(pass_.arithmetic, pass_.scale, *pass_.watches)
+        return reading
+
+    def trial(self, arithmetic: Arithmetic, scale: float, watch: Watch | None = None) -> Reading:
+        """A pass to learn from. Each rank keeps its own gradients, and an error only makes the reading unhealthy."""
+        pass_, self._had_trials = self.new_pass(arithmetic, scale, watch), True
+        try:
+            with uncompiled():
+                self._run_all(pass_, averaged=False)
+            reading = self._read(pass_, ALONE)
+        except Exception as error:
+            if is_lost(self.inventory.device):
+                raise
+            logger.debug("A trial pass failed.", exc_info=True)
+            reading = Reading(scale, raised=True, error=error.with_traceback(None))
+        self.unrestorable += self.subject.snapshot.unrestorable()
+        return combined(reading, self.ranks)
+
+    def check_gradients(self, gradients: Sequence[Tensor | None]) -> Reading:
+        """The health of unscaled gradients that were changed after their pass."""
+        device, facts = self.inventory.device, Facts()
+        zero = torch.zeros((), device=device)
+        return read(
+            scale=1.0,
+            loss=zero,
+            gradients=gradients,
+            buffers=[],
+            metrics={},
+            facts=facts,
+            ranks=self.ranks,
+            device=device,
+        )
+
+    def rewind(self) -> None:
+        """Put back all that a pass changes."""
+        self.subject.clear_gradients()
+        self.current = None
+        if self._dirty:
+            self.subject.snapshot.restore()
+            self.random_state.restore(self.inventory.device)
+            for each in self._micro_batches:
+                each.snapshot.restore()
+            self._dirty = False
+
+    def commit(self) -> None:
+        """The update has begun, so there is no going back."""
+        self._dirty = False
+
+    def abandon(self, arithmetic: Arithmetic) -> None:
+        """Rewind for good, and leave the ranks ready for the next step."""
+        if self._had_trials and self.subject.strategy.trials_need_closing:
+            with contextlib.suppress(BatchSpoiled):
+                self.run(arithmetic, 1.0)
+        self.rewind()
+
+    def _run_all(self, pass_: Pass, *, averaged: bool) -> None:
+        with torch.enable_grad(), pass_.running():
+            for each in self._micro_batches:
+                if each.random_state is not None:
+                    each.random_state.restore(self.inventory.device)
+                with self.subject.strategy.averaging(averaged and each is self._micro_batches[-1]):
+                    each.run(pass_, each.data)
+
+    def _read(self, pass_: Pass, ranks: Ranks) -> Reading:
+        subject, device = self.subject, self.inventory.device
+        restless = subject.backward.reaches_other_weights or self.inventory.has_rival
+        first, *later = pass_.losses or [torch.zeros((), device=device)]
+        reading = read(
+            scale=pass_.scale,
+            loss=sum(later, first),
+            gradients=[weight.grad for weight in self.inventory.weights],
+            buffers=subject.snapshot.checked_buffers(),
+            metrics=pass_.metrics,
+            facts=replace(self.options.facts, restless=True) if restless else self.options.facts,
+            ranks=ranks,
+            device=device,
+        )
+        reading.outputs = pass_.outputs
+        return reading
+
+
+def _is_unwatchable(pass_: Pass, error: Exception) -> bool:
+    return bool(pass_.watches) and needs_the_compiler(error)

@@ -1,0 +1,197 @@
+"""From a step's first reading to a decision: apply, redo, skip or halt."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ..diagnosis.incident import Incident
+from ..diagnosis.log import UNTOUCHED, Note
+from ..diagnosis.watch import Watch
+from ..health.divergence import Alarm, DivergenceWatch
+from ..health.reading import Reading
+from ..health.step import BatchSpoiled, Step
+from ..precision.loss_scaler import LossScaler
+from ..precision.promotion import Arithmetic
+from ..state.random_state import RandomState
+from .audit import Audit, AuditMemory
+from .decision import Decision, Failure, Plan, Policy
+from .replays import Replays, describe_promotion
+from .scaling import ScaleSearch
+
+SKIPPED = f"The batch was skipped. {UNTOUCHED}"
+# The loss of a sample or two says nothing about the next until there is some history.
+_FEW_SAMPLES, _SOME_HISTORY = 4, 10
+
+
+@dataclass
+class Monitors:
+    """What is remembered of earlier readings, to judge the next."""
+
+    audits: AuditMemory = field(default_factory=AuditMemory)
+    divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
+
+
+def decide(step: Step, first: Reading, plan: Plan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> Decision:
+    """Replay `step` as needed. Only its gradients and the monitors' memory change, and nothing is logged."""
+    return _Decider(step, plan, policy, scaler, monitors).decide(first)
+
+
+class _Decider:
+    """Owns one decision while it is being made: the arithmetic so far, and the notes."""
+
+    def __init__(self, step: Step, plan: Plan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> None:
+        self._step, self._plan, self._policy, self._scaler, self._monitors = step, plan, policy, scaler, monitors
+        self._arithmetic, self._untried = plan.arithmetic, plan.untried_random_state
+        self._notes: list[Note] = []
+        self._alarm: Alarm | None = None
+
+    def decide(self, first: Reading) -> Decision:
+        try:
+            reading = self._fit_to_apply(first)
+        except BatchSpoiled:
+            reading = self._skip(spoiled_batch())
+        if reading is None:
+            return Decision(False, first, self._arithmetic, self._notes, self._alarm, self._untried)
+        return Decision(True, reading, self._arithmetic, self._notes, self._alarm)
+
+    def _fit_to_apply(self, first: Reading) -> Reading | None:
+        """The reading whose gradients are to be applied, or None with the reason among the notes."""
+        reading: Reading | None = self._at_a_good_scale(first)
+        if reading and isinstance(reading.error, torch.OutOfMemoryError):
+            reading = self._without_promotions(reading.error)
+        if reading and not reading.healthy:
+            reading = self._recovered(reading)
+        if reading and not reading.measured:
+            return self._skip(_disconnected_loss())
+        if reading and self._plan.watch is not None:
+            reading = self._audited(reading)
+        return reading and self._unless_a_spike(reading)
+
+    def _at_a_good_scale(self, first: Reading) -> Reading:
+        if self._plan.scale_watch is not None:
+            return self._search(self._plan.watch).best_after(first, self._plan.scale_watch)
+        return (
+            first if first.healthy or not self._arithmetic.uses_fp16 else self._search(self._plan.watch).lowered(first)
+        )
+
+    def _search(self, watch: Watch | None) -> ScaleSearch:
+        def attempt(scale: float, measuring: Watch | None) -> Reading:
+            return self._step.run(self._arithmetic, scale, watch, measuring)
+
+        return ScaleSearch(attempt, self._scaler, self._step.ranks)
+
+    def _redo(self, watch: Watch | None = None, scale: float | None = None) -> Reading:
+        if not self._arithmetic.uses_fp16:
+            return self._step.run(self._arithmetic, 1.0, watch)
+        if scale is None and not self._scaler.found:
+            return self._search(watch).best(self._scaler.scale.value)
+        return self._search(watch).at(scale or self._scaler.scale.value)
+
+    def _without_promotions(self, error: Exception) -> Reading:
+        """A mend must not cost the run. If the step does not fit without it either, that error goes to the user."""
+        old = self._arithmetic
+        self._arithmetic = Arithmetic(old.dtype, old.device, old.paths)
+        reading = self._redo()
+        names = ", ".join(repr(promotion.name) for promotion in old.promotions)
+        detail = f"With {names} in fp32, the step ran out of memory."
+        fix = "use smaller micro-batches, or follow the fix of the incident that promoted them."
+        outcome = "The promotions were taken back, and the batch was redone."
+        self._notes.append(Note(Incident(kind="unexplained", detail=detail, fix=fix), outcome=outcome))
+        return reading
+
+    def _recovered(self, failed: Reading) -> Reading | None:
+        replays, may_mend, before = Replays(self._step, self._scaler), self._policy.may_mend, self._arithmetic
+        skipped = [incident for incident in self._plan.known if incident.action == "skipped"]
+        if skipped and (incident := replays.recurrence(skipped, before, failed.scale)):
+            if redrawn := self._with_new_random_numbers(incident):
+                return redrawn
+            # The same line can fail for want of precision this time.
+            if not (may_mend and replays.fp32_would_cure(before)):
+                return self._skip(incident, failed.scale)
+        finding = replays.why_failed(before, failed.scale)
+        if finding.incident.kind == "bad_parameter":
+            outcome = "Training halted, since every step would fail. Go back to a checkpoint."
+            self._notes.append(Failure(finding.incident, "halted", outcome, arithmetic=before, scale=failed.scale))
+            return None
+        cured = replays.cure(before, finding, replays.failure_in) if may_mend else None
+        if cured is None and failed.error is not None and (finding.is_guess or not finding.incident.phase):
+            raise failed.error
+        if cured is not None:
+            self._arithmetic = cured
+            if (reading := self._redo(self._plan.watch)).healthy:
+                outcome = describe_promotion(before, cured)
+                self._notes.append(Failure(finding.incident, "promoted", outcome, False, before, failed.scale))
+                return reading
+            self._arithmetic = before
+        return self._skip(finding.incident, failed.scale)
+
+    def _with_new_random_numbers(self, incident: Incident) -> Reading | None:
+        # A skip puts the random state back, so an unlucky draw would return with every batch, for ever.
+        step, device = self._step, self._step.inventory.device
+        if not (self._plan.repeats_random_numbers and incident.op and self._policy.may_mend):
+            return None
+        original, advanced = step.random_state, self._untried or RandomState.capture(device)
+        if not step.ranks.any(not advanced.equals(original)):
+            return None
+        step.random_state = advanced
+        try:
+            reading = self._redo()
+        finally:
+            step.random_state = original
+        if not reading.healthy:
+            self._untried = RandomState.capture(device)
+            return None
+        self._notes.append(Note(incident, "redrawn", "The same random numbers failed twice, so new ones were drawn."))
+        return reading
+
+    def _audited(self, reading: Reading) -> Reading | None:
+        replays, before = Replays(self._step, self._scaler), self._arithmetic
+        audit = Audit(replays, self._plan, self._policy, self._monitors.audits)
+        remedy = audit.examine(before, reading)
+        self._notes += audit.notes
+        if remedy is not None:
+            self._arithmetic = remedy.arithmetic
+            if (mended := self._redo(scale=remedy.scale)).healthy:
+                self._notes += remedy.notes
+                return mended
+            self._arithmetic = before  # The batch was fit to apply as it was.
+            self._notes += [Note(note.incident) for note in remedy.notes]
+        if self._step.current is not reading and not (reading := self._redo(scale=reading.scale)).healthy:
+            return self._skip(replays.why_failed(before, reading.scale).incident, reading.scale)
+        return reading
+
+    def _unless_a_spike(self, reading: Reading) -> Reading | None:
+        policy, divergence = self._policy, self._monitors.divergence
+        if policy.audit_every is None and not policy.skip_spikes:
+            return reading
+        restless = reading.restless or (divergence.seen < _SOME_HISTORY and reading.samples < _FEW_SAMPLES)
+        self._alarm = divergence.observe(reading.loss, reading.grad_norm, reading.learning_rate, restless=restless)
+        if (alarm := self._alarm) is None:
+            return reading
+        batch = "that" if alarm.age else "this"
+        fix = f"lower the learning rate or set max_grad_norm, and check {batch} batch's targets."
+        rank = reading.outlying_rank if alarm.sudden else None
+        incident = Incident(kind="divergence", detail=alarm.detail, fix=fix, rank=rank)
+        if policy.skip_spikes and alarm.sudden:
+            return self._skip(incident)
+        options = " Trainer(rollback=True) undoes such damage; Guard(skip_spikes=True) skips spikes."
+        self._notes.append(Note(incident, outcome=f"The update was applied.{'' if policy.skip_spikes else options}"))
+        return reading
+
+    def _skip(self, incident: Incident, scale: float = 1.0) -> Reading | None:
+        self._notes.append(Failure(incident, "skipped", SKIPPED, arithmetic=self._arithmetic, scale=scale))
+        return None
+
+
+def spoiled_batch() -> Incident:
+    detail = "The step had to be run again, but the loss function had changed the batch in place."
+    fix = "write x = x / 255 and not x /= 255. From now on the Guard keeps a copy of each batch."
+    return Incident(kind="not_reproduced", phase="input", detail=detail, fix=fix)
+
+
+def _disconnected_loss() -> Incident:
+    detail = "The loss depends on none of the optimizer's parameters."
+    fix = "look for detach(), no_grad() or torch.tensor(loss), and check that the optimizer is this model's."
+    return Incident(kind="no_gradient", phase="backward", detail=detail, fix=fix)

@@ -1,0 +1,208 @@
+"""All that forward may change in a model, and putting it back."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_private
+from . import nests
+from .inventory import Inventory
+from .modules import named_state
+from .snapshot import BufferSnapshot, TensorCopies
+from .tensors import is_dense
+
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "forward"})
+_SMALL = 2**16  # Up to this many elements, a copy on every step costs less than finding out whether it is needed.
+_SHORT = 16  # A longer list of tensors is a log that grows, not state that is written in place.
+_WORTH_A_GUESS = 2**24  # Frozen weights of up to this many elements in all are copied until they are known to rest.
+_SAMPLED = 64  # Elements of each tensor. What moves a weight in forward moves all of it, or counts as a write.
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that torch would checkpoint."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class ModelSnapshot:
+    """Owns the copies of a model's buffers, its attributes that hold tensors, and the state of other `objects`.
+
+    Weights and large attributes are copied only once forward is known to change them, as a momentum encoder's are.
+    `probe` and `unrestorable` find that out.
+    """
+
+    def __init__(self, inventory: Inventory, objects: Sequence[Stateful] = ()) -> None:
+        self._inventory, self._objects = inventory, objects
+        self._written: set[str] = set()
+        self.excused: set[tuple[int, str]] = set()
+        """Buffers that hold infinities on purpose, such as masks, by module `id` and name."""
+        self._copies = TensorCopies()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follow the inventory."""
+        self.buffers = BufferSnapshot(self._inventory.modules)
+        self._tables = [vars(module) for module in self._inventory.modules]
+        self._survey(guess=False)
+
+    def _survey(self, *, guess: bool) -> None:
+        paths = self._inventory.paths
+        self._attributes = [
+            (f"{path}.{key}".lstrip("."), vars(module), key)
+            for path, module in paths.items()
+            for key, value in vars(module).items()
+            if key not in _OF_EVERY_MODULE and (value is None or _tensors_of(value) or _is_empty_container(value))
+        ]
+        self._weights = {name: w for _, name, w in named_state(paths) if type(w) is nn.Parameter and is_dense(w)}
+        self._written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
+        frozen = [name for name, weight in self._weights.items() if guess and not weight.requires_grad]
+        affordable = sum(self._weights[name].numel() for name in frozen) <= _WORTH_A_GUESS
+        moving = self._written.union(frozen if affordable else ())
+        self._moving = {name: weight for name, weight in self._weights.items() if name in moving}
+
+    def capture(self, *, thorough: bool = False) -> None:
+        """With `thorough`, look for new attributes, and prepare `unrestorable`."""
+        if thorough:
+            self._survey(guess=True)
+        self.buffers.capture()
+        self._bound = list(map(dict.copy, self._tables))
+        self._containers: list[tuple[Any, Any]] = []
+        self._uncopied: dict[str, Tensor] = {}
+        copied: list[Tensor] = list(self._moving.values())
+        for name, table, key in self._attributes:
+            if isinstance(value := table.get(key), (list, dict, deque)):
+                self._containers.append((value, copy.copy(value)))
+            for tensor in _tensors_of(value) if value is not None else ():
+                if tensor.numel() <= _SMALL or name in self._written:
+                    copied.append(tensor)
+                else:
+                    self._uncopied[name] = tensor
+        self._copies.capture(copied)
+        self._versions = torch_private.versions(copied), copied
+        self._states = [copy.deepcopy(each.state_dict()) for each in self._objects]
+        self._marks: tuple[dict[str, Any], list[Tensor]] | None = None
+        if thorough:
+            self.probe()
+
+    def restore(self) -> None:
+        self.buffers.restore()
+        versions, copied = self._versions
+        now = torch_private.versions(copied)
+        changed = {id(tensor) for tensor, old, new in zip(copied, versions, now, strict=True) if old != new}
+        self._copies.restore()
+        for container, original in self._containers:
+            items, old_items = _items(container), _items(original)
+            is_same = len(items) == len(old_items) and all(map(operator.is_, items, old_items))
+            if not is_same and (_tensors_of(items) or _tensors_of(old_items)):
+                changed.add(id(container))
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(original)
+        for table, bound in zip(self._tables, self._bound, strict=True):
+            own = (table.keys() | bound.keys()) - _OF_EVERY_MODULE
+            # The module's numbers go back with its tensors, or a cache would no longer have the length noted for it.
+            if any(_was_changed(bound.get(key), table.get(key), changed) for key in own):
+                for key in own - bound.keys():
+                    del table[key]
+                table.update({key: bound[key] for key in own & bound.keys()})
+        for each, state in zip(self._objects, self._states, strict=True):
+            each.load_state_dict(copy.deepcopy(state))
+
+    def probe(self) -> None:
+        """Note enough of the tensors that are not copied to tell whether the next pass writes to them."""
+        if self._marks is None:
+            self._marks = self._current_marks()
+
+    def unrestorable(self) -> list[str]:
+        """The tensors that were changed since `probe` and cannot be put back. From the next step on they can."""
+        if self._marks is None:
+            return []
+        (marks, samples), (new_marks, new_samples) = self._marks, self._current_marks()
+        written = [name for name, mark in marks.items() if new_marks.get(name) != mark]
+        if not written and samples:
+            differs = [(old != new).any(1).cpu() for old, new in zip(samples, new_samples, strict=True)]
+            written = [name for name, moved in zip(marks, torch.cat(differs).tolist(), strict=True) if moved]
+        guessed, self._marks = self._moving.keys(), None
+        self._written.update(written)
+        unrestorable = [name for name in written if name not in guessed]
+        self._moving = {name: weight for name, weight in self._weights.items() if name in self._written}
+        return unrestorable
+
+    @torch.no_grad()
+    def _current_marks(self) -> tuple[dict[str, Any], list[Tensor]]:
+        # A write through .data leaves no trace but the values.
+        groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in (self._weights | self._uncopied).items():
+            if tensor.numel() and name not in self._written:
+                groups[tensor.device, tensor.dtype][name] = tensor
+        marks = {
+            name: (tensor.shape, *torch_private.versions([tensor]))
+            for group in groups.values()
+            for name, tensor in group.items()
+        }
+        samples = [torch.stack([_sample(tensor) for tensor in group.values()]) for group in groups.values()]
+        return marks, [sample.view(torch.uint8) for sample in samples]  # As bits, since NaN differs from itself.
+
+    def checked_buffers(self) -> list[Tensor]:
+        """The buffers that a healthy pass leaves finite."""
+        excused, modules = self.excused, self._inventory.modules
+        return [
+            buffer
+            for at, name, buffer in self.buffers.live()
+            if buffer is not None
+            and buffer.is_floating_point()
+            and is_dense(buffer)
+            and buffer.numel()
+            and not (excused and (id(modules[at]), name) in excused)
+        ]
+
+    def excuse_masks(self) -> bool:
+        """Stop checking buffers that forward filled with -Inf and nothing worse. Return whether there were any."""
+        before, captured, modules = len(self.excused), self.buffers.copies.by_id(), self._inventory.modules
+        checked = set(map(id, self.checked_buffers()))
+        for at, name, buffer in self.buffers.live():
+            if buffer is None or id(buffer) not in checked or bool((buffer.isnan() | buffer.isposinf()).any()):
+                continue
+            was_there = id(buffer) in captured and torch.equal(captured[id(buffer)], buffer)
+            if bool(buffer.isneginf().any()) and (was_there or not torch_private.is_persistent(modules[at], name)):
+                self.excused.add((id(modules[at]), name))
+        return len(self.excused) > before
+
+
+def _renormalises(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A view of its first elements in memory, or of the very first again and again."""
+    has_enough = tensor.numel() >= _SAMPLED and 0 not in tensor.stride()
+    return tensor.as_strided((_SAMPLED,), (int(has_enough),))
+
+
+def _tensors_of(value: Any) -> list[Tensor]:
+    """The tensors of an attribute, other than parameters."""
+    if isinstance(value, (list, tuple, dict, deque)):
+        return [tensor for part in _items(value)[-_SHORT:] for tensor in _tensors_of(part)]
+    return [value] if type(value) is Tensor and is_dense(value) and not value.is_inference() else []
+
+
+def _items(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def _is_empty_container(value: Any) -> bool:
+    return isinstance(value, (list, dict, deque)) and not value
+
+
+def _was_changed(old: Any, new: Any, changed: set[int]) -> bool:
+    if old is new:
+        return id(old) in changed or any(id(tensor) in changed for tensor in _tensors_of(old))
+    return any(not isinstance(tensor, nn.Parameter) for tensor in nests.tensors_in([old, new]))
