@@ -136,7 +136,9 @@ class _Search:
         return pairs
 
     def _from_list(self, file: Path) -> Iterator[Pair]:
-        for line, written in read_lines(file, MAX_LIST_BYTES):
+        if not (lines := read_lines(file, MAX_LIST_BYTES)):
+            self._scan.note("Lists that name no image", file)
+        for line, written in lines:
             if image := self._listed_image(written, file, f"{file}, line {line}"):
                 yield Pair(image, self._label_for(image))
 

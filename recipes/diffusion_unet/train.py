@@ -127,11 +127,9 @@ def build(
         judge=Judge(splits.train),
         eval_samples=eval_samples,
         card=ModelCard(splits.classes, splits.size, splits.channels, architecture),
-        accumulate=accumulate,
         scheduler=schedule(optimizer, warmup_steps, decay_steps),
         max_grad_norm=max_grad_norm,
         ema_decay=ema_decay or None,
-        best="min:frechet_distance",
-        **trainer_options,
+        **{"best": "min:frechet_distance", "accumulate": accumulate} | trainer_options,
     )
     return trainer, train, val

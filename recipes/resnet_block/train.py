@@ -144,7 +144,6 @@ def build(
         card=ModelCard(splits.classes, splits.size, splits.channels, architecture),
         scheduler=schedule(optimizer, warmup_steps, decay_steps),
         ema_decay=ema_decay or None,
-        best="max:accuracy",
-        **trainer_options,
+        **{"best": "max:accuracy"} | trainer_options,
     )
     return trainer, train, val

@@ -47,10 +47,10 @@ class GanTrainer(RecipeTrainer):
         self.judge, self.eval_samples = judge, eval_samples
 
     def training_step(self, batch: Any) -> None:
-        real, _ = batch
-        self.update("critic", self.critic_loss, real)
+        reals = [real for real, _ in getattr(batch, "parts", [batch])]  # There are several with `accumulate`.
+        self.update("critic", self.critic_loss, *reals)
         if self.step % self.n_critic == 0:
-            self.update("generator", self.generator_loss, real)
+            self.update("generator", self.generator_loss, *reals)
 
     def critic_loss(self, critic: nn.Module, real: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
@@ -134,6 +134,7 @@ def build(
         if hazard
         else GanTrainer
     )
+    options: dict[str, Any] = {"best": "min:frechet_distance"} | trainer_options
     trainer = kind(
         generator,
         critic,
@@ -144,7 +145,6 @@ def build(
         eval_samples=eval_samples,
         card=ModelCard(splits.classes, splits.size, splits.channels, architecture),
         ema_decay={"generator": ema_decay} if ema_decay else None,
-        best="min:frechet_distance",
-        **trainer_options,
+        **options,
     )
     return trainer, train, val

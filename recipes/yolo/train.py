@@ -152,7 +152,6 @@ def build(
         scheduler=schedule(optimizer, warmup_steps, decay_steps),
         max_grad_norm=max_grad_norm,
         ema_decay=ema_decay or None,
-        best="max:map50",
-        **trainer_options,
+        **{"best": "max:map50"} | trainer_options,
     )
     return trainer, train, val

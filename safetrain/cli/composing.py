@@ -1,158 +1,153 @@
-"""Composes a checked config with Hydra, and turns Hydra's errors into short ones."""
+"""From a command line to one checked config: composed afresh, or the saved one of a run."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import hydra
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..errors import ConfigurationError, missing_folder, unknown_choice
-from .schema import checked, unknown_key
+from ..errors import ConfigurationError, missing_folder, nearest_to
+from . import overrides
+from .config_files import OUR_GROUPS, ConfigFiles, with_shared_keys
+from .schema import KEYS, checked, escaped, own_keys, resume_value, unknown_key
+from .targets import declares
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package when installed from a wheel, and beside it in a checkout.
-_BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_GROUPS = ("recipe", "data")
-_PATH_KEYS = ("output_dir", "data.root", "predict.inputs")
-_HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
+logger = logging.getLogger("safetrain")
+
+# An unused key of a config file that is this like one of ours is taken for a typo.
+_TYPO_LIKENESS = 0.8
 
 
 class Configs:
-    def __init__(self, config_dir: Path | None) -> None:
-        if config_dir is not None and not config_dir.is_dir():
-            raise missing_folder("--config-dir", config_dir)
-        self._extra = [] if config_dir is None else [config_dir.resolve()]
-        self.primary = _BUILT_IN / "config.yaml"
+    """Owns the config files, and makes each job's config from them."""
 
-    def choices(self, group: str) -> dict[str, Path]:
-        files = (file for folder in (*self._extra, _BUILT_IN) for file in (folder / group).glob("*.yaml"))
-        return dict(sorted({file.stem: file for file in files}.items()))
-
-    def recipes(self) -> dict[str, str]:
-        """Each recipe with the comment that opens its file."""
-
-        def about(file: Path) -> str:
-            lines = file.read_text(encoding="utf-8-sig").splitlines()
-            return next((line[1:].strip() for line in lines[:3] if line.startswith("#") and "@package" not in line), "")
-
-        return {name: about(file) for name, file in self.choices("recipe").items()}
+    def __init__(self, config_dir: Path | None, config_name: str | None = None) -> None:
+        self.files = ConfigFiles(config_dir, config_name)
 
     def compose(self, arguments: Sequence[str]) -> DictConfig:
-        overrides = [_parse(argument) for argument in arguments]
-        if swept := next((override for override in overrides if override.is_sweep_override()), None):
+        """The config of the one job that `arguments` describe."""
+        parsed = [overrides.parse(argument) for argument in arguments]
+        if swept := next((override for override in parsed if override.is_sweep_override()), None):
             raise ConfigurationError(f"{swept.input_line} lists several values. Add --multirun to run them all.")
-        groups = {each.key_or_group: str(each.value()) for each in overrides if each.key_or_group in _GROUPS}
-        values = [each for each in overrides if each.key_or_group not in _GROUPS]
-        for group, name in groups.items():
-            if name not in self.choices(group):
-                raise unknown_choice(group, name, self.choices(group))
-        config = self._saved(groups, {each.key_or_group: each.value() for each in values}) or self._fresh(groups)
+        choices = [each for each in parsed if self.files.is_choice(each)]
+        values = [each for each in parsed if each not in choices]
+        config = self.files.compose(choices)
+        asked = {each.key_or_group: each.value() for each in values}
+        folder = _output_dir(config, asked)
+        if (run := _run_with_settings(asked.get("mode"), resume_value(asked.get("resume")), folder)) is not None:
+            config = self._saved(run, config, choices)
+            # These describe this command, and not the run.
+            config.merge_with({"mode": "train", "resume": False, "output_dir": folder and escaped(str(folder))})
+            values = [each for each in values if each.key_or_group != "output_dir"]
+        elif _target_of(config) is None and "recipe._target_" not in asked:
+            raise self._no_recipe(choices)
+        from_files = own_keys(config)
         for override in values:
-            _apply(config, override)
+            overrides.apply(config, override)
+        _check_use(config, from_files)
         return checked(config)
 
-    def _fresh(self, groups: dict[str, str]) -> DictConfig:
-        if "recipe" not in groups:
-            raise ConfigurationError(f"No recipe. Add +recipe=NAME, with one of: {', '.join(self.choices('recipe'))}.")
-        config = self._with_hydra(groups)
-        if not isinstance(config.get("recipe"), DictConfig) or "_target_" not in config.recipe:
-            raise ConfigurationError(
-                f"{self.choices('recipe')[groups['recipe']]} sets no recipe._target_. Start the file with "
-                "'# @package _global_', and name the function that builds your Trainer."
-            )
-        return config
+    def _no_recipe(self, choices: list[Override]) -> ConfigurationError:
+        recipes = self.files.choices("recipe")
+        chosen = next((recipes.get(str(each.value())) for each in choices if each.key_or_group == "recipe"), None)
+        if chosen is None:
+            return ConfigurationError(f"No recipe. Add +recipe=NAME, with one of: {', '.join(recipes)}.")
+        return ConfigurationError(
+            f"{chosen} sets no recipe._target_. Start the file with '# @package _global_', and name the function "
+            "that builds your Trainer."
+        )
 
-    def _with_hydra(self, groups: dict[str, str]) -> DictConfig:
-        overrides = [f"{'+' * (group == 'recipe')}{group}={name}" for group, name in groups.items()]
-        overrides += [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self._extra]
+    def _saved(self, run: Path, fresh: DictConfig, choices: list[Override]) -> DictConfig:
+        """The run's own settings, with the groups that this command line chooses anew."""
         try:
-            with hydra.initialize_config_dir(str(_BUILT_IN), version_base="1.3"):
-                config = hydra.compose("config", overrides)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-            raise ConfigurationError(f"The config files do not compose. Correct this:\n{error}") from None
-        OmegaConf.set_struct(config, False)
-        return config
-
-    def _saved(self, groups: dict[str, str], values: dict[str, object]) -> DictConfig | None:
-        """A run's own settings, when it is resumed or predicts."""
-        predicting = values.get("mode") == "predict"
-        if not predicting and values.get("resume") is not True:
-            return None
-        if not values.get("output_dir"):
-            raise ConfigurationError(
-                f"{'mode=predict' if predicting else 'resume=true'} needs a run. Add output_dir=RUN."
-            )
-        folder = Path(str(values["output_dir"]).replace("\\${", "${")).expanduser()
-        if predicting and not folder.is_dir():
-            raise missing_folder("output_dir", folder)
-        if not (folder / "config.yaml").is_file():
-            return None
-        try:
-            saved = OmegaConf.load(folder / "config.yaml")
-            target = saved.recipe._target_
-        except (OmegaConfBaseException, yaml.YAMLError, UnicodeError):
-            raise ConfigurationError(f"{folder}/config.yaml is no run's config. Choose another output_dir.") from None
-        if "recipe" in groups and self._fresh(groups).recipe._target_ != target:
-            raise ConfigurationError(f"{folder} is a run of {target}. Leave out +recipe, or choose another output_dir.")
-        if "data" in groups and (data := self._with_hydra({"data": groups["data"]}).data) is not None:
-            is_same_source = saved.data is not None and saved.data.get("_target_") == data.get("_target_")
-            saved.data = saved.data if is_same_source else data
-        saved.resume = False
-        assert isinstance(saved, DictConfig)
+            loaded = OmegaConf.load(run / "config.yaml")
+        except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError):
+            loaded = OmegaConf.create()
+        if not isinstance(loaded, DictConfig) or (target := _target_of(loaded)) is None:
+            raise ConfigurationError(f"{run}/config.yaml is no run's config. Choose another output_dir.")
+        if _target_of(fresh) not in (None, target):
+            raise ConfigurationError(f"{run} is a run of {target}. Leave out +recipe, or choose another output_dir.")
+        saved = with_shared_keys(loaded)
+        for choice in choices:
+            self._choose_anew(saved, fresh, choice, choices)
+        logger.info("Using the settings in %s.", run / "config.yaml")
         return saved
 
-
-def sweep(arguments: Sequence[str]) -> list[list[str]]:
-    """Each combination of the overrides' values."""
-    choices = []
-    for argument in arguments:
-        override = _parse(argument, sweeping=True)
-        if not override.is_sweep_override():
-            choices.append([argument])
-        elif override.is_discrete_sweep():
-            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
-        else:
-            raise ConfigurationError(f"{argument} has no end of values. List them, as in seed=0,1,2 or seed=range(3).")
-    return [list(combination) for combination in itertools.product(*choices)]
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+    def _choose_anew(self, saved: DictConfig, fresh: DictConfig, choice: Override, choices: list[Override]) -> None:
+        key = choice.package or choice.key_or_group.replace("/", ".")
+        if key == "recipe" or (key == "data" and _target_of(saved, "data") == _target_of(fresh, "data")):
+            return  # Naming the same one again must not lose what was set in it, such as data.root.
+        node = OmegaConf.select(fresh, key, default=None)
+        if node is not None or key in OUR_GROUPS:
+            OmegaConf.update(saved, key, node, merge=False)
+        elif choice.is_delete():
+            saved.pop(key, None)
+        else:  # Its file sets keys elsewhere, as with `# @package _global_`.
+            without = self.files.compose([each for each in choices if each is not choice])
+            saved.merge_with(_changes(OmegaConf.to_container(without), OmegaConf.to_container(fresh)))
 
 
-def _parse(argument: str, *, sweeping: bool = False) -> Override:
-    key, equals, value = argument.partition("=")
-    if not equals and not key.startswith("~"):
-        raise ConfigurationError(f"{argument!r} is no setting. Write KEY=VALUE, or +recipe={argument} for a recipe.")
-    key = "output_dir" if key in _HYDRA_FOLDERS else key
-    # Hydra's grammar refuses much that paths hold: brackets, commas, letters outside ASCII.
-    is_bare = value != "null" and not value.startswith(("'", '"')) and not (sweeping and "," in value)
-    if key.lstrip("+") in _PATH_KEYS and is_bare:
-        value = _quoted(os.path.expanduser(value))
-    try:
-        return OverridesParser.create().parse_overrides([f"{key}{equals}{value}"])[0]
-    except HydraException as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigurationError(f"Cannot read {argument!r}: {reason}. Put quotes around the value.") from None
+def _changes(old: Any, new: Any) -> Any:
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    return {key: _changes(old.get(key), value) for key, value in new.items() if key not in old or old[key] != value}
 
 
-def _apply(config: DictConfig, override: Override) -> None:
-    key = override.key_or_group
-    parent_key, _, name = key.rpartition(".")
-    parent = OmegaConf.select(config, parent_key, default=None) if parent_key else config
-    adds = override.is_add() or override.is_force_add()
-    if not isinstance(parent, DictConfig) or (name not in parent.keys() and not adds):  # noqa: SIM118
-        raise unknown_key(key, config)
-    if override.is_delete():
-        del parent[name]
-    else:
-        OmegaConf.update(config, key, override.value())
+def _target_of(config: DictConfig, node: str = "recipe") -> str | None:
+    target: str | None = OmegaConf.select(config, f"{node}._target_", default=None, throw_on_resolution_failure=False)
+    return target
+
+
+def _output_dir(fresh: DictConfig, asked: dict[str, Any]) -> Path | None:
+    """The job's folder as far as it is known before any saved settings are. It may refer to other keys."""
+    trial = fresh.copy()
+    for key, value in asked.items():
+        with contextlib.suppress(OmegaConfBaseException, ValueError):  # Applying it for real will say what is wrong.
+            OmegaConf.update(trial, key, value)
+    folder = OmegaConf.select(trial, "output_dir", throw_on_resolution_failure=False) or asked.get("output_dir")
+    return Path(str(folder)).expanduser() if folder else None
+
+
+def _run_with_settings(mode: object, resume: bool | str, folder: Path | None) -> Path | None:
+    """The run folder whose config.yaml this job starts from."""
+    if folder is None and (mode == "predict" or resume is True):
+        raise ConfigurationError(
+            f"{'mode=predict' if mode == 'predict' else 'resume=true'} needs a run. Add output_dir=RUN."
+        )
+    if folder is not None and mode == "predict" and not folder.is_dir():
+        raise missing_folder("output_dir", folder)
+    if isinstance(resume, str):
+        source = Path(resume.replace("\\${", "${")).expanduser()
+        if not source.exists():
+            raise missing_folder("resume", source)
+        inside = Path(os.path.abspath(source))
+        folder = next((each.parent for each in (inside, inside.parent) if each.name == "checkpoints"), source)
+        folder = source if (source / "config.yaml").is_file() else folder
+    elif not resume and mode not in ("predict", "benchmark"):
+        return None
+    return folder if folder is not None and (folder / "config.yaml").is_file() else None
+
+
+def _check_use(config: DictConfig, from_files: list[str]) -> None:
+    """A key of the project's own must reach its code: through `${key}`, or as an argument of that name."""
+    text = repr(OmegaConf.to_container(config))
+    for key in own_keys(config):
+        if re.search(rf"\$\{{(?:[\w.]+:[^}}]*?)?\s*\.*{re.escape(key)}\b", text) or any(
+            isinstance(node := config.get(name), DictConfig) and key not in node and declares(name, node, key)
+            for name in ("recipe", "predict")
+        ):
+            continue
+        is_node = OmegaConf.is_dict(OmegaConf.select(config, key, throw_on_resolution_failure=False))
+        is_typo = nearest_to(key, KEYS, cutoff=_TYPO_LIKENESS) or key in (config.get("recipe") or ())
+        if key not in from_files or (is_typo and not is_node):
+            raise unknown_key(key, config)
+        logger.warning("The key %r is not used. Refer to it as ${%s}, or give the recipe that argument.", key, key)

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from ..errors import ConfigurationError, TrainingHalted, unknown_choice
-from .composing import Configs, sweep
+from ..errors import ConfigurationError, unknown_choice
+from .composing import Configs
+from .config_files import SHARED_KEYS, ConfigFiles
+from .overrides import sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,13 +25,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-cd", "--config-dir", type=Path)
+    parser.add_argument("-cd", "--config-dir", "-cp", "--config-path", type=Path)
+    parser.add_argument("-cn", "--config-name")
     parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")
     arguments, unknown = parser.parse_known_intermixed_args(argv)
     try:
         with _logging_to_stderr():
             if unknown:
-                raise unknown_choice("flag", unknown[0], ["--help", "--multirun", "--config-dir", "--cfg"])
+                flags = ["--help", "--multirun", "--config-dir", "--config-name", "--cfg", "--resolve"]
+                raise unknown_choice("flag", unknown[0], flags)
             return _run(arguments)
     except ConfigurationError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -39,33 +44,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    configs = Configs(arguments.config_dir)
+    configs = Configs(arguments.config_dir, arguments.config_name)
     if arguments.help:
-        print(_help(configs))
+        print(_help(configs.files))
         return 0
     jobs = sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
     # All are composed first, so that a typo in the last job does not wait for the others.
     composed = [configs.compose(overrides) for overrides in jobs]
     if arguments.cfg:
-        print("---\n".join(map(OmegaConf.to_yaml, composed)), end="")
+        print("---\n".join(OmegaConf.to_yaml(each, resolve=arguments.resolve) for each in composed), end="")
         return 0
-    from .jobs import assign_folders, run_job  # Importing torch takes seconds, which help and typos are spared.
+    from .jobs import run_job, run_jobs  # Importing torch takes seconds, which help and typos are spared.
 
-    status = 0
-    for number, config in enumerate(assign_folders(composed, multirun=arguments.multirun)):
-        if arguments.multirun:
-            logging.getLogger("safetrain").info("Job %d of %d: %s", number + 1, len(jobs), " ".join(jobs[number]))
-        try:
-            run_job(config)
-        except TrainingHalted:  # Its incident has been logged.
-            status = 1
-    return status
+    return run_jobs(composed, jobs) if arguments.multirun else run_job(composed[0])
 
 
-def _help(configs: Configs) -> str:
-    recipes = "\n".join(f"  {name:22}{about}" for name, about in configs.recipes().items())
-    keys = re.findall(r"^(\w+): (.*?)  # (.*)$", configs.primary.read_text(encoding="utf-8"), re.MULTILINE)
-    options = "\n".join(f"  {f'{key}={default}':22}{about}" for key, default, about in keys)
+def _help(files: ConfigFiles) -> str:
+    def about(file: Path) -> str:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+        return next((line[1:].strip() for line in lines[:3] if line.startswith("#") and "@package" not in line), "")
+
+    recipes = "\n".join(f"  {name:22}{about(file)}" for name, file in files.choices("recipe").items())
+    choices = {f"{group}=NAME": ", ".join(files.choices(group)) for group in ("data", *files.own_groups())}
+    groups = "\n".join(f"  {usage:22}{names}" for usage, names in choices.items())
+    keys = re.findall(r"^(\w+): (.*?)  # (.*)$", SHARED_KEYS.read_text(encoding="utf-8"), re.MULTILINE)
+    options = "\n".join(f"  {f'{key}={default}':22}{meaning}" for key, default, meaning in keys)
     return f"""usage: python -m safetrain +recipe=NAME [KEY=VALUE ...]
 
 recipes:
@@ -73,14 +76,15 @@ recipes:
 
 options:
 {options}
-  data=NAME             {", ".join(configs.choices("data"))}
+{groups}
   data.root=PATH        where the data's files are
   recipe.KEY=VALUE      the recipe's own settings, which --cfg job lists
 
 flags:
   -m, --multirun        run every combination, as in: -m +recipe=yolo seed=0,1 precision=fp16,fp32
-  --config-dir DIR      also look for recipe/NAME.yaml and data/NAME.yaml in DIR
-  --cfg job             print the settings and stop"""
+  --config-dir DIR      also look in DIR for recipe/NAME.yaml, data/NAME.yaml and groups of your own
+  --config-name NAME    start from DIR/NAME.yaml
+  --cfg job             print the settings and stop; --resolve fills in their ${{...}}"""
 
 
 class _CurrentStderr(logging.Handler):

@@ -1,4 +1,4 @@
-"""Runs one composed config: train, predict or benchmark."""
+"""Runs composed configs: train, predict or benchmark."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from ..compare import compare_precisions
-from ..errors import ConfigurationError
+from ..errors import ConfigurationError, TrainingHalted
 from ..precision.autocasting import default_device, resolve_precision
 from ..runs.run_folder import earlier_run_error, holds_a_run
 from ..state.random_state import seed_all
@@ -25,6 +25,8 @@ from ..trainer.placement import to_device
 from ..trainer.processes import Processes
 from ..trainer.trainer import Trainer
 from ..trainer.trainer import first_update as first_update_of
+from .multirun import JobTable
+from .schema import escaped
 from .targets import call, options_of
 
 logger = logging.getLogger("safetrain")
@@ -32,7 +34,45 @@ logger = logging.getLogger("safetrain")
 _PASSED_ON = "precision max_steps validate_every checkpoint_every keep_checkpoints seed rollback compile channels_last"
 
 
-def assign_folders(configs: list[DictConfig], *, multirun: bool) -> list[DictConfig]:
+# Passed on only when set, since a recipe may give these to its Trainer itself.
+_PASSED_ON_IF_SET = ("max_epochs", "accumulate", "best")
+_EXIT_STATUS = {"finished": 0, "halted": 1}
+
+
+def run_job(config: DictConfig) -> int:
+    """Run one job, and return the exit status."""
+    _assign_folders([config], multirun=False)
+    return _EXIT_STATUS[_run(config)]
+
+
+def run_jobs(configs: list[DictConfig], arguments: list[list[str]]) -> int:
+    """Run a multirun's jobs, show their table, and return the highest exit status."""
+    processes = Processes(_device(configs[0]))
+    _assign_folders(configs, multirun=True)
+    table, worst = JobTable(arguments, [Path(config.output_dir) for config in configs]), 0
+    try:
+        for number, config in enumerate(configs):
+            logger.info("Job %d of %d: %s", number + 1, len(configs), " ".join(arguments[number]))
+            status = "interrupted"
+            try:
+                status = _run(config)
+                worst = max(worst, _EXIT_STATUS[status])
+            except Exception as error:
+                status, is_a_mistake = "failed", isinstance(error, ConfigurationError)
+                if processes.size > 1:  # The other ranks may be waiting for this one inside the job.
+                    raise
+                logger.error("Error: %s", error, exc_info=not is_a_mistake)
+                worst = max(worst, 2 if is_a_mistake else 1)
+            finally:
+                if processes.is_main:
+                    table.record(number, status, config.mode)
+    finally:
+        if processes.is_main:
+            table.show()
+    return worst
+
+
+def _assign_folders(configs: list[DictConfig], *, multirun: bool) -> None:
     """Give each job a folder of its own, and refuse now any that holds an earlier run."""
     processes = Processes(_device(configs[0]))
     # Rank 0 chooses, since the ranks' clocks differ. The suffix parts runs that start in the same second.
@@ -42,19 +82,22 @@ def assign_folders(configs: list[DictConfig], *, multirun: bool) -> list[DictCon
         name = "sweep" if multirun else config.recipe._target_.split(".")[-2:][0]
         folder = Path(config.output_dir or Path("runs", name, stamp)).expanduser()
         folder = folder if not multirun or (are_distinct and len(configs) > 1) else folder / str(number)
-        config.output_dir = str(folder).replace("${", "\\${")
-        is_taken = {
-            "train": not config.resume and (holds_a_run(folder) or (folder / "config.yaml").exists()),
-            "benchmark": (folder / "benchmark.json").exists(),
-        }
-        if processes.gather(is_taken.get(config.mode))[0]:
+        folder = processes.gather(folder)[0]  # It may be named after the time too.
+        config.output_dir = escaped(str(folder))
+        holds_a_run_already = holds_a_run(folder) or (folder / "config.yaml").exists()
+        if processes.gather(config.mode == "train" and not config.resume and holds_a_run_already)[0]:
             raise earlier_run_error(folder)
-    return configs
+        if config.mode == "benchmark" and (folder / "benchmark.json").exists():
+            raise ConfigurationError(f"{folder} has an earlier benchmark.json. Move it, or choose another output_dir.")
 
 
-def run_job(config: DictConfig) -> None:
+def _run(config: DictConfig) -> str:
     seed_all(config.seed)
-    {"train": _train, "predict": _predict, "benchmark": _benchmark}[config.mode](config, Path(config.output_dir))
+    try:
+        {"train": _train, "predict": _predict, "benchmark": _benchmark}[config.mode](config, Path(config.output_dir))
+    except TrainingHalted:  # Its incident has been logged.
+        return "halted"
+    return "finished"
 
 
 def _device(config: DictConfig) -> torch.device | None:
@@ -67,7 +110,7 @@ def _device(config: DictConfig) -> torch.device | None:
 def _offered(config: DictConfig, **more: Any) -> dict[str, Any]:
     values = {key: config[key] for key in ("hazard", "seed", "max_steps", "precision")} | more
     lazy = {key: lambda value=value: value for key, value in values.items()}
-    return lazy | {"data": lambda: None if config.data is None else call("data", config.data, {})}
+    return lazy | {"data": lambda: None if config.data is None else call("data", config, {})}
 
 
 def _build(config: DictConfig, **replaced: Any) -> tuple[Trainer, Iterable[Any], Any]:
@@ -77,7 +120,8 @@ def _build(config: DictConfig, **replaced: Any) -> tuple[Trainer, Iterable[Any],
         "trackers": list(config.trackers),
         "guard_options": {"policy": config.policy, "save_incidents": config.save_incidents},
     }
-    built = call("recipe", config.recipe, _offered(config, trainer_options=options | replaced))
+    options |= {key: config[key] for key in _PASSED_ON_IF_SET if config[key] is not None}
+    built = call("recipe", config, _offered(config, trainer_options=options | replaced))
     if not isinstance(built, tuple) or len(built) not in (2, 3) or not isinstance(built[0], Trainer):
         raise ConfigurationError(f"{config.recipe._target_} must return (trainer, train_loader, val_loader).")
     return built[0], built[1], built[2] if len(built) == 3 else None
@@ -89,7 +133,7 @@ class _SaveConfig(Callback):
     def __init__(self, config: DictConfig) -> None:
         self._config = config.copy()
         if self._config.data is not None and isinstance(root := self._config.data.get("root"), str):
-            self._config.data.root = os.path.abspath(root).replace("${", "\\${")
+            self._config.data.root = escaped(os.path.abspath(root))
 
     def on_fit_start(self, trainer: Any) -> None:
         if trainer.is_main:
@@ -101,7 +145,7 @@ class _SaveConfig(Callback):
 
     def _keep_if_changed(self, path: Path, step: int) -> None:
         old, new = (yaml.safe_load(text) for text in (path.read_text("utf-8-sig"), OmegaConf.to_yaml(self._config)))
-        changed = [key for key in new if key not in ("resume", "output_dir") and new[key] != old.get(key, new[key])]
+        changed = [key for key in new if key not in ("resume", "output_dir") and new[key] != old.get(key)]
         kept = path.with_name(f"config-until-step-{step}.yaml")
         # If it exists, an earlier resume from this step made it, and it has the settings that led here.
         if changed and not kept.exists():
@@ -114,7 +158,12 @@ def _train(config: DictConfig, folder: Path) -> None:
     if trainer.output_dir is None:
         raise ConfigurationError(f"{config.recipe._target_} must take trainer_options, and pass them to its Trainer.")
     trainer.callbacks.append(_SaveConfig(config))
-    summary = trainer.fit(train_loader, val_loader, resume=config.resume)
+    if config.max_steps and config.max_epochs:
+        limits = f"max_steps={config.max_steps} or max_epochs={config.max_epochs}"
+        logger.info("The run ends at %s, whichever comes first. Set one to null to lift it.", limits)
+    # Only when set, since a subclass may override `fit` without it.
+    start: dict[str, Any] = {} if config.init_from is None else {"init_from": config.init_from}
+    summary = trainer.fit(train_loader, val_loader, resume=config.resume, **start)
     counts = f"{summary['steps']} steps, {summary['skipped']} skipped, {summary['incidents']} incident(s)"
     logger.info("Finished: %s. Report: %s", counts, folder / "report.html")
 
@@ -127,7 +176,7 @@ def _predict(config: DictConfig, folder: Path) -> None:
     device = _device(config) or default_device()
     precision = resolve_precision(config.precision, device)
     known = {"run_dir": folder, "options": options_of(config.recipe), "precision": precision, "device": device}
-    Processes(device).on_main(lambda: call("predict", config.predict, _offered(config, **known)))
+    Processes(device).on_main(lambda: call("predict", config, _offered(config, **known)))
 
 
 def _benchmark(config: DictConfig, folder: Path) -> None:

@@ -14,30 +14,41 @@ import hydra.utils
 from omegaconf import DictConfig, OmegaConf
 
 from ..errors import ConfigurationError, unknown_choice
+from .schema import own_keys
 
 _IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
 def options_of(node: DictConfig) -> dict[str, Any]:
+    """A node's keys as plain values."""
     plain: Any = OmegaConf.to_container(node, resolve=True)
     return {key: value for key, value in plain.items() if key != "_target_"}
 
 
-def call(name: str, node: DictConfig, offered: Mapping[str, Callable[[], Any]]) -> Any:
-    """The target gets the node's options, and those of `offered` that it declares."""
+def declares(name: str, node: DictConfig, argument: str) -> bool:
+    """Whether the node's target has an argument of this name."""
+    return argument in inspect.signature(_locate(name, node)).parameters
+
+
+def call(name: str, config: DictConfig, offered: Mapping[str, Callable[[], Any]]) -> Any:
+    """The target of `config[name]` gets that node's options, and those it declares of `offered` and the own keys."""
+    node = config[name]
     target, options = _locate(name, node), options_of(node)
     parameters = inspect.signature(target).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hints = _type_hints(target)
+    own = [key for key in own_keys(config) if key in parameters and key not in (*offered, *options) and name != "data"]
+    options |= {key: value for key, value in options_of(config).items() if key in own}
     for key, value in options.items():
         if key not in parameters and not takes_any:
             raise unknown_choice(
                 "key", f"{name}.{key}", [f"{name}.{each}" for each in parameters if each not in offered]
             )
         if isinstance(value, dict) and "_target_" in value:
-            options[key] = hydra.utils.instantiate(node[key], _convert_="all")
+            options[key] = hydra.utils.instantiate((config if key in own else node)[key], _convert_="all")
         elif not _fits(value, hints.get(key, Any)):
-            raise ConfigurationError(f"{name}.{key} is {value!r}. Set it to {_in_words(hints[key])}.")
+            shown = key if key in own else f"{name}.{key}"
+            raise ConfigurationError(f"{shown} is {value!r}. Set it to {_in_words(hints[key])}.")
     options = {key: make() for key, make in offered.items() if key in parameters} | options
     for key, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
