@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .compare import compare_precisions
     from .diagnosis import Incident, explain, reproduce
     from .guard import Guard, StepResult
+    from .hosts import Protection, protect
     from .precision import LossScale, autocast
     from .trainer import Callback, Rollback, Trainer
 
@@ -25,6 +26,7 @@ __all__ = [
     "Guard",
     "Incident",
     "LossScale",
+    "Protection",
     "Rollback",
     "StepResult",
     "Trainer",
@@ -34,6 +36,7 @@ __all__ = [
     "explain",
     "ops",
     "optim",
+    "protect",
     "reproduce",
 ]
 
@@ -43,12 +46,14 @@ _HOMES = {
     "Guard": "guard",
     "Incident": "diagnosis",
     "LossScale": "precision",
+    "Protection": "hosts",
     "Rollback": "trainer",
     "StepResult": "guard",
     "Trainer": "trainer",
     "autocast": "precision",
     "compare_precisions": "compare",
     "explain": "diagnosis",
+    "protect": "hosts",
     "reproduce": "diagnosis",
 }
 

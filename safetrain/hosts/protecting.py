@@ -1,0 +1,73 @@
+"""`protect`: finds out which host it was given, and hands over to it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ..errors import ConfigurationError
+from ..precision.loss_scale import LossScale
+from ..recovery.decision import Policy
+from ..state.model_snapshot import Stateful
+from .hosted_run import HostedRun
+from .options import Options, refuse_other_options
+from .protection import Protection
+
+
+def protect(
+    target: Any,
+    optimizer: Any = None,
+    *,
+    precision: str | None = None,
+    policy: str = "mend",
+    audit_every: int | None = 500,
+    max_skips: int | None = 50,
+    skip_spikes: bool = False,
+    loss_scale: LossScale | None = None,
+    also_restore: Sequence[nn.Module | Stateful] = (),
+    output_dir: str | os.PathLike[str] | None = None,
+    save_incidents: int = 0,
+    max_saved_bytes: int = 2**32,
+    **others: Any,
+) -> Protection:
+    """Keep bad updates out of a training loop that is not safetrain's, and explain them. Call it before training.
+
+    Args:
+        target: A Trainer of transformers, TRL or Lightning, or the model of a plain loop.
+        optimizer: The plain loop's optimizer. A Trainer has its own.
+        precision: "fp32", "bf16", "fp16" or "auto". By default the host's.
+        output_dir: Write incidents.jsonl here. By default in the host's output folder.
+
+    The other options are those of `Guard`.
+    """
+    refuse_other_options(others)
+    options = Options(
+        precision=precision,
+        policy=Policy(name=policy, audit_every=audit_every, max_skips=max_skips, skip_spikes=skip_spikes),
+        loss_scale=loss_scale,
+        also_restore=also_restore,
+        output_dir=output_dir,
+        save_incidents=save_incidents,
+        max_saved_bytes=max_saved_bytes,
+    )
+    return Protection(attach(target, optimizer, options))
+
+
+def attach(target: Any, optimizer: Any, options: Options) -> HostedRun:
+    """Hook into `target`, importing its framework's host only now."""
+    raise ConfigurationError(
+        f"protect cannot protect a {type(target).__name__}. Pass a Trainer of transformers, TRL or Lightning, or a "
+        "model and its optimizer."
+    )
+
+
+def trainer_package(target: Any) -> str | None:
+    """The package whose Trainer `target` is: "transformers", "lightning" or "pytorch_lightning". It imports nothing."""
+    for base in type(target).__mro__:
+        package = base.__module__.partition(".")[0]
+        if base.__name__ == "Trainer" and package in ("transformers", "lightning", "pytorch_lightning"):
+            return package
+    return None

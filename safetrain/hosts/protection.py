@@ -1,0 +1,34 @@
+"""What `protect` returns."""
+
+from __future__ import annotations
+
+from ..diagnosis.incident import Incident
+from .hosted_run import HostedRun
+
+
+class Protection:
+    """What has happened to a protected run so far. `safetrain.protect` makes it, and it stays up to date."""
+
+    def __init__(self, run: HostedRun) -> None:
+        self._run = run
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Each distinct fault so far, oldest first. A fault that recurs is counted in its incident."""
+        engine = self._run.engine
+        return [] if engine is None else list(engine.log.incidents)
+
+    @property
+    def promoted(self) -> list[str]:
+        """The parts moved to fp32: module paths, or "<model>", "<loss function>" or "<everything>"."""
+        engine = self._run.engine
+        return [] if engine is None else [promotion.name for promotion in engine.arithmetic.promotions]
+
+    @property
+    def skipped(self) -> int:
+        """How many updates were skipped."""
+        engine = self._run.engine
+        return 0 if engine is None else engine.counters.skipped
+
+    def __repr__(self) -> str:
+        return f"Protection(incidents={len(self.incidents)}, promoted={self.promoted}, skipped={self.skipped})"

@@ -1,0 +1,66 @@
+"""Set-ups in which no update can be held back, and host versions that have changed. Each is refused by name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..errors import ConfigurationError
+
+# Packages that run backward and the update themselves.
+_OWN_ENGINES = {"deepspeed": "DeepSpeed", "megatron": "Megatron"}
+
+
+def own_engine(name: str) -> ConfigurationError:
+    """The error for DeepSpeed or Megatron."""
+    return ConfigurationError(
+        f"{name} runs backward and the update itself, so safetrain cannot hold a bad update back. Train with "
+        "DistributedDataParallel or FSDP2 instead, or without safetrain.protect."
+    )
+
+
+def steps_in_backward(name: str) -> ConfigurationError:
+    """The error for an optimizer that has moved the weights by the time that backward returns."""
+    return ConfigurationError(
+        f"{name} updates the weights inside backward, before the gradients can be checked. Use an optimizer that "
+        "updates them in its step(), such as AdamW or Adafactor."
+    )
+
+
+def refuse_foreign_updates(model: nn.Module, optimizers: Sequence[Any]) -> None:
+    """Refuse a model or optimizer whose weights move anywhere but in an `optimizer.step()` that can be left out."""
+    inner = [getattr(optimizer, "optimizer", None) for optimizer in optimizers]
+    for each in (model, *optimizers, *inner):
+        for base in type(each).__mro__:
+            package, *inside = base.__module__.split(".")
+            if package in _OWN_ENGINES and inside[:1] != ["ops"]:  # deepspeed.ops holds ordinary optimizers.
+                raise own_engine(_OWN_ENGINES[package])
+            if base.__name__ == "LayerWiseDummyOptimizer":
+                raise steps_in_backward("A layer-wise optimizer")
+    for optimizer in (*inner, *optimizers):
+        if hasattr(optimizer, "fused_backward"):  # LOMO and AdaLomo.
+            raise steps_in_backward(type(optimizer).__name__)
+
+
+def require_seam(host: str, version: str, owner: Any, members: Mapping[str, Sequence[str] | None]) -> None:
+    """Refuse a host in which `owner` lacks one of `members`, or a method no longer starts with the listed arguments."""
+    for name, expected in members.items():
+        try:
+            member = inspect.getattr_static(owner, name)
+        except AttributeError:
+            change = "is gone"
+        else:
+            if expected is None:
+                continue
+            arguments = [each for each in inspect.signature(member).parameters if each != "self"]
+            if arguments[: len(expected)] == list(expected):
+                continue
+            change = f"now takes ({', '.join(arguments)})"
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise ConfigurationError(
+            f"safetrain cannot protect {host} {version}: {kind.__name__}.{name}, which it relies on, {change}. "
+            f"Upgrade safetrain, or install a version of {host} that docs/hosts.md lists."
+        )
