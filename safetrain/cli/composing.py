@@ -48,7 +48,7 @@ class Configs:
             # These describe this command, and not the run.
             config.merge_with({"mode": "train", "resume": False, "output_dir": folder and escaped(str(folder))})
             values = [each for each in values if each.key_or_group != "output_dir"]
-        elif _target_of(config) is None and "recipe._target_" not in asked:
+        elif _target_of(config) is None:
             raise self._no_recipe(choices)
         from_files = own_keys(config)
         for override in values:
@@ -75,7 +75,7 @@ class Configs:
         if not isinstance(loaded, DictConfig) or (target := _target_of(loaded)) is None:
             raise ConfigurationError(f"{run}/config.yaml is no run's config. Choose another output_dir.")
         if _target_of(fresh) not in (None, target):
-            raise ConfigurationError(f"{run} is a run of {target}. Leave out +recipe, or choose another output_dir.")
+            raise ConfigurationError(f"{run} is a run of {target}. Leave out +recipe, or name another run.")
         saved = with_shared_keys(loaded)
         for choice in choices:
             self._choose_anew(saved, fresh, choice, choices)

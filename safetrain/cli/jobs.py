@@ -110,7 +110,14 @@ def _device(config: DictConfig) -> torch.device | None:
 def _offered(config: DictConfig, **more: Any) -> dict[str, Any]:
     values = {key: config[key] for key in ("hazard", "seed", "max_steps", "precision")} | more
     lazy = {key: lambda value=value: value for key, value in values.items()}
-    return lazy | {"data": lambda: None if config.data is None else call("data", config, {})}
+    return lazy | {"data": lambda: _data(config)}
+
+
+def _data(config: DictConfig) -> Any:
+    """The source that the `data` node builds. A project's own node may be plain settings."""
+    if config.data is None:
+        return None
+    return call("data", config, {}) if "_target_" in config.data else options_of(config.data)
 
 
 def _build(config: DictConfig, **replaced: Any) -> tuple[Trainer, Iterable[Any], Any]:

@@ -43,6 +43,8 @@ def parse(argument: str, *, sweeping: bool = False) -> Override:
     if not key or (not equals and not key.startswith("~")):
         raise ConfigurationError(f"{argument!r} is no setting. Write KEY=VALUE, or +recipe={argument} for a recipe.")
     key = "output_dir" if key in _HYDRA_FOLDERS else key
+    if key.lstrip("+~").startswith(("hydra.", "hydra/")):
+        raise ConfigurationError(f"{argument} has no effect: Hydra only composes the config here. Leave it out.")
     # Hydra's grammar refuses much that paths hold: brackets, commas, letters outside ASCII.
     is_bare = value != "null" and not value.startswith(("'", '"')) and not (sweeping and "," in value)
     if key.lstrip("+") in _PATH_KEYS and is_bare:

@@ -26,11 +26,11 @@ class Regressor(safetrain.Trainer):
         return (model(batch) - batch.sum(1, keepdim=True)).square().mean()
 
 
-def build(trainer_options, lr: float, model=None, optimizer=torch.optim.SGD, fault: str = "", note: str = ""):
+def build(trainer_options, lr: float, model=None, optimizer=torch.optim.SGD, fault: str = "", note: str = "", data=None):
     if fault == "raise":
         raise RuntimeError("out of memory")
     model = model or torch.nn.Linear(4, 1)
-    seen.update(model=model, lr=lr, note=note)
+    seen.update(model=model, lr=lr, note=note, data=data)
     batches = list(torch.randn(8, 16, 4) * (torch.nan if fault == "poison" else 1))
     return Regressor(model, optimizer(model.parameters(), lr=lr), **trainer_options), batches, batches
 """,
@@ -129,6 +129,12 @@ def test_a_primary_configs_data_wins_over_the_recipes(run, tmp_path, defaults):
     assert settings(run, "-cn faces data=yolo")["data"]["_target_"].endswith("Yolo")
 
 
+def test_a_data_group_may_hold_plain_settings(run, tmp_path):
+    write(tmp_path / "conf/data/table.yaml", "{file: a.csv, batch_size: 8}")
+    run("+recipe=own data=table data.batch_size=4")
+    assert seen()["data"] == {"file": "a.csv", "batch_size": 4}
+
+
 def test_a_primary_config_can_be_named_by_its_path(run, tmp_path):
     assert main(["--config-name", "conf/train.yaml"]) == 0
     assert summary(tmp_path / "out/a")["steps"] == 4
@@ -148,6 +154,7 @@ def test_a_primary_config_can_be_named_by_its_path(run, tmp_path):
         ("+recipe=own accumulate=1.5", "a whole number"),
         ("+recipe=own best=loss", "'min:loss'"),
         ("+recipe=own resume=cnof", "Did you mean conf"),
+        ("+recipe=own hydra/launcher=joblib", "has no effect"),
         ("-cn trian", "Did you mean 'train'"),
         ("-cn typo", "Did you mean 'max_steps'"),
         ("-cn list", "is no config"),
