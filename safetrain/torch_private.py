@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -23,6 +24,17 @@ _LIBRARIES: list[torch.library.Library] = []  # A registration lasts as long as 
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 """The code of the stack frame whose `self` is the module being called."""
+FUNCTION_CALL_CODES = (
+    torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
+    torch.autograd.function.BackwardCFunction.apply.__code__,
+)
+"""The codes of the stack frames that call a custom autograd function's forward and backward."""
+
+
+def function_call_in(frame: types.FrameType) -> tuple[type, tuple[Any, ...]]:
+    """The autograd function that such a frame calls, and its inputs or the gradients of its outputs."""
+    names = frame.f_locals
+    return names["cls"] if "cls" in names else names["self"]._forward_cls, names["args"]
 
 
 class DispatchMode(TorchDispatchMode):

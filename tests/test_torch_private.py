@@ -76,3 +76,24 @@ def test_a_scheduler_believes_that_a_marked_optimizer_has_stepped():
     torch.optim.lr_scheduler.StepLR(marked, 1).step()
     with pytest.warns(UserWarning, match="Detected call"):
         torch.optim.lr_scheduler.StepLR(fresh, 1).step()
+
+
+def test_the_stack_shows_which_autograd_function_runs_and_what_it_was_given():
+    def caller():
+        frame = sys._getframe()
+        while frame.f_code not in torch_private.FUNCTION_CALL_CODES:
+            frame = frame.f_back
+        return torch_private.function_call_in(frame)
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return seen.append(caller()) or x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return seen.append(caller()) or gradient
+
+    seen = []
+    Noting.apply(torch.tensor(2.0, requires_grad=True)).backward(torch.tensor(3.0))
+    assert [(kind, arguments[0].item()) for kind, arguments in seen] == [(Noting, 2.0), (Noting, 3.0)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,52 +12,79 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import ConfigurationError, TrainingHalted
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
-from .causes import TOO_LARGE_TO_SQUARE, Cause, listed
+from . import advice
+from .causes import EXPONENTIALS, TOO_LARGE_TO_SQUARE, from_a_huge_weight, listed, too_large_a_gradient
 from .graph import graph_nodes
-from .incident import Incident
+from .incident import Incident, site_of
+from .origins import UNKNOWN, Cause, Origin
+from .raised import LIN_ALG_ERROR, Raised, may_be_numerical
 from .sites import Site, SiteFinder
 from .taint import is_finite, peak, values_of
-from .tracer import Origin, Tracer
+from .tracer import Tracer
+
+__all__ = [
+    "DeadEndTracer",
+    "Finding",
+    "blame",
+    "blame_error",
+    "finding_from",
+    "huge_gradient",
+    "may_be_numerical",
+    "swallowed_overflow",
+    "unexplained",
+]
 
 # These mask an infinity or saturate on it, and so give what the true value would have given.
 _MASKING = ("softmax", "attention", "logsumexp", "where", "masked_fill", "index", "topk", "_like", "new_")
 _SATURATING = ("min", "max", "amin", "amax", "sort", "kthvalue", "tanh", "sigmoid", "erf", "atan", "relu")
-# What torch and its distributions say when a value, not the program, is wrong.
-_ABOUT_VALUES = re.compile(
-    r"\b(nans?|infs?|non-?finite|overflow)\b|satisfy the constraint|between 0 and 1|failed to converge", re.IGNORECASE
-)
-_ABOUT_DTYPES = re.compile(r"dtype|scalar type|type \(|Half|BFloat16")
+_SELECTING = ("tril", "triu", "masked_select")
+# Enough for the first sentence of an error's message.
+_QUOTED_CHARACTERS = 160
+# How many of the modules before the culprit are tried with it. Doubling keeps the trials few.
+_EARLIER_MODULES = (1, 2, 4)
+_FROM_OUTSIDE = ("bad_input", "bad_parameter")
 
 
 @dataclass
 class Finding:
+    """A fault as one rank sees it, with what the search for a cure needs to know."""
+
     incident: Incident
     cures: list[tuple[Promotion, ...]] = field(default_factory=list)
     """What to try in fp32, smallest first."""
+    raised: bool = False
+    """The pass ended in an error."""
     is_guess: bool = False
     """The pass raised, and no bad value was seen. Unless fp32 cures it, it is an ordinary error."""
+    is_relayed: bool = False
+    """The values came through a collective, so another rank's finding is the better one."""
+    shrinks_with_the_loss: bool = False
+    dtype: torch.dtype | None = None
+    """That of the op at fault."""
+    born_at: Site | None = None
+    """Where the values stopped being finite, which need not be the op that is blamed."""
 
-
-def may_be_numerical(error: BaseException | None, *, promoted: bool = False) -> bool:
-    """Whether an error may stem from a bad value, or else from the fp32 output of a promoted part."""
-    if not isinstance(error, (RuntimeError, ValueError)) or isinstance(error, (ConfigurationError, TrainingHalted)):
-        return False
-    return bool(_ABOUT_VALUES.search(str(error)) or (promoted and _ABOUT_DTYPES.search(str(error))))
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """It changes when a promotion moves the fault on."""
+        return *site_of(self.incident), self.born_at
 
 
 def blame_error(tracer: Tracer, error: Exception) -> Finding:
-    """Explain a pass that raised, as a distribution does when it is given NaN."""
-    raised = f"{type(error).__name__}: {textwrap.shorten(str(error), 120, placeholder=' ...')}"
-    if tracer.last_fault is not None and _ABOUT_VALUES.search(str(error)):
-        finding = finding_from(tracer.last_fault, tracer.sites)
-        finding.incident.detail = f"{finding.incident.detail} That led to {raised}"
-        return finding
-    kind = "forward_overflow" if "overflow" in str(error) else "invalid_operation"
-    cause = Cause(kind, f"It raised {raised}", "take constants and casts from the dtype of the tensor at hand.")
-    origin = Origin(cause, "forward", tracer.last_site, position=len(tracer.sites.finished))
-    return dataclasses.replace(finding_from(origin, tracer.sites), is_guess=True)
+    """Explain a traced pass that raised. If the finding `is_guess`, it holds only once fp32 is seen to cure it."""
+    message = textwrap.shorten(str(error), _QUOTED_CHARACTERS, placeholder=" ...")
+    quoted = f"{type(error).__name__.lstrip('_')}: {message}".rstrip(": ")
+    quoted += "" if quoted.endswith(".") else "."
+    raised = tracer.raised or Raised(Site())
+    if raised.origin is not None:
+        return dataclasses.replace(finding_from(raised.origin, tracer.sites, f"That led to {quoted}"), raised=True)
+    # A factorisation fails on its matrix's values, so the next batch may well be sound.
+    is_guess = not isinstance(error, LIN_ALG_ERROR)
+    cause = raised.cause or Cause("invalid_operation", "", advice.RUN_IN_FP32 if is_guess else None)
+    origin = Origin(cause, raised.site.phase, raised.site, position=len(tracer.sites.finished))
+    finding = finding_from(origin, tracer.sites, f"It raised {quoted}")
+    return dataclasses.replace(finding, raised=True, is_guess=is_guess)
 
 
 def blame(tracer: Tracer, outputs: Sequence[Any], gradients: Mapping[str, Tensor], buffers: Sequence[Any]) -> Finding:
@@ -68,64 +94,89 @@ def blame(tracer: Tracer, outputs: Sequence[Any], gradients: Mapping[str, Tensor
     if origin := tracer.origin_of(outputs):
         return finding_from(origin, tracer.sites)
     if origin := tracer.origin_of(list(gradients.values())):
-        finding = finding_from(origin, tracer.sites)
-        if origin.phase != "backward":
-            finding.incident.detail = f"{origin.cause.detail} The loss is finite, but they reach the gradients."
-            if "where" in origin.swallowed_by or "masked_fill" in origin.swallowed_by:
-                finding.incident.fix = "mask this op's input, not its output: backward multiplies the hidden NaN by 0."
-        return finding
+        hidden = "" if origin.phase == "backward" else "The loss is finite, but they reach the gradients."
+        return finding_from(origin, tracer.sites, hidden)
     if origin := tracer.origin_of(buffers):
-        finding = finding_from(origin, tracer.sites)
-        finding.incident.detail = f"{origin.cause.detail} The loss is finite, but they reach a buffer."
-        if finding.incident.kind == "forward_overflow" and any(
-            buffer.dtype == torch.float16 and not is_finite(buffer) for buffer in buffers
-        ):
-            finding.incident.fix = "keep the buffer in fp32: call .float() on its layer after model.half()."
-        return finding
-    return _too_large_to_square(tracer, gradients) or not_reproduced()
+        in_fp16 = any(buffer.dtype == torch.float16 and not is_finite(buffer) for buffer in buffers)
+        if origin.cause.kind == "forward_overflow" and in_fp16:
+            origin.cause = dataclasses.replace(origin.cause, fix=advice.KEEP_BUFFER_IN_FP32)
+        return finding_from(origin, tracer.sites, "The loss is finite, but they reach a buffer.")
+    if origin := tracer.unseen.sent_to_other_ranks:
+        return finding_from(origin, tracer.sites, "A collective took them to the other ranks.")
+    return _too_large_to_square(tracer, gradients) or not_reproduced(tracer.unseen.unwritten_read)
 
 
-def not_reproduced() -> Finding:
+def not_reproduced(unwritten_read: Site | None = None) -> Finding:
+    """The finding for a replay that did not fail. It had cleared memory, which is the reason if it read any."""
     detail = "The step was not finite, but its replay with the same batch and random numbers did not fail again."
-    fix = "look for state that a replay does not put back: counters, private generators, nondeterministic kernels."
-    return Finding(Incident(kind="not_reproduced", detail=detail, fix=fix))
+    if (site := unwritten_read) is None:
+        detail += " Something differs between two runs of it."
+        return Finding(Incident(kind="not_reproduced", detail=detail, fix=advice.MAKE_REPLAYABLE))
+    detail += " This line reads memory from torch.empty that was never written, and the replay had cleared it."
+    where: dict[str, Any] = {"module": site.module or None, "file": site.file, "line": site.line}
+    return Finding(Incident(kind="not_reproduced", detail=detail, fix=advice.ALLOCATE_ZEROS, **where))
 
 
 def unexplained(error: object) -> Finding:
-    detail = f"The step was not finite, and tracing it failed: {error!r}"
-    fix = "run the batch under torch.autograd.detect_anomaly. The 'safetrain' logger has the traceback at DEBUG level."
-    return Finding(Incident(kind="unexplained", detail=detail, fix=fix), [(EVERYTHING,)])
+    """The finding for a trace that failed."""
+    detail = (
+        f"The step was not finite, and tracing it failed: {error!r}. "
+        "The 'safetrain' logger has the traceback at DEBUG level."
+    )
+    return Finding(Incident(kind="unexplained", detail=detail, fix=advice.DETECT_ANOMALY), [(EVERYTHING,)])
 
 
 def swallowed_overflow(tracer: Tracer) -> Finding | None:
     """The first overflow of a finite pass that changed the result."""
     for origin in tracer.origins:
-        swallowers = [op for op in origin.swallowed_by if op not in _SATURATING and not any(w in op for w in _MASKING)]
-        if origin.cause.kind == "forward_overflow" and swallowers:
-            finding = finding_from(origin, tracer.sites)
+        is_padding = origin.is_side_output and origin.dtype != torch.float16
+        harmless = (*_SATURATING, *_SELECTING)
+        swallowers = [op for op in origin.swallowed_by if op not in harmless and not any(w in op for w in _MASKING)]
+        is_overflow = origin.cause.kind == "forward_overflow" or (origin.cause.kind == "bad_parameter" and origin.dtype)
+        if is_overflow and swallowers and not is_padding:
             hidden = f"Then {listed(swallowers)} swallowed the Inf, so the loss is finite but wrong."
-            finding.incident.detail = f"{origin.cause.detail} {hidden}"
-            return finding
+            return finding_from(origin, tracer.sites, hidden)
     return None
 
 
-def finding_from(origin: Origin, sites: SiteFinder) -> Finding:
-    site = origin.site or Site()
-    from_outside = origin.cause.kind in ("bad_input", "bad_parameter")
+def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Finding:
+    """The finding for an origin, with a sentence on what its values led to."""
+    born_at, cause = origin.site or Site(), _with_its_mask(origin)
+    site, from_outside = origin.culprit or born_at, cause.kind in _FROM_OUTSIDE
     incident = Incident(
-        **dataclasses.asdict(origin.cause),
+        kind=cause.kind,
         phase=origin.phase,
         op=None if from_outside else site.op,
         module=(origin.module if from_outside else site.module) or None,
         file=site.file,
         line=site.line,
         tensor=origin.tensor,
+        detail=" ".join(filter(None, [cause.detail, consequence, "" if cause.fix else UNKNOWN])),
+        fix=cause.fix,
     )
-    if incident.op in ("sqrt", "pow") and incident.kind == "singular_gradient" and "var" in (incident.source or ""):
-        incident.fix = (
-            "use safetrain.ops.std in place of the root of a variance. An eps outside the root does not help."
-        )
-    return Finding(incident, [] if from_outside else list(dict.fromkeys(_cures(site, sites, origin.position))))
+    return Finding(
+        incident,
+        [] if from_outside else list(dict.fromkeys(_cures(born_at, sites, origin.position))),
+        is_relayed=origin.is_relayed,
+        shrinks_with_the_loss=origin.shrinks_with_the_loss,
+        dtype=origin.dtype,
+        born_at=born_at,
+    )
+
+
+def _with_its_mask(origin: Origin) -> Cause:
+    """If a mask came too late for the values, that is their cause."""
+    op = origin.site and origin.site.op
+    if not origin.is_masked or origin.cause.kind in _FROM_OUTSIDE:
+        return origin.cause
+    if op in EXPONENTIALS:
+        fix = advice.MASK_BEFORE_EXP
+    elif origin.is_specific or not origin.is_elementwise:
+        return origin.cause
+    else:
+        fix = advice.MASK_THE_INPUT.format(op=op)
+    words = "They are masked only afterwards, and 0 times Inf or NaN is NaN, in backward too."
+    return Cause(origin.cause.kind, f"{origin.cause.detail} {words}", fix)
 
 
 def _cures(site: Site, sites: SiteFinder, position: int) -> Iterator[tuple[Promotion, ...]]:
@@ -135,11 +186,19 @@ def _cures(site: Site, sites: SiteFinder, position: int) -> Iterator[tuple[Promo
     yield (own_code(site.module),)
     # The damage may have been done by rounding just before, as when a sigmoid gives exactly 1 to a log.
     earlier = [path for path in dict.fromkeys(reversed(sites.finished[:position])) if path != site.module]
-    for count in (1, 2, 4):
+    for count in _EARLIER_MODULES:
         yield own_code(site.module), *map(own_code, earlier[:count])
     for path in reversed(site.modules):
         yield (Promotion(path),)
     yield (EVERYTHING,)
+
+
+def huge_gradient(tracer: Tracer, detail: str = "") -> Finding | None:
+    """The finding for the first gradient of a pass that was too large to square. fp32 cures none."""
+    if (made := tracer.first_huge_gradient) is None:
+        return None
+    origin = from_a_huge_weight(made, tracer.lineages) or too_large_a_gradient(made, tracer.lineages, detail)
+    return dataclasses.replace(finding_from(origin, tracer.sites), cures=[])
 
 
 def _too_large_to_square(tracer: Tracer, gradients: Mapping[str, Tensor]) -> Finding | None:
@@ -149,18 +208,9 @@ def _too_large_to_square(tracer: Tracer, gradients: Mapping[str, Tensor]) -> Fin
     if bound < TOO_LARGE_TO_SQUARE**2:
         return None
     name = max(peaks, key=peaks.__getitem__)
-    site = tracer.first_huge_gradient or Site()
-    incident = Incident(
-        kind="gradient_overflow",
-        phase="backward",
-        op=site.op,
-        module=site.module or None,
-        file=site.file,
-        line=site.line,
-        detail=f"The gradient of {name!r} reaches {peaks[name]:.3g}, too large to square for a norm or for Adam.",
-        fix="scale the loss or the targets down, or lower the learning rate if the weights have grown.",
-    )
-    return Finding(incident)
+    detail = f"The gradient of {name!r} reaches {peaks[name]:.3g}, too large to square for a norm or for Adam."
+    incident = Incident(kind="gradient_overflow", phase="backward", detail=detail, fix=advice.SMALLER_LOSS)
+    return huge_gradient(tracer, detail) or Finding(incident, shrinks_with_the_loss=True)
 
 
 class DeadEndTracer(Tracer):

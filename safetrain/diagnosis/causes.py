@@ -1,8 +1,9 @@
-"""Why an op turned finite numbers into Inf or NaN, in words, and what fixes it."""
+"""Why an op turned finite numbers into Inf or NaN: its values in words, and the cause that they point to."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,41 +13,26 @@ from torch import Tensor
 from .. import torch_private
 from ..precision.autocasting import NAMES
 from ..state import nests
+from . import advice, clues
+from .clues import Clue
+from .lineage import Lineage, Lineages
+from .origins import Cause, Origin
 from .sites import Site, familiar_name
 from .taint import peak, values_of
 
 TOO_LARGE_TO_SQUARE = math.sqrt(torch.finfo(torch.float32).max)
+MEANT_AS_A_MASK = -1e9
+"""A number this low, or lower, is the usual stand-in for -Inf."""
+# A norm or a variance can overflow inside fp32 only from inputs beyond this.
+_SQUARES_ADD_UP_TO_INF = 1e15
+# An input that took the lowest number of its dtype, and perhaps a score, is within this share of that number.
+_NEARLY_THE_LOWEST = 0.99
 
 # An infinity from these is the exact answer at a pole. From any other op it is a number that did not fit.
 _WITH_POLES = {"log", "log2", "log10", "log1p", "logit", "atanh", "erfinv", "lgamma", "digamma", "xlogy", "xlog1py"}
 _WITH_POLES_AT_ZERO = {"div", "reciprocal", "rsqrt", "pow", "addcdiv", "floor_divide"}
-_INFINITE_BY_DEFINITION = {"ctc_loss", "linalg_slogdet", "linalg_inv_ex", "linalg_solve_ex"}
-
-_FIXES = {
-    "sqrt": "use safetrain.ops.sqrt, or safetrain.ops.std and safetrain.ops.norm where the root is part of one.",
-    "rsqrt": "add an eps under the root, or use safetrain.ops.rms_norm.",
-    "pow": "keep the base above 0 with clamp(min=eps). For a square root use safetrain.ops.sqrt.",
-    "log": "use safetrain.ops.log. For probabilities start from the logits, with logsigmoid or log_softmax.",
-    "div": "keep the denominator away from 0, or use safetrain.ops.divide.",
-    "acos": "use safetrain.ops.acos, or keep the input strictly between -1 and 1.",
-    "std": "use safetrain.ops.std.",
-    "var": "use safetrain.ops.var.",
-    "mean": "skip empty selections, or use safetrain.ops.masked_mean.",
-    "nll_loss": "drop samples that have no target, or use safetrain.ops.cross_entropy.",
-    "softmax": "leave each row one unmasked entry, or use safetrain.ops.masked_softmax.",
-    "mul": "select with torch.where instead of multiplying an infinity by 0, or mask with a finite number.",
-    "ctc_loss": "drop samples whose target is too long for their input, or pass zero_infinity=True.",
-    "atan2": "keep the two inputs from being 0 together.",
-}
-_SAME_FIX = {"log2": "log", "log10": "log", "log1p": "log", "reciprocal": "div", "asin": "acos"}
-_SAME_FIX |= {"log_softmax": "softmax", "nll_loss2d": "nll_loss", "nanmean": "mean", "std_mean": "std"}
-
-
-@dataclass(frozen=True)
-class Cause:
-    kind: str
-    detail: str
-    fix: str
+_INFINITE_BY_DEFINITION = {"linalg_slogdet", "linalg_inv_ex", "linalg_solve_ex"}
+EXPONENTIALS = frozenset({"exp", "exp2", "expm1"})
 
 
 @dataclass(frozen=True)
@@ -60,43 +46,107 @@ class Birth:
     born: Tensor
     """Marks the output's elements that are newly non-finite."""
     elementwise: bool
-    site: Site
+    made: Lineage
     batch_size: int | None
 
     @property
     def name(self) -> str:
         return familiar_name(torch_private.op_name(self.op))
 
+    @property
+    def site(self) -> Site:
+        return self.made.site
 
-def cause_of(birth: Birth) -> Cause:
-    overflow, values = _examine_elements(birth) if birth.elementwise else _examine_whole(birth)
-    op = birth.site.op or birth.name
-    count, rows = int(birth.born.sum()), describe_rows(birth.born, birth.batch_size)
-
-    def some(noun: str) -> str:
-        if birth.born.numel() == 1:
+    def some(self, noun: str) -> str:
+        """Such as "3 of its 80 inputs are"."""
+        if self.born.numel() == 1:
             return f"Its {noun} is"
-        return f"{count} of its {birth.born.numel()} {noun}s {'is' if count == 1 else 'are'}"
+        count = int(self.born.sum())
+        return f"{count} of its {self.born.numel()} {noun}s {'is' if count == 1 else 'are'}"
 
-    if overflow:
-        dtype = birth.output.dtype
-        limit = f"beyond {NAMES.get(dtype, dtype)}'s limit of {torch.finfo(dtype).max:.5g}"
-        if birth.site.backward:
-            fix = "scale the loss or the targets down, or look for a derivative that is nearly singular."
-            return Cause("gradient_overflow", f"{some('gradient')} {limit}{rows}. {values}", fix)
-        fix = "bring the values into range: normalise the input, or use a form that avoids the large intermediate."
-        return Cause("forward_overflow", f"{some('value')} {limit}{rows}. {values}", fix)
-    fix = _FIXES.get(_SAME_FIX.get(op, op), f"keep the inputs of {op} inside the range where it is defined.")
-    if birth.site.backward:
-        at_zero = op in ("sqrt", "pow", "log", "rsqrt") and birth.elementwise and 0 in _first_operands(birth)[1]
-        if at_zero:
-            detail = f"{some('input')} exactly 0{rows}, where {op} has no finite derivative."
-        else:
-            detail = f"{some('input')} where {op} has no finite derivative{rows}. {values}"
-        return Cause("singular_gradient", detail, fix)
-    if op == "sqrt":
-        fix = "keep the input from going below 0, or use safetrain.ops.signed_sqrt where it may."
-    return Cause("invalid_operation", f"{some('result')} not finite{rows}. {values}", fix)
+
+@dataclass(frozen=True)
+class _Values:
+    """What an op's own arguments show."""
+
+    overflowed: bool
+    words: str
+    clue: Clue | None = None
+
+
+def origin_of_birth(birth: Birth, lineages: Lineages) -> Origin:
+    """Say what went wrong in an op, and why."""
+    if origin := from_a_huge_weight(birth.made, lineages):
+        return origin
+    seen = _examine_elements(birth) if birth.elementwise else _examine_whole(birth)
+    rows, site, dtype = describe_rows(birth.born, birth.batch_size), birth.site, birth.output.dtype
+    limit = f"beyond {NAMES.get(dtype, dtype)}'s limit of {torch.finfo(dtype).max:.5g}"
+    if seen.overflowed and site.backward:
+        return too_large_a_gradient(birth.made, lineages, f"{birth.some('gradient')} {limit}{rows}. {seen.words}")
+    forward = lineages.forward_of(birth.made)
+    if seen.overflowed:
+        kind, detail = "forward_overflow", f"{birth.some('value')} {limit}{rows}. {seen.words}"
+        clue = seen.clue or _why_too_large(birth.made, lineages)
+    else:
+        clue = seen.clue or (clues.at_a_pole(forward) if forward else None)
+        kind, detail = "invalid_operation", f"{birth.some('result')} not finite{rows}. {seen.words}"
+    if site.backward:
+        op, operand = site.op or birth.name, forward and forward.critical
+        kind, detail = "singular_gradient", f"{birth.some('input')} where {op} has no finite derivative{rows}."
+        if operand and operand.lowest == 0:
+            detail = f"{birth.some('input')} exactly 0{rows}, where {op} has no finite derivative."
+        elif not (clue and clue.words):
+            detail = f"{detail} {seen.words}"
+    return _origin(kind, detail, clue, birth.made)
+
+
+def _origin(kind: str, detail: str, clue: Clue | None, made: Lineage) -> Origin:
+    clue = clue or Clue("", None, is_specific=False)
+    cause = Cause(kind, f"{detail} {clue.words}".strip(), clue.fix)
+    return Origin(cause, made.site.phase, made.site, dtype=made.dtype, is_specific=clue.is_specific)
+
+
+def from_a_huge_weight(made: Lineage, lineages: Lineages) -> Origin | None:
+    """Blame the weight, if the op failed on values that a few absurd ones caused. fp32 would only hide those."""
+    for source in clues.sources_of_size(made):
+        if source.module is not None and source.peak >= clues.HUGE_WEIGHT and not clues.have_grown(lineages, source):
+            cause = huge_weight(str(source.name), source.peak, clues.typical_weight(lineages, source))
+            return Origin(cause, "forward", made.site, source.name, source.module, dtype=made.dtype)
+    return None
+
+
+def huge_weight(name: str, largest: float, typical: float) -> Cause:
+    others = f", where a typical weight of this model stays below {typical:.3g}" if typical else ""
+    return Cause("bad_parameter", f"{name!r} is finite but reaches {largest:.3g}{others}.", advice.INITIALISE_WEIGHT)
+
+
+def too_large_a_gradient(made: Lineage, lineages: Lineages, detail: str) -> Origin:
+    """Say whether one derivative, the weights or the loss as a whole made the gradient `made` so large."""
+    explosion = clues.explosion(made, lineages)
+    clue = explosion.clue if explosion else _grown_weights(made, lineages) or Clue("", advice.SMALLER_LOSS)
+    origin = _origin("gradient_overflow", detail, clue, made)
+    origin.culprit = explosion.site if explosion else None
+    origin.shrinks_with_the_loss = explosion is None or explosion.shrinks_with_the_loss
+    return origin
+
+
+def _grown_weights(made: Lineage, lineages: Lineages) -> Clue | None:
+    for source in clues.sources_of_size(made):
+        if source.module is not None and clues.have_grown(lineages, source):
+            return Clue(f"The weights have grown: {source.name!r} reaches {source.peak:.3g}.", advice.LOWER_THE_RATE)
+    return None
+
+
+def _why_too_large(made: Lineage, lineages: Lineages) -> Clue | None:
+    if clue := _grown_weights(made, lineages):
+        return clue
+    entries = [source for source in clues.sources_of_size(made) if source.module is None]
+    if entries and (clue := clues.raw_input(made, max(entries, key=lambda entry: entry.peak))):
+        return clue
+    if made.op in EXPONENTIALS:
+        limit = math.floor(math.log(torch.finfo(made.dtype).max))
+        return Clue("", advice.BOUND_THE_EXPONENT.format(limit=limit), is_specific=False)
+    return Clue("", advice.COMPUTE_IN_FP32, is_specific=False) if made.dtype == torch.float16 else None
 
 
 def describe_rows(marked: Tensor, batch_size: int | None) -> str:
@@ -110,12 +160,14 @@ def describe_rows(marked: Tensor, batch_size: int | None) -> str:
 
 
 def listed(names: list[str], most: int = 6) -> str:
+    """Such as "a, b and c"."""
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most} more"
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def describe_non_finite(values: Tensor) -> str:
+    """Such as "2 NaN in 160 values"."""
     counts = {"NaN": int(values.isnan().sum()), "Inf": int(values.isinf().sum())}
     return " and ".join(f"{count} {name}" for name, count in counts.items() if count) + f" in {values.numel()} values"
 
@@ -131,16 +183,40 @@ def _first_operands(birth: Birth) -> tuple[list[Any], list[float]]:
     return args, [float(arg) for arg in numeric]
 
 
-def _examine_elements(birth: Birth) -> tuple[bool, str]:
+def _examine_elements(birth: Birth) -> _Values:
     args, numbers = _first_operands(birth)
     if birth.name in ("cast", "copy"):
-        return True, f"The largest is {peak(birth.args[birth.name == 'copy'].nan_to_num(0.0, 0.0, 0.0)):.6g}."
+        largest = peak(birth.args[birth.name == "copy"].nan_to_num(0.0, 0.0, 0.0))
+        return _Values(True, f"The largest is {largest:.6g}.", _overflowing_mask(birth, numbers))
     exact = _in_float64(birth, args)
     call = f"{birth.name}({', '.join(f'{number:.6g}' for number in numbers)})"
-    at_pole = birth.name in _WITH_POLES or (birth.name in _WITH_POLES_AT_ZERO and 0 in numbers)
     if birth.name in _WITH_POLES and math.isfinite(exact):
-        return False, f"It computed {call}, whose argument rounds to a pole."
-    return not (at_pole or math.isnan(exact)), f"It computed {call} = {exact:.6g}."
+        return _Values(False, f"It computed {call}, whose argument rounds to a pole.")
+    at_pole = birth.name in _WITH_POLES or (birth.name in _WITH_POLES_AT_ZERO and 0 in numbers)
+    words = f"It computed {call} = {exact:.6g}."
+    if birth.name == "mul" and 0 in numbers and any(map(math.isinf, numbers)):
+        return _Values(False, words, Clue("", advice.SELECT_THE_INFINITY))
+    if at_pole or math.isnan(exact):
+        return _Values(False, words)
+    return _Values(True, words, _overflowing_mask(birth, numbers))
+
+
+def _overflowing_mask(birth: Birth, numbers: list[float]) -> Clue | None:
+    """Whether what overflowed is a mask's constant, alone or with a score added."""
+    dtype = birth.output.dtype
+    lowest = _NEARLY_THE_LOWEST * torch.finfo(dtype).min
+    if birth.site.backward:
+        return None
+    if birth.name in ("add", "sub") and bool((birth.output.isneginf() == birth.born).all()):
+        uses_finfo = any(each.peak == torch.finfo(dtype).max for each in birth.made.parents)
+        if uses_finfo and any(-abs(number) <= lowest for number in numbers):
+            return Clue(f"A mask is at {NAMES[dtype]}'s lowest number, so nothing can be added.", advice.FILL_THE_MASK)
+    # A mask is a constant times a tensor of ones and zeros, or a cast of such a product.
+    constants = [number for number in numbers if -math.inf < -abs(number) <= MEANT_AS_A_MASK]
+    is_mask = birth.name == "mul" and sorted(map(abs, numbers))[0] == 1
+    if constants and (is_mask or (birth.name == "cast" and clues.is_a_mask(birth.args[0]))):
+        return Clue(f"That is a mask's constant, which {NAMES[dtype]} cannot hold.", advice.FILL_THE_MASK)
+    return None
 
 
 def _in_float64(birth: Birth, args: list[Any]) -> float:
@@ -152,29 +228,41 @@ def _in_float64(birth: Birth, args: list[Any]) -> float:
         return math.nan if bool(birth.output[birth.born].isnan().any()) else math.inf
 
 
-def _examine_whole(birth: Birth) -> tuple[bool, str]:
-    tensors = nests.tensors_in(birth.args)
-    inputs = [values for tensor in tensors if (values := values_of(tensor)) is not None]
-    if any(isinstance(arg, float) and math.isnan(arg) for arg in birth.args):
-        return False, "It writes the constant NaN."
-    if tensors and tensors[0].numel() == 0:
-        return False, f"Its input is empty, with shape {tuple(tensors[0].shape)}, so it computes 0/0."
-    if birth.name.startswith("nll_loss") and bool((tensors[1] == birth.args[4]).all()):
-        return False, f"Every target is the ignored value {birth.args[4]}, so the mean is 0/0."
-    if "softmax" in birth.name and inputs and bool(inputs[0].isneginf().any()):
-        return False, "A row of its input is fully masked: every entry is -inf."
+def _examine_whole(birth: Birth) -> _Values:
+    inputs = [values for tensor in nests.tensors_in(birth.args) if (values := values_of(tensor)) is not None]
+    if known := _known_edge(birth, inputs):
+        return _Values(False, known[0], Clue("", known[1]))
     largest = max((peak(values.nan_to_num(0.0, 0.0, 0.0)) for values in inputs), default=0.0)
     words = f"Its inputs have shapes {', '.join(str(tuple(t.shape)) for t in inputs)} and reach {largest:.6g}."
-    if "batch_norm" in birth.name and isinstance(birth.args[4], Tensor) and bool((birth.args[4] < 0).any()):
-        return False, "Its running_var holds negative values, of which it takes the root."
     if birth.name in _INFINITE_BY_DEFINITION:
-        return False, words
+        return _Values(False, words)
     # Inf - Inf inside a product or a norm comes out as NaN, but only from large inputs.
-    can_overflow = largest * largest * max((values.numel() for values in inputs), default=0) > _largest(birth.output)
+    worst_sum = largest * largest * max((values.numel() for values in inputs), default=0)
     is_product = birth.name in ("linear", "matmul", "convolution", "baddbmm") or "attention" in birth.name
-    internal = can_overflow and (is_product or largest > 1e15)
-    return bool((birth.output.isinf() & birth.born).any()) or internal, words
+    internal = worst_sum > torch.finfo(birth.output.dtype).max and (is_product or largest > _SQUARES_ADD_UP_TO_INF)
+    return _Values(bool((birth.output.isinf() & birth.born).any()) or internal, words)
 
 
-def _largest(tensor: Tensor) -> float:
-    return float(torch.finfo(tensor.dtype).max)
+def _known_edge(birth: Birth, inputs: list[Tensor]) -> tuple[str, str | None] | None:
+    """The words and the fix for an op over a whole tensor that was given one of its edge cases."""
+    name, tensors = birth.name, nests.tensors_in(birth.args)
+    if any(isinstance(arg, float) and math.isnan(arg) for arg in birth.args):
+        return "It writes the constant NaN.", advice.FINITE_CONSTANT
+    if name.removesuffix("_mean") in ("std", "var") and tensors[0].numel() <= birth.output.numel():
+        fix = advice.SAFE_STATISTIC.format(op=name.removesuffix("_mean"))
+        return f"Each is taken over fewer than two elements, from shape {tuple(tensors[0].shape)}.", fix
+    if tensors and tensors[0].numel() == 0:
+        return f"Its input is empty, with shape {tuple(tensors[0].shape)}, so it computes 0/0.", advice.SAFE_MEAN
+    if name.startswith("nll_loss") and not birth.site.backward and bool((tensors[1] == birth.args[4]).all()):
+        return f"Every target is the ignored value {birth.args[4]}, so the mean is 0/0.", advice.SAFE_CROSS_ENTROPY
+    if name in ("softmax", "log_softmax") and bool(inputs[0].isneginf().all(birth.args[1]).any()):
+        return "A row of its input is fully masked: every entry is -inf.", advice.UNMASK_ONE
+    if name == "batch_norm" and _any(birth.args[4], lambda variance: variance < 0):
+        return "Its running_var holds negative values, of which it takes the root.", advice.INITIALISE_WEIGHT
+    if name == "ctc_loss" and _any(birth.output, torch.isposinf):
+        return "No alignment of a target fits its input.", advice.SHORTER_TARGETS
+    return None
+
+
+def _any(value: Any, test: Callable[[Tensor], Tensor]) -> bool:
+    return isinstance(value, Tensor) and bool(test(value).any())

@@ -10,21 +10,24 @@ from typing import Any
 
 import numpy as np
 import safetensors
+import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
-from ..precision.promotion import Arithmetic, Promotion
+from ..precision.promotion import EVERYTHING, Arithmetic, Promotion
 from ..state import nests
 from ..state.losses import split_loss
 from ..state.modules import module_paths, unwrap
 from ..state.random_state import RandomState, random_state_kept
 from ..state.snapshot import BatchSnapshot, BufferSnapshot
 from ..state.storage import load_tree, save_tree
+from .backward_calls import BackwardCalls, BadGradients
 from .blame import Finding, blame, blame_error, finding_from, may_be_numerical, swallowed_overflow, unexplained
 from .incident import Incident, from_record
 from .taint import is_finite
 from .tracer import Origin, Tracer
+from .watch import Watch
 
 CASE_FORMAT = 1
 
@@ -33,7 +36,8 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     """Run `function(*args, **kwargs)` in `precision`. Return None if its result is finite, else the reason.
 
     Modules among the arguments give the incident its module path. Their buffers, the tensor arguments and the
-    global random state are left as they were.
+    global random state are left as they were. If the function calls `backward`, the gradients are checked too, and
+    bad ones end it there. An error that bad values or half precision caused is explained, and any other is raised.
 
     >>> import torch
     >>> incident = explain(lambda x: x @ x, torch.full((2, 2), 300.0), precision="fp16")
@@ -50,41 +54,58 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     arguments, buffers = BatchSnapshot(list(inputs.values()), copy=True), BufferSnapshot(paths.values())
     buffers.capture()
 
-    def outputs() -> list[Any]:
+    def run(arithmetic: Arithmetic, watch: Watch | None = None) -> _Outcome:
+        """One call. Only the gradients of a healthy call without a watch outlast it."""
+        outcome, backward = _Outcome(), BackwardCalls(device, (watch or Watch()).before_backward)
         try:
-            with random_state_kept(device), arithmetic.installed(), arithmetic.forward():
-                return _numbers(function(*args, **kwargs))
+            watching = (watch or Watch()).running()
+            with random_state_kept(device), arithmetic.installed(), watching, backward, arithmetic.forward():
+                outcome.results = _numbers(function(*args, **kwargs))
+        except BadGradients as bad:
+            outcome.results, outcome.gradients = [*bad.losses], bad.gradients
+        except Exception as error:
+            outcome.error = error
         finally:
             buffers.restore()
+            arguments.restore()
+        if watch is not None or not outcome.is_healthy:
+            backward.restore()
+        return outcome
 
-    error = None
-    try:
-        try:
-            if all(map(is_finite, outputs())):
-                return None
-        except Exception as raised:
-            if not may_be_numerical(error := raised):
-                raise
-        arguments.restore()
-        with_tensors = {name: value for name, value in inputs.items() if nests.tensors_in(value)}
-        finding = _traced(Tracer(paths, with_tensors), outputs)
-    finally:
-        arguments.restore()
-    if error is not None and finding.is_guess and finding.incident.kind != "forward_overflow":
-        raise error
+    if (first := run(arithmetic)).is_healthy:
+        return None
+    if first.error is not None and not may_be_numerical(first.error):
+        raise first.error
+    tracer = Tracer(paths, {name: value for name, value in inputs.items() if nests.tensors_in(value)})
+    finding = _finding(tracer, traced := run(arithmetic, tracer))
+    if first.error is not None and (
+        traced.error is None or (finding.is_guess and run(arithmetic.promoting(EVERYTHING), Watch()).error)
+    ):
+        raise first.error
     return finding.incident
 
 
-def _traced(tracer: Tracer, outputs: Callable[[], list[Any]]) -> Finding:
-    try:
-        with tracer.running():
-            result = outputs()
-    except Exception as error:
-        return blame_error(tracer, error) if may_be_numerical(error) else unexplained(error)
+@dataclasses.dataclass
+class _Outcome:
+    """How one call of the explained function ended."""
+
+    results: list[Any] = dataclasses.field(default_factory=list)
+    gradients: list[Tensor] = dataclasses.field(default_factory=list)
+    """Those of a backward call, if any of them is not finite."""
+    error: Exception | None = None
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.error is None and not self.gradients and all(map(is_finite, self.results))
+
+
+def _finding(tracer: Tracer, outcome: _Outcome) -> Finding:
+    if outcome.error is not None:
+        return blame_error(tracer, outcome.error) if may_be_numerical(outcome.error) else unexplained(outcome.error)
     # A float or an array has left the tracer's sight.
-    if tracer.last_fault and not all(is_finite(value) for value in result if not isinstance(value, Tensor)):
+    if tracer.last_fault and not all(is_finite(value) for value in outcome.results if not isinstance(value, Tensor)):
         return finding_from(tracer.last_fault, tracer.sites)
-    return blame(tracer, result, {}, [])
+    return blame(tracer, outcome.results, {str(at): each for at, each in enumerate(outcome.gradients)}, [])
 
 
 def _numbers(result: Any, objects_left: int = 2) -> list[Any]:
@@ -113,6 +134,11 @@ def save_case(
         "models": [unwrap(model).state_dict() for model in models],
         "training": {path: module.training for path, module in arithmetic.paths.items()},
         "batches": list(batches),
+        "elsewhere": {
+            name: str(tensor.device)
+            for name, tensor in nests.named_tensors(list(batches))
+            if tensor.device != torch.empty(0, device=arithmetic.device).device
+        },
         "random": dataclasses.asdict(random_state),
         "dtype": arithmetic.dtype,
         "promotions": [dataclasses.asdict(promotion) for promotion in arithmetic.promotions],
@@ -143,28 +169,49 @@ def reproduce(
     for name, module in paths.items():
         module.training = case["training"].get(name, module.training)
     device = next(model.parameters()).device
-    batches = nests.map_tensors(lambda tensor: tensor.to(device), case["batches"])
+    batches = _placed(case["batches"], case.get("elsewhere", {}), device, model)
     arithmetic = Arithmetic(case["dtype"], device, paths, [Promotion(**saved) for saved in case["promotions"]])
     saved = from_record(case["incident"])
     tracer = _Stopper(paths, batch_names(batches), at=saved if stop else None)
     model.zero_grad()
-    with random_state_kept(device), arithmetic.installed(), tracer.running():
-        RandomState(**case["random"]).restore(device)
-        for batch in batches:
-            with arithmetic.forward():
-                loss, _ = split_loss(loss_fn(model, batch))
-            tracer.before_backward(loss)
-            (loss.float() * (case["scale"] / len(batches))).backward()
-    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    finding: Finding | None = blame(tracer, tracer.losses, gradients, list(model.buffers()))
-    if finding and finding.incident.kind == "not_reproduced":
-        finding = swallowed_overflow(tracer)
+    try:
+        with random_state_kept(device), arithmetic.installed(), tracer.running():
+            RandomState(**case["random"]).restore(device)
+            for batch in batches:
+                with arithmetic.forward():
+                    loss, _ = split_loss(loss_fn(model, batch))
+                tracer.before_backward(loss)
+                (loss.float() * (case["scale"] / len(batches))).backward()
+    except Exception as error:
+        if stop or not may_be_numerical(error):
+            raise
+        finding: Finding | None = blame_error(tracer, error)
+        # Only fp32 could vouch for a guess, and it did so when this very fault was saved.
+        if finding and finding.is_guess and not _is_same_fault(finding.incident, saved):
+            raise
+    else:
+        gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        finding = blame(tracer, tracer.losses, gradients, list(model.buffers()))
+        if finding.incident.kind == "not_reproduced":
+            finding = swallowed_overflow(tracer)
     if finding and stop:
         raise FloatingPointError(str(finding.incident))
     return None if finding is None else dataclasses.replace(finding.incident, step=saved.step)
 
 
+def _placed(batches: list[Any], elsewhere: dict[str, str], device: torch.device, model: nn.Module) -> Any:
+    """The batches on the model's `device`, but for the tensors that the step had kept `elsewhere`, such as lengths."""
+    usable = {"cpu", *(str(weight.device) for weight in model.parameters())}
+    homes = {id(tensor): elsewhere.get(name) for name, tensor in nests.named_tensors(batches)}
+    return nests.map_tensors(lambda t: t.to(homes[id(t)] if homes[id(t)] in usable else device), batches)
+
+
+def _is_same_fault(one: Incident, other: Incident) -> bool:
+    return (one.kind, one.op, one.module, one.source) == (other.kind, other.op, other.module, other.source)
+
+
 def batch_names(batches: Sequence[Any]) -> dict[str, Any]:
+    """The micro-batches of a step, by the names that incidents use for them."""
     if len(batches) == 1:
         return {"batch": batches[0]}
     return {f"micro_batches[{index}]": batch for index, batch in enumerate(batches)}
@@ -182,11 +229,12 @@ def _load_case(path: Path) -> dict[str, Any]:
 
 
 class _Stopper(Tracer):
+    """Raises from inside the op at which the fault `at` is born."""
+
     def __init__(self, *args: Any, at: Incident | None) -> None:
         super().__init__(*args)
         self._at = at
 
     def on_birth(self, origin: Origin) -> None:
-        born = finding_from(origin, self.sites).incident
-        if self._at and all(getattr(born, key) == getattr(self._at, key) for key in ("kind", "op", "module", "source")):
+        if self._at and _is_same_fault(born := finding_from(origin, self.sites).incident, self._at):
             raise FloatingPointError(str(born))

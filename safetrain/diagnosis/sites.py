@@ -7,9 +7,11 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,31 +19,63 @@ from torch import nn
 from .. import torch_private
 from ..precision.cpu_path import PRODUCT_CODE
 
-_NOT_THE_USERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    contextlib.__file__,
-    functools.__file__,
-)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
 _RECOMPUTING = os.path.join("torch", "utils", "checkpoint.py")
+_PRINTING = os.path.join("torch", "_tensor_str.py")
+_FUNCTIONAL = os.path.join("torch", "nn", "functional.py")
 _FAMILIAR_NAMES = {"to_copy": "cast", "addmm": "linear", "mm": "matmul", "bmm": "matmul", "safe_softmax": "softmax"}
+_FAMILIAR_NAMES |= {"allreduce": "all_reduce", "allgather": "all_gather", "linalg_check_errors": "a factorisation"}
 
 
 @dataclass(frozen=True)
 class Site:
+    """An op's place in the user's program."""
+
     op: str | None = None
     file: str | None = None
     line: int | None = None
     modules: tuple[str, ...] = ()
     """The paths of the modules being called, outermost first."""
     backward: bool = False
+    number: int = field(default=-1, compare=False)
+    """Counts the ops of a pass. A backward op has the number of the forward op that it differentiates."""
+    is_derived: bool = field(default=False, compare=False)
+    """It is a part of one of torch's derivatives, and no op of the user's own backward or hook."""
 
     @property
     def module(self) -> str | None:
         return self.modules[-1] if self.modules else None
 
+    @property
+    def phase(self) -> str:
+        return "backward" if self.backward else "forward"
+
+    def is_same_call(self, other: Site) -> bool:
+        """Whether both are the same op on the same line, in forward or backward."""
+        return replace(self, backward=other.backward) == other
+
+
+@dataclass
+class Surroundings:
+    """What else the stack shows about the op that is running. Its frames are valid only until the next op."""
+
+    recomputing: bool = False
+    printing: bool = False
+    user_frame: FrameType | None = None
+    function_frame: FrameType | None = None
+    """The call of the custom autograd function whose own code is running."""
+
+    def function(self) -> tuple[str, Any] | None:
+        """That function's name and arguments. torch's own, such as checkpointing, hide no kernel."""
+        if self.function_frame is None:
+            return None
+        kind, arguments = torch_private.function_call_in(self.function_frame)
+        return None if kind.__module__.partition(".")[0] in ("torch", "safetrain") else (kind.__name__, arguments)
+
 
 def familiar_name(aten_name: str) -> str:
+    """The name by which users know an op."""
     name = aten_name.strip("_").removeprefix("native_").removeprefix("cudnn_").removesuffix("_forward")
     return _FAMILIAR_NAMES.get(name, name)
 
@@ -54,6 +88,9 @@ class SiteFinder:
         self._outer_frames: set[FrameType] = set()
         self._node_numbers: list[int] = []
         self._node_sites: list[Site] = []
+        self._ops_seen = 0
+        self.surroundings = Surroundings()
+        """Those of the op that was located last."""
         self.calls: dict[str | None, dict[str, None]] = {}
         """The modules that each module called, in order. None stands for the loss function."""
         self.finished: list[str] = []
@@ -63,20 +100,12 @@ class SiteFinder:
         self._outer_frames = set(_stack(sys._getframe()))
 
     def stop(self) -> None:
-        self._outer_frames = set()
+        self._outer_frames, self.surroundings = set(), Surroundings()
 
     def locate(self, aten_name: str) -> Site:
-        site, recomputing = self._read_stack(aten_name)
-        node = torch_private.running_node()
-        if node is not None and not recomputing:
-            forward = self.of_node(node[0])
-            # Code of the user's own runs in backward only in a custom function or a hook.
-            own = replace(forward, op=node[1].removesuffix("Backward"), file=site.file, line=site.line)
-            site = replace(own if site.file else forward, backward=True)
-        elif node is not None:
-            site = replace(site, modules=tuple(dict.fromkeys((*self.of_node(node[0]).modules, *site.modules))))
-        else:
-            self._note_calls(site.modules)
+        """The site of the op that is about to run."""
+        self._ops_seen += 1
+        site = self.here(aten_name)
         number = torch_private.newest_node_number()
         if not self._node_numbers or number > self._node_numbers[-1]:
             self._node_numbers.append(number)
@@ -85,30 +114,60 @@ class SiteFinder:
             self._node_sites[-1] = site  # Autograd saved the input of an in-place op, and now comes the op.
         return site
 
+    def here(self, aten_name: str = "") -> Site:
+        """The site of the code that is running."""
+        site, self.surroundings = self._read(aten_name, _with_lines(_stack(sys._getframe())))
+        node = torch_private.running_node()
+        if node is not None and not self.surroundings.recomputing:
+            forward = self.of_node(node[0])
+            # Code of the user's own runs in backward only in a custom function or a hook.
+            own = replace(forward, op=node[1].removesuffix("Backward"), file=site.file, line=site.line)
+            site = replace(own if site.file else forward, backward=True, is_derived=not site.file)
+        elif node is not None:
+            site = replace(site, modules=tuple(dict.fromkeys((*self.of_node(node[0]).modules, *site.modules))))
+        else:
+            self._note_calls(site.modules)
+        return site
+
     def of_node(self, number: int) -> Site:
+        """The site of the forward op that made an autograd node."""
         # A node is made just before its op runs, so it belongs to the first op that saw its number.
         index = bisect.bisect_left(self._node_numbers, number)
         if index == len(self._node_numbers):
             return Site()
         return self._node_sites[index]
 
-    def _read_stack(self, aten_name: str) -> tuple[Site, bool]:
-        file, line, recomputing = None, None, False
-        modules = []
-        for frame in _stack(sys._getframe(1)):
+    def of_error(self, error: BaseException) -> Site:
+        """Where a traceback points. The op is known only if it is one of torch.nn.functional's."""
+        frames = [pair for pair in traceback.walk_tb(error.__traceback__) if pair[0] not in self._outer_frames][::-1]
+        site = self._read("", frames)[0]
+        self._note_calls(site.modules)
+        names = [frame.f_code.co_name for frame, _ in frames if frame.f_code.co_filename.endswith(_FUNCTIONAL)]
+        return replace(site, op=names[-1] if names else None)
+
+    def _read(self, aten_name: str, frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, Surroundings]:
+        file, line, around = None, None, Surroundings()
+        modules, in_a_module = [], False
+        for frame, frame_line in frames:
             code = frame.f_code
             if frame in self._outer_frames or code.co_name == "_engine_run_backward":
                 break
             if code is torch_private.MODULE_CALL_CODE:
+                in_a_module = True
                 if (path := self._paths.get(id(frame.f_locals["self"]))) is not None:
                     modules.append(path)
             elif code is PRODUCT_CODE:
                 aten_name = torch_private.op_name(frame.f_locals["op"])
             elif code.co_filename.endswith(_RECOMPUTING):
-                recomputing = True
-            elif file is None and not code.co_filename.startswith(_NOT_THE_USERS):
-                file, line = code.co_filename, frame.f_lineno
-        return Site(familiar_name(aten_name), file, line, tuple(reversed(modules))), recomputing
+                around.recomputing = True
+            elif not code.co_filename.startswith(_NOT_THE_USERS):
+                if file is None:
+                    file, line, around.user_frame = code.co_filename, frame_line, frame
+            elif code.co_name == "__format__" or code.co_filename.endswith(_PRINTING):
+                around.printing = True
+            elif not in_a_module and around.function_frame is None and code in torch_private.FUNCTION_CALL_CODES:
+                around.function_frame = frame
+        return Site(familiar_name(aten_name), file, line, tuple(reversed(modules)), number=self._ops_seen), around
 
     def _note_calls(self, modules: tuple[str, ...]) -> None:
         for caller, callee in zip((None, *modules), modules, strict=False):
@@ -121,3 +180,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _with_lines(frames: Iterable[FrameType]) -> Iterator[tuple[FrameType, int]]:
+    return ((frame, frame.f_lineno) for frame in frames)

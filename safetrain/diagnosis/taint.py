@@ -45,6 +45,7 @@ def peak(values: Tensor) -> float:
 
 
 def is_finite(value: Any) -> bool:
+    """False for a tensor, array or float that holds NaN or Inf, and True for anything else."""
     if isinstance(value, (float, np.ndarray, np.floating)):
         return np.asarray(value).dtype.kind not in "fc" or bool(np.isfinite(value).all())
     values = values_of(value)
@@ -52,6 +53,8 @@ def is_finite(value: Any) -> bool:
 
 
 class Taint:
+    """Owns the labels of every storage that holds non-finite values."""
+
     def __init__(self) -> None:
         self._labels: weakref.WeakKeyDictionary[Any, Labels] = weakref.WeakKeyDictionary()
 
@@ -83,6 +86,7 @@ def spread(values: Tensor, labels: Labels) -> Tensor:
 
 
 def simplified(labels: Tensor) -> Labels:
+    """One label in place of a tensor of them, if that says the same."""
     low, high = int(labels.min()), int(labels.max())
     only = high or low
     return only if bool(((labels == only) | (labels == 0)).all()) else labels
@@ -115,7 +119,7 @@ def sole_cause(output: Tensor, sources: Sequence[tuple[Tensor, Labels]]) -> int:
 
 
 def non_finite(values: Tensor) -> Tensor:
-    # isfinite would allocate a copy of the values.
+    """Like `~isfinite`, which would allocate a copy of the values."""
     return values.isnan().logical_or_(values.isposinf()).logical_or_(values.isneginf())
 
 

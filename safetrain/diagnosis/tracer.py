@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,37 +15,30 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..state import nests
 from ..state.modules import named_state
-from . import taint
-from .causes import TOO_LARGE_TO_SQUARE, Birth, Cause, cause_of, describe_non_finite, describe_rows
-from .sites import Site, SiteFinder, familiar_name
-from .taint import Labels, Taint, is_finite, values_of
-from .watch import UNINITIALISED, Watch, uncompiled
+from . import advice, clues, taint, unseen
+from .causes import TOO_LARGE_TO_SQUARE, Birth, describe_non_finite, describe_rows, origin_of_birth
+from .graph import graph_nodes
+from .lineage import Lineage, Lineages
+from .origins import Cause, Origin, Origins
+from .raised import ErrorClues, Raised
+from .sites import Site, SiteFinder
+from .spreading import Call
+from .taint import values_of
+from .unseen import ALLOCATIONS, UNINITIALISED, UnseenWrites
+from .watch import Watch, uncompiled
+
+__all__ = ["Origin", "Tracer", "bad_weight"]
 
 logger = logging.getLogger("safetrain")
 
-_MOST_ORIGINS = 30_000  # Labels are 16-bit.
-_ALSO_ELEMENTWISE = {"cast", "copy", "clone", "where", "masked_fill"}
-_MOVES_ELEMENTS = {"index", "index_select", "gather", "masked_select", "cat", "stack", "flip", "roll", "repeat"}
-_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
-
-
-@dataclass
-class Origin:
-    """Where some non-finite values came from."""
-
-    cause: Cause
-    phase: str
-    site: Site | None
-    """The op that made them. For values from outside the step, the first op that used them."""
-    tensor: str | None = None
-    module: str | None = None
-    position: int = 0
-    """How many entries `SiteFinder.finished` had at the time."""
-    swallowed_by: dict[str, None] = field(default_factory=dict)
+_SELECTS = {"where", "masked_fill", "tril", "triu", "index", "masked_select"}
 
 
 class Tracer(Watch, torch_private.DispatchMode):
-    """Give `only` (pairs of file and line) to examine just the ops of known faults, which is far cheaper."""
+    """Watches one pass, and owns what it learned: each fault's origin, and each tensor's lineage.
+
+    Give `only` (pairs of file and line) to examine just the ops of known faults, which is far cheaper.
+    """
 
     def __init__(
         self,
@@ -55,61 +48,93 @@ class Tracer(Watch, torch_private.DispatchMode):
         only: Collection[tuple[str | None, int | None]] | None = None,
     ) -> None:
         torch_private.DispatchMode.__init__(self)
-        self.sites = SiteFinder(paths)
-        self.origins: list[Origin] = []
+        self.sites, self.lineages, self._origins = SiteFinder(paths), Lineages(), Origins()
+        self.unseen = UnseenWrites(self._origins, self.lineages, self.sites)
         self.losses: list[Tensor] = []
-        self.first_huge_gradient: Site | None = None
+        self.first_huge_gradient: Lineage | None = None
         self.failure: Exception | None = None
-        self.last_site = Site()
-        self.last_fault: Origin | None = None
-        """The origin of the latest non-finite result, for a failure that is no tensor: an error, or a float."""
-        self._taint = Taint()
-        self._numbers: dict[Any, int] = {}
+        """An error of the tracer's own."""
+        self.raised: Raised | None = None
+        """What is known about the error that ended the pass."""
+        self._errors = ErrorClues(self._origins)
         self._paths, self._inputs, self._only = paths, inputs, only
         self._batch_sizes = [nests.sample_count(batch) for batch in inputs.values()] or [0]
+        self._is_paused = False
+
+    @property
+    def origins(self) -> list[Origin]:
+        return self._origins.found
+
+    @property
+    def last_fault(self) -> Origin | None:
+        """The origin of the latest non-finite result, for a failure that is no tensor, such as a float."""
+        return self._origins.latest
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if self._only is None:
-            self._label_inputs()
-        self.sites.start()
-        try:
-            # On one thread, autograd's node numbers are unique.
-            with uncompiled(), torch.autograd.set_multithreading_enabled(False), self:
-                yield
-        finally:
-            self.sites.stop()
+        with contextlib.ExitStack() as stack:
+            if self._only is None:
+                with self._never_failing():
+                    self._label_inputs()
+                for module in self._paths.values():
+                    if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                        stack.enter_context(module.register_forward_hook(lambda _, __, out: self._on_return(None, out)))
+            self.sites.start()
+            stack.callback(self.sites.stop)
+            try:
+                # On one thread, autograd's node numbers are unique.
+                with uncompiled(), torch.autograd.set_multithreading_enabled(False), self:
+                    yield
+            except Exception as error:
+                with self._never_failing():
+                    self.raised = self._errors.conclude(error, self.sites.of_error(error))
+                raise
 
     def before_backward(self, loss: Tensor) -> None:
         self.losses.append(loss.detach())
+        for node in graph_nodes(loss) if self._only is None else ():
+            if hasattr(type(node), "saved_tensors"):  # A custom function's.
+                node.register_hook(functools.partial(self._on_return, node.name().removesuffix("Backward")))
 
     def origin_of(self, tensors: Sequence[Any]) -> Origin | None:
         """The origin of the non-finite values among `tensors`, if they hold any."""
-        label = taint.likeliest(self._sources(tensors))
-        return self.origins[abs(label) - 1] if label else None
+        label = taint.likeliest(self.unseen.sources(tensors, Site()))
+        return self._origins[label] if label else None
 
     def on_birth(self, origin: Origin) -> None:
-        """Called inside the op at fault."""
+        """Called inside the op at fault, or the first that reads what a custom kernel spoiled."""
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site, written, before = None, [], args
+        if self._is_paused or self.failure is not None:
+            return op(*args, **kwargs)
+        call, handover, known = None, None, len(self.origins)
+        site, name, inputs = Site(), torch_private.op_name(op), []
         with self._never_failing():
-            site = self.sites.locate(name := torch_private.op_name(op))
-            if op.is_view or name in UNINITIALISED or not self._is_watched(site):
-                site = None
-            elif written := _written(op, name, args, kwargs):
-                before = nests.map_tensors(lambda t: self._kept(t) if any(t is w for w in written) else t, args)
-        self.last_site = site or self.last_site
+            site, inputs = self.sites.locate(name), nests.tensors_in((args, kwargs))
+            is_watched = self._only is None or (site.file, site.line) in self._only
+            is_passive = op.is_view or name in UNINITIALISED or unseen.is_collective(op)
+            if not (is_passive or self.sites.surroundings.printing):
+                call = Call(op, args, kwargs, site)
+                self.unseen.before_reading(call)
+                call = call.with_inputs_kept(self._kept) if is_watched else None
+            if is_watched:
+                handover = self.unseen.handover(op, inputs, site)
         try:
             result = op(*args, **kwargs)
-        except Exception:
+        except Exception as error:
             with self._never_failing():
-                self.last_fault = self.origin_of(nests.tensors_in(args)) or self.last_fault
+                self._errors.refused(error, site, op, args, kwargs)
             raise
-        known = len(self.origins)
-        if site is not None and self.failure is None:
-            with self._never_failing():
-                self._follow(op, before, kwargs, [*nests.tensors_in(result), *written], site)
+        with self._never_failing():
+            if name in ALLOCATIONS:
+                unseen.clear(result)
+            elif name == "detach":
+                self._errors.after_detach(result)
+            if call is not None:
+                self._follow(call, result)
+                self._errors.after_op(call.name, inputs, result)
+            if handover is not None:
+                self.unseen.expect(nests.tensors_in(result) + ([] if handover.is_fresh else inputs), handover)
         for origin in self.origins[known:]:
             self.on_birth(origin)
         return result
@@ -123,147 +148,71 @@ class Tracer(Watch, torch_private.DispatchMode):
             logger.debug("The tracer failed.", exc_info=True)
             self.failure = self.failure or error.with_traceback(None)
 
-    def _is_watched(self, site: Site) -> bool:
-        return self._only is None or (site.file, site.line) in self._only
+    def _on_return(self, function: str | None, result: Any, *_: Any) -> None:
+        self._is_paused = True  # A hook is outside the dispatcher, so the tracer would see its own ops.
+        with self._never_failing(), torch.no_grad():
+            self.unseen.after_return(nests.tensors_in(result), function)
+        self._is_paused = False
 
     def _kept(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()
-        if values_of(tensor) is tensor and (labels := self._taint.get(tensor)) is not None:
-            self._taint.set(copy, labels)
+        if values_of(tensor) is tensor:
+            self.lineages.assign(copy, self.lineages.of(tensor))
+            if (labels := self._origins.taint.get(tensor)) is not None:
+                self._origins.taint.set(copy, labels)
         return copy
 
     def _label_inputs(self) -> None:
         for batch_name, batch in self._inputs.items():
             for name, tensor in nests.named_tensors(batch, batch_name):
-                if (values := values_of(tensor)) is not None and not is_finite(values):
+                values = values_of(tensor)
+                if values is not None and not math.isfinite(self.lineages.start(values, name).peak):
                     rows = describe_rows(~values.isfinite(), len(values) if values.dim() else None)
-                    fix = "repair or drop these samples where they are loaded, or mask them before any arithmetic."
-                    cause = Cause("bad_input", f"{name} arrived with {describe_non_finite(values)}{rows}.", fix)
-                    self._label_outsider(values, Origin(cause, "input", None, name))
+                    detail = f"{name} arrived with {describe_non_finite(values)}{rows}."
+                    cause = Cause("bad_input", detail, advice.REPAIR_SAMPLES)
+                    self._origins.label_outsider(values, Origin(cause, "input", None, name))
         for path, name, tensor in named_state(self._paths):
-            if (values := values_of(tensor)) is not None and not is_finite(values):
-                self._label_outsider(values, Origin(bad_weight(name, values), "forward", None, name, path))
-
-    def _label_outsider(self, values: Tensor, origin: Origin) -> int:
-        is_mask = not bool((values.isnan() | values.isposinf()).any())
-        label = self._label(origin, origin.tensor or origin.cause, constant=is_mask)
-        self._taint.set(values, label)
-        return label
-
-    def _label(self, origin: Origin, key: Any, *, constant: bool = False) -> int:
-        if (key, constant) not in self._numbers:
-            if len(self.origins) < _MOST_ORIGINS:
-                self.origins.append(origin)
-            self._numbers[key, constant] = len(self.origins) * (-1 if constant else 1)
-        return self._numbers[key, constant]
-
-    def _sources(self, tensors: Sequence[Any]) -> list[tuple[Tensor, Labels]]:
-        sources: list[tuple[Tensor, Labels]] = []
-        for values in map(values_of, tensors):
-            if values is None or is_finite(values):
+            if (values := values_of(tensor)) is None:
                 continue
-            labels = self._taint.get(values)
-            if labels is None:
-                what = f"A tensor of shape {tuple(values.shape)} from outside the batch and the model"
-                fix = "check the tensors that the loss function takes from its surroundings, or from torch.empty."
-                cause = Cause("bad_input", f"{what} holds {describe_non_finite(values)}.", fix)
-                labels = self._label_outsider(values, Origin(cause, "input", None))
-            sources.append((values, labels))
-        return sources
+            is_weight = isinstance(tensor, nn.Parameter)
+            lineage = self.lineages.start(values, name, path) if is_weight else self.lineages.start(values)
+            if not math.isfinite(lineage.peak):
+                self._origins.label_outsider(values, Origin(bad_weight(name, values), "forward", None, name, path))
+            elif lineage.peak >= clues.HUGE_WEIGHT and clues.is_a_mask(values):
+                lineage.name = None
 
-    def _follow(self, op: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor], site: Site) -> None:
-        spoiled = []
-        for values in map(values_of, {id(output): output for output in outputs}.values()):
-            if values is None:
-                continue
-            largest = taint.peak(values)
-            if not math.isfinite(largest):
-                spoiled.append(values)
-            elif site.backward and largest > TOO_LARGE_TO_SQUARE and site.file:
-                self.first_huge_gradient = self.first_huge_gradient or site
-        for output in spoiled:
-            self._taint.set(output, labels := self._labels_for(op, args, kwargs, output, site))
-            if (label := labels if isinstance(labels, int) else taint.likeliest([(output, labels)])) > 0:
-                self.last_fault = self.origins[label - 1]
-        if self.origins and not site.backward and not spoiled and any(values_of(o) is not None for o in outputs):
-            self._note_swallowed(args, site)
-
-    def _note_swallowed(self, args: Any, site: Site) -> None:
-        dense = [tensor for tensor in nests.tensors_in(args) if values_of(tensor) is tensor]
-        if origin := self.origin_of([tensor for tensor in dense if self._taint.get(tensor) is not None]):
+    def _follow(self, call: Call, result: Any) -> None:
+        site, results = call.site, nests.tensors_in(result)
+        distinct = {id(output): output for output in [*results, *call.written]}
+        outputs = [values for values in map(values_of, distinct.values()) if values is not None]
+        made = self.lineages.record(call.name, site, call.args, call.inputs, outputs)
+        if site.backward and site.file and self.first_huge_gradient is None:
+            self.first_huge_gradient = next((m for m in made if TOO_LARGE_TO_SQUARE < m.peak < math.inf), None)
+        spoiled = [(output, each) for output, each in zip(outputs, made, strict=True) if not math.isfinite(each.peak)]
+        for output, lineage in spoiled:
+            is_side_output = math.isfinite(made[0].peak) and any(output is each for each in results[1:])
+            newborn = functools.partial(self._label_birth, call, output, lineage, is_side_output)
+            labels = call.labels_of(output, self.unseen.sources(call.inputs, site), self._origins, newborn)
+            self._origins.assign(output, labels, is_result=not is_side_output)
+        nothing_spread = self.origins and made and not spoiled and not site.backward
+        if nothing_spread and (label := taint.likeliest(self._origins.labelled(call.inputs))):
+            origin = self._origins[label]
             origin.swallowed_by[site.op or ""] = None
+            origin.is_used, origin.is_masked = True, origin.is_masked or call.name in _SELECTS
 
-    def _labels_for(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor, site: Site) -> Labels:
-        name = familiar_name(torch_private.op_name(op))
-        tensors = nests.tensors_in((args[1:] if name in _OVERWRITES else args, {**kwargs, "out": None}))
-        elementwise = (torch.Tag.pointwise in op.tags or name in _ALSO_ELEMENTWISE) and _broadcast(tensors, output)
-        sources = self._sources(tensors)
-        for label in {taint.likeliest([source]) for source in sources} - {0}:
-            first_used = self.origins[abs(label) - 1]
-            first_used.site = first_used.site or site
-        sources += self._constants(args, site)
-
-        def newborn(born: Tensor, *, elementwise: bool = elementwise) -> int:
-            size = self._batch_sizes[min(len(self.losses) - site.backward, len(self._batch_sizes) - 1)]
-            cause = cause_of(Birth(op, args, kwargs, output, born, elementwise, site, size))
-            phase = "backward" if site.backward else "forward"
-            return self._label(Origin(cause, phase, site, position=len(self.sites.finished)), (site, cause.kind))
-
-        if elementwise and (label := taint.sole_cause(output, sources)):
-            return label
-        if elementwise:
-            labels = taint.inherited(output, _selected(name, args, sources))
-            born = taint.non_finite(output).logical_and_(labels == 0)
-            return taint.simplified(labels.masked_fill_(born, newborn(born)) if bool(born.any()) else labels)
-        if name in _MOVES_ELEMENTS and (len(sources) > 1 or any(isinstance(s[1], Tensor) for s in sources)):
-            return taint.simplified(op(*nests.map_tensors(self._as_labels, args), **kwargs))
-        has_nan = bool(output.isnan().any())
-        label = taint.likeliest(sources, nan_counts=has_nan)
-        if label > 0 or (label < 0 and not has_nan):
-            return label
-        return newborn(output.isnan() if label else taint.non_finite(output))
-
-    def _as_labels(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        labels = self._taint.get(tensor)
-        return taint.spread(tensor, 0 if labels is None else labels)
-
-    def _constants(self, args: Any, site: Site) -> list[tuple[Tensor, Labels]]:
-        found: list[tuple[Tensor, Labels]] = []
-        for number in args:
-            if isinstance(number, float) and not math.isfinite(number):
-                fix = "use a finite number, or select the value away with torch.where before it reaches the loss."
-                cause = Cause("invalid_operation", f"It brings in the constant {number}.", fix)
-                origin = Origin(cause, "backward" if site.backward else "forward", site)
-                found.append((torch.tensor(number), self._label(origin, site, constant=math.isinf(number))))
-        return found
+    def _label_birth(self, call: Call, output: Tensor, made: Lineage, is_side_output: bool, born: Tensor) -> int:
+        site = call.site
+        size = self._batch_sizes[min(len(self.losses) - site.backward, len(self._batch_sizes) - 1)]
+        birth = Birth(call.op, call.args, call.kwargs, output, born, call.is_elementwise(output), made, size)
+        origin = origin_of_birth(birth, self.lineages)
+        origin.position, origin.is_side_output = len(self.sites.finished), is_side_output
+        origin.is_elementwise = birth.elementwise
+        if site.backward and (forward := self._origins.of_op(site)):
+            origin.is_masked = forward.is_masked
+        return self._origins.label(origin, (site, origin.cause.kind, is_side_output))
 
 
 def bad_weight(name: str, values: Tensor) -> Cause:
-    fix = "check what initialised or loaded it. torch.empty and decompositions of tiny values are the usual sources."
-    return Cause("bad_parameter", f"{name!r} held {describe_non_finite(values)} before the step.", fix)
-
-
-def _written(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
-    # BatchNorm updates its running statistics without declaring it.
-    undeclared = name in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
-    return written + nests.tensors_in(args[3:5]) if undeclared else written
-
-
-def _broadcast(tensors: list[Tensor], output: Tensor) -> bool:
-    if any(tensor.is_complex() or tensor.layout != torch.strided for tensor in tensors):
-        return False
-    pairs = (pair for t in tensors for pair in zip(reversed(t.shape), reversed(output.shape), strict=False))
-    return all(tensor.dim() <= output.dim() for tensor in tensors) and all(have in (1, want) for have, want in pairs)
-
-
-def _selected(name: str, args: Any, sources: list[tuple[Tensor, Labels]]) -> list[tuple[Tensor, Labels]]:
-    """The sources without the elements that a selecting op leaves out."""
-    if name == "where":
-        return [(values.where(args[0] if values is args[1] else ~args[0], 0.0), labels) for values, labels in sources]
-    if name == "masked_fill":
-        chosen = [(v.to(args[1].device), ~args[1] if v is args[0] else args[1], labels) for v, labels in sources]
-        return [(values.where(mask, 0.0), labels) for values, mask, labels in chosen]
-    return sources
+    """The cause for a weight or buffer that is not finite."""
+    detail = f"{name!r} held {describe_non_finite(values)} before the step."
+    return Cause("bad_parameter", detail, advice.INITIALISE_WEIGHT)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import traceback
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,10 +17,12 @@ from .. import torch_private
 from ..precision.loss_scale import FP16_MAX
 from ..state import nests
 from ..state.tensors import is_dense
+from . import unseen
+from .causes import MEANT_AS_A_MASK
 from .graph import graph_nodes, track_real_gradients
+from .unseen import ALLOCATIONS, UNINITIALISED
 
-UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"})
-_MEANT_AS_A_MASK = -1e9
+__all__ = ["UNINITIALISED", "RangeWatch", "Watch", "needs_the_compiler", "uncompiled"]
 
 
 class Watch:
@@ -89,15 +92,29 @@ class RangeWatch(Watch):
 
 
 class _Overflows(torch_private.DispatchMode):
+    """Flags the infinities that forward puts out in fp16, those of kernels that the dispatcher does not see too."""
+
     def __init__(self) -> None:
         super().__init__()
         self.flags: list[Tensor] = []
+        self._allocated: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.is_view or torch_private.running_node() is not None or torch_private.op_name(op) in UNINITIALISED:
+        if op.is_view or torch_private.running_node() is not None or unseen.is_collective(op):
             return op(*args, **kwargs)
+        if (name := torch_private.op_name(op)) in UNINITIALISED:
+            result = op(*args, **kwargs)
+            if name in ALLOCATIONS and _is_fp16(result):
+                unseen.clear(result)
+                self._allocated.add(result.untyped_storage())
+            return result
+        for tensor in filter(_is_fp16, nests.tensors_in(args) if self._allocated else ()):
+            if tensor.untyped_storage() in self._allocated:
+                self.flags.append(tensor.isposinf().any())
         result = op(*args, **kwargs)
-        for output in filter(_is_fp16, nests.tensors_in(result)):
+        # What an op puts out beside its result, such as a workspace, may be padded with anything.
+        results = [result[0]] if isinstance(result, tuple) and result else result
+        for output in filter(_is_fp16, nests.tensors_in(results)):
             self.flags.append(output.isposinf().any() | (output.isneginf().any() & ~_holds_a_mask(args, output)))
         return result
 
@@ -105,11 +122,11 @@ class _Overflows(torch_private.DispatchMode):
 def _holds_a_mask(args: tuple[Any, ...], output: Tensor) -> Tensor:
     """Whether an op was given the lowest fp16 number, or one so low that it was meant as -Inf."""
     found = output.new_full(
-        (), any(isinstance(arg, float) and arg <= _MEANT_AS_A_MASK for arg in args), dtype=torch.bool
+        (), any(isinstance(arg, float) and arg <= MEANT_AS_A_MASK for arg in args), dtype=torch.bool
     )
     for tensor in nests.tensors_in(args):
         if tensor.is_floating_point() and is_dense(tensor) and tensor.numel() and tensor.device == output.device:
-            found |= tensor.amin() <= (-FP16_MAX if tensor.dtype == torch.float16 else _MEANT_AS_A_MASK)
+            found |= tensor.amin() <= (-FP16_MAX if tensor.dtype == torch.float16 else MEANT_AS_A_MASK)
     return found
 
 

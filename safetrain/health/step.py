@@ -7,7 +7,7 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -152,7 +152,7 @@ class Step:
         except Exception as error:
             promoted = bool(pass_.arithmetic.promotions)
             ours = isinstance(error, StartOver) or (promoted and isinstance(error, torch.OutOfMemoryError))
-            curable = ours or _is_unwatchable(pass_, error) or may_be_numerical(error, promoted=promoted)
+            curable = ours or _is_unwatchable(pass_, error) or may_be_numerical(error)
             # With several ranks the others are waiting inside this pass, and cannot be called back.
             if self.ranks.size > 1 or not curable or is_lost(self.inventory.device):
                 raise
@@ -191,6 +191,11 @@ class Step:
             reading = Reading(scale, raised=True, error=error.with_traceback(None))
         self.unrestorable += self.subject.snapshot.unrestorable()
         return combined(reading, self.ranks)
+
+    def raise_again(self, arithmetic: Arithmetic, scale: float, error: Exception) -> NoReturn:
+        """Raise a bug from a pass of its own. The frames of `error` were emptied, and a debugger needs them."""
+        self._run_all(self.new_pass(arithmetic, scale), averaged=False)
+        raise error
 
     def check_gradients(self, gradients: Sequence[Tensor | None]) -> Reading:
         """The health of unscaled gradients that were changed after their pass."""

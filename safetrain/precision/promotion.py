@@ -62,6 +62,7 @@ class Arithmetic:
         # Half weights cannot take a promoted part's fp32 output without autocast.
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
+        self._spares = any(promotion.spared for promotion in promotions)
         # Built once, so that a compiled model sees the same functions on every step.
         self._forwards = self._replacement_forwards()
         self._loss_in_fp32 = any(promotion.path == LOSS_FUNCTION for promotion in promotions)
@@ -105,7 +106,7 @@ class Arithmetic:
     def forward(self) -> Iterator[None]:
         """Spans one call of the loss function, inside `installed`."""
         if self._loss_in_fp32:
-            with casting(torch.float32, self.device), _Widen(self.device):
+            with casting(torch.float32, self.device), _Widen(self.device, self._spares):
                 yield
         elif self._cast_dtype != torch.float32 or torch.is_autocast_enabled(self.device.type):
             with casting(self._cast_dtype, self.device):
@@ -127,14 +128,15 @@ class Arithmetic:
             and any(weight.dtype in HALF for weight in module.parameters(recurse=False))
         ]
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
-        return {self.paths[path]: _Forward(self.paths[path], dtype, self.device) for path, dtype in dtypes.items()}
+        modules = {self.paths[path]: dtype for path, dtype in dtypes.items()}
+        return {module: _Forward(module, dtype, self.device, self._spares) for module, dtype in modules.items()}
 
 
 class _Forward:
     """Stands in for the `forward` of a promoted module, or of one that a promoted module spares."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-        self._module, self._dtype, self._device = module, dtype, device
+    def __init__(self, module: nn.Module, dtype: torch.dtype, device: torch.device, spares: bool) -> None:
+        self._module, self._dtype, self._device, self._spares = module, dtype, device, spares
         self._own: Any = vars(module).get("forward")
         self._own = self._own._own if isinstance(self._own, _Forward) else self._own
         self._forward = self._own or types.MethodType(type(module).forward, module)
@@ -145,7 +147,7 @@ class _Forward:
                 output = self._forward(*args, **kwargs)
             return nests.map_tensors(_widened, output)
         args, kwargs = nests.map_tensors(_widened, (args, kwargs))
-        with casting(torch.float32, self._device), _Widen(self._device):
+        with casting(torch.float32, self._device), _Widen(self._device, self._spares):
             return self._forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,22 +181,25 @@ def _treatment(func: Any) -> str:
 
 
 class _Widen(TorchFunctionMode):
-    """Keeps half weights and explicit casts from dragging a promoted part back to 16 bits."""
+    """Keeps half weights, explicit casts and the user's own autocast from dragging a promoted part back to 16 bits.
 
-    def __init__(self, device: torch.device) -> None:
+    If the step `spares` any module, an autocast may be that module's, and is left on.
+    """
+
+    def __init__(self, device: torch.device, spares: bool) -> None:
         super().__init__()
-        self._device_type = device.type
+        self._device_type, self._spares = device.type, spares
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         treatment = _treatment(func)
-        if (
-            treatment == "leave"
-            or "out" in kwargs
-            or kwargs.get("inplace")
-            or torch.is_autocast_enabled(self._device_type)
-        ):
+        if treatment == "leave" or "out" in kwargs or kwargs.get("inplace"):
             return func(*args, **kwargs)
+        if torch.is_autocast_enabled(self._device_type):
+            if self._spares:
+                return func(*args, **kwargs)
+            with torch.autocast(self._device_type, enabled=False):
+                return self.__torch_function__(func, types, args, kwargs)
         if treatment in ("half", "bfloat16"):
             return args[0].float()
         wide = [_widened_argument(value) for value in args]

@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..diagnosis.blame import Finding
 from ..diagnosis.incident import Incident
-from ..diagnosis.log import UNTOUCHED, Note
+from ..diagnosis.log import UNTOUCHED, Note, find
 from ..diagnosis.watch import Watch
 from ..health.divergence import Alarm, DivergenceWatch
 from ..health.reading import Reading
 from ..health.step import BatchSpoiled, Step
 from ..precision.loss_scaler import LossScaler
-from ..precision.promotion import Arithmetic
+from ..precision.promotion import EVERYTHING, Arithmetic
 from ..state.random_state import RandomState
 from .audit import Audit, AuditMemory
 from .decision import Decision, Failure, Plan, Policy
-from .replays import Replays, describe_promotion
+from .replays import Replays, Spoilage, describe_promotion
 from .scaling import ScaleSearch
 
 SKIPPED = f"The batch was skipped. {UNTOUCHED}"
@@ -31,6 +32,8 @@ class Monitors:
 
     audits: AuditMemory = field(default_factory=AuditMemory)
     divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
+    bad_inputs: dict[str, Spoilage] = field(default_factory=dict)
+    """What each batch entry held when it failed a step. It only saves replays, so it is not stored."""
 
 
 def decide(step: Step, first: Reading, plan: Plan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> Decision:
@@ -51,6 +54,8 @@ class _Decider:
         try:
             reading = self._fit_to_apply(first)
         except BatchSpoiled:
+            if first.error is not None:  # Without a replay, nothing shows that it is no bug.
+                raise first.error from None
             reading = self._skip(spoiled_batch())
         if reading is None:
             return Decision(False, first, self._arithmetic, self._notes, self._alarm, self._untried)
@@ -104,28 +109,49 @@ class _Decider:
     def _recovered(self, failed: Reading) -> Reading | None:
         replays, may_mend, before = Replays(self._step, self._scaler), self._policy.may_mend, self._arithmetic
         skipped = [incident for incident in self._plan.known if incident.action == "skipped"]
-        if skipped and (incident := replays.recurrence(skipped, before, failed.scale)):
-            if redrawn := self._with_new_random_numbers(incident):
+        # An error is always traced in full: a known fault in the same batch says nothing about it.
+        finding = self._why_raised(replays, failed.error, failed.scale) if failed.error is not None else None
+        if finding is not None:
+            known = find(skipped, finding.incident, "skipped") and finding.incident
+        else:
+            known = replays.recurrence(skipped, self._monitors.bad_inputs, before, failed.scale) if skipped else None
+        if known:
+            if redrawn := self._with_new_random_numbers(known):
                 return redrawn
             # The same line can fail for want of precision this time.
             if not (may_mend and replays.fp32_would_cure(before)):
-                return self._skip(incident, failed.scale)
-        finding = replays.why_failed(before, failed.scale)
-        if finding.incident.kind == "bad_parameter":
-            outcome = "Training halted, since every step would fail. Go back to a checkpoint."
-            self._notes.append(Failure(finding.incident, "halted", outcome, arithmetic=before, scale=failed.scale))
+                return self._skip(known, failed.scale)
+        finding = finding or replays.why_failed(before, failed.scale)
+        incident = finding.incident
+        if incident.kind == "bad_parameter":
+            outcome = "Training halted, since no step can be trusted with it. Go back to a checkpoint."
+            self._notes.append(Failure(incident, "halted", outcome, arithmetic=before, scale=failed.scale))
             return None
-        cured = replays.cure(before, finding, replays.failure_in) if may_mend else None
-        if cured is None and failed.error is not None and (finding.is_guess or not finding.incident.phase):
-            raise failed.error
-        if cured is not None:
+        if incident.kind == "bad_input" and incident.tensor is not None:
+            held = self._step.ranks.gather(replays.spoilage().get(incident.tensor, (False, False)))
+            self._monitors.bad_inputs[incident.tensor] = held[incident.rank or 0]
+        if may_mend and (cured := replays.cure(before, finding, replays.failure_in)) is not None:
             self._arithmetic = cured
             if (reading := self._redo(self._plan.watch)).healthy:
                 outcome = describe_promotion(before, cured)
-                self._notes.append(Failure(finding.incident, "promoted", outcome, False, before, failed.scale))
+                self._notes.append(Failure(incident, "promoted", outcome, False, before, failed.scale))
                 return reading
             self._arithmetic = before
-        return self._skip(finding.incident, failed.scale)
+        if may_mend and finding.is_guess and failed.error is not None:
+            raise failed.error
+        return self._skip(incident, failed.scale)
+
+    def _why_raised(self, replays: Replays, error: Exception, scale: float) -> Finding:
+        """The fault behind an error, if bad values or precision caused it. A bug is raised."""
+        finding = replays.why_failed(self._arithmetic, scale)
+        if not finding.raised:
+            raise error
+        if not finding.is_guess or (in_fp32 := replays.failure_in(self._arithmetic.promoting(EVERYTHING))) is None:
+            return finding
+        if in_fp32.place == finding.place or (in_fp32.is_guess and not self._policy.may_mend):
+            self._step.raise_again(self._arithmetic, scale, error)
+        # fp32 takes the error away, and may show that the batch has a fault of its own.
+        return in_fp32 if in_fp32.incident.phase and not in_fp32.is_guess else finding
 
     def _with_new_random_numbers(self, incident: Incident) -> Reading | None:
         # A skip puts the random state back, so an unlucky draw would return with every batch, for ever.
@@ -159,6 +185,8 @@ class _Decider:
             self._arithmetic = before  # The batch was fit to apply as it was.
             self._notes += [Note(note.incident) for note in remedy.notes]
         if self._step.current is not reading and not (reading := self._redo(scale=reading.scale)).healthy:
+            if reading.error is not None:
+                raise reading.error
             return self._skip(replays.why_failed(before, reading.scale).incident, reading.scale)
         return reading
 

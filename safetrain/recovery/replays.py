@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-import torch
-
+from ..diagnosis import advice
 from ..diagnosis.blame import (
     Finding,
     blame,
     blame_error,
     finding_from,
+    huge_gradient,
     may_be_numerical,
     swallowed_overflow,
     unexplained,
@@ -25,6 +25,7 @@ from ..diagnosis.tracer import Tracer
 from ..health.reading import Reading
 from ..health.step import Step
 from ..precision.autocasting import NAMES
+from ..precision.cpu_path import HALF
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
 from ..state import nests
@@ -32,6 +33,10 @@ from .scaling import ScaleSearch
 
 _MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
 _NO_CULPRIT = ("not_reproduced", "unexplained")
+_PHASES = ("input", "forward", "backward")
+
+Spoilage = tuple[bool, bool]
+"""Whether a tensor holds NaN, and whether it holds Inf."""
 
 
 class Replays:
@@ -49,6 +54,7 @@ class Replays:
         return search.at(self.scaler.scale.value)
 
     def why_failed(self, arithmetic: Arithmetic, scale: float) -> Finding:
+        """Trace the step, and give the finding of the rank on which its fault was born."""
         tracer = Tracer(self.inventory.paths, self.inputs)
         error = self.step.trial(arithmetic, scale, tracer).error
         named = zip(self.inventory.names, self.inventory.weights, strict=True)
@@ -57,14 +63,19 @@ class Replays:
             if error is None:
                 finding = blame(tracer, tracer.losses, gradients, self.step.subject.snapshot.checked_buffers())
             else:
-                finding = blame_error(tracer, error) if may_be_numerical(error, promoted=True) else unexplained(error)
+                finding = blame_error(tracer, error) if may_be_numerical(error) else unexplained(error)
         except Exception as failure:
             finding = unexplained(failure)
-        if finding.incident.kind == "gradient_overflow" and self.scaler.scale.fixed and scale > 1:
-            finding.incident.fix = f"lower the loss scale, which is fixed at {scale:g}, or let it adapt."
+        if (
+            finding.shrinks_with_the_loss
+            and finding.incident.phase == "backward"
+            and self.scaler.scale.fixed
+            and scale > 1
+        ):
+            finding.incident.fix = advice.LOWER_FIXED_SCALE.format(scale=scale)
+        _name_foreign_precision(finding, arithmetic)
         findings = self.ranks.gather(finding)
-        # Backward can carry a fault to other ranks (SyncBatchNorm does), so the earliest phase is where it was born.
-        rank = min(range(len(findings)), key=lambda rank: _lateness(findings[rank].incident))
+        rank = min(range(len(findings)), key=lambda rank: _lateness(findings[rank]))
         if self.ranks.size > 1 and findings[rank].incident.kind != "not_reproduced":
             findings[rank].incident.rank = rank
         return findings[rank]
@@ -77,22 +88,28 @@ class Replays:
             finding.incident.rank = rank
         return finding
 
-    def recurrence(self, known: Sequence[Incident], arithmetic: Arithmetic, scale: float) -> Incident | None:
-        """The known fault that this failure repeats. Only the lines of those faults are examined."""
+    def spoilage(self) -> dict[str, Spoilage]:
+        """What this rank's batch entries hold, for those that are not finite."""
         self.step.rewind()
         tensors = (pair for name, batch in self.inputs.items() for pair in nests.named_tensors(batch, name))
+        spoiled = ((name, values_of(tensor)) for name, tensor in tensors if not is_finite(tensor))
+        return {name: (bool(v.isnan().any()), bool(v.isinf().any())) for name, v in spoiled if v is not None}
+
+    def recurrence(
+        self, known: Sequence[Incident], bad_inputs: Mapping[str, Spoilage], arithmetic: Arithmetic, scale: float
+    ) -> Incident | None:
+        """The known fault that this failure repeats. Only the lines of those faults are examined."""
         suspects = {incident.tensor: at for at, incident in enumerate(known) if incident.kind == "bad_input"}
-        bad = (
-            suspects[name] for name, tensor in tensors if name in suspects and _is_like(tensor, known[suspects[name]])
-        )
+        # An entry may always hold harmless NaN for missing labels, and have failed on an Inf.
+        held = self.spoilage() if suspects else {}
+        bad = (suspects[name] for name in held if name in suspects and held[name] == bad_inputs.get(name))
         _, at = self.ranks.first(next(bad, None))
         lines = {(incident.file, incident.line) for incident in known if incident.op}
         if at is None and lines:
             tracer = Tracer(self.inventory.paths, self.inputs, only=lines)
             self.step.trial(arithmetic, scale, tracer)
-            born = {site_of(finding_from(origin, tracer.sites).incident) for origin in tracer.origins}
-            if huge := tracer.first_huge_gradient:
-                born.add(("gradient_overflow", "backward", huge.op, huge.module or None, huge.file, huge.line, None))
+            findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
+            born = {site_of(finding.incident) for finding in findings if finding is not None}
             _, at = self.ranks.first(next((at for at, each in enumerate(known) if site_of(each) in born), None))
         return None if at is None else dataclasses.replace(known[at], count=1, saved_to=None)
 
@@ -103,14 +120,14 @@ class Replays:
         self, arithmetic: Arithmetic, finding: Finding, remaining: Callable[[Arithmetic], Finding | None]
     ) -> Arithmetic | None:
         """The least promotion for which nothing is `remaining`, or None if not even fp32 throughout helps."""
-        if not finding.cures or not arithmetic.can_promote:
+        # An autocast in the user's own code brings half precision to a step that has none of its own.
+        may_be_half = arithmetic.can_promote or finding.dtype in HALF or finding.is_guess
+        if not finding.cures or not may_be_half or EVERYTHING in arithmetic.promotions:
             return None
         in_fp32 = self.trial(all_fp32 := arithmetic.promoting(EVERYTHING))
-        # A model that cannot run in fp32 at all, for want of memory say, may still be cured in part.
-        fp32_works, error = in_fp32.healthy, in_fp32.error
-        if not fp32_works and not self.ranks.any(error is not None and not may_be_numerical(error)):
+        if not (fp32_works := in_fp32.healthy) and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
             return None
-        seen, candidates = {site_of(finding.incident)}, list(finding.cures)
+        seen, candidates = {finding.place}, list(finding.cures)
         for _ in range(_MOST_TRIALS):
             if not candidates:
                 break
@@ -120,10 +137,15 @@ class Replays:
             if (following := remaining(attempt)) is None:
                 return attempt
             # The fault has moved on to another place, so this promotion did its part.
-            if site_of(following.incident) not in seen and following.incident.kind not in _NO_CULPRIT:
-                seen.add(site_of(following.incident))
+            if following.place not in seen and following.incident.kind not in _NO_CULPRIT:
+                seen.add(following.place)
                 arithmetic, candidates = attempt, list(following.cures)
         return all_fp32 if fp32_works and remaining(all_fp32) is None else None
+
+    def _cannot_run(self, all_fp32: Arithmetic, finding: Finding) -> bool:
+        """A model that needs half precision somewhere, for a kernel or for memory, may still be cured in part."""
+        other = self.why_failed(all_fp32, 1.0)
+        return other.place != finding.place and (other.is_guess or other.incident.kind == "unexplained")
 
     def failure_in(self, arithmetic: Arithmetic) -> Finding | None:
         reading = self.trial(arithmetic)
@@ -134,29 +156,35 @@ class Replays:
         return (self.swallowed_overflow if reading.healthy else self.why_failed)(arithmetic, reading.scale)
 
 
-def _is_like(tensor: torch.Tensor, known: Incident) -> bool:
-    """An entry may always hold harmless NaN for missing labels, and have failed on an Inf."""
-    values, detail = values_of(tensor), known.detail or ""
-    if values is None or is_finite(values):
-        return False
-    return (bool(values.isnan().any()), bool(values.isinf().any())) == (" NaN " in detail, " Inf " in detail)
+def _lateness(finding: Finding) -> tuple[bool, bool, int]:
+    """A collective carries a fault to other ranks, in forward or in backward. It was born where it is earliest."""
+    phase = finding.incident.phase
+    order = _PHASES.index(phase) if phase in _PHASES else len(_PHASES)
+    return finding.incident.kind == "not_reproduced", finding.is_relayed, order
 
 
-def _lateness(incident: Incident) -> int:
-    return (
-        9
-        if incident.kind == "not_reproduced"
-        else {"input": 0, "forward": 1, "backward": 2}.get(incident.phase or "", 3)
-    )
+def _name_foreign_precision(finding: Finding, arithmetic: Arithmetic) -> None:
+    if finding.dtype in HALF and finding.dtype not in arithmetic.half_dtypes and finding.incident.op:
+        incident, name = finding.incident, NAMES[finding.dtype]
+        incident.detail = (
+            f"{incident.detail} The step's precision is {arithmetic.name}, so an autocast or a cast in your own code "
+            f"made this {name}."
+        )
+        if incident.kind in ("forward_overflow", "gradient_overflow") and name == "fp16":
+            incident.fix = advice.REMOVE_AUTOCAST.format(dtype=name)
 
 
 def describe_promotion(before: Arithmetic, after: Arithmetic) -> str:
+    """What was promoted, and how to write that into the model."""
     added = [promotion for promotion in after.promotions if promotion not in before.promotions]
     parts = listed([_describe(promotion) for promotion in added])
     if EVERYTHING in added:
-        permanent = "use precision='fp32'" + (" or 'bf16'" if NAMES[after.half_dtypes[0]] == "fp16" else "")
+        permanent = advice.PERMANENT_EVERYTHING
+    elif after.name == "fp32" and after.half_dtypes:
+        precision = NAMES[after.half_dtypes[0]]
+        permanent = advice.PERMANENT_PART_OF_HALF_MODEL.format(device=after.device.type, precision=precision)
     else:
-        permanent = f"run it under torch.autocast({after.device.type!r}, enabled=False), on inputs cast by .float()"
+        permanent = advice.PERMANENT_PART.format(device=after.device.type)
     verb = "run" if len(added) > 1 else "runs"
     return f"From now on {parts} {verb} in fp32, and the batch was redone. To make that permanent, {permanent}."
 

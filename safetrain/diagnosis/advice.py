@@ -1,0 +1,85 @@
+"""Every sentence that an incident gives as its fix.
+
+Each belongs to a cause, never to an op's name, and tests/diagnosis/test_advice.py follows each one and sees the fault
+gone. A cause that is not known gets none.
+"""
+
+# Values that came from outside the step.
+REPAIR_SAMPLES = "repair or drop these samples where they are loaded, or mask them before any arithmetic."
+REPAIR_OUTSIDER = "repair the tensor that this line takes from its surroundings."
+NORMALISE_ENTRY = "scale {name} to about 1 where it is loaded."
+INITIALISE_WEIGHT = "initialise it, or load sound values into it. torch.empty leaves whatever was in memory."
+LOWER_THE_RATE = "lower the learning rate, and go back to a checkpoint from before the weights grew."
+ALLOCATE_ZEROS = "allocate it with torch.zeros, or write every element before it is read."
+
+# Values that do not fit.
+COMPUTE_IN_FP32 = (
+    "compute this in fp32 until the values are small again: under torch.autocast(..., enabled=False), with .float() "
+    "on its inputs and layers."
+)
+BOUND_THE_EXPONENT = "keep the exponent below {limit:.0f}: subtract its maximum first, as softmax does, or clamp it."
+KEEP_BUFFER_IN_FP32 = "keep the buffer in fp32: call .float() on its layer after model.half()."
+REMOVE_AUTOCAST = "remove torch.autocast and casts to {dtype} from the loss function and the model, and use precision=."
+
+# Masks.
+FILL_THE_MASK = "fill the mask in, once, and add nothing to it: x.masked_fill(hidden, torch.finfo(x.dtype).min)."
+MASK_BEFORE_EXP = "mask before the exp: x.masked_fill(hidden, -torch.inf).exp()."
+MASK_THE_INPUT = "mask the input of {op} too: give it torch.where(used, x, 1.0) in place of x."
+UNMASK_ONE = "leave each row one unmasked entry, or use safetrain.ops.masked_softmax."
+SELECT_THE_INFINITY = "select with torch.where instead of multiplying an infinity by 0, or mask with a finite number."
+FINITE_CONSTANT = "use a finite number in its place."
+
+# Rounding that ends at a pole, or outside a domain.
+LARGER_EPS = "use an eps that {dtype} can hold and divide by, such as 1e-3."
+WIDER_MARGIN = "take the margin from the dtype: 1 - torch.finfo(x.dtype).eps."
+FROM_LOGITS = "start from the logits: logsigmoid(x) for log(p), logsigmoid(-x) for log(1 - p), or log_softmax(x)."
+SUBTRACT_FIRST = "subtract before squaring: safetrain.ops.norm(a - b) for a distance, safetrain.ops.std for a spread."
+
+# Poles and domains.
+SAFE_STD = "use safetrain.ops.std in place of the root of a variance. An eps outside the root does not help."
+SAFE_SQRT = "use safetrain.ops.sqrt, whose derivative at 0 is 0."
+SAFE_LOG = "use safetrain.ops.log, which is finite at 0."
+SAFE_DIVIDE = "use safetrain.ops.divide, which gives 0 there, or add an eps to the denominator."
+SAFE_ACOS = "use safetrain.ops.acos, which has a finite derivative at -1 and 1."
+KEEP_POSITIVE = "keep the input of {op} above 0, with softplus or clamp(min={floor:g})."
+KEEP_INSIDE_ONE = "clamp the input of {op} to between -1 + eps and 1 - eps, with eps = torch.finfo(x.dtype).eps."
+AWAY_FROM_THE_ORIGIN = "keep the two inputs from being 0 together: add {floor:g} to the second where they are."
+FLOOR_THE_INPUT = "keep the {operand} of {op} at least {floor:g} from 0, with an eps or a clamp."
+LARGER_NORM_EPS = "raise the eps of {op} to 1e-3."
+
+# Reductions over too little.
+SAFE_MEAN = "skip empty selections, or use safetrain.ops.masked_mean."
+SAFE_STATISTIC = "use safetrain.ops.{op}, which gives 0 for fewer than two elements."
+SAFE_CROSS_ENTROPY = "drop samples that have no target, or use safetrain.ops.cross_entropy."
+SHORTER_TARGETS = "drop samples whose target is too long for their input, or pass zero_infinity=True."
+
+# Matrices.
+PART_THE_VALUES = (
+    "leave such samples out, or part the values: add a diagonal of distinct numbers, about 1e-3 of the matrix's size."
+)
+SCALE_THE_JITTER = "add a jitter that grows with the matrix: (1e-3 * a.diagonal().mean() + 1e-6) times the identity."
+PSEUDO_INVERSE = "use torch.linalg.pinv, which accepts a singular matrix."
+
+# Gradients.
+SMALLER_LOSS = "scale the loss down: every gradient shrinks with it."
+LOWER_FIXED_SCALE = "lower the loss scale, which is fixed at {scale:g}, or let it adapt."
+
+# Errors that fp32 cures.
+MATCH_DTYPES = "give {op} one dtype: cast its other inputs with .to(x.dtype), where x is its first."
+RUN_IN_FP32 = "run this line under torch.autocast(..., enabled=False), with .float() on its inputs."
+LOGITS_FOR_BCE = "use binary_cross_entropy_with_logits on the logits, or safetrain.ops.binary_cross_entropy."
+
+# Faults that a replay cannot find.
+MAKE_REPLAYABLE = "draw random numbers from torch's global generators, and keep state that a step changes in buffers."
+DETECT_ANOMALY = "run the batch under torch.autograd.detect_anomaly, which names the op whose gradient is NaN."
+
+# Making a promotion permanent.
+PERMANENT_PART = (
+    "run it under torch.autocast({device!r}, enabled=False), with no autocast or cast to half inside, and call "
+    ".float() on its inputs and on the half-precision layers that it uses"
+)
+PERMANENT_PART_OF_HALF_MODEL = PERMANENT_PART + ". Set precision={precision!r}, so that later layers accept its output"
+PERMANENT_EVERYTHING = (
+    "use precision='fp32', with no autocast or cast to half, and call .float() on every model and input that is in "
+    "half precision"
+)

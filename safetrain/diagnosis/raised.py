@@ -1,0 +1,156 @@
+"""Whether an error came from the values of a pass, from its precision or from a bug. No message's text is read.
+
+Values caused it if the op that raised runs once they are made finite, or if the program raised straight after it
+read a test of them, as a distribution does. Precision caused it if the pass runs in fp32, which the caller tries.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ConfigurationError, TrainingHalted
+from ..precision.autocasting import NAMES
+from ..precision.cpu_path import HALF
+from ..state import nests
+from ..state.tensors import is_dense
+from . import advice
+from .causes import MEANT_AS_A_MASK, listed
+from .origins import Cause, Origin, Origins
+from .sites import Site
+
+# What torch, and checks in a model's own code, raise about numbers and dtypes.
+_ELIGIBLE = (RuntimeError, ValueError, ArithmeticError, AssertionError, TypeError, IndexError)
+# No replay can work after these, or they are about the program whatever its numbers.
+_FINAL: tuple[type[BaseException], ...] = (
+    *(ConfigurationError, TrainingHalted, RecursionError, torch.OutOfMemoryError),
+    *((torch.AcceleratorError,) if hasattr(torch, "AcceleratorError") else ()),
+    *((torch.distributed.DistError,) if torch.distributed.is_available() else ()),
+)
+LIN_ALG_ERROR: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+_READS = {"local_scalar_dense", "equal", "allclose"}
+# Inside every domain that torch checks: it is a probability, a scale and a logit.
+_HARMLESS = 0.5
+# A matrix whose lowest eigenvalue is within this share of its mean diagonal from 0 is cured by the advised jitter.
+_NEARLY_SINGULAR = 1e-3
+
+
+def may_be_numerical(error: BaseException | None) -> bool:
+    """Whether an error is worth a replay. Only the replay tells whether numbers caused it."""
+    return isinstance(error, _ELIGIBLE) and not isinstance(error, _FINAL)
+
+
+@dataclass(frozen=True)
+class Raised:
+    """Where a traced pass raised, and what the values there showed."""
+
+    site: Site
+    origin: Origin | None = None
+    """The non-finite values that caused it."""
+    cause: Cause | None = None
+    """Otherwise, what else the op's arguments show."""
+
+
+class ErrorClues:
+    """Keeps, through a traced pass, what is needed to explain an error that ends it."""
+
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._tests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._just_read = self._just_exported = 0
+        self._refusal: tuple[BaseException, Raised] | None = None
+        self._factorised: Cause | None = None
+
+    def after_op(self, name: str, inputs: Sequence[Tensor], result: Any) -> None:
+        """Follow faults into the masks, counts and flags that are made from them, and out to Python."""
+        outputs, self._just_read, self._just_exported = nests.tensors_in(result), 0, 0
+        if name.startswith("linalg_") and name.endswith("_ex") and bool(outputs[-1].any()):
+            self._factorised = _singular_matrix(name, inputs[0], outputs[-1])
+        flags = [output for output in outputs if is_dense(output) and not output.is_floating_point()]
+        if (flags or name in _READS) and (label := self._fault_behind(inputs)):
+            self._tests.update((flag.untyped_storage(), label) for flag in flags)
+            self._just_read = label if name in _READS else 0
+
+    def after_detach(self, tensor: Tensor) -> None:
+        """A tensor leaves for NumPy by way of detach, and SciPy or scikit-learn may refuse it."""
+        label = self._origins.fault_in([tensor])
+        self._just_exported = label if label and self._origins[label].phase != "input" else 0
+
+    def _fault_behind(self, inputs: Sequence[Tensor]) -> int:
+        tested = (self._tests.get(tensor.untyped_storage(), 0) for tensor in inputs if is_dense(tensor))
+        return (self._origins.fault_in(inputs) or max(tested, default=0)) if self._origins.found else 0
+
+    def refused(self, error: Exception, site: Site, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """An op raised. Try it on other values, to see which of them it refuses."""
+        if not may_be_numerical(error):
+            return
+
+        def runs_on(change: Callable[[Tensor], Tensor]) -> bool:
+            changed = nests.map_tensors(lambda t: change(t) if t.is_floating_point() else t.clone(), (args, kwargs))
+            try:
+                op(*changed[0], **changed[1])
+            except _ELIGIBLE:
+                return False
+            return True
+
+        inputs = nests.tensors_in((args, kwargs))
+        label = self._fault_behind(inputs)
+        if isinstance(error, LIN_ALG_ERROR):
+            raised = Raised(site, self._origins[label] if label else None, self._factorised)
+        elif label and runs_on(lambda tensor: tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS)):
+            raised = Raised(site, self._origins[label])
+        else:
+            raised = Raised(site, cause=_about_dtypes(site, inputs, args, kwargs))
+        self._refusal = error, raised
+
+    def conclude(self, error: BaseException, site: Site) -> Raised:
+        """Explain the `error` that ended the pass. `site` is where its traceback points."""
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None and refusal[0] is error:
+            return refusal[1]
+        label = self._just_read or (self._just_exported if isinstance(error, ValueError) else 0)
+        if label:
+            return Raised(site, self._origins[label])
+        if site.op == "binary_cross_entropy":
+            return Raised(site, cause=Cause("invalid_operation", "Autocast refuses this op.", advice.LOGITS_FOR_BCE))
+        return Raised(site)
+
+
+def _about_dtypes(site: Site, inputs: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in inputs if tensor.dtype in NAMES))
+    if (kwargs.get("dtype") or next(iter(dtypes), None)) == torch.float16:
+        numbers = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, (int, float))]
+        numbers += [float(tensor) for tensor in inputs[1:] if tensor.dim() == 0 and tensor.is_floating_point()]
+        for number in numbers:
+            if torch.finfo(torch.float16).max < abs(number) < math.inf:
+                fix = advice.FILL_THE_MASK if number < 0 and (site.op in _FILLS or number <= MEANT_AS_A_MASK) else None
+                detail = f"The constant {number:g} is beyond fp16's limit of 65504."
+                return Cause("forward_overflow", detail, fix or advice.RUN_IN_FP32)
+    if len(dtypes) > 1 and any(dtype in HALF for dtype in dtypes):
+        detail = f"Its inputs are in {listed([NAMES[dtype] for dtype in dtypes])}, and it needs one dtype."
+        return Cause("invalid_operation", detail, advice.MATCH_DTYPES.format(op=site.op))
+    return None
+
+
+_FILLS = ("masked_fill", "index_fill", "fill", "full", "full_like", "scalar_tensor")
+
+
+def _singular_matrix(name: str, matrices: Tensor, failures: Tensor) -> Cause | None:
+    """What is wrong with the first matrix that a factorisation gave up on."""
+    matrix = matrices.detach().reshape(-1, *matrices.shape[-2:])[int(failures.flatten().ne(0).int().argmax())].cpu()
+    if matrix.is_complex() or not bool(matrix.isfinite().all()):
+        return None
+    if name != "linalg_cholesky_ex":
+        return Cause("invalid_operation", "A matrix is singular.", advice.PSEUDO_INVERSE)
+    spectrum = torch.linalg.eigvalsh(matrix.double())
+    lowest, highest = float(spectrum[0]), float(spectrum[-1])
+    detail = f"A matrix's eigenvalues run from {lowest:.3g} to {highest:.3g}"
+    if lowest >= -_NEARLY_SINGULAR * float(spectrum.mean()) / 2:
+        return Cause("invalid_operation", f"{detail}: it is singular to within its rounding.", advice.SCALE_THE_JITTER)
+    return Cause("invalid_operation", f"{detail}: it is not positive definite.", None)
