@@ -141,7 +141,7 @@ def _why_too_large(made: Lineage, lineages: Lineages) -> Clue | None:
     if clue := _grown_weights(made, lineages):
         return clue
     entries = [source for source in clues.sources_of_size(made) if source.module is None]
-    if entries and (clue := clues.raw_input(made, max(entries, key=lambda entry: entry.peak))):
+    if entries and (clue := clues.raw_input(made, entries[0])):
         return clue
     if made.op in EXPONENTIALS:
         limit = math.floor(math.log(torch.finfo(made.dtype).max))

@@ -157,9 +157,10 @@ def _is_a_square(made: Lineage) -> bool:
 
 
 def sources_of_size(made: Lineage) -> list[Lineage]:
-    """The weights and batch entries from which large values lead, large all the way, to the op `made`."""
+    """The weights and batch entries from which large values lead, large all the way, to `made`. Largest first."""
     reached = made.ancestry(lambda each: each is made or _LARGE <= each.peak < math.inf)
-    return [each for each in reached if each.name is not None and _LARGE <= each.peak < math.inf]
+    named = [each for each in reached if each.name is not None and _LARGE <= each.peak < math.inf]
+    return sorted(named, key=lambda each: -each.peak)
 
 
 def typical_weight(lineages: Lineages, besides: Lineage) -> float:

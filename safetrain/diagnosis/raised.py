@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -65,13 +65,13 @@ class ErrorClues:
         self._tests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._just_read = self._just_exported = 0
         self._refusal: tuple[BaseException, Raised] | None = None
-        self._factorised: Cause | None = None
+        self._factorised: tuple[str, Cause | None] | None = None
 
     def after_op(self, name: str, inputs: Sequence[Tensor], result: Any) -> None:
         """Follow faults into the masks, counts and flags that are made from them, and out to Python."""
         outputs, self._just_read, self._just_exported = nests.tensors_in(result), 0, 0
         if name.startswith("linalg_") and name.endswith("_ex") and bool(outputs[-1].any()):
-            self._factorised = _singular_matrix(name, inputs[0], outputs[-1])
+            self._factorised = name.removesuffix("_ex"), _singular_matrix(name, inputs[0], outputs[-1])
         flags = [output for output in outputs if is_dense(output) and not output.is_floating_point()]
         if (flags or name in _READS) and (label := self._fault_behind(inputs)):
             self._tests.update((flag.untyped_storage(), label) for flag in flags)
@@ -102,7 +102,9 @@ class ErrorClues:
         inputs = nests.tensors_in((args, kwargs))
         label = self._fault_behind(inputs)
         if isinstance(error, LIN_ALG_ERROR):
-            raised = Raised(site, self._origins[label] if label else None, self._factorised)
+            # A factorisation only returns a flag, and a second op raises for it.
+            name, cause = self._factorised if self._factorised and site.op == "linalg_check_errors" else (site.op, None)
+            raised = Raised(replace(site, op=name), self._origins[label] if label else None, cause)
         elif label and runs_on(lambda tensor: tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS)):
             raised = Raised(site, self._origins[label])
         else:

@@ -25,7 +25,7 @@ _RECOMPUTING = os.path.join("torch", "utils", "checkpoint.py")
 _PRINTING = os.path.join("torch", "_tensor_str.py")
 _FUNCTIONAL = os.path.join("torch", "nn", "functional.py")
 _FAMILIAR_NAMES = {"to_copy": "cast", "addmm": "linear", "mm": "matmul", "bmm": "matmul", "safe_softmax": "softmax"}
-_FAMILIAR_NAMES |= {"allreduce": "all_reduce", "allgather": "all_gather", "linalg_check_errors": "a factorisation"}
+_FAMILIAR_NAMES |= {"allreduce": "all_reduce", "allgather": "all_gather"}
 
 
 @dataclass(frozen=True)

@@ -88,15 +88,18 @@ class Call:
         origin.site = origin.site or self.site
         if not self.site.backward:
             origin.is_used = True
-            origin.is_masked = origin.is_masked or self._multiplies_by_zero(source[0])
+            origin.is_masked = origin.is_masked or self._masks(source[0])
         # What a kernel kept for its own backward, such as attention's padded logsumexp, is no fault.
         return elementwise or origin.is_used or not origin.is_side_output
 
-    def _multiplies_by_zero(self, values: Tensor) -> bool:
+    def _masks(self, values: Tensor) -> bool:
+        """Whether this op multiplies by ones and zeros, with a zero for each non-finite value."""
         others = [tensor for tensor in self.inputs if tensor is not values and tensor.device == values.device]
         if self.name != "mul" or len(others) != 1 or not _broadcast(others, values):
             return False
-        return not bool(taint.non_finite(values).logical_and_(others[0] != 0).any())
+        kept = others[0] != 0
+        is_a_mask = bool(kept.any()) and bool((others[0] == kept).all())
+        return is_a_mask and not bool(taint.non_finite(values).logical_and_(kept).any())
 
     def _constants(self, origins: Origins) -> Sources:
         found: Sources = []

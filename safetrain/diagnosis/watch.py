@@ -135,4 +135,8 @@ def _is_fp16(tensor: Tensor) -> bool:
 
 
 def _read(scalars: list[Tensor]) -> list[float]:
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+    if not scalars:
+        return []
+    # An autocast to bf16 may have been left around the step, and its stack refuses fp16.
+    with torch.autocast(scalars[0].device.type, enabled=False):
+        return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
