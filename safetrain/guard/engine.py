@@ -31,6 +31,7 @@ from ..state.random_state import RandomState
 from ..update.ema import Ema
 from ..update.families import adapt
 from ..update.half_weights import master_fp16_weights
+from ..update.movement import MovementCheck
 from ..update.state_checks import StateChecks
 from ..update.updater import Updater
 from .counters import Counters
@@ -84,7 +85,7 @@ class Engine:
         self.scaler, self.monitors, self.counters = LossScaler(loss_scale), Monitors(), Counters(self.policy.max_skips)
         ema = None if ema_decay is None else Ema(ema_decay)
         self.updater = Updater(inventory, adapters, as_list(scheduler), max_grad_norm, ema)
-        self.checks = StateChecks(self.subject, self.updater)
+        self.checks, self.movement = StateChecks(self.subject, self.updater), MovementCheck(self.updater)
         self.log = IncidentLog(None if output_dir is None else Path(output_dir), is_main=self.subject.ranks.rank == 0)
         self.reproducers = Reproducers(self.log, save_incidents, max_saved_bytes)
         self.alarm: Alarm | None = None
@@ -128,7 +129,7 @@ class Engine:
             with self.giving_up_without_memory():
                 if (incident := checks.bad_weight()) is not None:
                     self.halt(incident, "Training halted before the step.")
-            self.tell(master_fp16_weights(self.updater, may_mend=may_mend))
+            self.tell(master_fp16_weights(self.updater, self.subject.ranks, may_mend=may_mend))
             self.updater.track_weights()
         elif audited:
             self.subject.backward.survey_again()

@@ -19,7 +19,6 @@ from ..recovery.decision import Decision, Failure
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
 from ..state.random_state import RandomState
-from ..update.half_weights import RoundingCheck
 from ..update.uninterrupted import uninterrupted
 from .engine import Engine
 from .result import StepResult
@@ -27,6 +26,8 @@ from .result import StepResult
 
 def take_step(engine: Engine, loss_fn: LossFunction, batches: Sequence[Any], weights: Weights | None) -> StepResult:
     """All three stages, for a loop that hands over its loss function."""
+    for adapter in engine.updater.adapters:
+        adapter.require_ready()
     with GuardedStep(engine) as guarded:
         add_batches(guarded.step, loss_fn, batches, weights)
         if (decision := guarded.decide()).applies:
@@ -194,11 +195,10 @@ class GuardedStep:
             updater.masters.take_back_gradients()
         else:
             updater.take_gradients()
-        rounding = None
-        if self.plan.audited:
-            with engine.giving_up_without_memory():
-                rounding = RoundingCheck(updater)
         divisor = updater.clip(self._after_the_hook or reading, scale=1.0 if self._is_unscaled else reading.scale)
+        if watched := self.plan.audited or engine.movement.wants_the_next:
+            with engine.giving_up_without_memory():
+                engine.movement.before(divisor)
         with uninterrupted():
             self.step.commit()
             try:
@@ -209,9 +209,9 @@ class GuardedStep:
                 raise
             self._count_update(reading)
             updater.follow()
-        if rounding is not None:
+        if watched:
             with engine.giving_up_without_memory():
-                engine.tell(rounding.conclude(may_mend=engine.policy.may_mend), self._number)
+                engine.tell(engine.movement.after(self.step.ranks, may_mend=engine.policy.may_mend), self._number)
 
     def _count_update(self, reading: Reading) -> None:
         engine, scaler = self._engine, self._engine.scaler

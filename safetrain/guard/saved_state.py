@@ -60,7 +60,7 @@ def _masters(updater: Updater) -> dict[str, Any]:
 
 
 def _optimizer_state(updater: Updater, weight: Tensor) -> dict[str, Any]:
-    return next((optimizer.state[weight] for optimizer in updater.optimizers if weight in optimizer.state), {})
+    return next((each.core.state[weight] for each in updater.adapters if weight in each.core.state), {})
 
 
 def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
@@ -98,6 +98,8 @@ def _load_masters(updater: Updater, saved: Mapping[str, Any]) -> None:
     mastered = {name: weight for name, weight in weights.items() if name in saved and weight.dtype in HALF}
     updater.masters.add(list(mastered.values()))
     for name, weight in mastered.items():
+        if weight not in updater.masters.of:  # Another rank updates it.
+            continue
         updater.masters.of[weight].copy_(saved[name]["weight"])
         state = _optimizer_state(updater, weight)
         for key, value in saved[name]["state"].items():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,35 +16,83 @@ from ..errors import ConfigurationError
 from ..optim import GuardedAdam
 from ..optim.adam import probe_state, step_checked
 
+Context = Callable[[], contextlib.AbstractContextManager[None]]
+
+# What torchao, optimi, torchdistx and others call the options that keep small updates from rounding away.
+_KEEPS_SMALL_UPDATES = re.compile("stochastic_round|kahan|compensated")
+
 
 class Adapter:
-    """Any optimizer that follows `torch.optim`'s interface. Subclasses know more about theirs."""
+    """Any optimizer that follows `torch.optim`'s interface. Subclasses know more about theirs.
 
-    keeps_own_masters = False
-    """Whether small updates to half-precision weights add up without our help."""
+    `optimizer` is the user's own. `core` is the one inside any wrappers, which holds the state.
+    """
+
+    is_partitioned = False
+    """Whether each rank holds the state of different weights."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+        self.holders = _nested(optimizer)
+        """Each optimizer that refers to the weights, outermost first."""
+        self.core = self.holders[-1]
 
     @property
     def weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     @property
+    def own_weights(self) -> list[Tensor]:
+        """Those that this rank updates."""
+        return self.weights
+
+    def keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
+        """Whether updates too small for a bf16 weight add up without our help."""
+        options = (pair for each in (group, *map(vars, self.holders)) for pair in each.items())
+        return any(value is True and _KEEPS_SMALL_UPDATES.search(name) for name, value in options)
+
+    @property
+    def divides_by_eps(self) -> bool:
+        """Whether it would make NaN of fp16 weights."""
+        return "eps" in self.core.defaults
+
+    @property
     def unscales_in_kernel(self) -> bool:
         """Whether `step` takes a divisor, which saves a pass over the gradients."""
         return False
 
+    def require_ready(self) -> None:
+        """Refuse a step that the optimizer would drop or reject, while nothing has changed yet."""
+        if self.optimizer.param_groups[0].get("train_mode") is False:
+            raise ConfigurationError("This schedule-free optimizer is in eval mode. Call optimizer.train() first.")
+        gate = vars(self.optimizer).get("gradient_state")
+        if gate is not None and not gate.sync_gradients:
+            raise ConfigurationError(
+                "The Accelerator is accumulating gradients, so its optimizer would drop this step. Leave out "
+                "accelerator.accumulate, and give all micro-batches to one call: guard.step(loss_fn, *micro_batches)."
+            )
+
     def step(self, divisor: Tensor | None = None) -> None:
         self.optimizer.step()
+
+    def around_the_update(self, context: Context) -> contextlib.AbstractContextManager[None]:
+        """Spans `step`, and enters `context` for the part of it that computes the new weights."""
+        return context()
 
     def state_flag(self) -> Tensor | None:
         """A scalar on the device that is not 0 if the state is damaged, if that is cheap to know."""
         return None
 
+    def state_dict(self) -> dict[str, Any]:
+        """As the optimizer's own, with the state of `own_weights`."""
+        return dict(self.optimizer.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+
 
 class TorchAdam(Adapter):
-    """torch's own Adam and AdamW."""
+    """torch's own Adam and AdamW, in no wrapper."""
 
     @property
     def unscales_in_kernel(self) -> bool:
@@ -59,15 +109,61 @@ class TorchAdam(Adapter):
 
 
 class Guarded(Adapter):
-    """GuardedAdam, which can leave out the checks that the step has made already."""
+    """GuardedAdam, which keeps masters of its own and can leave out the checks that the step has made already."""
 
-    keeps_own_masters = True
+    def keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
+        return True
+
+    @property
+    def divides_by_eps(self) -> bool:
+        return False
 
     def step(self, divisor: Tensor | None = None) -> None:
-        step_checked(self.optimizer)
+        return step_checked(self.core) if self.core is self.optimizer else super().step()
 
     def state_flag(self) -> Tensor | None:
-        return probe_state(self.optimizer)
+        return probe_state(self.core)
+
+
+class Zero(Adapter):
+    """ZeroRedundancyOptimizer: each rank updates some weights with an optimizer of its own, and sends them round."""
+
+    is_partitioned = True
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.holders = self.holders[next(at for at, each in enumerate(self.holders) if _is_zero(each)) + 1 :]
+
+    @property
+    def own_weights(self) -> list[Tensor]:
+        return [weight for group in self.core.param_groups for weight in group["params"]]
+
+    def keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
+        return isinstance(self.core, GuardedAdam) or super().keeps_small_updates(group)
+
+    @contextlib.contextmanager
+    def around_the_update(self, context: Context) -> Iterator[None]:
+        with (
+            contextlib.ExitStack() as entered,
+            self.core.register_step_pre_hook(lambda *_: entered.enter_context(context())),
+            self.core.register_step_post_hook(lambda *_: entered.close()),
+        ):
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        # Numbered as in a plain optimizer, so that the ranks' parts merge, and load on any number of ranks.
+        number = {weight: at for at, weight in enumerate(self.weights)}
+        groups = [group | {"params": [number[w] for w in group["params"]]} for group in self.optimizer.param_groups]
+        return {"state": {number[weight]: state for weight, state in self.core.state.items()}, "param_groups": groups}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = {weight: state["state"].get(at) for at, weight in enumerate(self.weights)}
+        own = {at: saved[weight] for at, weight in enumerate(self.own_weights) if saved[weight]}
+        settings = [{key: value for key, value in group.items() if key != "params"} for group in state["param_groups"]]
+        groups = zip(self.core.state_dict()["param_groups"], settings, strict=True)
+        self.core.load_state_dict({"state": own, "param_groups": [group | new for group, new in groups]})
+        for group, new in zip(self.optimizer.param_groups, settings, strict=True):
+            group.update(new)
 
 
 def adapt(optimizers: Sequence[Any]) -> list[Adapter]:
@@ -84,16 +180,36 @@ def adapt(optimizers: Sequence[Any]) -> list[Adapter]:
 
 
 def _adapter_of(optimizer: Optimizer) -> Adapter:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise ConfigurationError(
-            f"{type(optimizer).__name__} needs a closure and changes the weights between its calls, so its step "
-            "cannot be checked beforehand. Use an optimizer such as AdamW or SGD."
-        )
+    nested = _nested(optimizer)
+    for each in nested:
+        closure = inspect.signature(type(each).step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise ConfigurationError(
+                f"{type(each).__name__} needs a closure and changes the weights between its calls, so its step "
+                "cannot be checked beforehand. Use an optimizer such as AdamW or SGD."
+            )
     if getattr(optimizer, "scaler", None) is not None:
         raise ConfigurationError(
             "This optimizer was prepared by accelerate with its own loss scaler. Use mixed_precision='no' there."
         )
-    if isinstance(optimizer, GuardedAdam):
+    if _is_zero(nested[-1]):
+        raise ConfigurationError(
+            "ZeroRedundancyOptimizer with overlap_with_ddp=True steps inside backward, before the gradients can be "
+            "checked. Use overlap_with_ddp=False."
+        )
+    if any(map(_is_zero, nested)):
+        return Zero(optimizer)
+    if isinstance(nested[-1], GuardedAdam):
         return Guarded(optimizer)
     return (TorchAdam if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else Adapter)(optimizer)
+
+
+def _nested(optimizer: Any) -> list[Any]:
+    """An optimizer, the one that it wraps, and so on: accelerate's, Lightning's, ZeRO, Lookahead and their like."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer) and value is not optimizer]
+    return [optimizer, *_nested(inner[0])] if len(set(map(id, inner))) == 1 else [optimizer]
+
+
+def _is_zero(optimizer: Any) -> bool:
+    # By name, since importing it is slow and needs a build with torch.distributed.
+    return any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__)

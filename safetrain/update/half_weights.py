@@ -1,87 +1,89 @@
-"""Decides when half-precision weights need fp32 masters, and says so."""
+"""Gives half-precision weights fp32 masters, as far as memory allows, and says so."""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import dataclasses
+from collections import Counter
 
 import torch
 from torch import Tensor
 
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import Note
-from ..precision.cpu_path import HALF
+from ..parallel.ranks import Ranks
 from .updater import Updater
 
-_FIX = "keep the model in fp32 and let precision= do the casting."
-_MOSTLY = 0.5  # Some elements' updates are always too small to count.
+KEEP_IN_FP32 = "keep the model in fp32 and let precision= do the casting."
+_WITHOUT_MEMORY = "use an optimizer with stochastic rounding or Kahan summation, or smaller micro-batches."
+_UPDATE_BYTES = 8  # For each element: its fp32 gradient, and one fp32 temporary of the optimizer's.
 
 
-def master_fp16_weights(updater: Updater, *, may_mend: bool) -> list[Note]:
+def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> list[Note]:
     """fp16 weights get masters before their first update, which with Adam would be NaN."""
-    named = zip(updater.inventory.names, updater.inventory.weights, strict=True)
-    name = next((name for name, w in named if w.dtype == torch.float16 and w not in updater.masters.of), None)
-    if name is None:
+    inventory, own = updater.inventory, {weight for adapter in updater.adapters for weight in adapter.own_weights}
+    halves = [at for at, weight in enumerate(inventory.weights) if weight.dtype == torch.float16]
+    bare = [at for at in halves if inventory.weights[at] in own and inventory.weights[at] not in updater.masters.of]
+    if not halves or not (bare := sorted(set().union(*ranks.gather(bare)))):
         return []
     detail = (
-        f"Weights such as {name!r} are stored in fp16, where small updates round away, and Adam's eps "
-        "and second moment round to 0."
+        f"Weights such as {inventory.names[bare[0]]!r} are stored in fp16, where small updates round away, and Adam's "
+        "eps and second moment round to 0."
     )
-    incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=_FIX)
+    incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32)
+    weights = [inventory.weights[at] for at in bare]
+    if may_mend and _added(updater, ranks, weights):
+        return [Note(incident, "master_weights", _outcome(updater, weights))]
+    why = "there is no memory for master weights" if may_mend else "policy='skip' adds no master weights"
     if may_mend:
-        return [_add_masters(updater, incident)]
-    if any("eps" in each.optimizer.defaults and not each.keeps_own_masters for each in updater.adapters):
-        return [
-            Note(incident, "halted", "Training halted before the update, since policy='skip' adds no master weights.")
-        ]
-    return [Note(incident)]
+        incident.fix = f"store the weights in bf16, and {_WITHOUT_MEMORY}"
+    if any(adapter.divides_by_eps for adapter in updater.adapters):
+        return [Note(incident, "halted", f"Training halted before the update, since {why}.")]
+    return [Note(incident, outcome=f"Training goes on as it was, since {why}.")]
 
 
-class RoundingCheck:
-    """Spans an audited update, and looks for bf16 weights that did not move although they had a gradient."""
-
-    def __init__(self, updater: Updater) -> None:
-        self._updater = updater
-        own_masters = {
-            weight
-            for adapter in updater.adapters
-            for group in adapter.optimizer.param_groups
-            for weight in group["params"]
-            if adapter.keeps_own_masters or group.get("lr") == 0
-        }
-        self._before: dict[int, tuple[Tensor, Tensor]] = {
-            at: (weight.detach().clone(), weight.grad.to_dense() != 0)
-            for at, weight in enumerate(updater.inventory.weights)
-            if weight.dtype == torch.bfloat16
-            and weight.grad is not None
-            and weight not in updater.masters.of
-            and weight not in own_masters
-        }
-
-    def conclude(self, *, may_mend: bool) -> list[Note]:
-        inventory = self._updater.inventory
-        if not self._before:
-            return []
-        stuck = [
-            (((inventory.weights[at] == before) & pushed).sum() / pushed.sum().clamp(min=1)).to(inventory.device)
-            for at, (before, pushed) in self._before.items()
-        ]
-        share, at = max(zip(torch.stack(stuck).tolist(), self._before, strict=True))
-        if share <= _MOSTLY:
-            return []
-        name = inventory.names[at]
-        detail = f"{name!r} is stored in bf16, and {share:.0%} of its updates were too small to change it."
-        where: dict[str, Any] = {"module": inventory.layers[at] or None, "tensor": name}
-        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=_FIX, **where)
-        return [_add_masters(self._updater, incident) if may_mend else Note(incident)]
+def master_what_fits(updater: Updater, ranks: Ranks, incident: Incident, weights: list[Tensor]) -> list[Note]:
+    """Give masters to the weights, or else to as many of the smallest as fit. Norms and biases suffer most."""
+    chosen = sorted(weights, key=Tensor.numel)
+    while chosen and not _added(updater, ranks, chosen):
+        half, kept = sum(map(Tensor.numel, chosen)) / 2, 0
+        chosen = [weight for weight in chosen if (kept := kept + weight.numel()) <= half]
+    notes = [Note(incident, "master_weights", _outcome(updater, chosen), counted=False)] if chosen else []
+    if left := len(weights) - len(chosen):
+        outcome = f"There is no memory for the master weights of {left} tensor(s), so their updates still round away."
+        notes.append(
+            Note(dataclasses.replace(incident, module=None, tensor=None, fix=_WITHOUT_MEMORY), outcome=outcome)
+        )
+    return notes
 
 
-def _add_masters(updater: Updater, incident: Incident) -> Note:
-    weights = [w for w in updater.inventory.weights if w.dtype in HALF and w not in updater.masters.of]
-    updater.masters.add(weights)
+def _added(updater: Updater, ranks: Ranks, weights: list[Tensor]) -> bool:
+    """Whether every rank had room for the masters, beside what the coming steps will need."""
+    elements: Counter[torch.device] = Counter()
+    for weight in (*weights, *updater.masters.of):
+        elements[weight.device] += weight.numel()
+    spare = {device: max(_UPDATE_BYTES * n, _passes_need(device)) for device, n in elements.items()}
+    before, fits = set(updater.masters.of), False
+    with contextlib.suppress(torch.OutOfMemoryError):
+        updater.masters.add(weights, spare_bytes={device: n for device, n in spare.items() if device.type != "cpu"})
+        fits = True
+    if ranks.any(not fits):
+        updater.masters.remove(keeping=before)
+        return False
     updater.track_weights()
-    megabytes = 8 * sum(weight.numel() for weight in weights) / 1e6
-    outcome = (
-        f"The optimizer now updates fp32 master weights. They and their gradients take {megabytes:.3g} MB more, "
-        "and its state is fp32 too."
+    return True
+
+
+def _passes_need(device: torch.device) -> int:
+    """How far this process has gone above the memory that it holds now."""
+    if device.type != "cuda":
+        return 0
+    return int(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device))
+
+
+def _outcome(updater: Updater, weights: list[Tensor]) -> str:
+    megabytes, trained = 4 * sum(map(Tensor.numel, weights)) / 1e6, len(updater.inventory.weights)
+    return (
+        f"The optimizer now updates fp32 master weights for {len(weights)} of the {trained} tensors. They take "
+        f"{megabytes:.3g} MB, and their gradients and optimizer state are fp32 too."
     )
-    return Note(incident, "master_weights", outcome)

@@ -3,71 +3,109 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from .. import torch_private
 from ..precision.cpu_path import HALF
 from ..state.tensors import by_kind
+from .families import Adapter
+
+_BLOCK = 2**25  # Elements. Large enough to keep a GPU busy, and small enough that temporaries hardly count.
 
 
 class _Block:
-    """The masters of weights that share a device and dtype, in one allocation, beside one for their gradients."""
+    """The masters of some weights that share a device and dtype, in one allocation."""
 
     def __init__(self, weights: list[Tensor]) -> None:
         self.weights = weights
-        self._values = torch.zeros(sum(w.numel() for w in weights), dtype=torch.float32, device=weights[0].device)
-        self._scratch = torch.zeros_like(self._values)
-        self.masters, self.gradients = self._views(self._values), self._views(self._scratch)
+        self._layouts = [(w.shape, torch.empty_like(w, device="meta").stride()) for w in weights]
+        self._values = torch.empty(sum(w.numel() for w in weights), dtype=torch.float32, device=weights[0].device)
+        self.masters = self._views(self._values)
         torch_private.foreach_copy_(self.masters, weights)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split([weight.numel() for weight in self.weights])
-        strides = [torch.empty_like(weight, device="meta").stride() for weight in self.weights]
-        return [
-            piece.as_strided(weight.shape, stride).detach()
-            for piece, weight, stride in zip(pieces, self.weights, strides, strict=True)
-        ]
+        return [piece.as_strided(*layout).detach() for piece, layout in zip(pieces, self._layouts, strict=True)]
 
-    def adopt_outside_writes(self) -> None:
+    def adopt_outside_writes(self) -> list[Tensor]:
+        """Return scratch memory in the masters' shapes."""
         # Compared by value: a load or a clamp through `.data` leaves no other trace.
-        torch_private.foreach_copy_(self.gradients, self.weights)
-        untouched = self._values.to(self.weights[0].dtype) == self._scratch
-        torch.where(untouched, self._values, self._scratch, out=self._values)
+        views = self._views(scratch := torch.empty_like(self._values))
+        torch_private.foreach_copy_(views, self.weights)
+        torch.where(self._values.to(self.weights[0].dtype) == scratch, self._values, scratch, out=self._values)
+        return views
 
 
 class MasterWeights:
-    """Lets optimizers update fp32 copies of half weights, while their `param_groups` keep the user's parameters."""
+    """Owns fp32 copies of half weights, which the optimizers update while `param_groups` keep the user's parameters."""
 
-    def __init__(self) -> None:
+    def __init__(self, adapters: Sequence[Adapter]) -> None:
+        self._adapters = adapters
         self._blocks: list[_Block] = []
         self.of: dict[Tensor, Tensor] = {}
         self._lent = False
+        self._standing_in: set[Adapter] = set()
 
     @torch.no_grad()
-    def add(self, weights: Sequence[Tensor]) -> None:
-        weights = [weight for weight in weights if weight not in self.of]
-        for group in by_kind(weights):
-            block = _Block([weights[index] for index in group])
-            self._blocks.append(block)
-            self.of.update(zip(block.weights, block.masters, strict=True))
+    def add(self, weights: Sequence[Tensor], *, spare_bytes: dict[torch.device, int] | None = None) -> None:
+        """Give masters and fp32 state to those that this rank updates, or to none if memory runs out.
+
+        That much memory must be left over on each device too.
+        """
+        own = {weight for adapter in self._adapters for weight in adapter.own_weights}
+        weights = [weight for weight in weights if weight in own and weight not in self.of]
+        blocks = [_Block(group) for group in _in_blocks(weights)]
+        try:
+            self._cast_state(weights, lambda _: torch.float32)
+            ballast = [torch.empty(n, dtype=torch.uint8, device=device) for device, n in (spare_bytes or {}).items()]
+        except torch.OutOfMemoryError:
+            blocks.clear()
+            self._cast_state(weights, lambda weight: weight.dtype)
+            raise
+        del ballast
+        if blocks and not self._blocks:
+            self._follow_mode_changes()
+        self._blocks += blocks
+        self.of.update(pair for block in blocks for pair in zip(block.weights, block.masters, strict=True))
+
+    def remove(self, keeping: Collection[Tensor] = ()) -> None:
+        """Take away the masters, but for those of an earlier `add`."""
+        weights = [weight for weight in self.of if weight not in keeping]
+        self.of = {weight: master for weight, master in self.of.items() if weight in keeping}
+        self._blocks = [block for block in self._blocks if block.weights[0] in self.of]
+        self._cast_state(weights, lambda weight: weight.dtype)
+
+    def widen_state(self) -> None:
+        """Make the optimizers' state fp32 again, after it was loaded in the weights' dtype."""
+        self._cast_state(list(self.of), lambda _: torch.float32)
+
+    def _cast_state(self, weights: list[Tensor], dtype_for: Callable[[Tensor], torch.dtype]) -> None:
+        for optimizer in (holder for adapter in self._adapters for holder in adapter.holders):
+            for weight in weights:
+                state, dtype = optimizer.state.get(weight, {}), dtype_for(weight)
+                for key, value in state.items():
+                    # Counters are fp32 whatever the weights are. What another class stores is its own business.
+                    if type(value) is Tensor and (value.dtype in HALF or (value.dim() and value.shape == weight.shape)):
+                        state[key] = value.to(dtype) if value.is_floating_point() else value
 
     @torch.no_grad()
     def take_gradients(self) -> None:
-        """Give the masters fp32 copies of the weights' gradients, which can then be unscaled without underflow."""
+        """Move the weights' gradients to their masters, where they can be unscaled without underflow."""
         for block in self._blocks:
-            block.adopt_outside_writes()
             targets, sources = [], []
-            for weight, master, slot in zip(block.weights, block.masters, block.gradients, strict=True):
-                if weight.grad is None or weight.grad.is_sparse:
-                    master.grad = None if weight.grad is None else weight.grad.float()
+            for weight, master, slot in zip(block.weights, block.masters, block.adopt_outside_writes(), strict=True):
+                gradient, weight.grad = weight.grad, None
+                if gradient is None or gradient.is_sparse:
+                    master.grad = None if gradient is None else gradient.float()
                 else:
                     master.grad = slot
                     targets.append(slot)
-                    sources.append(weight.grad)
+                    sources.append(gradient)
             if targets:
                 torch_private.foreach_copy_(targets, sources)
 
@@ -75,42 +113,74 @@ class MasterWeights:
     def lend_gradients(self) -> None:
         """Copy the masters' gradients to their weights, where a host's clipping looks for them."""
         for block in self._blocks:
-            dense = [at for at, w in enumerate(block.weights) if w.grad is not None and not w.grad.is_sparse]
-            if own := [gradient for at in dense if (gradient := block.weights[at].grad) is not None]:
-                torch_private.foreach_copy_(own, [block.gradients[at] for at in dense])
-                self._lent = True
+            pairs = [(w, m.grad) for w, m in zip(block.weights, block.masters, strict=True) if m.grad is not None]
+            copies = [torch.empty_like(gradient, dtype=weight.dtype) for weight, gradient in pairs]
+            if pairs:
+                torch_private.foreach_copy_(copies, [gradient for _, gradient in pairs])
+            for (weight, _), copy in zip(pairs, copies, strict=True):
+                weight.grad = copy
+        self._lent = True
 
     def take_back_gradients(self) -> None:
         if self._lent:
             self._lent = False
             self.take_gradients()
 
-    @torch.no_grad()
-    def write_back(self) -> None:
-        for block in self._blocks:
-            torch_private.foreach_copy_(block.weights, block.masters)
-
     @contextlib.contextmanager
-    def standing_in(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        """Put the masters in the weights' places in the optimizers."""
-        if not self.of:
+    def standing_in(self, adapter: Adapter) -> Iterator[None]:
+        """Put the masters in the weights' places in one optimizer."""
+        if not self.of or adapter in self._standing_in:
             yield
             return
-        _substitute(optimizers, self.of)
+        _substitute(adapter.holders, self.of)
+        self._standing_in.add(adapter)
         try:
             yield
         finally:
-            _substitute(optimizers, {master: weight for weight, master in self.of.items()})
+            self._standing_in.remove(adapter)
+            _substitute(adapter.holders, {master: weight for weight, master in self.of.items()})
 
-    def widen_state(self, optimizers: Sequence[Optimizer]) -> None:
-        """Make the optimizers' state fp32 again: it began, or was loaded, in the weights' dtype."""
-        for optimizer in optimizers:
-            for weight, state in optimizer.state.items():
-                if weight in self.of:
-                    state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
+    @contextlib.contextmanager
+    def updated_by(self, adapter: Adapter) -> Iterator[None]:
+        """As `standing_in`, and the weights follow their masters afterwards."""
+        with self.standing_in(adapter):
+            yield
+        with torch.no_grad():
+            for block in self._blocks:
+                torch_private.foreach_copy_(block.weights, block.masters)
+
+    def release_gradients(self) -> None:
+        for master in self.of.values():
+            master.grad = None
+
+    def _follow_mode_changes(self) -> None:
+        """A schedule-free optimizer's `eval` and `train` move the weights by its state, which is now fp32."""
+        for adapter in self._adapters:
+            for holder, name in ((holder, name) for holder in adapter.holders for name in ("train", "eval")):
+                if callable(method := getattr(type(holder), name, None)):
+                    vars(holder)[name] = functools.partial(self._with_masters, adapter, method, holder)
+
+    @torch.no_grad()
+    def _with_masters(self, adapter: Adapter, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if adapter in self._standing_in:
+            return method(*args, **kwargs)
+        for block in self._blocks:
+            block.adopt_outside_writes()
+        with self.updated_by(adapter):
+            return method(*args, **kwargs)
 
 
-def _substitute(optimizers: Sequence[Optimizer], replacements: dict[Tensor, Tensor]) -> None:
+def _in_blocks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    for group in by_kind(weights) if weights else ():
+        block, size = [], 0
+        for at in group:
+            block.append(weights[at])
+            if (size := size + weights[at].numel()) >= _BLOCK or at == group[-1]:
+                yield block
+                block, size = [], 0
+
+
+def _substitute(optimizers: Sequence[Any], replacements: dict[Tensor, Tensor]) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["params"][:] = [replacements.get(weight, weight) for weight in group["params"]]

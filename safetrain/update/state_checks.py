@@ -28,9 +28,10 @@ from .updater import Updater
 _STATE_FIX = "find what wrote to the state or the file it came from."
 
 
+@torch.no_grad()
 def non_finite(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
     """Those of the named tensors that hold NaN or Inf, in one read."""
-    found = [(name, values) for name, tensor in named if (values := values_of(tensor.detach())) is not None]
+    found = [(name, values) for name, tensor in named if (values := values_of(tensor)) is not None]
     if not found:
         return []
     order, peaks = measure([values for _, values in found], math.inf, found[0][1].device)
@@ -46,11 +47,8 @@ class StateChecks:
 
     def __init__(self, subject: Subject, updater: Updater) -> None:
         self._subject, self._inventory, self._updater = subject, subject.inventory, updater
-        self._plain_adams = [
-            optimizer
-            for optimizer in updater.optimizers
-            if not isinstance(optimizer, GuardedAdam) and "betas" in optimizer.defaults
-        ]
+        cores = [adapter.core for adapter in updater.adapters]
+        self._plain_adams = [core for core in cores if not isinstance(core, GuardedAdam) and "betas" in core.defaults]
         self._states: list[Any] = []
         self._repairs_seen: dict[int, Counter[str]] = {}
         self._moment_marks: Any = None
@@ -68,7 +66,7 @@ class StateChecks:
 
     def state_was_loaded(self) -> bool:
         """True once after each `optimizer.load_state_dict`, and at the start."""
-        before, self._states = self._states, [optimizer.state for optimizer in self._updater.optimizers]
+        before, self._states = self._states, [adapter.core.state for adapter in self._updater.adapters]
         return list(map(id, before)) != list(map(id, self._states))
 
     def moments_were_written(self) -> bool:
@@ -110,15 +108,11 @@ class StateChecks:
         now, then = torch_private.versions(inventory.weights), self._weight_versions
         if not self._subject.ranks.any(then is not None and len(then) == len(now) and then[at] == now[at]):
             return
-        optimizer = next(
-            a.optimizer for a in self._updater.adapters if any(w is inventory.weights[at] for w in a.weights)
-        )
+        optimizer = next(a.core for a in self._updater.adapters if any(w is inventory.weights[at] for w in a.weights))
         incident.phase = "optimizer"
         incident.detail = f"{incident.detail} It was finite until {type(optimizer).__name__} last updated it."
         incident.fix = "check the learning rate, eps and the optimizer's state, then go back to a checkpoint."
-        states = [
-            value for value in optimizer.state.get(inventory.weights[at], {}).items() if isinstance(value[1], Tensor)
-        ]
+        states = [value for value in optimizer.state.get(inventory.weights[at], {}).items() if type(value[1]) is Tensor]
         broken = [name for name, value in states if not is_finite(value) or (_is_a_square(name) and (value < 0).any())]
         if self._subject.ranks.any(bool(broken)):
             incident.kind = "optimizer_state"
@@ -128,8 +122,8 @@ class StateChecks:
         """Repair impossible Adam state. Halt on state that cannot, or may not, be repaired."""
         ranks, notes = self._subject.ranks, []
         for adapter in self._updater.adapters:
-            optimizer = adapter.optimizer
-            with self._updater.masters.standing_in([optimizer]):
+            optimizer = adapter.core
+            with self._updater.masters.standing_in(adapter):
                 found = repair_moments(optimizer, repair=may_mend)
             damage = [(*self._name_of(each.parameter), f"{each.count} {each.problem}") for each in found]
             notes += self._own_repairs(optimizer, already_told=bool(found))
@@ -192,7 +186,7 @@ class StateChecks:
         return None, "<frozen parameter>"
 
     def bad_optimizer_state(self) -> Incident | None:
-        for optimizer in self._updater.optimizers:
+        for optimizer in (adapter.core for adapter in self._updater.adapters):
             entries = [
                 ((weight, key), value)
                 for weight, state in optimizer.state.items()
@@ -230,5 +224,6 @@ def _is_a_square(name: str) -> bool:
 
 
 def _state_tensors(adapter: Adapter) -> list[Tensor]:
-    states = (adapter.optimizer.state.get(weight, {}) for weight in adapter.weights)
-    return [value for state in states for value in state.values() if isinstance(value, Tensor) and value.dim()]
+    """The state that is the same on all ranks."""
+    states = (adapter.core.state.get(weight, {}) for weight in adapter.weights if not adapter.is_partitioned)
+    return [value for state in states for value in state.values() if type(value) is Tensor and value.dim()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class Updater:
                 )
         self.inventory, self.adapters, self.schedulers, self.ema = inventory, adapters, list(schedulers), ema
         self.optimizers = [adapter.optimizer for adapter in adapters]
-        self.masters = MasterWeights()
+        self.masters = MasterWeights(adapters)
         self._max_grad_norm = max_grad_norm
 
     def learning_rates(self) -> list[Tensor | float]:
@@ -57,7 +58,7 @@ class Updater:
     def track_weights(self) -> None:
         """Follow changes to the inventory and the masters."""
         inventory = self.inventory
-        self.masters.widen_state(self.optimizers)
+        self.masters.widen_state()
         if self.ema is not None:
             # Averaged weights need BatchNorm statistics that are averaged too.
             own = named_state(module_paths(inventory.models[:1]))
@@ -100,12 +101,15 @@ class Updater:
 
     def move_weights(self, divisor: Tensor | None = None, step: Callable[[], Any] | None = None) -> None:
         """Step the optimizers, or call `step` to do so. If this raises, the state is torn."""
-        with self.masters.standing_in(self.optimizers):
+        masters = self.masters
+        with contextlib.ExitStack() as stack:
+            for adapter in self.adapters if masters.of else ():
+                stack.enter_context(adapter.around_the_update(functools.partial(masters.updated_by, adapter)))
             if step is not None:
                 step()
             for adapter in self.adapters if step is None else ():
                 adapter.step(divisor)
-        self.masters.write_back()
+        masters.release_gradients()
         torch.clear_autocast_cache()  # An autocast block of the user's around the loop would keep the old weights.
 
     def follow(self) -> None:

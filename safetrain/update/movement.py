@@ -1,0 +1,125 @@
+"""Whether updates really move the weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diagnosis.incident import Incident
+from ..diagnosis.log import Note
+from ..parallel.ranks import Ranks
+from ..state.tensors import is_dense
+from .half_weights import KEEP_IN_FP32, master_what_fits
+from .updater import Updater
+
+_SAMPLED = 4096  # Elements of each weight: enough for a share to within a percent or two, and next to no memory.
+_MOSTLY = 0.5  # Some elements' updates are always too small to count.
+_PATIENCE = 8  # Updates. RAdam and its kin hold the weights still for their first five.
+_PLAINLY = 16  # An update of this many roundings of fp32 shows under any optimizer.
+
+
+@dataclass
+class _Sample:
+    at: int
+    values: Tensor
+    pushed: Tensor
+    """The elements with a gradient."""
+    due: Tensor
+    """Whether any of them must move visibly, at this learning rate."""
+
+
+class MovementCheck:
+    """Spans audited updates, and owns the count of those in a row that moved nothing.
+
+    It finds bf16 weights whose updates round away, and optimizers that do not update at all.
+    """
+
+    def __init__(self, updater: Updater) -> None:
+        self._updater = updater
+        self._samples: list[_Sample] = []
+        self._idle_updates = 0
+        self._may_add_masters = True
+        self.wants_the_next = False
+        """Whether the next update is to be checked too, audited or not."""
+
+    @torch.no_grad()
+    def before(self, divisor: Tensor | None) -> None:
+        """Call with the clipped gradients, and what the kernels are still to divide them by."""
+        updater, self._samples = self._updater, []
+        groups = {
+            weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
+        }
+        for at, (weight, gradient) in enumerate(zip(updater.inventory.weights, updater.gradients(), strict=True)):
+            if gradient is None or not is_dense(weight) or not weight.is_floating_point() or not weight.numel():
+                continue
+            group, stored = groups[weight], updater.masters.of.get(weight, weight)
+            rate, values = 1.0 if group.get("lr") is None else group["lr"], _sample(stored)
+            push = _sample(gradient.to_dense()).float().abs() / (1 if divisor is None else divisor.to(weight.device))
+            push = push.clamp_(max=1.0) * rate
+            due = (push > _PLAINLY * torch.finfo(torch.float32).eps * values.abs()).any()
+            self._samples.append(_Sample(at, values, push > 0, due))
+
+    @torch.no_grad()
+    def after(self, ranks: Ranks, *, may_mend: bool) -> list[Note]:
+        updater, inventory, (samples, self._samples) = self._updater, self._updater.inventory, (self._samples, [])
+        rows = []
+        for sample in samples:
+            weight = inventory.weights[sample.at]
+            same = _sample(updater.masters.of.get(weight, weight)) == sample.values
+            share = (same & sample.pushed).sum() / sample.pushed.sum().clamp(min=1)
+            rows.append(torch.stack([share, ~same.all(), sample.due]).to(inventory.device))
+        read = list(zip(samples, torch.stack(rows).tolist() if rows else [], strict=True))
+        at_risk = self._at_risk()
+        own = (
+            {s.at: share for s, (share, _, _) in read if share > _MOSTLY and s.at in at_risk},
+            any(moved for _, (_, moved, _) in read),
+            any(due for _, (_, _, due) in read),
+            {at for at, weight in enumerate(inventory.weights) if weight in updater.masters.of},
+        )
+        stuck_by_rank, moved, due, masters_by_rank = zip(*ranks.gather(own), strict=True)
+        mastered = set().union(*masters_by_rank)  # Under ZeRO, only the rank that updates a weight holds its master.
+        stuck = {at: share for each in stuck_by_rank for at, share in each.items() if at not in mastered}
+        self._idle_updates = self._idle_updates + 1 if any(due) and not any(moved) and not stuck else 0
+        self.wants_the_next = 0 < self._idle_updates < _PATIENCE
+        if self._idle_updates == _PATIENCE:
+            return [self._idle(had_masters=bool(mastered))]
+        return self._rounded_away(stuck, ranks, may_mend=may_mend and self._may_add_masters) if stuck else []
+
+    def _at_risk(self) -> set[int]:
+        """The bf16 weights whose optimizer lets small updates round away. Some settle that in their first step."""
+        adapters = self._updater.adapters
+        kept = {w for a in adapters for g in a.optimizer.param_groups if a.keeps_small_updates(g) for w in g["params"]}
+        weights = self._updater.inventory.weights
+        return {at for at, weight in enumerate(weights) if weight.dtype == torch.bfloat16 and weight not in kept}
+
+    def _rounded_away(self, stuck: dict[int, float], ranks: Ranks, *, may_mend: bool) -> list[Note]:
+        inventory, worst = self._updater.inventory, max(stuck, key=stuck.__getitem__)
+        name = inventory.names[worst]
+        detail = f"{name!r} is stored in bf16, and {stuck[worst]:.0%} of its updates were too small to change it."
+        where: dict[str, Any] = {"module": inventory.layers[worst] or None, "tensor": name}
+        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32, **where)
+        if not may_mend:
+            return [Note(incident)]
+        self.wants_the_next = True  # An optimizer that keeps its own list of the weights would not see the masters.
+        return master_what_fits(self._updater, ranks, incident, [inventory.weights[at] for at in sorted(stuck)])
+
+    def _idle(self, *, had_masters: bool) -> Note:
+        updater, self._idle_updates = self._updater, 0
+        names = " and ".join(type(adapter.optimizer).__name__ for adapter in updater.adapters)
+        detail = f"{names} made {_PATIENCE} updates in a row that moved no weight, though the gradients were not 0."
+        fix = "check that its step() is not held back, and that it was made for this model's present parameters."
+        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=fix)
+        if not had_masters:
+            return Note(incident)
+        self._may_add_masters, incident.fix = False, KEEP_IN_FP32
+        updater.masters.remove()
+        updater.track_weights()
+        return Note(incident, outcome="It may not see the master weights, so they were taken away again.")
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    # An odd stride, so that it does not keep to one column.
+    return tensor.flatten()[:: (tensor.numel() // _SAMPLED) | 1].clone()
