@@ -2,14 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RECIPE ?= wgan_gp
+# What the `gpu` tests run on: any, simulated or real. tests/conftest.py explains them.
+CUDA ?= any
 
-.PHONY: run test test-long lint wheel-check benchmark gpu
+# Two passes, because a device would become the default of the tests that are written for the CPU.
+define test_with
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile -m "not gpu and $(1)"
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "gpu and $(1)" --cuda=$(CUDA) -rfEs
+endef
+
+.PHONY: run test test-all test-long lint wheel-check benchmark gpu
 
 run: .venv/has-package
 	$(BIN)/python -m safetrain +recipe=$(RECIPE)
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(call test_with,not slow and not long)
+
+test-all: .venv/has-test
+	$(call test_with,not long)
 
 test-long: .venv/has-test .venv/has-long
 	$(BIN)/python -m pytest -m long

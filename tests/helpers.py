@@ -19,9 +19,9 @@ def classifier(seed=0, *, noisy=True):
     return nn.Sequential(nn.Linear(8, 16), *middle, nn.Linear(16, 3))
 
 
-def labelled_batches(count, size=16, device="cpu"):
-    generator = torch.Generator().manual_seed(1)
-    inputs = [torch.randn(size, 8, generator=generator).to(device) for _ in range(count)]
+def labelled_batches(count, size=16, device=None):
+    generator, device = torch.Generator().manual_seed(1), device or torch.get_default_device()
+    inputs = [torch.randn(size, 8, generator=generator, device="cpu").to(device) for _ in range(count)]
     return [(x, x[:, :3].argmax(1)) for x in inputs]
 
 
@@ -71,7 +71,7 @@ def plain_step(model, optimizer, loss_fn, batch):
 def scaled_step(model, optimizer, scaler, loss_fn, batch):
     """Stock autocast with a GradScaler."""
     optimizer.zero_grad()
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(next(model.parameters()).device.type, dtype=torch.float16):
         loss = loss_fn(model, batch)
     scaler.scale(loss).backward()
     scaler.step(optimizer)

@@ -1,4 +1,4 @@
-"""Starts two processes over gloo on 127.0.0.1, with a time limit."""
+"""Starts two processes on 127.0.0.1, with a time limit. They see no GPU unless `cuda` is set."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def launch(*arguments, launcher="torchrun", seconds=240):
+def launch(*arguments, launcher="torchrun", seconds=240, cuda=False):
     if launcher == "torchrun":
         prefix = [
             "torch.distributed.run",
@@ -32,11 +32,11 @@ def launch(*arguments, launcher="torchrun", seconds=240):
             "--mixed_precision=no",
             "--dynamo_backend=no",
         ]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     with subprocess.Popen(
         [sys.executable, "-m", *prefix, *map(str, arguments)],
         cwd=Path(__file__).parents[1],
-        env=os.environ | loopback | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | loopback | ({} if cuda else {"CUDA_VISIBLE_DEVICES": ""}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

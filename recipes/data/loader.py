@@ -117,6 +117,8 @@ class Loader:
             sampler=(self._positions(batch) for batch in range(first, len(self))),
             collate_fn=_unchanged,
             num_workers=self._workers,
+            # By now a model is on its GPU. Asking `is_available` would start CUDA for a run with device=cpu.
+            pin_memory=torch.cuda.is_initialized(),
             # Without a generator of its own, DataLoader draws the workers' seed from the global one.
             generator=torch.Generator().manual_seed((self._seed + self._epoch) % 2**63),
         )

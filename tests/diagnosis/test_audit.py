@@ -39,7 +39,7 @@ def negative(x):
 @pytest.mark.parametrize("function", [rms_norm, clamped, negative])
 def test_an_overflow_that_a_later_op_swallows_is_found_and_mended(function):
     model, batch = around(function), labelled_batches(1)[0]
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(batch[0].device.type, dtype=torch.float16):
         wrong = model(batch[0])
     assert wrong.isfinite().all() and not torch.allclose(wrong.float(), model(batch[0]), atol=0.05)
     guard = train(model)
@@ -68,8 +68,8 @@ def faint(model, batch):
 
 
 def test_gradients_that_underflow_get_a_higher_scale_or_fp32():
-    model = classifier(noisy=False)
-    scaled_step(model, optim.Adam(model.parameters()), torch.amp.GradScaler("cpu"), faint, labelled_batches(1)[0])
+    model, scaler = classifier(noisy=False), torch.amp.GradScaler(torch.get_default_device().type)
+    scaled_step(model, optim.Adam(model.parameters()), scaler, faint, labelled_batches(1)[0])
     assert not model[0].weight.grad.any()
     raised = train(classifier(noisy=False), faint)
     assert [(i.kind, i.action, i.step) for i in raised.incidents] == [("gradient_underflow", "raised_scale", 0)]

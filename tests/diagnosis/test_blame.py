@@ -139,18 +139,18 @@ def test_the_fault_is_blamed_where_it_was_born(function, source, kind, op, preci
     assert incident.fix and incident.source in str(incident)
 
 
-def test_a_compiled_model_is_traced_and_stays_compiled():
+def test_a_compiled_model_is_traced_and_stays_compiled(device):
     torch.compiler.reset()
     runs = []
 
     def backend(graph, inputs):
         return lambda *args: runs.append(1) or graph(*args)
 
-    model = torch.compile(net_with(root_of_dropped), backend=backend)
-    incident = first_incident(model)
+    model = torch.compile(net_with(root_of_dropped).to(device), backend=backend)
+    incident = first_incident(model, cross_entropy, *labelled_batches(1, device=device), precision="fp32")
     assert (incident.module, incident.line) == ("2", marked_line(root_of_dropped))
     runs.clear()
-    model(torch.ones(16, 8))
+    model(torch.ones(16, 8, device=device))
     assert runs
 
 
@@ -253,7 +253,7 @@ def test_a_recurring_fault_is_counted_and_another_one_is_still_found(monkeypatch
 
 def test_recurring_bad_input_needs_no_replay():
     model, loss_fn = classifier(), Counted(cross_entropy)
-    guard = Guard(model, optim.SGD(model.parameters(), 0.1))
+    guard = Guard(model, optim.SGD(model.parameters(), 0.1), precision="fp32")
     for row in range(5):
         guard.step(loss_fn, poisoned(labelled_batches(1)[0], row))
     assert (loss_fn.calls, guard.incidents[0].count) == (6, 5)

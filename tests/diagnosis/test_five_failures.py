@@ -94,11 +94,13 @@ def test_diffusion_sample_outgrows_fp16():
         return x
 
     unet = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Conv2d(4, 1, 3, padding=1))
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(torch.get_default_device().type, dtype=torch.float16):
         assert sample(unet).isnan().all()
     assert safetrain.explain(sample, unet, precision="fp32") is None
     incident = safetrain.explain(sample, unet, precision="fp16")
-    assert (incident.kind, incident.op, incident.module) == ("forward_overflow", "conv2d", "0")
+    # CUDA's autocast narrows the input before any op that the tracer could name it after.
+    op = "cast" if unet[0].weight.is_cuda else "conv2d"
+    assert (incident.kind, incident.op, incident.module) == ("forward_overflow", op, "0")
     assert incident.line == marked_line(sample)
 
 

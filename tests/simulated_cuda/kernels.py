@@ -24,6 +24,10 @@ _stand_ins = {}
 
 def install():
     """Register the kernels, for the life of the process."""
+    # torch.compile would trace the kernels as it does any Python frame. `torch.compiler.disable` is slow to import.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(_uncompiled.__code__, frames._FrameExecStrategy(skip, skip))
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
@@ -40,7 +44,13 @@ def register(qualified_name, kernel, key="CUDA", **options):
     """Give an op a kernel, for the life of the process."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of the first kernel that replaces another.
-        _library(qualified_name.partition("::")[0]).impl(qualified_name, kernel, key, **options)
+        _library(qualified_name.partition("::")[0]).impl(
+            qualified_name, functools.partial(_uncompiled, kernel), key, **options
+        )
+
+
+def _uncompiled(kernel, *args, **kwargs):
+    return kernel(*args, **kwargs)
 
 
 def register_stand_in(overload, compute):
