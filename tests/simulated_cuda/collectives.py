@@ -34,18 +34,21 @@ def install():
     dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP times itself with CUDA's events.
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
-            kernel = functools.partial(_run, name.removeprefix("c10d::"), torch.library.get_kernel(name, "CUDA"))
-            register(name, kernel, with_keyset=True)
+            # Above CUDA's kernel, and not in its place: `redispatch` frees the GIL, which gloo's threads need.
+            op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            register(name, functools.partial(_run, op), "BackendSelect", with_keyset=True)
 
 
-def _run(name, collective, keyset, *args, **kwargs):
+def _run(op, keys, *args, **kwargs):
+    tensors, keys = tensors_in(args), keys.remove(torch._C.DispatchKey.BackendSelect)
+    if not any(tensor.is_cuda for tensor in tensors):
+        return op.redispatch(keys, *args, **kwargs)
     simulator.raise_if_asserted()
-    simulator.count("launches", name)
-    tensors = tensors_in(args)
-    if name != "barrier":  # NCCL finds the device of a barrier by itself.
+    simulator.count("launches", op.name())
+    if op is not torch.ops.c10d.barrier.default:  # NCCL finds the device of a barrier by itself.
         _require_own_device(tensors, next(value for value in args if isinstance(value, torch.ScriptObject)))
     with on_host(tensors):
-        result = collective.call_boxed(keyset, *args, **kwargs)
+        result = op.redispatch(keys, *args, **kwargs)
         (result[-1] if isinstance(result, tuple) else result).wait()
     return result
 
