@@ -93,12 +93,15 @@ class GuardedStep:
             self._first = self.step.new_pass(plan.arithmetic, plan.scale, *watches)
         return self._first
 
-    def decide(self) -> Decision:
-        """Check the first pass, mend what can be mended, and log it. A skipped step is put back and counted."""
+    def decide(self, known_cause: Callable[[Reading], Incident | None] | None = None) -> Decision:
+        """Check the first pass, mend what can be mended, and log it. A skipped step is put back and counted.
+
+        `known_cause` may find in the first reading a reason to skip that takes no replay. All ranks must agree.
+        """
         engine, step, device = self._engine, self.step, self._engine.inventory.device
         # A host's loader has drawn random numbers since the step began, and must not draw them again.
         hosts_random_state = RandomState.capture(device) if self._hosted else None
-        decision = self._first_decision()
+        decision = self._first_decision(known_cause)
         if decision.applies:
             self._save_failures(decision)
             self._reading = step.current or step.run(decision.arithmetic, decision.reading.scale)
@@ -118,7 +121,7 @@ class GuardedStep:
             engine.tell(engine.checks.check_optimizers(may_mend=engine.policy.may_mend), self._number)
         return decision
 
-    def _first_decision(self) -> Decision:
+    def _first_decision(self, known_cause: Callable[[Reading], Incident | None] | None) -> Decision:
         engine, step, plan = self._engine, self.step, self.plan
         step.options.facts.samples = nests.sample_count(step.batches)
         try:
@@ -128,6 +131,8 @@ class GuardedStep:
                 first = step.check(self._first)
         except BatchSpoiled:
             return Decision(False, Reading(plan.scale), plan.arithmetic, [Note(spoiled_batch(), "skipped", SKIPPED)])
+        if known_cause is not None and (incident := known_cause(first)) is not None:
+            return Decision(False, first, plan.arithmetic, [Note(incident, "skipped", SKIPPED)])
         return decide(step, first, plan, engine.policy, engine.scaler, engine.monitors)
 
     def _save_failures(self, decision: Decision) -> None:

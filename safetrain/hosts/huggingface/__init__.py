@@ -1,0 +1,1 @@
+"""The host for the Trainer of transformers, and its subclasses."""

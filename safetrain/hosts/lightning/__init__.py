@@ -1,0 +1,1 @@
+"""The host for the Trainer of lightning.pytorch and of pytorch_lightning."""
