@@ -11,7 +11,7 @@ define test_with
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "gpu and $(1)" --cuda=$(CUDA) -rfEs
 endef
 
-.PHONY: run test test-all test-long lint wheel-check benchmark gpu
+.PHONY: run test test-all test-long lint wheel-check benchmark gpu-prepare gpu
 
 run: .venv/has-package
 	$(BIN)/python -m safetrain +recipe=$(RECIPE)
@@ -37,12 +37,13 @@ wheel-check: .venv/has-test
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks
 
-# Uses the Python that has your CUDA build of torch. It needs the `test` and `benchmark` extras.
+# For a GPU machine without a network: run this where there is one, and bring .gpu-wheels/ along.
+gpu-prepare:
+	$(PYTHON) .ci/gpu.py prepare
+
+# Uses the Python that has your CUDA build of torch, and ends within ten minutes.
 gpu:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(PYTHON) -m pytest -m "gpu and not long" -q
-	$(PYTHON) -m benchmarks guard precisions peers memory faults --rounds 6 \
-		--only mlp transformer wgan_gp yolo resnet_block diffusion_unet
+	$(PYTHON) .ci/gpu.py run
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -82,6 +82,14 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped and collector.config.getoption("cuda") == "simulated":  # It may hold `gpu` tests.
+        report.outcome, report.longrepr = "failed", f"Skipped under --cuda=simulated: {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import functools
 import os
 from pathlib import Path
 
-from . import collectives, cudnn, kernels, native, torch_api
+from . import native
 from .machine import simulator
 from .native import Unavailable
 
@@ -20,6 +20,8 @@ __all__ = ["Unavailable", "environment", "install", "is_installed", "simulator"]
 def install():
     """Give this process the devices for good, or raise `Unavailable`. Call it before the first backward pass."""
     native.library().install()
+    from . import collectives, cudnn, kernels, torch_api  # Another torch may lack what these import.
+
     for part in (kernels, cudnn, collectives, torch_api):
         part.install()
 
