@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -13,7 +13,7 @@ from ..errors import CheckpointError
 from ..state.random_state import RandomState
 from .placement import to_device
 from .processes import Processes
-from .sharding import generators_of, reshuffle, samplers_of, share_of
+from .sharding import generators_of, length_of, reshuffle, samplers_of, share_of
 from .stored_keys import RANDOM_STATE, attributes, stored
 
 logger = logging.getLogger("safetrain")
@@ -30,14 +30,11 @@ class TrainingBatches:
         self._epoch_start: dict[str, Any] = {}
         self.epoch = self.position = 0
         self.exhausted = False
-        self.has_workers = bool(getattr(loader, "num_workers", self._stateful))  # A loader of another make may.
+        self._told_of_leftovers = False
 
     def batches_per_epoch(self) -> int | None:
-        try:
-            length = len(self._loader)
-        except TypeError:
-            return None
-        return length if self._share is self._loader else -(-length // self._processes.size)
+        length = length_of(self._loader)
+        return length if length is None or self._share is self._loader else -(-length // self._processes.size)
 
     def begin(self, epoch: int, loader_state: Any = None) -> None:
         self.epoch, self.position, self.exhausted = epoch, 0, False
@@ -53,16 +50,31 @@ class TrainingBatches:
         reshuffle(self._share)
         self._batches = iter(self._share)
 
-    def take(self, count: int) -> list[Any]:
-        """The next batches: fewer at the end of the epoch, then none."""
-        batches = [to_device(batch, self._processes.device) for batch in itertools.islice(self._batches, count)]
-        self.position += len(batches)
-        self.exhausted = len(batches) < count
-        return batches
+    def take(self, count: int, stopping: Callable[[], bool]) -> list[Any] | None:
+        """As many batches as every rank has, up to `count`: fewer at the end of the epoch, then none.
 
-    def put_back(self, count: int) -> None:
-        """Count the last batches as not taken. The loader's own state is then of no use."""
-        self.position, self.exhausted, self._stateful = self.position - count, False, False
+        None if a stop signal has killed the loader's workers, on any rank. Every rank must call it.
+        """
+        try:
+            batches = list(itertools.islice(self._batches, count))
+        except RuntimeError:
+            if not stopping():
+                raise
+            batches = None
+        fewest = -self._processes.highest(1 if batches is None else -len(batches))
+        if batches is None or fewest < 0:
+            self._stateful = False  # The loader's own state is ahead of the position now.
+            return None
+        if fewest < len(batches) and not self._told_of_leftovers:
+            self._told_of_leftovers = True
+            logger.warning(
+                "Another rank's loader ended after %d batches, so the epoch ends there and rank %d leaves the rest of "
+                "its own unused. Give the ranks equal shares, or one loader with shard=True.",
+                self.position + fewest,
+                self._processes.rank,
+            )
+        self.position, self.exhausted = self.position + fewest, fewest < count
+        return [to_device(batch, self._processes.device) for batch in batches[:fewest]]
 
     def state_dict(self) -> dict[str, Any]:
         return {

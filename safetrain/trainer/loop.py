@@ -9,8 +9,9 @@ import math
 import signal
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
@@ -58,7 +59,7 @@ class TrainingLoop:
         self._signals = StopSignals()
         self._val_loader = None
         if val_loader is not None:
-            self._val_loader = OnDevice(val_loader, share, unit.device, lambda: bool(self._signals.received))
+            self._val_loader = OnDevice(val_loader, share, unit.device, self._is_stopping)
         self._log = RunLog(unit, processes, settings)
         self._checkpointer = Checkpointer(unit, guarded, processes, settings, self._feed, self._log)
         self._rollbacks = RollbackController(self._guarded, self._settings.rollback, self._checkpointer.last_state)
@@ -77,6 +78,8 @@ class TrainingLoop:
                     self._interrupt(stopped_by)
                 self._finish()
             except BaseException as error:
+                if (failure := _device_failure(error)) is not None:
+                    self._end_without_the_device(failure)
                 self._end_on(error)
                 raise
             return self._end("finished")
@@ -110,7 +113,7 @@ class TrainingLoop:
         """Return the signal or request that stopped the loop, or 0."""
         unit, settings = self._unit, self._settings
         while not settings.is_over(unit.step, unit.epoch):
-            batches = self._next_batches()
+            batches = self._feed.take(settings.accumulate, self._is_stopping)
             if batches:
                 self._step(batches)
             elif batches is not None and self._feed.position == 0:
@@ -120,18 +123,8 @@ class TrainingLoop:
                 return stop
         return 0
 
-    def _next_batches(self) -> list[Any] | None:
-        """None if a stop signal has killed the loader's workers, on any rank."""
-        batches = None
-        try:
-            batches = self._feed.take(self._settings.accumulate)
-        except RuntimeError:
-            if not self._signals.received:
-                raise
-        if self._feed.has_workers and self._processes.highest(batches is None):
-            self._feed.put_back(len(batches or ()))
-            return None
-        return batches
+    def _is_stopping(self) -> bool:
+        return bool(self._signals.received)
 
     def _ran_dry(self) -> int:
         if self._unit.step == 0:
@@ -164,8 +157,8 @@ class TrainingLoop:
     def _between_steps(self, *, stepped: bool) -> None:
         step, settings, feed = self._unit.step, self._settings, self._feed
         improved = stepped and _is_multiple(step, settings.validate_every) and self._validate()
-        if settings.is_over(step, 0) and feed.position == feed.batches_per_epoch():
-            feed.take(1)  # The last step completed an epoch, and only the loader can confirm it.
+        if settings.is_over(step, 0) and self._processes.highest(feed.position == feed.batches_per_epoch()):
+            feed.take(1, self._is_stopping)  # The last step completed an epoch, and only the loader can confirm it.
         # Before the checkpoint, since a loader that is saved when exhausted may resume in the next epoch.
         if feed.exhausted:
             improved |= self._end_epoch()
@@ -195,6 +188,8 @@ class TrainingLoop:
             return False
         started = time.perf_counter()
         self._processes.broadcast_(unit.model.buffers())
+        if self._val_loader is not None:
+            self._val_loader.compare_lengths(self._processes)
         with random_state_kept(unit.device), unit.inference():
             metrics = {name: float(value) for name, value in unit.evaluate(self._val_loader).items()}
         if self._processes.highest(self._val_loader is not None and self._val_loader.was_cut_short):
@@ -258,6 +253,13 @@ class TrainingLoop:
         self._processes.highest(0)  # A launcher kills the other ranks as soon as one exits.
         raise SystemExit(128 + number)
 
+    def _end_without_the_device(self, failure: BaseException) -> NoReturn:
+        """After a device-side assert every call to the device fails, so nothing is replayed or saved."""
+        if not self._log.has_ended:
+            with contextlib.suppress(torch.AcceleratorError):  # A callback may well touch the device.
+                self._end("failed", repr(failure))
+        raise failure from failure.__cause__
+
     def _end_on(self, error: BaseException) -> None:
         if self._log.has_ended:
             return
@@ -280,6 +282,16 @@ class TrainingLoop:
     def _tell(self, event: str, *args: Any) -> None:
         for callback in self._unit.callbacks:
             getattr(callback, event)(self._unit, *args)
+
+
+def _device_failure(error: BaseException | None) -> BaseException | None:
+    """The first error of the device that led to `error`. Whatever cleans up after it fails in the same way."""
+    first, seen = None, set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        first = error if isinstance(error, torch.AcceleratorError) else first
+        error = error.__context__
+    return first
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from ..state.random_state import RandomState, random_state_kept, seed_all
+from .lockstep import collectives_refused
 from .placement import to_device
 from .processes import Processes
 
@@ -18,6 +21,14 @@ _CARRIED_OVER = (
     "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor "
     "persistent_workers"
 )
+
+
+def length_of(loader: Any) -> int | None:
+    """The number of batches, or None for a stream."""
+    try:
+        return len(loader)
+    except TypeError:
+        return None
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -121,6 +132,12 @@ class OnDevice:
     def __init__(self, loader: Any, share: Any, device: torch.device, stopping: Callable[[], bool]) -> None:
         self._loader, self._share, self._device, self._stopping = loader, share, device, stopping
         self.was_cut_short = False
+        self._common_length: float = math.inf
+
+    def compare_lengths(self, processes: Processes) -> None:
+        """Learn how many batches every rank has. Every rank must call it."""
+        lengths = {math.inf if length is None else length for length in processes.gather(length_of(self._share))}
+        self._common_length = min(lengths) if len(lengths) > 1 else math.inf
 
     def __bool__(self) -> bool:
         return True
@@ -130,8 +147,9 @@ class OnDevice:
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            for batch in self._share:
-                yield to_device(batch, self._device)
+            for index, batch in enumerate(self._share):
+                with collectives_refused() if index >= self._common_length else contextlib.nullcontext():
+                    yield to_device(batch, self._device)
         except RuntimeError:
             if not self._stopping():
                 raise

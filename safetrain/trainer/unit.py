@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..state import nests
 from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
 from .guarded_models import GuardedModels
+from .lockstep import LoneCollective, collectives_refused, results_in_lockstep
 from .processes import Processes
 
 T = TypeVar("T")
@@ -76,9 +78,10 @@ class TrainingUnit:
         gradients, in the run's precision and with EMA weights. It does not disturb training's random numbers.
         """
         sums: dict[str, Any] = {}
-        for batch in loader or ():
+        step = functools.partial(self.validation_step, self.model)
+        for batch, values in results_in_lockstep(step, loader or (), self._processes):
             weight = self.batch_weight(batch)
-            for name, value in scalars_in(self.validation_step(self.model, batch)).items():
+            for name, value in scalars_in(values).items():
                 total, count = sums.get(name, (0.0, 0.0))
                 sums[name] = total + value * weight, count + weight
         shares = self.gather({name: (float(total), float(count)) for name, (total, count) in sums.items()})
@@ -87,12 +90,19 @@ class TrainingUnit:
             name: sum(t for t, _ in each) / (sum(c for _, c in each) or math.nan) for name, each in pairs.items()
         }
         if not all(map(math.isfinite, metrics.values())):
-            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in loader)
-            incidents = self.gather(next(filter(None, found), None))
+            incidents = self.gather(self._first_fault_in(loader))
             rank = next((rank for rank, incident in enumerate(incidents) if incident), 0)
             if (incident := incidents[rank]) is not None:
                 self.report(dataclasses.replace(incident, rank=rank if len(incidents) > 1 else None))
         return metrics
+
+    def _first_fault_in(self, loader: Any) -> Incident | None:
+        # Each rank searches its own batches, which it cannot do through a collective.
+        alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
+        with contextlib.suppress(LoneCollective), alone:
+            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in loader)
+            return next(filter(None, found), None)
+        return None
 
     def update(
         self,

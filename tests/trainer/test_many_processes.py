@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -96,6 +98,21 @@ def test_what_is_known_to_go_wrong_is_refused(job):
     assert "static_graph=False" in first["static"]
     assert "sharded" in first["sharded"]
     assert "find_unused_parameters=True" in first["penalty"]
+
+
+def test_an_epoch_ends_with_the_shortest_ranks_loader(job):
+    first, second = job("uneven_loaders")
+    assert_identical(first, second)
+    assert first[:2] == (4, 1)
+    assert "rank 1 leaves the rest of its own unused" in job.output
+
+
+def test_a_collective_in_validation_is_joined_by_a_rank_that_has_no_batch(job):
+    (means, not_finite, complaint), (other_means, *_) = job("collective_in_validation")
+    assert means == other_means == [1.0, 5.0, 0.5, 0.5]
+    assert "left out 3 samples" in job.output and "left out 7 samples" in job.output
+    assert math.isnan(not_finite)
+    assert "not every rank has" in complaint
 
 
 def test_an_exception_on_one_rank_ends_the_job(job):

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -91,3 +92,35 @@ def test_each_groups_rate_is_logged_as_it_was_used_even_from_the_device(device, 
     Squares(model, optimizer, scheduler=scheduler, device=device, output_dir=tmp_path).fit([torch.ones(3, 2)] * 2)
     rates = [(row["lr"], row["group_0/lr"], row["group_1/lr"]) for row in read_lines(tmp_path / "metrics.jsonl")]
     assert rates == [(0.5, 0.5, 0.25), (0.25, 0.25, 0.125)]
+
+
+@pytest.mark.parametrize("where", ["training", "validation"])
+def test_after_a_device_side_assert_the_first_error_is_kept_and_the_folder_resumes(where, simulator, tmp_path):
+    first = torch.AcceleratorError("CUDA error: device-side assert triggered, here")
+
+    class Asserting(Squares):
+        def compute_loss(self, model, batch):
+            if self.step == 3 and model.training == (where == "training"):
+                simulator.asserted = True
+                raise first
+            return super().compute_loss(model, batch)
+
+    class UsesTheDevice(safetrain.Callback):
+        def on_fit_end(self, trainer, summary):
+            trainer.model.weight.sum()
+
+    def fit(kind):
+        model = nn.Linear(2, 2)
+        options = {"checkpoint_every": 2, "validate_every": 3, "ema_decay": 0.9, "callbacks": [UsesTheDevice()]}
+        trainer = kind(model, sgd(model), output_dir=tmp_path, progress=False, **options)
+        return trainer.fit([torch.ones(3, 2)] * 5, [torch.ones(3, 2)], resume=True)
+
+    with pytest.raises(torch.AcceleratorError) as raised:
+        fit(Asserting)
+    assert raised.value is first
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["status"] == "failed" and "triggered, here" in summary["reason"]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000002"]
+    assert len(read_lines(tmp_path / "metrics.jsonl")) == 3 and (tmp_path / "report.html").is_file()
+    simulator.asserted = False
+    assert fit(Squares)["steps"] == 5

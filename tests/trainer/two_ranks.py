@@ -178,6 +178,44 @@ def refusals(rank, folder):
     }
 
 
+def uneven_loaders(rank, folder):
+    trainer = trainer_for(max_epochs=2, accumulate=2)
+    summary = trainer.fit(labelled_batches(3 + 2 * rank), shard=False)
+    by_steps = trainer_for(max_steps=3)
+    by_steps.fit(labelled_batches(3 + rank), shard=False)
+    return summary["steps"], by_steps.epoch, dict(trainer.model.named_parameters())
+
+
+class Contrastive(safetrain.Trainer):
+    def compute_loss(self, model, batch):
+        outputs = model(batch[0])
+        others = [torch.empty_like(outputs) for _ in range(2)]
+        dist.all_gather(others, outputs.detach())
+        return {"loss": (outputs @ torch.cat(others).T).square().mean(), "mean": batch[0].mean()}
+
+
+class OwnEvaluation(Contrastive):
+    def evaluate(self, loader):
+        try:
+            for index, batch in enumerate(loader):
+                if index:  # Only rank 0 has a second batch.
+                    self.compute_loss(self.model, batch)
+        except ConfigurationError as error:
+            self.complaint = str(error)
+        return {}
+
+
+def collective_in_validation(rank, folder):
+    def mean_of(*sizes, first=0.0):
+        validation = [(torch.full((size, 8), first + index),) for index, size in enumerate(sizes)]
+        return trainer_for(kind=Contrastive).fit(labelled_batches(2), validation)["metrics"]["mean"]
+
+    own = trainer_for(kind=OwnEvaluation)
+    own.fit(labelled_batches(2), DataLoader(samples(12), 4))
+    means = [mean_of(4, 4, 4), mean_of(4, first=5.0), mean_of(4, 4, 3), mean_of(4, 4, 4, 3)]
+    return means, mean_of(4, 4, 4, first=float("nan")), getattr(own, "complaint", None)
+
+
 def exception_on_one_rank(rank, folder):
     trainer_for().fit([*labelled_batches(5), ()])
 
@@ -193,6 +231,8 @@ SCENARIOS = [
     rollback_from_one_rank,
     spike_on_one_rank,
     refusals,
+    uneven_loaders,
+    collective_in_validation,
 ]
 
 if __name__ == "__main__":
