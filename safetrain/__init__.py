@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from .guard import Guard, StepResult
     from .hosts import Protection, protect
     from .precision import LossScale, autocast
-    from .trainer import Callback, Rollback, Trainer
+    from .trainer import Callback, EarlyStopping, Rollback, Trainer
 
 __all__ = [
     "Callback",
     "CheckpointError",
     "ConfigurationError",
+    "EarlyStopping",
     "Guard",
     "Incident",
     "LossScale",
@@ -43,6 +44,7 @@ __all__ = [
 # Loaded on first use, so that `safetrain.ops` needs only torch and a report needs not even that.
 _HOMES = {
     "Callback": "trainer",
+    "EarlyStopping": "trainer",
     "Guard": "guard",
     "Incident": "diagnosis",
     "LossScale": "precision",

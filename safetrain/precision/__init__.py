@@ -1,6 +1,6 @@
 """What fp16 and bf16 mean on a device: autocast, the CPU path, loss scale, fp32 promotion."""
 
-from .autocasting import autocast
+from .exported import autocast
 from .loss_scale import LossScale
 
 __all__ = ["LossScale", "autocast"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
 
 import torch
 
@@ -68,20 +67,3 @@ def casting(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, dtype=dtype)
-
-
-@contextlib.contextmanager
-def autocast(precision: str = "auto", device: torch.device | str | None = None) -> Iterator[None]:
-    """Like `torch.autocast`, but ops get the same dtypes on a CPU as on a GPU, and run fast on any CPU.
-
-    For a model that a Guard trains use `guard.autocast()`, which also keeps promoted layers in fp32.
-
-    >>> with autocast("fp16", "cpu"):
-    ...     product = torch.ones(2, 2) @ torch.ones(2, 2)
-    ...     product.dtype, product.exp().dtype
-    (torch.float16, torch.float32)
-    """
-    device = default_device() if device is None else torch.device(device)
-    dtype = DTYPES[resolve_precision(precision, device)]
-    with kernels(device, half=dtype != torch.float32), casting(dtype, device):
-        yield

@@ -2,154 +2,163 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
+import contextlib
+import itertools
 import logging
-import os
+import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
-from torch import Tensor
 
 from ..errors import CheckpointError
-from ..state.storage import load_tree, save_tree, storable
+from . import manifests, weight_files
 
 logger = logging.getLogger("safetrain")
 
-FORMAT = 1
-LAYOUT = "replicated"  # Every rank holds the whole model. A sharded layout would come with a new format.
-_MANIFEST, _WEIGHTS, _STATE = "manifest.json", "model.safetensors", "state.safetensors"
+FOLDER = "checkpoints"
+STATE_FILE = "state.safetensors"
 _NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    """Owns a run's folder of checkpoints: their names, how one comes to exist, and which are kept.
 
-    def _listed(self) -> list[tuple[int, int, Path]]:
+    A checkpoint is made in three moves: `draft` gives a hidden folder, any number of processes write files into it,
+    and `publish` seals them and gives the folder its name.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def listed(self) -> list[tuple[int, int, Path]]:
         """Step, edition and path, oldest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob("step-*"))
+        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return sorted((int(match[1]), int(match[2] or 0), path) for match, path in matches if match)
 
-    def save(self, step: int, weights: Mapping[str, Tensor], state: Any, *, best_step: int | None) -> Path:
-        editions = [edition + 1 for saved, edition, _ in self._listed() if saved == step]
-        path = self._folder / (f"step-{step:08d}" + (f"-{max(editions)}" if editions else ""))
-        partial = self._folder / f".partial-{path.name}"
+    def next_name(self, step: int) -> str:
+        """The name that a new checkpoint of `step` gets."""
+        editions = [edition + 1 for saved, edition, _ in self.listed() if saved == step]
+        return f"step-{step:08d}" + (f"-{max(editions)}" if editions else "")
+
+    def newest_name(self, step: int | None) -> str | None:
+        """The name of the last checkpoint that was made of `step`."""
+        return {saved: path.name for saved, _, path in self.listed()}.get(-1 if step is None else step)
+
+    @contextlib.contextmanager
+    def draft(self, name: str) -> Iterator[Path]:
+        """An empty folder for the checkpoint's files. It is removed again unless it has been published."""
+        draft = self.folder / f".partial-{name}"
         try:
             self._sweep()
-            partial.mkdir(parents=True)
-            write_weights(weights, partial / _WEIGHTS)
-            save_tree(state, partial / _STATE)
-            files = {name: _digest(partial / name) for name in (_WEIGHTS, _STATE)}
-            manifest = {"format": FORMAT, "layout": LAYOUT, "step": step, "files": files}
-            (partial / _MANIFEST).write_text(json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2))
-            for written in (*partial.iterdir(), partial):
-                flush_to_disk(written)
-            partial.rename(path)
-            flush_to_disk(self._folder)
+            draft.mkdir(parents=True)
+            yield draft
         except (OSError, safetensors.SafetensorError) as error:
-            shutil.rmtree(partial, ignore_errors=True)
             raise CheckpointError(
-                f"The checkpoint of step {step} could not be written ({error}). Earlier ones are intact. "
-                f"Free some space, or check the permissions of {self._folder}."
+                f"The checkpoint {name} could not be written ({error}). Earlier ones are intact. "
+                f"Free some space, or check the permissions of {self.folder}."
             ) from error
-        self._prune(best_step)
-        return path
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
-    def _prune(self, best_step: int | None) -> None:
-        newest_editions = {step: path for step, _, path in self._listed()}
-        kept = {*list(newest_editions.values())[-self._keep :], newest_editions.get(best_step or -1)}
-        for _, _, path in self._listed():
-            if path not in kept:
+    def publish(self, draft: Path, entries: Mapping[str, Any]) -> None:
+        """Write the manifest, and rename the draft to `entries["name"]`.
+
+        `entries["files"]` may bring the checksums of files that other processes wrote. The rest are computed here.
+        """
+        known = entries.get("files", {})
+        files = {path.name: known.get(path.name) or manifests.checksum(path) for path in sorted(draft.iterdir())}
+        manifests.write(draft, {**entries, "files": {**known, **files}})
+        self._rename_whole(draft, entries["name"])
+
+    def _rename_whole(self, draft: Path, name: str) -> None:
+        for written in (*draft.iterdir(), draft):
+            manifests.flush_to_disk(written)
+        draft.rename(self.folder / name)
+        manifests.flush_to_disk(self.folder)
+
+    def copy_in(self, checkpoint: Path) -> Path:
+        """Make a checkpoint from elsewhere one of this run's, with the frozen weights that it shares."""
+        manifest = manifests.read(checkpoint)
+        name = name_of(checkpoint)
+        if not (self.folder / name).exists():
+            with self.draft(name) as draft:
+                for file in manifest["frozen"]:
+                    if (checkpoint.parent / file).is_file() and not (self.folder / file).exists():
+                        manifests.flush_to_disk(shutil.copyfile(checkpoint.parent / file, draft / file))
+                        (draft / file).rename(self.folder / file)
+                for file in (*manifest["files"], manifests.FILE):
+                    shutil.copyfile(checkpoint / file, draft / file)
+                self._rename_whole(draft, name)
+        return self.folder / name
+
+    def set_aside(self, paths: Collection[Path], label: str) -> str:
+        """Rename checkpoints so that they are neither used nor pruned. Return the prefix that their names got."""
+        prefix = next(p for n in itertools.count() if not any(self.folder.glob(f"{(p := f'{label}-{n}-')}*")))
+        for path in paths:
+            path.rename(path.with_name(prefix + path.name))
+        return prefix
+
+    def prune(self, keep: int, spared: Collection[str | None]) -> None:
+        """Keep the newest `keep` steps and the checkpoints named in `spared`, and the frozen weights that they use."""
+        newest_editions = {step: path.name for step, _, path in self.listed()}
+        kept = {*list(newest_editions.values())[-keep:], *spared}
+        for _, _, path in self.listed():
+            if path.name not in kept:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
-                path.rename(self._folder / f".partial-{path.name}")
+                path.rename(self.folder / f".partial-{path.name}")
         self._sweep()
+        unused = {path.name for path in self.folder.glob(weight_files.SHARED_FILES)}
+        for manifest in self.folder.glob(f"*/{manifests.FILE}") if unused else ():
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                unused -= set(manifests.read(manifest.parent)["frozen"])
+        for name in unused:
+            (self.folder / name).unlink()
 
     def _sweep(self) -> None:
-        for leftover in self._folder.glob(".partial-*"):
+        for leftover in self.folder.glob(".partial-*"):
+            if leftover.is_file():
+                leftover.unlink()
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def newest_whole(self, up_to: float) -> Path | None:
-        """Damaged checkpoints on the way are named and set aside. If there are only damaged ones, that is an error."""
+    def newest_whole(self, up_to: float = math.inf, *, is_ours: bool = True) -> Path | None:
+        """Damaged checkpoints on the way are named, and set aside if the folder is ours. Only such is an error."""
         damaged: list[tuple[Path, str]] = []
-        for path in reversed([path for step, _, path in self._listed() if step <= up_to]):
-            if (damage := _damage(path)) is not None:
+        for path in reversed([path for step, _, path in self.listed() if step <= up_to]):
+            if (damage := manifests.damage(path)) is not None:
                 damaged.append((path, damage))
                 continue
+            prefix = self.set_aside([broken for broken, _ in damaged], "damaged") if is_ours and damaged else ""
             for broken, why in damaged:
-                aside = next(
-                    p for n in range(10**6) if not (p := broken.with_name(f"damaged-{n}-{broken.name}")).exists()
-                )
-                logger.warning("Checkpoint %s is damaged: %s. It is kept as %s.", broken, why, aside.name)
-                broken.rename(aside)
+                logger.warning("Checkpoint %s is damaged: %s. It is kept as %s.", broken, why, prefix + broken.name)
             return path
         if damaged:
             reasons = "; ".join(f"{path.name}: {why}" for path, why in damaged)
             raise CheckpointError(
-                f"Every checkpoint in {self._folder} is damaged ({reasons}). Restore one, or choose a new output_dir."
+                f"Every checkpoint in {self.folder} is damaged ({reasons}). Restore one, or choose a new output_dir."
             )
         return None
 
 
-def load(path: Path) -> tuple[dict[str, Tensor], Any]:
-    if not path.is_dir():
-        raise CheckpointError(f"This rank cannot see {path}. Put output_dir on a file system that all nodes share.")
-    return safetensors.torch.load_file(path / _WEIGHTS), load_tree(path / _STATE)
+def name_of(checkpoint: Path) -> str:
+    """The name that a checkpoint was given, whatever its folder is called now."""
+    manifest = manifests.read(checkpoint)
+    is_unchanged = _NAME.fullmatch(checkpoint.name)
+    return manifest["name"] or (checkpoint.name if is_unchanged else f"step-{manifest['step']:08d}")
 
 
-def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
-    # Tied weights are stored under each of their names, so that a strict load_state_dict accepts the file.
-    safetensors.torch.save_file({name: storable(w) for name, w in weights.items()}, path, metadata={"format": "pt"})
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is a checkpoint's own folder, whole or not."""
+    return (path / manifests.FILE).is_file() or (path / STATE_FILE).is_file()
 
 
-def flush_to_disk(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _digest(path: Path) -> dict[str, Any]:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return {"bytes": path.stat().st_size, "sha256": digest.hexdigest()}
-
-
-def _seal(manifest: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _damage(path: Path) -> str | None:
-    try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
-        is_newer = manifest["format"] > FORMAT
-        seal = manifest.pop("sha256", None)
-    except (OSError, ValueError, KeyError, TypeError):
-        return f"{_MANIFEST} is missing or unreadable"
-    if is_newer and seal != _seal(manifest | {"format": FORMAT}):  # Otherwise the number itself was altered.
-        raise CheckpointError(
-            f"{path} has format {manifest['format']}, from a newer safetrain; this one reads up to format {FORMAT}. "
-            "Upgrade safetrain to resume it."
-        )
-    if seal != _seal(manifest):
-        return f"{_MANIFEST} was altered"
-    for name, expected in manifest["files"].items():
-        try:
-            found = _digest(path / name)
-        except OSError:
-            return f"{name} is missing or unreadable"
-        if found["bytes"] != expected["bytes"]:
-            return f"{name} has {found['bytes']} bytes instead of {expected['bytes']}"
-        if found != expected:
-            return f"{name} does not match its checksum"
-    return None
+def find(path: Path) -> Path | None:
+    """The checkpoint that a user means by `path`: itself, or a run's newest whole one. Nothing there is changed."""
+    if not is_checkpoint(path):
+        return Checkpoints(path / FOLDER if (path / FOLDER).is_dir() else path).newest_whole(is_ours=False)
+    if (damage := manifests.damage(path)) is not None:
+        raise CheckpointError(f"The checkpoint {path} is damaged: {damage}. Name another one, or the run's folder.")
+    return path

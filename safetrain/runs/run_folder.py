@@ -6,25 +6,24 @@ import contextlib
 import json
 import logging
 import math
-import os
 import re
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
-import safetensors
-from torch import Tensor
 
 from ..diagnosis.incident import Incident, write_records
-from ..errors import CheckpointError, ConfigurationError
+from ..errors import ConfigurationError
 from ..state.storage import write_atomically
-from .checkpoints import flush_to_disk, write_weights
+from .manifests import flush_to_disk
 
 logger = logging.getLogger("safetrain")
 
-_SIGNS_OF_A_RUN = ("metrics.jsonl", "incidents.jsonl", "summary.json", "checkpoints", "model.safetensors")
+METRICS_FILE = "metrics.jsonl"
+_SIGNS_OF_A_RUN = (METRICS_FILE, "incidents.jsonl", "summary.json", "checkpoints", "model.safetensors")
 _ROW_START = re.compile(rb'\{"step": (\d+),')
 _FLUSH_SECONDS = 1.0
 
@@ -33,7 +32,7 @@ class RunFolder:
     """Only rank 0 has one. A full disk is reported, and never ends the run."""
 
     def __init__(self, path: Path, *, resume: bool) -> None:
-        self.path, self._metrics = path, path / "metrics.jsonl"
+        self.path, self._metrics = path, path / METRICS_FILE
         self._lock = filelock.FileLock(path / ".lock", timeout=0)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -86,17 +85,11 @@ class RunFolder:
         with self._surviving_a_full_disk():
             write_atomically(self.path / "summary.json", json.dumps(_finite(summary), indent=2) + "\n")
 
-    def write_model(self, weights: Mapping[str, Tensor]) -> None:
-        partial = self.path / ".model.safetensors.partial"
-        try:
-            write_weights(weights, partial)
-            flush_to_disk(partial)
-            os.replace(partial, self.path / "model.safetensors")
-        except (OSError, safetensors.SafetensorError) as error:
-            partial.unlink(missing_ok=True)
-            raise CheckpointError(
-                f"model.safetensors could not be written ({error}). Free space and resume."
-            ) from error
+    def take_over_log(self, earlier_run: Path) -> None:
+        """Begin with the lines of the run that this one continues, if it still has them."""
+        if (earlier_run / METRICS_FILE).is_file():
+            with self._surviving_a_full_disk():
+                shutil.copyfile(earlier_run / METRICS_FILE, self._metrics)
 
     @contextlib.contextmanager
     def _surviving_a_full_disk(self) -> Iterator[None]:

@@ -77,18 +77,19 @@ def _mapped(function: Callable[[Tensor], Any], nest: Any) -> tuple[Any, bool]:
     results = [(key, _mapped(function, child)) for key, child in _branches(nest)]
     if not any(changed for _, (_, changed) in results):
         return nest, False
-    return _rebuilt(nest, [(key, value) for key, (value, _) in results]), True
+    return rebuilt(nest, [(key, value) for key, (value, _) in results]), True
 
 
-def _rebuilt(nest: Any, after: list[tuple[Any, Any]]) -> Any:
+def rebuilt(nest: Any, after: list[tuple[Any, Any]]) -> Any:
+    """A container like `nest` that holds `after`, as `children` lists them."""
     if isinstance(nest, tuple):
         values = [value for _, value in after]
         return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
     if type(nest) is dict or (isinstance(nest, Mapping) and not isinstance(nest, MutableMapping)):
         return dict(after)
-    rebuilt = copy.copy(nest)
-    assign(rebuilt, after)
-    return rebuilt
+    twin = copy.copy(nest)
+    assign(twin, after)
+    return twin
 
 
 def assign(container: Any, items: list[tuple[Any, Any]]) -> None:

@@ -1,62 +1,58 @@
-"""What a checkpoint holds, and how a run takes it back."""
+"""What a checkpoint holds. starting.py takes it back."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import math
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
-from ..runs import checkpoints
-from ..state.random_state import RandomState, seed_all
-from ..state.storage import require_storable
+from ..runs import checkpoints, manifests, weight_files
+from ..state.random_state import RandomState
+from ..state.storage import load_tree, require_storable, save_tree
 from . import model_state
 from .feed import TrainingBatches
-from .guarded_models import GuardedModels
 from .model_state import State
-from .processes import Processes
-from .run_log import RunLog, Totals
-from .settings import RunSettings
-from .stored_keys import RANDOM_STATE, TOTALS, attributes, stored
-from .unit import TrainingUnit
-
-logger = logging.getLogger("safetrain")
+from .parts import Parts
+from .run_log import RunLog
+from .stored_keys import RANDOM_STATE, TOTALS, stored
 
 
 class Checkpointer:
-    """Owns what goes into a checkpoint and comes out of it. Every rank calls each method; only rank 0 writes."""
+    """Owns what goes into a checkpoint, and which is the best. Every rank calls each method; only rank 0 writes."""
 
-    def __init__(
-        self,
-        unit: TrainingUnit,
-        guarded: GuardedModels,
-        processes: Processes,
-        settings: RunSettings,
-        feed: TrainingBatches,
-        log: RunLog,
-    ) -> None:
-        self._unit, self._guarded, self._processes = unit, guarded, processes
-        self._settings, self._feed, self._log = settings, feed, log
-        folder, keep = unit.output_dir, settings.keep_checkpoints
-        self._store = None if folder is None else checkpoints.Checkpoints(folder / "checkpoints", keep)
+    def __init__(self, parts: Parts, feed: TrainingBatches, log: RunLog) -> None:
+        self._parts, self._feed, self._log = parts, feed, log
+        self._unit, self._guarded, self._processes = parts.unit, parts.guarded, parts.processes
+        folder = (self._unit.output_dir or Path()) / checkpoints.FOLDER
+        self.store = None if self._unit.output_dir is None else checkpoints.Checkpoints(folder)
+        self._weights = weight_files.CheckpointWeights(folder)
         self._saved_at: tuple[Any, ...] | None = None
-        self.new_best: tuple[float, int] | None = None
-        """A score and step that become the best once their checkpoint is written."""
+        self.new_best: float | None = None
+        """The score of the present weights, which become the best once their checkpoint is written."""
 
     @property
     def has_checkpoint(self) -> bool:
         return self._saved_at is not None
 
     def _moment(self) -> tuple[Any, ...]:
-        return self._unit.step, self._log.totals.validated_at
+        totals = self._log.totals
+        return self._unit.step, totals.validated_at, totals.best_checkpoint
 
     def is_current(self) -> bool:
         return self._saved_at == self._moment()
 
+    def note_saved(self) -> None:
+        """The run's newest checkpoint holds the present state."""
+        self._saved_at = None if self.store is None else self._moment()
+
+    def go_on_from(self, checkpoint: Path) -> None:
+        """On rank 0, after a resume: do not store again the frozen weights that `checkpoint` shares."""
+        self._weights.go_on_from(checkpoint)
+
     def require_savable(self) -> None:
         """State that cannot be stored should be refused now, not after hours."""
-        if self._store is not None:
+        if self.store is not None:
             require_storable(self._state([self._own_state()]))
 
     def _own_state(self) -> dict[str, Any]:
@@ -74,91 +70,61 @@ class Checkpointer:
             "totals": stored(self._log.totals, TOTALS),
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
+            "settings": self._parts.settings.stored(),
+            "declared": self._parts.declared.state_dict(),
         }
 
     def save(self) -> None:
-        totals, step = self._log.totals, self._unit.step
-        old_best = totals.best_score, totals.best_step
-        (totals.best_score, totals.best_step), self.new_best = self.new_best or old_best, None
-        if (store := self._store) is None:
+        """Write a checkpoint of the present state, and prune the old ones."""
+        store, before, step = self.store, self._log.totals, self._unit.step
+        name = None if store is None else self._processes.on_main(lambda: store.next_name(step))
+        if (score := self.new_best) is not None:
+            self.new_best = None
+            self._log.totals = dataclasses.replace(before, best_score=score, best_step=step, best_checkpoint=name)
+        if store is None or name is None:
+            if score is not None:
+                self._parts.weights.keep_as_best()
             return
         ranks = self._processes.gather(self._own_state())
         self._log.save_point()
         try:
-            self._processes.on_main(
-                lambda: store.save(
-                    step, model_state.weights_of(self._guarded), self._state(ranks), best_step=totals.best_step
-                )
-            )
-        except CheckpointError:
-            totals.best_score, totals.best_step = old_best  # The best that exists must not be pruned.
+            self._processes.on_main(lambda: self._write(store, name, ranks))
+        except BaseException:
+            self._log.totals = before  # The best that exists must not be pruned.
             raise
-        self._saved_at = self._moment()
+        self.note_saved()
+
+    def _write(self, store: checkpoints.Checkpoints, name: str, ranks: list[dict[str, Any]]) -> None:
+        best = self._log.totals.best_checkpoint
+        entries = {"layout": manifests.REPLICATED, "step": self._unit.step, "name": name, "best": best}
+        with store.draft(name) as draft:
+            weights, frozen = model_state.weights_of(self._guarded), model_state.frozen_names(self._guarded)
+            entries |= self._weights.write(draft, weights, frozen, self._parts.weights.left_out())
+            save_tree(self._state(ranks), draft / checkpoints.STATE_FILE)
+            store.publish(draft, entries)
+        store.prune(self._parts.settings.keep_checkpoints, spared=[best])
 
     def export_model(self) -> None:
+        """Let the unit export the finished model, with the averaged weights if there are any."""
+
         def write() -> None:
-            if self._log.folder is not None:
-                with contextlib.ExitStack() as stack:
-                    for guard in self._unit.guards.values():
-                        stack.enter_context(guard.ema_weights())
-                    self._log.folder.write_model(model_state.weights_of(self._guarded))
+            if (folder := self._unit.output_dir) is not None:
+                self._parts.weights.write_promotions(folder)
+                with self._parts.weights.averaged():
+                    self._unit.export_model(folder)
 
         self._processes.on_main(write)
 
-    def _newest(self, up_to: float = math.inf) -> tuple[Any, Any] | None:
-        store = self._store
-        path = None if store is None else self._processes.on_main(lambda: store.newest_whole(up_to))
-        return None if path is None else checkpoints.load(path)
-
     def last_state(self, up_to: float) -> State | None:
-        newest = self._newest(up_to)
-        return newest and (newest[1]["step"], newest[0], newest[1]["ensemble"])
-
-    def resume(self) -> bool:
-        unit = self._unit
-        if (newest := self._newest()) is None:
-            if unit.output_dir and self._processes.highest((unit.output_dir / "model.safetensors").exists()):
-                raise CheckpointError(
-                    f"{unit.output_dir} holds a finished model but no checkpoint to resume. Choose a new output_dir."
-                )
-            self._say(logging.INFO, f"{unit.output_dir} holds no checkpoint, so the run starts from step 0.")
-            return False
-        weights, state = newest
-        model_state.load(self._guarded, weights, state["ensemble"])
-        if changes := model_state.changed_settings(self._guarded, state["ensemble"]):
-            advice = "To change them, set the optimizer's param_groups in a callback's on_fit_start."
-            self._say(logging.WARNING, f"The checkpoint's optimizer settings are kept: {changes}. {advice}")
-        unit.step, unit.epoch = state["step"], state["epoch"]
-        self._log.totals = Totals(**attributes(state["totals"], TOTALS))
-        self._load_callbacks(state["callbacks"])
-        self._load_place(state["ranks"])
-        if state["device"] != unit.device.type:
-            self._say(logging.WARNING, f"The checkpoint was made on {state['device']}, so the resume is not exact.")
-        self._saved_at = self._moment()
-        self._say(logging.INFO, f"Resumed {unit.output_dir} at step {unit.step}.")
-        return True
-
-    def _load_callbacks(self, saved: list[tuple[str, Any]]) -> None:
-        waiting = list(self._unit.callbacks)
-        for name, state in saved:
-            callback = next((each for each in waiting if type(each).__name__ == name), None)
-            if callback is None:
-                self._say(logging.WARNING, f"The checkpoint holds state for a callback {name}, which this run lacks.")
-            else:
-                waiting.remove(callback)
-                callback.load_state_dict(state)
-
-    def _load_place(self, ranks: list[dict[str, Any]]) -> None:
-        unit, processes = self._unit, self._processes
-        if len(ranks) == processes.size:
-            self._feed.load_state_dict(ranks[processes.rank]["feed"])
-            RandomState(**attributes(ranks[processes.rank]["random"], RANDOM_STATE)).restore(unit.device)
-            return
-        change = f"The checkpoint was made by {len(ranks)} process(es) and this run has {processes.size}"
-        self._say(logging.WARNING, f"{change}, so the epoch starts again and the resume is not exact.")
-        seed_all((self._settings.seed or 0) + unit.step * processes.size + processes.rank)
-        self._feed.begin(unit.epoch)
-
-    def _say(self, level: int, message: str) -> None:
-        if self._processes.is_main:
-            logger.log(level, "%s", message)
+        """The newest checkpoint of step `up_to` or before, for a rollback."""
+        store = self.store
+        if store is None or (path := self._processes.on_main(lambda: store.newest_whole(up_to))) is None:
+            return None
+        try:
+            weights = weight_files.completed(path, model_state.weights_of(self._guarded))
+        except CheckpointError:  # Weights that it left out as frozen have changed since.
+            weights = None
+        if self._processes.highest(weights is None) or weights is None:
+            return None
+        state = load_tree(path / checkpoints.STATE_FILE)
+        return state["step"], weights, state["ensemble"]

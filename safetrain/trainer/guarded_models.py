@@ -46,10 +46,6 @@ class GuardedModels:
         self.guards: dict[str, Guard] = {}
         self.engines: dict[str, Engine] = {}
         self.epoch_schedulers: list[Any] = []
-        self.initial_settings = [
-            {key: value for key, value in getattr(optimizer, "defaults", {}).items() if type(value) in (float, tuple)}
-            for optimizer in self.all_optimizers()
-        ]
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
         if channels_last:
             make_channels_last(self.whole)

@@ -8,7 +8,6 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -19,16 +18,18 @@ from ..guard import StepResult
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.random_state import random_state_kept, seed_all
+from . import model_state
 from .checkpointer import Checkpointer
+from .early_stopping import EarlyStopping
+from .eval_mode import warn_of_eval_mode
 from .feed import TrainingBatches
-from .guarded_models import GuardedModels
-from .processes import Processes
+from .parts import Parts
 from .rollback import RollbackController
 from .run_log import RunLog
-from .settings import RunSettings
 from .sharding import OnDevice, share_of
 from .signals import StopSignals
-from .unit import MicroBatches, TrainingUnit
+from .starting import FitRequest, Starter
+from .unit import MicroBatches
 
 logger = logging.getLogger("safetrain")
 
@@ -38,40 +39,37 @@ _STOP_REQUEST = 1  # Below every signal number that we handle, so that a signal 
 class TrainingLoop:
     """Owns the order of one run: steps, validations, checkpoints and its ending. It calls the unit for the work."""
 
-    def __init__(
-        self,
-        unit: TrainingUnit,
-        guarded: GuardedModels,
-        processes: Processes,
-        settings: RunSettings,
-        train_loader: Iterable[Any],
-        val_loader: Any,
-        *,
-        evaluates: bool,
-        shard: bool,
-    ) -> None:
-        self._unit, self._guarded, self._processes, self._settings = unit, guarded, processes, settings
-        self._evaluates = evaluates
-        if not evaluates and (self._settings.best or any(map(_is_plateau, self._guarded.epoch_schedulers))):
-            raise ConfigurationError("best= and plateau schedulers need validation metrics. Pass fit a val_loader.")
-        self._feed = TrainingBatches(train_loader, self._processes, shard=shard)
-        share = share_of(val_loader, self._processes, even=False) if shard and val_loader is not None else val_loader
+    def __init__(self, parts: Parts, request: FitRequest) -> None:
+        self._parts, self._request = parts, request
+        self._unit, self._guarded = parts.unit, parts.guarded
+        self._processes, self._settings = parts.processes, parts.settings
+        stoppers = [each for each in self._unit.callbacks if isinstance(each, EarlyStopping)]
+        needs_metrics = self._settings.best or stoppers or any(map(_is_plateau, self._guarded.epoch_schedulers))
+        if needs_metrics and not request.evaluates:
+            raise ConfigurationError(
+                "best=, EarlyStopping and plateau schedulers need validation metrics. Pass fit a val_loader."
+            )
+        for stopper in stoppers:
+            stopper.default_metric = self._settings.best or "min:loss"
+        self._feed = TrainingBatches(request.train_loader, self._processes, shard=request.shard)
         self._signals = StopSignals()
         self._val_loader = None
-        if val_loader is not None:
-            self._val_loader = OnDevice(val_loader, share, unit.device, self._is_stopping)
-        self._log = RunLog(unit, processes, settings)
-        self._checkpointer = Checkpointer(unit, guarded, processes, settings, self._feed, self._log)
+        if (loader := request.val_loader) is not None:
+            share = share_of(loader, self._processes, even=False) if request.shard else loader
+            self._val_loader = OnDevice(loader, share, self._unit.device, self._is_stopping)
+        self._log = RunLog(parts)
+        self.rows = self._log.rows
+        self._checkpointer = Checkpointer(parts, self._feed, self._log)
         self._rollbacks = RollbackController(self._guarded, self._settings.rollback, self._checkpointer.last_state)
         self._row: dict[str, Any] = {}
         self.stop_requested = False
 
-    def run(self, resume: bool) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         """Train to the end, and return the summary."""
         on_incident = functools.partial(self._tell, "on_incident")
         watched = self._guarded.watched(self._after_update, on_incident, self._rollbacks.can_go_back)
-        with self._log.opened(resume), self._signals, watched:
-            self._start(resume)
+        with self._log.opened(self._request.continues(self._unit.output_dir)), self._signals, watched:
+            self._start()
             try:
                 stopped_by = self._train()
                 if stopped_by > _STOP_REQUEST:
@@ -85,14 +83,10 @@ class TrainingLoop:
             return self._end("finished")
 
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
-        prefix = f"{name}/" if self._guarded.is_named else ""
-        values = {"loss": result.loss, "grad_norm": result.grad_norm, **result.metrics}
-        self._row.update({prefix + key: value if result.applied else None for key, value in values.items()})
-        self._row.update({prefix + key: value for key, value in {"scale": result.scale, **rates}.items()})
-        self._row["skipped"] = self._row.get("skipped") or not result.applied
+        self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
         self._rollbacks.after_update(name, self._unit.step, result.applied)
 
-    def _start(self, resume: bool) -> None:
+    def _start(self) -> None:
         unit, settings = self._unit, self._settings
         if settings.seed is not None:
             seed_all(settings.seed + self._processes.rank)
@@ -100,28 +94,30 @@ class TrainingLoop:
         for name in unit.guards:
             if not (model := unwrap(self._guarded.models_of(name)[0])).training:
                 model.train()
-        if not (resume and self._checkpointer.resume()):
-            self._feed.begin(unit.epoch)
+        Starter(self._parts, self._feed, self._log, self._checkpointer).start(self._request)
         self._checkpointer.require_savable()
         self._rollbacks.count = self._log.totals.rollbacks
         self._rollbacks.has_checkpoint = self._checkpointer.has_checkpoint
         self._log.start(settings.total_steps(self._feed.batches_per_epoch()))
         with random_state_kept(unit.device):  # A resumed run would otherwise draw these numbers twice.
             self._tell("on_fit_start")
+            self._log.tell_trackers()
+        if unit.is_main:
+            warn_of_eval_mode(unit.model, model_state.trained_weights(self._guarded))
 
     def _train(self) -> int:
         """Return the signal or request that stopped the loop, or 0."""
         unit, settings = self._unit, self._settings
-        while not settings.is_over(unit.step, unit.epoch):
+        while not (stop := self._processes.highest(self._signals.received or self.stop_requested)):
+            if settings.is_over(unit.step, unit.epoch):
+                break
             batches = self._feed.take(settings.accumulate, self._is_stopping)
             if batches:
                 self._step(batches)
             elif batches is not None and self._feed.position == 0:
                 return self._ran_dry()
             self._between_steps(stepped=bool(batches))
-            if stop := self._processes.highest(self._signals.received or self.stop_requested):
-                return stop
-        return 0
+        return stop
 
     def _is_stopping(self) -> bool:
         return bool(self._signals.received)
@@ -146,9 +142,11 @@ class TrainingLoop:
             self._count_step(batches)
         if incident := self._rollbacks.due(last_step=settings.is_over(unit.step, 0)):
             self._rollbacks.go_back(incident, unit.step - 1)
+        self.rows.settle(self._row)
         if unit.callbacks:
-            self._tell("on_step_end", self._row)
-            self._row.update({key: value.item() for key, value in self._row.items() if hasattr(value, "item")})
+            self._tell("on_step_end", edited := dict(self._row))
+            self.rows.take_edits(self._row, edited)
+            self.rows.settle(self._row)
 
     def _count_step(self, batches: list[Any]) -> None:
         self._unit.step += 1
@@ -162,6 +160,7 @@ class TrainingLoop:
         # Before the checkpoint, since a loader that is saved when exhausted may resume in the next epoch.
         if feed.exhausted:
             improved |= self._end_epoch()
+        self.rows.settle(self._log.totals.last_row)
         if improved or (stepped and _is_multiple(step, settings.checkpoint_every)):
             self._checkpoint_if_possible()
 
@@ -184,7 +183,7 @@ class TrainingLoop:
     def _validate(self) -> bool:
         """Return whether this is the best validation so far."""
         unit, totals = self._unit, self._log.totals
-        if not self._evaluates or totals.validated_at == unit.step:
+        if not self._request.evaluates or totals.validated_at == unit.step:
             return False
         started = time.perf_counter()
         self._processes.broadcast_(unit.model.buffers())
@@ -200,7 +199,7 @@ class TrainingLoop:
         score = self._settings.score(metrics)
         if score is None or not math.isfinite(score) or (totals.best_score is not None and score >= totals.best_score):
             return False
-        self._checkpointer.new_best = score, unit.step
+        self._checkpointer.new_best = score
         return True
 
     def _make_healthy(self) -> None:
@@ -212,8 +211,11 @@ class TrainingLoop:
             self._go_back_from(halt)
 
     def _checkpoint(self) -> None:
+        rollbacks = self._rollbacks.count
         if self._unit.output_dir is not None:
             self._make_healthy()
+        if self._rollbacks.count > rollbacks:
+            self._checkpointer.new_best = None  # These are no longer the weights that were scored.
         self._log.totals.rollbacks = self._rollbacks.count
         self._checkpointer.save()
         self._rollbacks.has_checkpoint = self._checkpointer.has_checkpoint
@@ -235,6 +237,7 @@ class TrainingLoop:
         if self._rollbacks.count > rollbacks:
             self._log.totals.validated_at = None
         improved = self._validate()
+        self.rows.settle(self._log.totals.last_row)
         if self._processes.highest(self._val_loader is not None and self._val_loader.was_cut_short):
             self._interrupt(self._processes.highest(self._signals.received))
         if improved or not self._checkpointer.is_current():
@@ -277,6 +280,9 @@ class TrainingLoop:
         self._log.totals.rollbacks = self._rollbacks.count
         summary = self._log.end(status, reason)
         self._tell("on_fit_end", summary)
+        self._parts.declared.note_end()
+        if status == "finished":
+            self.rows.warn_of_unlogged()
         return summary
 
     def _tell(self, event: str, *args: Any) -> None:

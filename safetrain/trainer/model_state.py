@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..diagnosis.causes import listed
 from ..errors import CheckpointError
+from ..state.modules import module_paths
 from .guarded_models import GuardedModels
 from .placement import follow_weights, is_plain, weights_outside
 
@@ -22,28 +23,51 @@ def weights_of(guarded: GuardedModels) -> dict[str, Tensor]:
     return {name: value for name, value in guarded.whole.state_dict().items() if is_plain(value)}
 
 
-def state_dict(guarded: GuardedModels) -> dict[str, Any]:
-    """Everything but `weights_of`."""
+def paths_of(guarded: GuardedModels) -> dict[str, nn.Module]:
+    """Every module, by the path that its weights' names start with."""
+    return module_paths([guarded.whole])
+
+
+def trained_weights(guarded: GuardedModels) -> list[Tensor]:
+    """The tensors that an update may move."""
+    groups = (group for optimizer in guarded.all_optimizers() for group in optimizer.param_groups)
+    return [weight for group in groups for weight in group["params"] if weight.requires_grad]
+
+
+def frozen_names(guarded: GuardedModels) -> list[str]:
+    """Those of `weights_of` that no optimizer moves, buffers too. A model that is trained whole has none."""
+    trained = set(trained_weights(guarded))
+    if all(weight in trained for weight in guarded.whole.parameters()):
+        return []
+    return [
+        name
+        for name, value in guarded.whole.state_dict(keep_vars=True).items()
+        if is_plain(value)
+        and value not in trained
+        and not (nn.parameter.is_lazy(value) or value.is_quantized or value.is_meta)
+    ]
+
+
+def without_optimizers(guarded: GuardedModels) -> dict[str, Any]:
+    """What `load_weights` needs beside `weights_of`, and the Guards' state."""
     return {
         "extra_state": {name: value for name, value in guarded.whole.state_dict().items() if not is_plain(value)},
         "outside_weights": weights_outside(guarded.whole, guarded.all_optimizers()),
+        "guards": {name: guard.state_dict() for name, guard in guarded.guards.items()},
+    }
+
+
+def state_dict(guarded: GuardedModels) -> dict[str, Any]:
+    """Everything but `weights_of`."""
+    return without_optimizers(guarded) | {
         "optimizer_types": _optimizer_types(guarded),
-        "optimizer_settings": guarded.initial_settings,
         "optimizers": [optimizer.state_dict() for optimizer in guarded.all_optimizers()],
         "schedulers": [_without_functions(scheduler.state_dict()) for scheduler in guarded.all_schedulers()],
-        "guards": {name: guard.state_dict() for name, guard in guarded.guards.items()},
     }
 
 
 def has_same_optimizers(guarded: GuardedModels, state: Mapping[str, Any]) -> bool:
     return bool(state["optimizer_types"] == _optimizer_types(guarded))
-
-
-def changed_settings(guarded: GuardedModels, state: Mapping[str, Any]) -> str:
-    """Optimizer arguments that differ from those of the run that saved `state`, in words."""
-    pairs = zip(state["optimizer_settings"], guarded.initial_settings, strict=True)
-    changed = [(key, old[key], new[key]) for old, new in pairs for key in old if new.get(key, old[key]) != old[key]]
-    return ", ".join(f"{key}={old} and not {new}" for key, old, new in changed)
 
 
 def _optimizer_types(guarded: GuardedModels) -> list[str]:
@@ -54,19 +78,28 @@ def _optimizer_types(guarded: GuardedModels) -> list[str]:
     ]
 
 
-def load(
-    guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any], *, keep_schedule: bool = False
-) -> None:
-    """With `keep_schedule`, the learning rates and schedulers stay where they are."""
-    _require_fit(guarded, weights, state)
+def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    """Load the models alone, and the optimized tensors outside them."""
+    _refuse(_misfits(guarded, weights))
     guarded.whole.load_state_dict({**weights, **state["extra_state"]})
     outside = weights_outside(guarded.whole, guarded.all_optimizers())
     for weight, saved in zip(outside, state["outside_weights"], strict=True):
         weight.data.copy_(saved)
+
+
+def load(
+    guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any], *, keep_schedule: bool = False
+) -> None:
+    """With `keep_schedule`, the learning rates and schedulers stay where they are."""
+    require_fit(guarded, weights, state)
+    load_weights(guarded, weights, state)
     for optimizer, saved in zip(guarded.all_optimizers(), state["optimizers"], strict=True):
         groups = optimizer.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
+        places = [{k: v.device for k, v in group.items() if isinstance(v, Tensor)} for group in optimizer.param_groups]
         # Copied, since load_state_dict keeps the tensors that it is given.
         optimizer.load_state_dict(copy.deepcopy(dict(saved)) | {"param_groups": groups})
+        for group, devices in zip(optimizer.param_groups, places, strict=True):  # A rate that is held on the device.
+            group.update({k: group[k].to(device) for k, device in devices.items() if isinstance(group.get(k), Tensor)})
         torch_private.mark_as_stepped(optimizer)
         follow_weights(optimizer)
     if not keep_schedule:
@@ -76,7 +109,7 @@ def load(
         guard.load_state_dict(state["guards"][name])
 
 
-def _require_fit(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+def _misfits(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> list[str]:
     ours = weights_of(guarded)
     differences = [f"{name!r} is missing" for name in ours if name not in weights]
     differences += [f"{name!r} is not in this model" for name in weights if name not in ours]
@@ -85,14 +118,24 @@ def _require_fit(guarded: GuardedModels, weights: Mapping[str, Tensor], state: M
         for name, weight in ours.items()
         if name in weights and not nn.parameter.is_lazy(weight) and weights[name].shape != weight.shape
     ]
+    return differences
+
+
+def require_fit(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    """Refuse the state of another model, optimizer or set of schedulers, before anything is changed."""
+    differences = _misfits(guarded, weights)
     if not has_same_optimizers(guarded, state):
         differences.append(f"its optimizers are {state['optimizer_types']} and not {_optimizer_types(guarded)}")
     if len(state["schedulers"]) != len(guarded.all_schedulers()):
         differences.append(f"it has {len(state['schedulers'])} schedulers and not {len(guarded.all_schedulers())}")
+    _refuse(differences)
+
+
+def _refuse(differences: list[str]) -> None:
     if differences:
         raise CheckpointError(
             f"The checkpoint is of another model or optimizer: {listed(differences, most=3)}. "
-            "Resume with the same ones, or choose a new output_dir."
+            "Resume with the same ones, or start a new run from its weights with init_from."
         )
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from accelerate.utils import honor_type, send_to_device
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..state import nests
 
 _COUNTERS = ("step", "mu_product")  # torch's optimizers keep these on the host, unless they are fused or capturable.
-_PLAIN_VALUES = frozenset((bool, int, float, str, bytes, type(None)))
 
 
 def is_split(models: Iterable[nn.Module]) -> bool:
@@ -90,14 +88,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if hasattr(batch, "to") and callable(batch.to):
         # A copy to the host that does not block could be read before it has arrived.
         return send_to_device(batch, device, non_blocking=device.type != "cpu")
-    if isinstance(batch, (list, tuple)) and _PLAIN_VALUES.issuperset(map(type, batch)):
-        return batch
-    before = nests.children(batch)
+    before = [] if nests.packed(batch) else nests.children(batch)
     after = [(key, to_device(child, device)) for key, child in before]
     if all(old is new for (_, old), (_, new) in zip(before, after, strict=True)):
         return batch
-    if isinstance(batch, tuple):
-        return honor_type(batch, (value for _, value in after))
-    moved = dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping) else copy.copy(batch)
-    nests.assign(moved, after)
-    return moved
+    return nests.rebuilt(batch, after)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import datetime
 import importlib.util
+import logging
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +14,21 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
+logger = logging.getLogger("safetrain")
+
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+
+
+def printable(text: object) -> str:
+    """The text with control characters written out, so that a terminal does not obey them."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
+
+
+def announce(message: str, *, always: bool) -> None:
+    """Log news that is no warning. Python hides such messages by default, so with `always` they are then printed."""
+    logger.info("%s", printable(message))
+    if always and not (logger.isEnabledFor(logging.INFO) and logger.hasHandlers()):
+        print(printable(message), file=sys.stderr)
 
 
 class ProgressDisplay:
@@ -47,7 +63,7 @@ class ProgressDisplay:
             self._show()
 
     def say(self, text: str) -> None:
-        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def close(self) -> None:
         if self._latest and self._latest["step"] + 1 != self._shown_step:
@@ -65,6 +81,7 @@ class ProgressDisplay:
     def _status(self) -> str:
         def joined(name: str) -> str:
             values = [value for key, value in self._latest.items() if key.rpartition("/")[2] == name]
+            values = [value for value in values if value is None or isinstance(value, (int, float))]
             return "/".join(
                 "skipped" if value is None else f"{value:.{4 if name == 'loss' else 8}g}" for value in values
             )

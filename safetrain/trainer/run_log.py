@@ -7,16 +7,18 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigurationError
+import yaml
+
 from ..report import write_report
+from ..runs import checkpoints
 from ..runs.run_folder import RunFolder
-from .processes import Processes
+from .parts import Parts
 from .progress import ProgressDisplay
-from .settings import RunSettings
+from .rows import Rows
 from .trackers import Trackers
-from .unit import TrainingUnit
 
 logger = logging.getLogger("safetrain")
 
@@ -33,7 +35,9 @@ class Totals:
     metrics: dict[str, float] = field(default_factory=dict)
     validated_at: int | None = None
     best_score: float | None = None
+    """Lower is better: a metric to maximise is negated."""
     best_step: int | None = None
+    best_checkpoint: str | None = None
     last_row: dict[str, Any] | None = None
     """Held back until the next step, since a validation may still join it."""
 
@@ -41,8 +45,12 @@ class Totals:
 class RunLog:
     """Owns the run's totals, folder, progress display and trackers. Every rank keeps totals; only rank 0 writes."""
 
-    def __init__(self, unit: TrainingUnit, processes: Processes, settings: RunSettings) -> None:
-        self._unit, self._processes, self._settings = unit, processes, settings
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._unit, self._processes, self._settings = parts, parts.unit, parts.processes, parts.settings
+        prefixes = [f"{name}/" for name in parts.unit.guards] if parts.guarded.is_named else [""]
+        self.rows = Rows(prefixes, is_main=parts.unit.is_main)
+        self.began: tuple[int, Path | None] = 0, None
+        """The step at which this call of `fit` began, and the checkpoint or weights that it began from."""
         self.totals = Totals()
         self.folder: RunFolder | None = None
         self.has_ended = False
@@ -53,8 +61,6 @@ class RunLog:
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
         path = self._unit.output_dir
-        if path is None and resume:
-            raise ConfigurationError("resume=True needs the run's folder. Set output_dir.")
 
         def open_folder() -> None:
             self.folder = None if path is None else RunFolder(path, resume=resume)
@@ -78,6 +84,21 @@ class RunLog:
             self._display = ProgressDisplay(unit.step, total_steps) if self._settings.progress else None
         self._clock = time.perf_counter()
 
+    def tell_trackers(self) -> None:
+        """Give the trackers the Trainer's settings, and the run folder's config.yaml if the program wrote one."""
+        if not (self._settings.trackers and self._unit.is_main):
+            return
+        guarded, config = self._parts.guarded, {}
+        with contextlib.suppress(OSError, TypeError, ValueError, yaml.YAMLError):
+            config = dict(yaml.safe_load((self.folder.path / "config.yaml").read_bytes())) if self.folder else {}
+        config |= self._settings.stored() | {"precision": self._unit.precision, "world_size": self._processes.size}
+        for index, (optimizer, groups) in enumerate(
+            zip(guarded.all_optimizers(), self._parts.declared.groups, strict=True)
+        ):
+            settings = groups[0] if len(groups) == 1 else {f"group_{at}": group for at, group in enumerate(groups)}
+            config[f"optimizer_{index}" if index else "optimizer"] = {"kind": type(optimizer).__name__, **settings}
+        self._trackers.store_config(config)
+
     def add(self, row: dict[str, Any], samples: int) -> None:
         totals, now = self.totals, time.perf_counter()
         elapsed, self._clock = now - self._clock, now
@@ -95,7 +116,7 @@ class RunLog:
         totals.seconds += seconds
         self._clock += seconds  # Not the next step's time.
         if totals.last_row is not None:
-            totals.last_row.update({f"val/{name}": value for name, value in metrics.items()})
+            self.rows.add_validation(totals.last_row, metrics)
         if self._display is not None and metrics:
             values = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
             self._display.say(f"validation after step {self._unit.step}: {values}")
@@ -133,7 +154,8 @@ class RunLog:
         self._display, self._trackers = None, Trackers([], None, 0)
 
     def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
-        unit, totals = self._unit, self.totals
+        unit, totals, best = self._unit, self.totals, self._settings.best
+        sign = -1 if best is not None and best.startswith("max") else 1
         prefixes = {name: f"{name}: " if len(unit.guards) > 1 else "" for name in unit.guards}
         return {
             "format": SUMMARY_FORMAT,
@@ -146,7 +168,12 @@ class RunLog:
             "skipped": totals.skipped,
             "seconds": round(totals.seconds, 3),
             "metrics": totals.metrics,
+            "start_step": self.began[0],
+            "started_from": self.began[1] and str(self.began[1]),
+            "best": best,
             "best_step": totals.best_step,
+            "best_score": None if totals.best_score is None or best is None else sign * totals.best_score,
+            "best_checkpoint": totals.best_checkpoint and f"{checkpoints.FOLDER}/{totals.best_checkpoint}",
             "promoted": [prefixes[name] + part for name, guard in unit.guards.items() for part in guard.promoted],
             "incidents": len(unit.incidents),
             "rollbacks": totals.rollbacks,

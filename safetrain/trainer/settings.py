@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
+from .progress import printable
 from .rollback import Rollback
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """The Trainer's arguments that the loop needs. The Trainer documents each."""
+
+    BOOKKEEPING: ClassVar = ("max_steps", "max_epochs", "validate_every", "checkpoint_every", "keep_checkpoints")
+    """The counts that say how long a run is and what it keeps, and not how it trains."""
 
     max_steps: int | None
     max_epochs: int | None
@@ -25,12 +29,30 @@ class RunSettings:
     seed: int | None
     trackers: list[Any]
     progress: bool
+    save_frozen: bool
+    max_grad_norm: dict[str, float | None]
+    ema_decay: dict[str, float | None]
 
     def __post_init__(self) -> None:
-        counts = ("max_steps", "max_epochs", "validate_every", "checkpoint_every", "keep_checkpoints")
-        require_positive(**{name: getattr(self, name) for name in counts})
-        if self.best is not None and not self.best.startswith(("min:", "max:")):
-            raise ConfigurationError(f"best is {self.best!r}. Say which way is better: 'min:{self.best}' or 'max:...'.")
+        require_positive(**{name: getattr(self, name) for name in self.BOOKKEEPING})
+        require_direction("best", self.best)
+
+    def stored(self) -> dict[str, Any]:
+        """What checkpoints keep, to tell what a resume changes, and what trackers are told."""
+        return {
+            "max_steps": self.max_steps,
+            "max_epochs": self.max_epochs,
+            "accumulate": self.accumulate,
+            "validate_every": self.validate_every,
+            "checkpoint_every": self.checkpoint_every,
+            "keep_checkpoints": self.keep_checkpoints,
+            "best": self.best,
+            "rollback": self.rollback is not None,
+            "seed": self.seed,
+            "save_frozen": self.save_frozen,
+            "max_grad_norm": _plain_numbers(self.max_grad_norm),
+            "ema_decay": _plain_numbers(self.ema_decay),
+        }
 
     def is_over(self, step: int, epoch: int) -> bool:
         return bool((self.max_steps and step >= self.max_steps) or (self.max_epochs and epoch >= self.max_epochs))
@@ -41,11 +63,30 @@ class RunSettings:
 
     def watched(self, metrics: Mapping[str, float]) -> float:
         """The metric that `best` names, or else the validation loss."""
-        name = (self.best or "min:loss")[4:]
-        if name not in metrics:
-            raise unknown_choice("validation metric", name, metrics)
-        return metrics[name]
+        return _value_of(self.best or "min:loss", metrics)
 
     def score(self, metrics: Mapping[str, float]) -> float | None:
-        """Lower is better."""
-        return None if self.best is None else self.watched(metrics) * (1 if self.best.startswith("min") else -1)
+        """Lower is better. None without `best`."""
+        return None if self.best is None else score_of(self.best, metrics)
+
+
+def require_direction(setting: str, metric: str | None) -> None:
+    """Refuse a metric's name that lacks "min:" or "max:"."""
+    if metric is not None and not metric.startswith(("min:", "max:")):
+        raise ConfigurationError(f"{setting} is {metric!r}. Say which way is better: 'min:{metric}' or 'max:...'.")
+
+
+def score_of(metric: str, metrics: Mapping[str, float]) -> float:
+    """The value of a metric such as "max:accuracy", with the sign that makes lower better."""
+    return _value_of(metric, metrics) * (1 if metric.startswith("min") else -1)
+
+
+def _value_of(metric: str, metrics: Mapping[str, float]) -> float:
+    if metric[4:] not in metrics:
+        raise unknown_choice("validation metric", metric[4:], map(printable, metrics))
+    return metrics[metric[4:]]
+
+
+def _plain_numbers(by_name: Mapping[str, float | None]) -> Any:
+    numbers = {name: None if value is None else float(value) for name, value in by_name.items()}
+    return numbers if len(numbers) > 1 else next(iter(numbers.values()))

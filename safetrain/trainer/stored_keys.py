@@ -13,6 +13,7 @@ TOTALS = {
     "validated_at": "validated_at",
     "best_score": "best_score",
     "best_step": "best_step",
+    "best_checkpoint": "best_checkpoint",  # Since format 2.
     "last_row": "last_row",
 }
 RANDOM_STATE = {"cpu": "cpu", "python": "python", "numpy": "numpy", "accelerator": "accelerator", "gpus": "gpus"}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate import tracking
 
 from ..errors import ConfigurationError, unknown_choice
+
+logger = logging.getLogger("safetrain")
 
 
 def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
@@ -42,6 +45,15 @@ class Trackers:
         options = {"purge_step": first_step} if tracker == "tensorboard" and first_step else {}
         return kind(tracker, folder, **options) if kind.requires_logging_directory else kind(folder.name)
 
+    def store_config(self, config: Mapping[str, Any]) -> None:
+        """Hand over the settings, flat and plain, which is all that some trackers take."""
+        values = dict(_flattened(config))
+        for tracker in self._trackers:
+            try:
+                tracker.store_init_configuration(values)
+            except Exception as error:  # Each service has its own limits, and none is worth the run.
+                logger.warning("The tracker %s did not take the config: %r", type(tracker).__name__, error)
+
     def log(self, row: Mapping[str, Any]) -> None:
         if self._trackers:
             values = {key: float(value) for key, value in row.items() if isinstance(value, (int, float))}
@@ -52,3 +64,11 @@ class Trackers:
     def close(self) -> None:
         for tracker in self._trackers:
             tracker.finish()
+
+
+def _flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, (int, float, str)) else str(value)

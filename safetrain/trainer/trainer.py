@@ -16,14 +16,18 @@ from ..errors import ConfigurationError, require_positive, unknown_choice
 from ..guard import Guard
 from ..state.nests import as_list
 from .callbacks import Callback
+from .declared import DeclaredSettings
 from .guarded_models import GuardedModels
 from .loop import TrainingLoop
+from .parts import Parts
 from .placement import input_device
 from .processes import Processes, accumulation_with_launcher, precision_with_launcher
 from .rollback import Rollback
 from .settings import RunSettings
+from .starting import FitRequest, as_path
 from .trackers import check_trackers
 from .unit import MicroBatches, TrainingUnit
+from .weight_store import WeightStore
 
 _SET_BY_THE_TRAINER = "self model optimizer precision scheduler max_grad_norm ema_decay output_dir"
 
@@ -46,6 +50,7 @@ class Trainer(TrainingUnit):
         validate_every: Steps between validations. By default they follow each epoch. One always ends the run.
         checkpoint_every: Steps between checkpoints. One is always written at the end and on a stop signal.
         keep_checkpoints: How many of the newest to keep, besides the best.
+        save_frozen: False leaves unchanged frozen weights out of checkpoints and of model.safetensors.
         best: Keep the checkpoint with the best validation metric, as in "max:accuracy" or "min:loss".
         rollback: True or a `Rollback`: skip spikes, and go back to an earlier state after a divergence.
         seed: Seeds torch, Python and NumPy when `fit` starts, differently on each rank.
@@ -75,6 +80,7 @@ class Trainer(TrainingUnit):
         validate_every: int | None = None,
         checkpoint_every: int | None = None,
         keep_checkpoints: int = 3,
+        save_frozen: bool = True,
         best: str | None = None,
         rollback: bool | Rollback = False,
         seed: int | None = None,
@@ -88,7 +94,12 @@ class Trainer(TrainingUnit):
     ) -> None:
         require_positive(accumulate=accumulate)
         output_dir = None if output_dir is None else Path(output_dir).expanduser()
-        self._settings = RunSettings(
+        check_trackers(as_list(trackers), output_dir)
+        if checkpoint_every and output_dir is None:
+            raise ConfigurationError("checkpoint_every needs somewhere to write. Set output_dir too.")
+        processes = Processes(input_device(model) if device is None else device)
+        guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last)
+        settings = RunSettings(
             max_steps=max_steps,
             max_epochs=1 if max_steps is None and max_epochs is None else max_epochs,
             accumulate=accumulation_with_launcher(accumulate),
@@ -100,12 +111,10 @@ class Trainer(TrainingUnit):
             seed=seed,
             trackers=as_list(trackers),
             progress=progress,
+            save_frozen=bool(save_frozen),
+            max_grad_norm=guarded.by_name("max_grad_norm", max_grad_norm),
+            ema_decay=guarded.by_name("ema_decay", ema_decay),
         )
-        check_trackers(self._settings.trackers, output_dir)
-        if checkpoint_every and output_dir is None:
-            raise ConfigurationError("checkpoint_every needs somewhere to write. Set output_dir too.")
-        processes = Processes(input_device(model) if device is None else device)
-        guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last)
         guarded.epoch_schedulers = as_list(epoch_scheduler)
         shared = {"skip_spikes": bool(rollback), **_checked_guard_options(guard_options or {})}
         for name in guarded.optimizers:
@@ -114,40 +123,61 @@ class Trainer(TrainingUnit):
                 compile=compile,
                 precision=precision_with_launcher(precision),
                 scheduler=guarded.schedulers_by_name(scheduler)[name],
-                max_grad_norm=guarded.by_name("max_grad_norm", max_grad_norm)[name],
-                ema_decay=guarded.by_name("ema_decay", ema_decay)[name],
+                max_grad_norm=settings.max_grad_norm[name],
+                ema_decay=settings.ema_decay[name],
                 output_dir=output_dir,
                 **shared,
             )
-        super().__init__(guarded, processes, output_dir, callbacks)
+        weights = WeightStore(guarded, save_frozen=save_frozen)
+        super().__init__(guarded, processes, weights, output_dir, callbacks)
+        self._settings, self._declared = settings, DeclaredSettings(guarded)
         self._loop: TrainingLoop | None = None
 
     def fit(
-        self, train_loader: Iterable[Any], val_loader: Any = None, *, resume: bool = False, shard: bool = True
+        self,
+        train_loader: Iterable[Any],
+        val_loader: Any = None,
+        *,
+        resume: bool | str | os.PathLike[str] = False,
+        shard: bool = True,
+        init_from: str | os.PathLike[str] | None = None,
+        fast_forward: bool = True,
     ) -> dict[str, Any]:
         """Train, and return what summary.json holds.
 
         Args:
             train_loader: Any iterable of batches.
             val_loader: What `evaluate` gets.
-            resume: Continue from the newest whole checkpoint in `output_dir`, or start afresh if there is none.
+            resume: True continues from the newest whole checkpoint in `output_dir`, or starts afresh if there is none.
+                The path of a checkpoint or a run folder continues from there, into `output_dir`.
             shard: Give each rank its share of the loaders. Pass False if they do that themselves.
+            init_from: Start from the weights of a run folder, a checkpoint or a file, unless a checkpoint is resumed.
+            fast_forward: On a resume, read a loader that has no state dict up to where it was. Pass False for an
+                endless stream whose every batch is new.
         """
-        evaluates = val_loader is not None or type(self).evaluate is not Trainer.evaluate
-        self._loop = TrainingLoop(
-            self,
-            self._guarded,
-            self._processes,
-            self._settings,
-            train_loader,
-            val_loader,
-            evaluates=evaluates,
+        request = FitRequest(
+            train_loader=train_loader,
+            val_loader=val_loader,
+            evaluates=val_loader is not None or type(self).evaluate is not Trainer.evaluate,
             shard=shard,
+            resume=as_path(resume, "resume") if resume and isinstance(resume, (str, os.PathLike)) else bool(resume),
+            init_from=None if init_from is None else as_path(init_from, "init_from"),
+            fast_forward=fast_forward,
         )
+        parts = Parts(self, self._guarded, self._processes, self._settings, self._weight_store, self._declared)
+        self._loop = TrainingLoop(parts, request)
         try:
-            return self._loop.run(resume)
+            return self._loop.run()
         finally:
             self._loop = None
+
+    def log(self, name: str | Mapping[str, Any], value: Any = None) -> None:
+        """Add a number, or a dict of them, to this step's line of the log. A tensor is read after the step.
+
+        Call it from `training_step` or a callback. Outside `fit` it does nothing.
+        """
+        if self._loop is not None:
+            self._loop.rows.log(name if isinstance(name, Mapping) else {name: value})
 
     def stop(self) -> None:
         """Finish the run after this step, on all ranks."""

@@ -22,6 +22,7 @@ from .callbacks import Callback
 from .guarded_models import GuardedModels
 from .lockstep import LoneCollective, collectives_refused, results_in_lockstep
 from .processes import Processes
+from .weight_store import WeightStore
 
 T = TypeVar("T")
 
@@ -37,9 +38,14 @@ class TrainingUnit:
     """The half of a Trainer that users override. It owns the models, the callbacks and the step and epoch counts."""
 
     def __init__(
-        self, guarded: GuardedModels, processes: Processes, output_dir: Path | None, callbacks: Sequence[Callback]
+        self,
+        guarded: GuardedModels,
+        processes: Processes,
+        weights: WeightStore,
+        output_dir: Path | None,
+        callbacks: Sequence[Callback],
     ) -> None:
-        self._guarded, self._processes = guarded, processes
+        self._guarded, self._processes, self._weight_store = guarded, processes, weights
         self.output_dir, self.callbacks = output_dir, list(callbacks)
         self.model = guarded.whole
         """The plain model, never wrapped. With several, a ModuleDict of them."""
@@ -119,6 +125,21 @@ class TrainingUnit:
             weights = [self.batch_weight(part) for part in parts]
         return self._guarded.update(name, loss_fn, parts, weights, step=self.step)
 
+    def export_model(self, folder: Path) -> None:
+        """Write the finished model: model.safetensors and promotions.json. Override it to call `save_pretrained`.
+
+        A run that finishes calls it with its own folder, on rank 0, while the model holds its EMA weights.
+        """
+        self._weight_store.write_model(Path(folder))
+        self._weight_store.write_promotions(Path(folder))
+
+    def load_best(self) -> None:
+        """Put the weights that scored best into the model: the averaged ones, if there is an EMA.
+
+        It reads `output_dir`, so it works in a new process too. The optimizer and the step count stay as they are.
+        """
+        self._weight_store.load_best(self.output_dir)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, with its tensors on the CPU. All ranks must call it."""
         return self._processes.gather(nests.map_tensors(lambda tensor: tensor.detach().cpu(), value))
@@ -137,8 +158,8 @@ class TrainingUnit:
         modes = {module: module.training for module in self.model.modules()}
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            stack.enter_context(self._weight_store.averaged())
             for guard in self.guards.values():
-                stack.enter_context(guard.ema_weights())
                 stack.enter_context(guard.autocast())
             self.model.eval()
             try:

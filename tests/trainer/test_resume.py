@@ -54,10 +54,10 @@ class CrashAfterEpoch(safetrain.Callback):
         raise InterruptedError
 
 
-def full_featured(**options):
+def full_featured(total_steps=30, **options):
     model = nn.Sequential(nn.Dropout(0.1), tower())
     optimizer = GuardedAdamW(model.parameters(), lr=1e-3)
-    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=30)
+    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=total_steps)
     guard_options = {"loss_scale": safetrain.LossScale(growth_interval=3)}
     settings = {"precision": "fp16", "accumulate": 2, "ema_decay": 0.9, "guard_options": guard_options}
     return Classifier(model, optimizer, scheduler=scheduler, device="cpu", progress=False, **settings, **options)
@@ -141,7 +141,7 @@ def test_where_a_resume_cannot_be_exact_it_says_so(tmp_path, caplog):
     assert "not exact" in caplog.text
 
 
-def test_a_stream_that_draws_global_random_numbers_and_a_new_learning_rate_are_warned_of(tmp_path, caplog):
+def test_a_stream_that_draws_global_random_numbers_and_a_new_learning_rate_are_told_of(tmp_path, caplog):
     def stream():
         return (random.choice(labelled_batches(4)) for _ in range(9))
 
@@ -149,7 +149,7 @@ def test_a_stream_that_draws_global_random_numbers_and_a_new_learning_rate_are_w
     model = classifier()
     with caplog.at_level(logging.WARNING):
         Classifier(model, optim.Adam(model.parameters(), 0.5), output_dir=tmp_path).fit(stream(), resume=True)
-    assert "generator of its own" in caplog.text and "lr=0.01 and not 0.5" in caplog.text
+    assert "generator of its own" in caplog.text and "lr from 0.01 to 0.5" in caplog.text
 
 
 def finished(folder, steps=9, **options):
@@ -188,7 +188,7 @@ def test_unusable_checkpoints_are_refused_and_nothing_is_lost(tmp_path):
         trainer_for(output_dir=tmp_path).fit(labelled_batches(1))
     with pytest.raises(CheckpointError, match="another model"):
         finished(tmp_path, model=classifier(noisy=False))
-    manifest.write_text(json.dumps({"format": 2}))
+    manifest.write_text(json.dumps({"format": 3}))
     with pytest.raises(CheckpointError, match="Upgrade safetrain"):
         finished(tmp_path)
     manifest.write_text("")

@@ -1,0 +1,152 @@
+"""Weights in files. A checkpoint stores tied weights once, and shares unchanged frozen ones with the run's others."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.causes import listed
+from ..errors import CheckpointError
+from ..state.storage import storable
+from . import manifests
+
+logger = logging.getLogger("safetrain")
+
+FILE = "model.safetensors"
+SHARED_FILES = "frozen-*.safetensors"
+_LEFT_OUT = "safetrain.left_out"  # The key in an exported file's metadata.
+
+
+def digest(tensor: Tensor) -> str:
+    """A SHA-256 of a tensor's dtype, shape and values, on whatever device and in whatever memory layout."""
+    found = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    if (flatten := getattr(tensor, "__tensor_flatten__", None)) is not None:  # A quantised weight, for one.
+        found.update("".join(digest(getattr(tensor, part)) for part in flatten()[0]).encode())
+    elif tensor.numel():
+        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return found.hexdigest()
+
+
+def tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each name that is another name of an earlier tensor, that earlier name."""
+    firsts: dict[Any, str] = {}
+    for_each = {
+        name: firsts.setdefault((w.device, w.data_ptr(), w.dtype, w.shape, w.stride()), name)
+        for name, w in weights.items()
+        if type(w) in (Tensor, nn.Parameter) and w.data_ptr()
+    }
+    return {name: first for name, first in for_each.items() if name != first}
+
+
+def write(weights: Mapping[str, Tensor], path: Path, *, left_out: Mapping[str, str] | None = None) -> None:
+    """Write one safetensors file, which gets its name only when it is whole."""
+    partial = path.with_name(f".partial-{path.name}")
+    metadata = {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
+    try:
+        safetensors.torch.save_file({name: storable(w) for name, w in weights.items()}, partial, metadata=metadata)
+        manifests.flush_to_disk(partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The weights in a safetensors file, and the digests of the frozen ones that it was written without."""
+    with safetensors.safe_open(path, "pt") as file:
+        left_out = json.loads((file.metadata() or {}).get(_LEFT_OUT, "{}"))
+    return safetensors.torch.load_file(path), left_out
+
+
+class CheckpointWeights:
+    """Owns the knowledge of which frozen weights a run has stored already, and in which file beside its checkpoints."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._last_digests: dict[str, str] = {}
+        self._files: dict[tuple[str, str], str] = {}
+
+    def write(
+        self, draft: Path, weights: Mapping[str, Tensor], frozen: Collection[str], left_out: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """Write the weights of the checkpoint in `draft`, and return their entries for its manifest.
+
+        `frozen` names those that may be shared. Those in `left_out`, by digest, are not stored at all.
+        """
+        tied = tied_names(weights)
+        left_out = {name: each for name, each in left_out.items() if name not in tied}
+        digests = {name: digest(weights[name]) for name in frozen if name not in tied and name not in left_out}
+        # A frozen weight that moves all the same, such as a target network's, belongs to one checkpoint.
+        steady = {name: each for name, each in digests.items() if self._last_digests.get(name, each) == each}
+        self._last_digests = digests
+        self._files = {key: file for key, file in self._files.items() if (self._folder / file).is_file()}
+        if new := {name: each for name, each in steady.items() if (name, each) not in self._files}:
+            file = SHARED_FILES.replace("*", hashlib.sha256(json.dumps(new, sort_keys=True).encode()).hexdigest()[:16])
+            write({name: weights[name] for name in new}, self._folder / file)
+            manifests.flush_to_disk(self._folder)
+            self._files |= dict.fromkeys(new.items(), file)
+        by_file: dict[str, dict[str, str]] = {}
+        for name, each in steady.items():
+            by_file.setdefault(self._files[name, each], {})[name] = each
+        elsewhere = {*tied, *steady, *left_out}
+        write({name: weight for name, weight in weights.items() if name not in elsewhere}, draft / FILE)
+        return {"tied": tied, "frozen": by_file, "left_out": left_out}
+
+    def go_on_from(self, checkpoint: Path) -> None:
+        """Use the shared files of this run's `checkpoint` again, as far as they are whole."""
+        for file, digests in manifests.read(checkpoint)["frozen"].items():
+            if len(_whole_weights(self._folder / file, digests)) == len(digests):
+                self._files |= dict.fromkeys(digests.items(), file)
+
+
+def of_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The weights that a checkpoint has, and the digests of the frozen ones that it left out or has lost."""
+    manifest, weights = manifests.read(checkpoint), safetensors.torch.load_file(checkpoint / FILE)
+    lacking = dict(manifest["left_out"])
+    for file, digests in manifest["frozen"].items():
+        weights |= _whole_weights(checkpoint.parent / file, digests)
+        if lost := {name: each for name, each in digests.items() if name not in weights}:
+            logger.warning(
+                "%s is missing or damaged, so the model's own frozen weights must do.", checkpoint.parent / file
+            )
+            lacking |= lost
+    weights |= {name: weights[first] for name, first in manifest["tied"].items() if first in weights}
+    return weights, lacking | {name: lacking[first] for name, first in manifest["tied"].items() if first in lacking}
+
+
+def completed(checkpoint: Path, model_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """All of a checkpoint's weights. The model supplies the frozen ones that it lacks, if they are the same."""
+    weights, lacking = of_checkpoint(checkpoint)
+    if others := differing(lacking, model_weights):
+        raise CheckpointError(
+            f"{checkpoint} does not hold its frozen weights, and this model's are not the ones that it was trained "
+            f"with: {listed(list(map(repr, others)), most=3)}. Build the model on the same base, in the same dtype."
+        )
+    return weights | {name: model_weights[name] for name in lacking}
+
+
+def differing(digests: Mapping[str, str], weights: Mapping[str, Tensor]) -> list[str]:
+    """The names in `digests` whose weight is absent or has another digest."""
+    return [
+        name
+        for name, each in digests.items()
+        if name not in weights or nn.parameter.is_lazy(weights[name]) or digest(weights[name]) != each
+    ]
+
+
+def _whole_weights(path: Path, digests: Mapping[str, str]) -> dict[str, Tensor]:
+    stored: dict[str, Tensor] = {}
+    with contextlib.suppress(OSError, safetensors.SafetensorError):
+        stored = safetensors.torch.load_file(path)
+    damaged = set(differing(digests, stored))
+    return {name: stored[name] for name in digests if name not in damaged}
