@@ -44,6 +44,11 @@ def test_a_comparison_states_tf32_and_emulation_where_they_apply(simulator, capa
     assert comparison.results["fp32"].peak_bytes > 0
 
 
+def test_the_advised_way_to_turn_tf32_off_shows_in_the_meters(simulator, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert "on for" not in meters.describe_tf32(torch.device("cuda"))
+
+
 def test_the_meters_call_mps_as_its_api_wants(monkeypatch):
     """Only the last step, into Metal, is replaced."""
     mps, events = torch.device("mps"), []
