@@ -1,0 +1,65 @@
+"""Ranks stay together, whatever one of them meets alone."""
+
+import pytest
+import torch
+
+from tests.helpers import assert_identical, classifier
+from tests.launching import launch
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_guards")
+    _, output = launch("-m", "tests.guard.two_ranks", folder)
+
+    def results(name):
+        assert (folder / f"{name}-1.pt").exists(), output
+        return [torch.load(folder / f"{name}-{rank}.pt") for rank in (0, 1)]
+
+    return results
+
+
+def test_a_loss_that_is_a_constant_on_one_rank_counts_as_no_gradient(job):
+    first, second = job("constant_loss")
+    assert_identical(first, second)
+    assert len(first) == 6
+    for result in first.values():
+        assert result["incidents"] == [] and min(result["norms"]) > 0
+        assert result["norms"][:6] == pytest.approx(first["ddp", False]["norms"][:6])
+
+
+def test_a_rank_whose_batch_has_weight_zero_adds_nothing(job):
+    for result in job("empty_micro_batch"):
+        assert result["incidents"] == []
+        torch.testing.assert_close(result["weights"], result["expected"])
+
+
+def test_reentrant_checkpointing_may_start_late_on_one_rank(job):
+    first, second = job("late_checkpointing")
+    assert_identical(first, second)
+    assert first["incidents"] == []
+
+
+def test_the_ranks_decide_alike_about_a_spike(job):
+    first, second = job("spike_that_one_rank_would_excuse")
+    assert_identical(first, second)
+    assert all(action != "repaired" for result in first.values() for _, action, _ in result["incidents"])
+
+
+def test_an_audit_finds_ranks_that_have_drifted_apart(job):
+    first, second = job("drift")
+    assert_identical(first["mend"], second["mend"])
+    assert first["mend"]["incidents"] == [("bad_parameter", "repaired", 1)]
+    assert first["skip"]["incidents"] == [("bad_parameter", "reported", 1)]
+    assert not torch.equal(first["skip"]["weights"][0], second["skip"]["weights"][0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_zero_with_half_weights_trains_as_a_plain_optimizer_does(job, dtype):
+    ranks = job("zero")
+    plain = ranks[0][str(dtype), False]
+    assert not torch.equal(plain["weights"][0], classifier(noisy=False)[0].weight.to(dtype))
+    for result in ranks:
+        assert_identical(result[str(dtype), True]["weights"], plain["weights"])
+        assert result[str(dtype), True]["incidents"] == plain["incidents"]
+    assert sum(result[str(dtype), True]["masters"] for result in ranks) == plain["masters"] > 0
