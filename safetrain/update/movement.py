@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,16 @@ class _Sample:
     """The elements with a gradient."""
     due: Tensor
     """Whether any of them must move visibly, at this learning rate."""
+
+
+class _Moved(NamedTuple):
+    """What one rank saw of an update. Weights go by their position in the inventory."""
+
+    stuck: dict[int, float]
+    """The share of each bf16 weight's updates that rounded away, where that is most of them."""
+    moved: set[int]
+    due: set[int]
+    mastered: set[int]
 
 
 class MovementCheck:
@@ -73,16 +83,19 @@ class MovementCheck:
             rows.append(torch.stack([share, ~same.all(), sample.due]).to(inventory.device))
         read = list(zip(samples, torch.stack(rows).tolist() if rows else [], strict=True))
         at_risk = self._at_risk()
-        own = (
-            {s.at: share for s, (share, _, _) in read if share > _MOSTLY and s.at in at_risk},
-            any(moved for _, (_, moved, _) in read),
-            any(due for _, (_, _, due) in read),
-            {at for at, weight in enumerate(inventory.weights) if weight in updater.masters.of},
+        own = _Moved(
+            stuck={s.at: share for s, (share, _, _) in read if share > _MOSTLY and s.at in at_risk},
+            moved={sample.at for sample, (_, moved, _) in read if moved},
+            due={sample.at for sample, (_, _, due) in read if due},
+            mastered={at for at, weight in enumerate(inventory.weights) if weight in updater.masters.of},
         )
-        stuck_by_rank, moved, due, masters_by_rank = zip(*ranks.gather(own), strict=True)
-        mastered = set().union(*masters_by_rank)  # Under ZeRO, only the rank that updates a weight holds its master.
-        stuck = {at: share for each in stuck_by_rank for at, share in each.items() if at not in mastered}
-        self._idle_updates = self._idle_updates + 1 if any(due) and not any(moved) and not stuck else 0
+        by_rank = ranks.gather(own)
+        moved, due = set().union(*(each.moved for each in by_rank)), set().union(*(each.due for each in by_rank))
+        # Under ZeRO, only the rank that updates a weight holds its master.
+        mastered = set().union(*(each.mastered for each in by_rank))
+        stuck = {at: share for each in by_rank for at, share in each.stuck.items() if at not in mastered}
+        masters_idle = due & mastered and not moved & mastered
+        self._idle_updates = self._idle_updates + 1 if masters_idle or (due and not moved and not stuck) else 0
         self.wants_the_next = 0 < self._idle_updates < _PATIENCE
         if self._idle_updates == _PATIENCE:
             return [self._idle(had_masters=bool(mastered))]
@@ -109,7 +122,8 @@ class MovementCheck:
     def _idle(self, *, had_masters: bool) -> Note:
         updater, self._idle_updates = self._updater, 0
         names = " and ".join(type(adapter.optimizer).__name__ for adapter in updater.adapters)
-        detail = f"{names} made {_PATIENCE} updates in a row that moved no weight, though the gradients were not 0."
+        what = "master weight" if had_masters else "weight"
+        detail = f"{names} made {_PATIENCE} updates in a row that moved no {what}, though the gradients were not 0."
         fix = "check that its step() is not held back, and that it was made for this model's present parameters."
         incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=fix)
         if not had_masters:
