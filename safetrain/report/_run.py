@@ -14,6 +14,8 @@ from ._text import as_count, as_finite, clip
 
 _FORMAT = 1
 _RUN_FILES = ("summary.json", "metrics.jsonl", "incidents.jsonl", "config.yaml")
+HOSTED_LOGS = "safetrain-logs"
+"""Where `protect` keeps the summary and the metrics: the host's folder may have files of those names already."""
 _ENDED = ("finished", "halted", "interrupted", "failed")
 
 
@@ -76,12 +78,14 @@ class Run:
 def read_run(folder: Path) -> Run:
     _require_run(folder)
     notes: list[str] = []
-    summary = _summary(folder / "summary.json", notes)
-    metrics = read_metrics(folder / "metrics.jsonl")
+    logs = folder / HOSTED_LOGS if (folder / HOSTED_LOGS).is_dir() else folder
+    summary = _summary(logs / "summary.json", notes)
+    metrics = read_metrics(logs / "metrics.jsonl")
     incidents = read_incidents(folder / "incidents.jsonl")
     config = (_read(folder / "config.yaml", notes) or b"").decode(errors="replace")
     samples = [path for path in _children(folder / "samples", notes) if path.suffix.lower() == ".png"]
     checkpoints = [clip(path.name) for path in _children(folder / "checkpoints", notes)]
+    checkpoints += [clip(path.name) for path in _children(folder, []) if path.name.startswith("checkpoint-")]
     notes += metrics.notes + incidents.notes
     return Run(clip(folder.resolve().name), summary, metrics, incidents, config, samples, checkpoints, notes)
 

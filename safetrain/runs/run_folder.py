@@ -23,34 +23,21 @@ from .manifests import flush_to_disk
 logger = logging.getLogger("safetrain")
 
 METRICS_FILE = "metrics.jsonl"
+SUMMARY_FORMAT = 1
 _SIGNS_OF_A_RUN = (METRICS_FILE, "incidents.jsonl", "summary.json", "checkpoints", "model.safetensors")
 _ROW_START = re.compile(rb'\{"step": (\d+),')
 _FLUSH_SECONDS = 1.0
 
 
-class RunFolder:
-    """Only rank 0 has one. A full disk is reported, and never ends the run."""
+class RunLogs:
+    """The logs in `path`, and `incidents_file`. Only rank 0 has them. A full disk is reported, and ends no run."""
 
-    def __init__(self, path: Path, *, resume: bool) -> None:
-        self.path, self._metrics = path, path / METRICS_FILE
-        self._lock = filelock.FileLock(path / ".lock", timeout=0)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise ConfigurationError(f"Another run is live in {path}. Stop it, or choose another output_dir.") from None
-        except OSError as error:
-            raise ConfigurationError(f"Cannot write to {path} ({error.strerror}). Choose another output_dir.") from None
-        if not resume and holds_a_run(path):
-            self.close()
-            raise earlier_run_error(path)
+    def __init__(self, path: Path, incidents_file: Path) -> None:
+        self.path, self._metrics, self._incidents_file = path, path / METRICS_FILE, incidents_file
         self._unwritten: list[bytes] = []
         self._size = 0
         self._flushed_at = time.monotonic()
         self._complained = False
-
-    def close(self) -> None:
-        self._lock.release()
 
     def rewind_logs(self, before_step: int, incidents: list[Incident]) -> None:
         """Drop what was logged from `before_step` on, since those steps will be run again."""
@@ -63,7 +50,7 @@ class RunFolder:
                 self._size += len(line)
             file.truncate(self._size)
         with self._surviving_a_full_disk():
-            write_records(self.path / "incidents.jsonl", incidents, keep_others=False)
+            write_records(self._incidents_file, incidents, keep_others=False)
 
     def log(self, row: Mapping[str, Any]) -> None:
         self._unwritten.append(f"{_json(row)}\n".encode())
@@ -99,6 +86,27 @@ class RunFolder:
             if not self._complained:
                 logger.warning("Cannot write the logs in %s (%s). They are held in memory meanwhile.", self.path, error)
             self._complained = True
+
+
+class RunFolder(RunLogs):
+    """A folder that belongs to one run, which holds its lock."""
+
+    def __init__(self, path: Path, *, resume: bool) -> None:
+        super().__init__(path, path / "incidents.jsonl")
+        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise ConfigurationError(f"Another run is live in {path}. Stop it, or choose another output_dir.") from None
+        except OSError as error:
+            raise ConfigurationError(f"Cannot write to {path} ({error.strerror}). Choose another output_dir.") from None
+        if not resume and holds_a_run(path):
+            self.close()
+            raise earlier_run_error(path)
+
+    def close(self) -> None:
+        self._lock.release()
 
 
 def holds_a_run(path: Path) -> bool:

@@ -14,15 +14,13 @@ import yaml
 
 from ..report import write_report
 from ..runs import checkpoints
-from ..runs.run_folder import RunFolder
+from ..runs.run_folder import SUMMARY_FORMAT, RunFolder
 from .parts import Parts
 from .progress import ProgressDisplay
 from .rows import Rows
 from .trackers import Trackers
 
 logger = logging.getLogger("safetrain")
-
-SUMMARY_FORMAT = 1
 
 
 @dataclass

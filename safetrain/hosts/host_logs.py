@@ -1,0 +1,70 @@
+"""What `python -m safetrain.report` needs in a host's output folder, beside incidents.jsonl."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from pathlib import Path
+
+from ..errors import TrainingHalted
+from ..guard.engine import Engine
+from ..recovery.decision import Decision
+from ..report import HOSTED_LOGS
+from ..runs.run_folder import SUMMARY_FORMAT, RunLogs
+
+
+class HostLogs:
+    """Owns the summary and the metrics of a protected run, in the formats of a Trainer's. Only rank 0 has them."""
+
+    def __init__(self, engine: Engine, folder: Path, first_step: int) -> None:
+        self._engine, self._steps, self._began = engine, first_step, time.perf_counter()
+        own, incidents = folder / HOSTED_LOGS, folder / "incidents.jsonl"
+        with contextlib.suppress(OSError):  # RunLogs tells of a folder that cannot be written.
+            own.mkdir(parents=True, exist_ok=True)
+            # Hosts reuse their folder, and the incidents of the run before may be why this one was started.
+            if incidents.is_file() and incidents.stat().st_size:
+                incidents.replace(own / "earlier-incidents.jsonl")
+        self._files = RunLogs(own, incidents)
+        self._files.rewind_logs(first_step, engine.log.incidents)
+        self.save_point()
+
+    def add(self, step: int, decision: Decision) -> None:
+        reading, applies, self._steps = decision.reading, decision.applies, step + 1
+        row = {
+            "step": step,
+            "skipped": not applies,
+            "loss": reading.loss if applies else None,
+            "grad_norm": reading.grad_norm if applies else None,
+            "lr": reading.learning_rate if applies else None,
+        }
+        self._files.log(row | {"scale": reading.scale} if decision.arithmetic.uses_fp16 else row)
+
+    def save_point(self) -> None:
+        self._write("running", None)
+
+    def end(self, error: BaseException | None) -> None:
+        if error is None:
+            self._write("finished", None)
+        elif isinstance(error, TrainingHalted):
+            self._write("halted", str(error))
+        else:
+            self._write("failed" if isinstance(error, Exception) else "interrupted", repr(error))
+
+    def _write(self, status: str, reason: str | None) -> None:
+        engine = self._engine
+        self._files.flush()
+        self._files.write_summary(
+            {
+                "format": SUMMARY_FORMAT,
+                "status": status,
+                "reason": reason,
+                "precision": engine.arithmetic.name,
+                "device": str(engine.inventory.device),
+                "world_size": engine.subject.ranks.size,
+                "steps": max(self._steps, engine.counters.steps),
+                "skipped": engine.counters.skipped,
+                "seconds": round(time.perf_counter() - self._began, 3),
+                "promoted": [promotion.name for promotion in engine.arithmetic.promotions],
+                "incidents": len(engine.log.incidents),
+            }
+        )
