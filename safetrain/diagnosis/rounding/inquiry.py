@@ -1,0 +1,178 @@
+"""Confirms suspects by replays, and finds the smallest part whose promotion cures each.
+
+The gradient's distance from fp32's proves nothing, since a healthy deep network amplifies any rounding. So a suspect
+is tried alone: the step runs in fp32 with only that one rounding, and is compared with the step in fp32 throughout.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...precision.autocasting import NAMES
+from ...precision.promotion import EVERYTHING, Arithmetic
+from ..incident import Incident
+from .samples import Values, ratio
+from .suspect import Suspect
+from .trials import Outcome, Trial
+
+Replay = Callable[[Arithmetic, Trial], Outcome | None]
+"""Runs the step again under the trial. It gives None if that failed, and the same on every rank."""
+
+MATERIAL = 0.1
+"""An error of this share of a layer's gradient. Healthy transformers in bf16 are near 0.03."""
+_NOTICEABLE = MATERIAL / 4
+"""A young model leans little on fine detail, so an error of this size is likely to grow."""
+_SHARE = 1 / 3
+"""A suspect must cause this much of half precision's error, or the network merely amplifies whatever is rounded."""
+_RUINED, _SHARE_IF_RUINED = 0.5, 0.1
+"""Less will do if half of its own result is error: the trial rounds its operands once, and the step many times."""
+_COSTLY = 0.01
+"""Any rounding can flip a choice between near ties, and with it the gradient. A wrong choice also changes the loss."""
+_NEGLIGIBLE = 1e-3
+"""A layer whose gradient is this small beside the whole may be all noise."""
+_FEW_NUMBERS, _LEADING = 8, 0.1
+"""So may a gradient of a few numbers, each a sum that nearly cancels, unless it is this much of the whole."""
+_CURED = 0.25
+"""The share of the error that a cure may leave."""
+_MOST_TRIED = 12
+"""Each suspect costs a replay. The others wait for the next audit."""
+_LOSS = "the loss"
+
+
+@dataclass
+class Verdict:
+    """A suspect after its trial."""
+
+    suspect: Suspect
+    incident: Incident | None = None
+    """None if it is harmless for now."""
+    cured: Arithmetic | None = None
+    may_grow: bool = False
+    """Whether it is harmless only narrowly, and should be tried again soon."""
+
+
+def investigate(arithmetic: Arithmetic, suspects: Sequence[Suspect], replay: Replay, *, cure: bool) -> list[Verdict]:
+    """Try the suspects in turn. The first cure ends the list, since it changes what is left to find."""
+    verdicts = [
+        Verdict(each, may_grow=True) if each.dormant else Verdict(each, each.incident)
+        for each in suspects
+        if not each.operands
+    ]
+    # A promotion may be all it takes, and what it leaves is then known to be the storage's fault.
+    tried = sorted((each for each in suspects if each.operands), key=lambda each: each.stored)[:_MOST_TRIED]
+    if not tried:
+        return verdicts
+    inquiry = _Inquiry.open(arithmetic, tried, replay)
+    for suspect in tried:
+        verdicts.append(Verdict(suspect) if inquiry is None else inquiry.judge(suspect, cure=cure))
+        if verdicts[-1].cured is not None:
+            break
+    return verdicts
+
+
+@dataclass
+class _Inquiry:
+    """The step as it is and in fp32, to compare further replays with."""
+
+    arithmetic: Arithmetic
+    wide: Arithmetic
+    run: Callable[..., Outcome | None]
+    half: Outcome
+    exact: Outcome
+
+    @staticmethod
+    def open(arithmetic: Arithmetic, suspects: list[Suspect], replay: Replay) -> _Inquiry | None:
+        def run(attempt: Arithmetic, rounding: Suspect | None = None) -> Outcome | None:
+            return replay(attempt, Trial(arithmetic.paths, suspects, rounding))
+
+        if (half := run(arithmetic)) is None:
+            return None
+        # Where fp32 throughout cannot run, for want of memory say, the suspects' surroundings in fp32 must do.
+        surroundings = [part for suspect in suspects for level in suspect.cures[:3] for part in level]
+        for wide in (arithmetic.promoting(EVERYTHING), arithmetic.promoting(*surroundings)):
+            if (exact := run(wide)) is not None:
+                return _Inquiry(arithmetic, wide, run, half, exact)
+        return None
+
+    def judge(self, suspect: Suspect, *, cure: bool) -> Verdict:
+        harm = self._harm(suspect)
+        worst = max(harm, key=harm.__getitem__, default="")
+        if harm.get(worst, 0.0) <= MATERIAL:
+            return Verdict(suspect, may_grow=harm.get(worst, 0.0) > _NOTICEABLE)
+        measured = (
+            f"Errors of that size change {worst} by {_share(harm[worst])}."
+            if suspect.stored
+            else f"In {NAMES[suspect.half]}, {worst} is {_share(harm[worst])} off its value in fp32."
+        )
+        incident = dataclasses.replace(suspect.incident, detail=f"{suspect.incident.detail} {measured}")
+        harmed = [name for name, error in harm.items() if error > MATERIAL]
+        return Verdict(suspect, incident, self._cure(suspect, harmed) if cure and not suspect.stored else None)
+
+    def _harm(self, suspect: Suspect) -> dict[str, float]:
+        """The errors of the results that this suspect is to blame for."""
+        errors = self._errors(self.half, suspect)
+        nothing_to_explain = not suspect.stored and max(errors.values(), default=0.0) <= _NOTICEABLE
+        if nothing_to_explain or (alone := self.run(self.wide, suspect)) is None:
+            return {}
+        effects = self._errors(alone, suspect)
+        if suspect.stored:  # Both of the first replays had the rounded tensor, so `errors` is the network's own noise.
+            return {name: effect for name, effect in effects.items() if effect > errors[name]}
+        local_error = self._local_error(self.half, suspect)
+        if local_error < _SHARE * self._local_error(alone, suspect):
+            return {}  # The operands are more exact than the screen took them for.
+        if suspect.decides and abs(alone.loss - self.exact.loss) < _COSTLY * abs(self.exact.loss):
+            return {}
+        is_ruined = local_error > _RUINED * _size(self.exact.local.get(suspect.key, np.zeros(1)))
+        share = _SHARE_IF_RUINED if is_ruined else _SHARE
+        return {
+            name: error if effects[name] > MATERIAL / 2 else effects[name]
+            for name, error in errors.items()
+            if effects[name] > share * error
+        }
+
+    def _cure(self, suspect: Suspect, harmed: Collection[str]) -> Arithmetic | None:
+        def worst(outcome: Outcome) -> float:
+            errors = self._errors(outcome, suspect)
+            return max(errors[name] for name in harmed)
+
+        seen = {frozenset(self.arithmetic.promotions)}
+        for parts in suspect.cures:
+            attempt = self.arithmetic.promoting(*parts)
+            if (promotions := frozenset(attempt.promotions)) in seen:
+                continue
+            seen.add(promotions)
+            outcome = self.exact if promotions == frozenset(self.wide.promotions) else self.run(attempt)
+            if outcome is not None and (
+                worst(outcome) <= min(MATERIAL, _CURED * worst(self.half))
+                or self._local_error(outcome, suspect) <= _CURED * self._local_error(self.half, suspect)
+            ):
+                return attempt
+        return None
+
+    def _errors(self, outcome: Outcome, suspect: Suspect) -> dict[str, float]:
+        """Each result's distance from fp32's, as a share of that."""
+        sizes = {name: _size(exact) for name, exact in self.exact.results.items()}
+        whole = _size(np.array(list(sizes.values())))
+        errors = {
+            name: _size(outcome.results.get(name, 0.0) - exact) / sizes[name]
+            for name, exact in self.exact.results.items()
+            if sizes[name] > (_NEGLIGIBLE if np.count_nonzero(exact) >= _FEW_NUMBERS else _LEADING) * whole
+        }
+        if suspect.spoils_loss:
+            errors[_LOSS] = ratio(abs(outcome.loss - self.exact.loss), abs(self.exact.loss))
+        return errors
+
+    def _local_error(self, outcome: Outcome, suspect: Suspect) -> float:
+        return _size(outcome.local.get(suspect.key, 0.0) - self.exact.local.get(suspect.key, np.zeros(1)))
+
+
+def _size(sketch: Values) -> float:
+    return float(np.linalg.norm(sketch))
+
+
+def _share(error: float) -> str:
+    return f"{error:.0%}" if error < 10 else "over 1,000%"
