@@ -12,6 +12,9 @@ from .incident import Incident, site_of, write_records
 logger = logging.getLogger("safetrain")
 
 UNTOUCHED = "Weights, optimizer and buffers are untouched."
+NOTED = "noted"
+"""The action for what is worth knowing and does no harm. It stops no run, and leaves its verdict as it is."""
+_LEVELS = {"halted": logging.ERROR, NOTED: logging.INFO}
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class IncidentLog:
             incident.action, incident.outcome, incident.update = note.action, note.outcome, self.update
             self.incidents.append(incident)
             if self._is_main:
-                logger.log(logging.ERROR if note.action == "halted" else logging.WARNING, "%s", incident)
+                logger.log(_LEVELS.get(note.action, logging.WARNING), "%s", incident)
         self.latest = known or incident
         self._write(self.latest)
         for listener in self.listeners if known is None else ():

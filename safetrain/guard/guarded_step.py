@@ -222,7 +222,7 @@ class GuardedStep:
         engine, scaler = self._engine, self._engine.scaler
         engine.counters.count(applied=True)
         engine.checks.note_update()
-        engine.monitors.audits.silence.observe(reading, engine.inventory)
+        engine.monitors.audits.observe(reading, engine.inventory, engine.arithmetic)
         if engine.arithmetic.uses_fp16:
             engine.counters.redone += scaler.found and reading.scale < scaler.scale.value
             scaler.record(reading.scale)

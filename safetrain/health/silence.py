@@ -26,6 +26,7 @@ class Silence:
     had_a_loss: bool = False
     probed: set[str] = field(default_factory=set)
     examined: set[str] = field(default_factory=set)
+    told_of_idleness: bool = False
 
     def observe(self, reading: Reading, inventory: Inventory) -> None:
         # A loss that has reached 0 is done. One that was never anything else has taught nothing.
@@ -66,11 +67,13 @@ class Silence:
             "had_a_loss": self.had_a_loss,
             "probed": sorted(self.probed),
             "examined": sorted(self.examined),
+            "told_of_idleness": self.told_of_idleness,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.all_silent_for, self.had_a_loss = state["steps"], state["all_silent_for"], state["had_a_loss"]
         self.since, self.probed, self.examined = dict(state["since"]), set(state["probed"]), set(state["examined"])
+        self.told_of_idleness = state.get("told_of_idleness", False)
 
 
 def layer_norms(reading: Reading, inventory: Inventory) -> dict[str, float]:

@@ -5,31 +5,31 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from ..diagnosis.blame import DeadEndTracer, Finding
+from ..diagnosis.blame import Finding
 from ..diagnosis.causes import listed
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import Note, find
-from ..diagnosis.sites import Site
-from ..diagnosis.watch import RangeWatch
 from ..health.reading import Reading
-from ..health.silence import Silence, layer_norms, silent_layers
+from ..health.silence import layer_norms, silent_layers
 from ..precision.autocasting import NAMES
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, Arithmetic, Promotion
-from ..state.inventory import Inventory
+from .audit_plan import FIRST_AUDITS, AuditMemory, AuditWatch
 from .decision import Plan, Policy
+from .missing_gradients import explain_silence
+from .precision_losses import PrecisionAudit, shared_suspects
 from .replays import Replays, describe_promotion
 from .scaling import ScaleSearch
 
-# Step 1 is left out so that a compiled model compiles early. By step 2 zero-initialised layers have woken.
-_FIRST_AUDITS = (0, 2, 3)
 _FOLLOW_UP_AFTER = 8  # By then the gradients behind a zero-initialised layer have grown.
 _SMALLEST_NORMAL = 2.0**-14
 _FADING = _SMALLEST_NORMAL / 16  # A gradient whose largest element is this small has 6 bits left at most.
 _LOST_BELOW = 0.25  # Rounding alone leaves a layer's norm far closer to fp32's.
+_NEGLIGIBLE = 1e-8  # A layer's gradient that is this small beside the rest is below fp32's own rounding of it.
+_FAINT, _ADAMS_EPS = 1e-6, 1e-8  # One this small moves nothing under SGD, nor under Adam once it is below its eps.
 _HIGHEST_SCALE = 2.0**56  # Scaled gradients must still be small enough to square in fp32.
 
 
@@ -43,36 +43,6 @@ class Remedy:
     """What to say once that has worked."""
 
 
-@dataclass
-class AuditMemory:
-    """Owns what one audit leaves for the next, and says when that is due."""
-
-    silence: Silence = field(default_factory=Silence)
-    follow_up: int | None = None
-    fading: list[str] = field(default_factory=list)
-    """The layers that had lost their gradient at the last audit."""
-
-    def is_due(self, updates: int, every: int | None) -> bool:
-        return every is not None and (updates in _FIRST_AUDITS or updates % every == 0 or updates == self.follow_up)
-
-    def watch(self, due: bool, arithmetic: Arithmetic, inventory: Inventory) -> RangeWatch | None:
-        """What to observe in this step's own pass, so that a healthy audit needs no other."""
-        any_silent = bool(self.silence.since)
-        suspects = self.silence.suspects() if any_silent else []
-        ranges = arithmetic.uses_fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
-        if not ranges and not suspects:
-            return None
-        layers = [(path, inventory.paths[path]) for path in suspects if path in inventory.paths]
-        return RangeWatch(gradients=ranges, outputs=ranges, layers=layers)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"silence": self.silence.state_dict(), "follow_up": self.follow_up, "fading": list(self.fading)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.silence.load_state_dict(state["silence"])
-        self.follow_up, self.fading = state["follow_up"], list(state["fading"])
-
-
 class Audit:
     """One audit of a healthy pass. It owns the `notes` about what it only reports."""
 
@@ -82,17 +52,34 @@ class Audit:
         self.notes: list[Note] = []
 
     def examine(self, arithmetic: Arithmetic, reading: Reading) -> Remedy | None:
-        replays, memory, watch, updates = self._replays, self._memory, self._plan.watch, self._plan.updates
+        step, memory, plan, watch = self._replays.step, self._memory, self._plan, self._plan.watch
         assert watch is not None
-        peaks = watch.gradient_peaks()
-        seen = (watch.saw_infinity(), min(peaks, default=1.0), max(peaks, default=0.0), watch.ran)
+        suspects = shared_suspects(step, watch.rounding) if watch.rounding else []
+        if watch.reach is not None:
+            reached = set().union(*self._ranks.gather(watch.reach.reached))
+            self.notes += memory.left_out.examine(step, reached, plan.updates)
+        remedy = self._ranges(arithmetic, reading, watch) or Remedy(arithmetic, reading.scale, [])
+        every, may_mend = self._policy.audit_every or 1, self._policy.may_mend
+        losses = PrecisionAudit(step, remedy.scale, memory.retries, plan.updates, every, may_mend)
+        mended = losses.examine(remedy.arithmetic, suspects)
+        self.notes += losses.reported
+        notes = [*remedy.notes, *losses.mended]
+        return Remedy(mended, remedy.scale, notes) if notes else None
+
+    def _ranges(self, arithmetic: Arithmetic, reading: Reading, watch: AuditWatch) -> Remedy | None:
+        """Look for an overflow that was swallowed, and then for gradients that are lost."""
+        if (ranges := watch.ranges) is None:
+            return None
+        replays, memory, updates = self._replays, self._memory, self._plan.updates
+        peaks = ranges.gradient_peaks()
+        seen = (ranges.saw_infinity(), min(peaks, default=1.0), max(peaks, default=0.0), ranges.ran)
         infinities, lows, highs, ran = zip(*self._ranks.gather(seen), strict=True)
         finding = replays.swallowed_overflow(arithmetic, reading.scale) if any(infinities) else None
         if finding and (remedy := self._promote(arithmetic, reading, finding, replays.any_overflow_in)):
             return remedy
         silent = self._silent_though_they_ran(reading, set().union(*ran))
         if not silent and min(lows) >= _FADING:
-            memory.fading = []
+            memory.fading = [] if watch.judges_gradients else memory.fading
             return None
         half = replays.step.trial(arithmetic, reading.scale) if self._ranks.size > 1 else reading
         if not half.healthy:  # Out of memory, say. The audit is given up.
@@ -100,14 +87,14 @@ class Audit:
         wide = replays.trial(arithmetic.promoting(EVERYTHING)) if arithmetic.half_dtypes else half
         reference = layer_norms(wide if wide.healthy else half, self._inventory)
         if dead := [layer for layer in silent if reference[layer] == 0]:
-            self._report_no_gradient(arithmetic, reading, dead)
+            self.notes += explain_silence(replays.step, arithmetic, reading, dead, memory.silence)
         lost = _lost_layers(layer_norms(half, self._inventory), reference)
         throughout = max(highs) < _SMALLEST_NORMAL
         # Gradients behind a zero-initialised layer are tiny for a few steps, so a part must be lost twice.
         confirmed = [layer for layer in lost if throughout or layer in silent or layer in memory.fading]
         if lost and not confirmed and (memory.follow_up is None or updates > memory.follow_up):
             memory.follow_up = updates + _FOLLOW_UP_AFTER
-        memory.fading = lost if updates not in _FIRST_AUDITS or updates == _FIRST_AUDITS[-1] else []
+        memory.fading = lost if updates not in FIRST_AUDITS or updates == FIRST_AUDITS[-1] else []
         return self._underflow(arithmetic, half, reference, confirmed) if confirmed else None
 
     def _promote(self, arithmetic: Arithmetic, reading: Reading, finding: Finding, remaining: Any) -> Remedy | None:
@@ -128,36 +115,8 @@ class Audit:
         used = ran | {
             inventory.names[at] if inventory.layers[at] is None else inventory.layers[at] for at in reading.measured
         }
-        # Strays in the optimizer, beside weights of the model that it lacks, show that a layer was replaced.
-        optimized = set(inventory.weights)
-        if any(weight.requires_grad and weight not in optimized for weight in inventory.models[0].parameters()):
-            used |= {layer for layer in suspects if layer not in inventory.paths}
         silent = silent_layers(reading, inventory)
         return [layer for layer in suspects if layer in used and layer in silent]
-
-    def _report_no_gradient(self, arithmetic: Arithmetic, reading: Reading, dead: list[str]) -> None:
-        inventory, replays = self._inventory, self._replays
-        positions = [at for at in reading.measured if inventory.layers[at] in dead or inventory.names[at] in dead]
-        tracer = DeadEndTracer(inventory.paths, replays.inputs, weights=[inventory.weights[at] for at in positions])
-        if positions:
-            replays.step.trial(arithmetic, reading.scale, tracer)
-        site = self._ranks.first(tracer.dead_end)[1] or Site()
-        who = "Every layer" if reading.grad_norm == 0 else listed([repr(layer or "<model>") for layer in dead])
-        if positions:
-            cause = f" The derivative of {site.op} is 0 for every element." if site.op else ""
-            detail = f"{who} ran and got only zeros as its gradient, for several steps and in fp32 too.{cause}"
-            fix = "look for a clamp, a dead ReLU, a saturated or rounding op, or a factor of 0 on the way to the loss."
-        elif dead[0] not in inventory.paths:
-            detail = f"The optimizer holds {who}, which is not in the model, and lacks weights that are."
-            fix = "create the optimizer after replacing layers."
-        else:
-            detail = f"{who} ran and got no gradient, for several steps: the loss is not connected to it."
-            fix = "look for detach(), no_grad() or an unused output. If it is meant, call requires_grad_(False) on it."
-        where: dict[str, Any] = {"op": site.op, "file": site.file, "line": site.line}
-        incident = Incident(
-            kind="no_gradient", phase="backward", module=dead[0] or None, detail=detail, fix=fix, **where
-        )
-        self.notes.append(Note(incident))
 
     def _underflow(
         self, arithmetic: Arithmetic, half: Reading, reference: dict[str, float], lost: list[str]
@@ -199,4 +158,10 @@ class Audit:
 
 
 def _lost_layers(norms: dict[str, float], reference: dict[str, float]) -> list[str]:
-    return [layer for layer, norm in norms.items() if norm < _LOST_BELOW * reference[layer]]
+    whole = sum(reference.values())
+    negligible = max(_NEGLIGIBLE * whole, min(_ADAMS_EPS, _FAINT * whole))
+    return [
+        layer
+        for layer, norm in norms.items()
+        if negligible < reference[layer] and norm < _LOST_BELOW * reference[layer]
+    ]

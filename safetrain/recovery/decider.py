@@ -16,7 +16,8 @@ from ..health.step import BatchSpoiled, Step
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, Arithmetic
 from ..state.random_state import RandomState
-from .audit import Audit, AuditMemory
+from .audit import Audit
+from .audit_plan import AuditMemory
 from .decision import Decision, Failure, Plan, Policy
 from .replays import Replays, Spoilage, describe_promotion
 from .scaling import ScaleSearch

@@ -13,6 +13,7 @@ from ..health.divergence import Alarm
 from ..health.reading import Reading
 from ..precision.promotion import Arithmetic
 from ..state.random_state import RandomState
+from .audit_plan import AuditWatch
 
 POLICIES = ("mend", "skip", "raise")
 
@@ -44,7 +45,7 @@ class Plan:
     scale: float = 1.0
     audited: bool = False
     """Whether the checks that are too dear for every step are due."""
-    watch: RangeWatch | None = None
+    watch: AuditWatch | None = None
     """What the audit observes in the step's own pass."""
     scale_watch: RangeWatch | None = None
     """Measures the gradients, while no loss scale has been found."""

@@ -78,10 +78,21 @@ def test_gradients_that_underflow_get_a_higher_scale_or_fp32():
     assert fixed.step(faint, labelled_batches(1)[0]).grad_norm > 0
 
 
-def test_one_faint_branch_moves_to_fp32_alone():
+def with_a_side_branch(weight, **options):
     model = nn.ModuleDict({"main": nn.Linear(8, 3), "side": nn.Linear(8, 3)})
-    guard = train(model, lambda model, batch: cross_entropy(model.main, batch) + faint(model.side, batch))
+    return train(
+        model, lambda m, batch: cross_entropy(m.main, batch) + weight * cross_entropy(m.side, batch), **options
+    )
+
+
+def test_one_faint_branch_moves_to_fp32_alone():
+    guard = with_a_side_branch(2e-7, loss_scale=LossScale(initial=1, fixed=True))
     assert ([incident.kind for incident in guard.incidents], guard.promoted) == (["gradient_underflow"], ["side"])
+
+
+def test_a_gradient_that_is_negligible_beside_the_rest_is_left_to_flush():
+    guard = with_a_side_branch(1e-16)
+    assert (guard.incidents, guard.promoted) == ([], [])
 
 
 def penalty(critic, batch):

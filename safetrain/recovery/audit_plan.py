@@ -1,0 +1,117 @@
+"""When audits are due, what they watch in the step's own pass, and what one leaves for the next."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ..diagnosis.rounding import RoundingWatch
+from ..diagnosis.watch import RangeWatch, Watch
+from ..health.jumps import Jumps
+from ..health.reading import Reading
+from ..health.silence import Silence
+from ..precision.promotion import Arithmetic
+from ..state.inventory import Inventory
+from .missing_gradients import UNMOVED_FOR, LeftOut, ReachWatch, left_out
+from .precision_losses import Retries
+
+# Step 1 is left out so that a compiled model compiles early. By step 2 zero-initialised layers have woken.
+FIRST_AUDITS = (0, 2, 3)
+
+
+@dataclass
+class AuditWatch(Watch):
+    """All that an audit observes in the step's own pass, so that a healthy audit needs no other."""
+
+    ranges: RangeWatch | None = None
+    rounding: RoundingWatch | None = None
+    reach: ReachWatch | None = None
+    judges_gradients: bool = False
+    """Whether the audit looks for gradients that underflow."""
+
+    @property
+    def parts(self) -> list[Watch]:
+        # The inner of two dispatch modes does not see the ops that the outer one adds.
+        return [part for part in (self.rounding, self.ranges, self.reach) if part is not None]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in self.parts:
+                stack.enter_context(part.running())
+            yield
+
+    def before_backward(self, loss: Tensor) -> None:
+        for part in self.parts:
+            part.before_backward(loss)
+
+
+@dataclass
+class AuditMemory:
+    """Owns what one audit leaves for the next, and says when that is due."""
+
+    silence: Silence = field(default_factory=Silence)
+    jumps: Jumps = field(default_factory=Jumps)
+    retries: Retries = field(default_factory=Retries)
+    left_out: LeftOut = field(default_factory=LeftOut)
+    follow_up: int | None = None
+    fading: list[str] = field(default_factory=list)
+    """The layers that had lost their gradient at the last audit."""
+
+    def is_due(self, updates: int, every: int | None) -> bool:
+        return every is not None and (
+            updates in FIRST_AUDITS
+            or updates % every == 0
+            or updates == self.follow_up
+            or updates in self.retries.extra_audits
+            or (bool(self.left_out.norms) and updates == self.left_out.since + UNMOVED_FOR)
+        )
+
+    def observe(self, reading: Reading, inventory: Inventory, arithmetic: Arithmetic) -> None:
+        """Take note of a step that was applied."""
+        self.silence.observe(reading, inventory)
+        if arithmetic.uses_fp16:
+            self.jumps.observe(reading, inventory.weights)
+
+    def watch(self, due: bool, arithmetic: Arithmetic, inventory: Inventory) -> AuditWatch | None:
+        """What to observe in the next step, if anything."""
+        any_silent, fp16 = bool(self.silence.since), arithmetic.uses_fp16
+        suspects = self.silence.suspects() if any_silent else []
+        gradients = fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
+        outputs = (fp16 and self.jumps.wants_a_look()) or gradients
+        if not (due or suspects or outputs):
+            return None
+        watch = AuditWatch(judges_gradients=gradients)
+        if outputs or suspects:
+            layers = [(path, inventory.paths[path]) for path in suspects if path in inventory.paths]
+            watch.ranges = RangeWatch(gradients=gradients, outputs=outputs, layers=layers)
+        if due and arithmetic.half_dtypes:
+            watch.rounding = RoundingWatch(inventory.paths)
+        if due and (weights := left_out(inventory)).keys() - self.left_out.settled:
+            watch.reach = ReachWatch(weights)
+        return watch if watch.parts else None
+
+    def state_dict(self) -> dict[str, Any]:
+        retries, left = self.retries, self.left_out
+        return {
+            "silence": self.silence.state_dict(),
+            "follow_up": self.follow_up,
+            "fading": list(self.fading),
+            "jumps": self.jumps.state_dict(),
+            "retries": {"at": dict(retries.at), "extra_audits": sorted(retries.extra_audits)},
+            "left_out": {"norms": dict(left.norms), "since": left.since, "settled": sorted(left.settled)},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.silence.load_state_dict(state["silence"])
+        self.follow_up, self.fading = state["follow_up"], list(state["fading"])
+        self.jumps, self.retries, self.left_out = Jumps(), Retries(), LeftOut()
+        if "jumps" in state:  # The first release stored none of these.
+            retries, left = state["retries"], state["left_out"]
+            self.jumps.load_state_dict(state["jumps"])
+            self.retries = Retries(dict(retries["at"]), set(retries["extra_audits"]))
+            self.left_out = LeftOut(dict(left["norms"]), left["since"], set(left["settled"]))

@@ -1,0 +1,111 @@
+"""The part of an audit that confirms and mends what rounding has spoiled."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..diagnosis import rounding
+from ..diagnosis.log import Note
+from ..health.step import Step
+from ..precision.promotion import Arithmetic
+from .replays import describe_promotion
+
+_MOST_ROUNDS = 4  # Each mends one line. What is left waits for a later audit.
+# A harmless suspect is tried again when the run is four times as old, and a nearly harmful one at twice the age.
+_FIRST_RETRY, _BACKOFF, _SHORT_BACKOFF = 3, 4, 2
+_LAST_EXTRA_AUDIT = 400  # Until then a model changes too fast to wait for the regular audits.
+_HEADROOM = 4  # In fp16, a promotion can change gradients enough to overflow at the step's own loss scale.
+
+
+@dataclass
+class Retries:
+    """Owns the record of when each suspect that was tried is to be tried again."""
+
+    at: dict[str, int] = field(default_factory=dict)
+    extra_audits: set[int] = field(default_factory=set)
+
+    def are_due(self, suspect: rounding.Suspect, updates: int) -> bool:
+        needs_no_replay = not suspect.operands and not suspect.dormant
+        return needs_no_replay or updates >= self.at.get(suspect.key, 0)
+
+    def put_off(self, verdict: rounding.Verdict, updates: int, every: int) -> None:
+        backoff = _SHORT_BACKOFF if verdict.may_grow else _BACKOFF
+        later = min(max(backoff * updates, _FIRST_RETRY), updates + (1 if verdict.may_grow else _BACKOFF) * every)
+        self.at[verdict.suspect.key] = later
+        self.extra_audits = {at for at in self.extra_audits if at > updates}
+        if verdict.incident is None and later <= _LAST_EXTRA_AUDIT:
+            self.extra_audits.add(later)
+
+
+def shared_suspects(step: Step, watch: rounding.RoundingWatch) -> list[rounding.Suspect]:
+    """Those of all ranks, each with the first rank that has it."""
+    found = step.ranks.gather(watch.suspects())
+    for rank, suspects in enumerate(found if step.ranks.size > 1 else ()):
+        for suspect in suspects:
+            suspect.incident.rank = rank
+    return rounding.merged(suspect for suspects in found for suspect in suspects)
+
+
+def replay_of(step: Step, scale: float) -> rounding.Replay:
+    """Runs the step for an inquiry. Its results are the layers' gradients."""
+    inventory, lowered = step.inventory, max(scale / _HEADROOM, min(scale, 1.0))
+
+    def replay(arithmetic: Arithmetic, trial: rounding.Trial) -> rounding.Outcome | None:
+        if not (reading := step.trial(arithmetic, lowered, trial)).healthy:
+            return None
+        gradients: list[tuple[str, Tensor]] = [
+            (f"the gradient of {layer or name!r}", weight.grad)
+            for layer, name, weight in zip(inventory.layers, inventory.names, inventory.weights, strict=True)
+            if weight.grad is not None
+        ]
+        outcomes = step.ranks.gather(trial.outcome(gradients, scale=lowered, loss=reading.loss))
+        return rounding.Outcome.of_ranks(outcomes)
+
+    return replay
+
+
+@dataclass
+class PrecisionAudit:
+    """One audit's search for precision losses. It owns the notes on what it only `reported` and what it `mended`."""
+
+    step: Step
+    scale: float
+    retries: Retries
+    updates: int
+    every: int
+    may_mend: bool
+    reported: list[Note] = field(default_factory=list)
+    mended: list[Note] = field(default_factory=list)
+
+    def examine(self, arithmetic: Arithmetic, suspects: Sequence[rounding.Suspect]) -> Arithmetic:
+        """Try the suspects of the step's own pass. Returns the arithmetic in which it is to be redone."""
+        replay, cure = replay_of(self.step, self.scale), self.may_mend
+        for _ in range(_MOST_ROUNDS):
+            due = [suspect for suspect in suspects if self.retries.are_due(suspect, self.updates)]
+            verdicts = rounding.investigate(arithmetic, due, replay, cure=cure and arithmetic.can_promote)
+            for verdict in verdicts:
+                self._note(arithmetic, verdict)
+            if not verdicts or (cured := verdicts[-1].cured) is None:
+                break
+            # The same numbers may be rounded again further on, and a fault may have hidden behind this one.
+            arithmetic, watch = cured, rounding.RoundingWatch(cured.paths)
+            self.step.trial(arithmetic, self.scale, watch)
+            suspects = shared_suspects(self.step, watch)
+        return arithmetic
+
+    def _note(self, arithmetic: Arithmetic, verdict: rounding.Verdict) -> None:
+        self.retries.put_off(verdict, self.updates, self.every)
+        if verdict.incident is None:
+            return
+        incident = dataclasses.replace(verdict.incident)
+        if verdict.cured is not None:
+            outcome = describe_promotion(arithmetic, verdict.cured)
+            self.mended.append(Note(incident, "promoted", outcome, counted=False))
+        elif verdict.suspect.stored:
+            self.reported.append(Note(incident, outcome="No promotion can mend what is stored. Training goes on."))
+        else:
+            self.reported.append(Note(incident))
