@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import os
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
@@ -11,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # An autocast key that CPU and CUDA tensors never carry, and that ranks above the CPU's. Kernels registered for it
 # do nothing until a thread switches it on, and ops without such a kernel pass it by at C++ speed.
@@ -20,6 +23,8 @@ _SPARE_KEY: Any = torch._C._parse_dispatch_key(_SPARE_KEY_NAME)
 _CPU_AUTOCAST_KEY: Any = torch._C._parse_dispatch_key("AutocastCPU")
 _BOTH_KEYS: Any = torch._C.DispatchKeySet(_SPARE_KEY).add(_CPU_AUTOCAST_KEY)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FSDP = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp", "_fully_shard", "_fsdp_")
+_FSDP_TRANSPORT = (f"{_FSDP}param", f"{_FSDP}collectives")
 _LIBRARIES: list[torch.library.Library] = []  # A registration lasts as long as its library.
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
@@ -41,6 +46,8 @@ class DispatchMode(TorchDispatchMode):
     """Sees every op below autograd, in forward and backward."""
 
     supports_higher_order_operators = True
+    sees_sharding = False
+    """Whether it also sees FSDP gather weights and reduce gradients, in buffers that hold leftovers."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -52,11 +59,19 @@ class DispatchMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload):  # Such as cond and flex_attention, which hold whole graphs.
             return func(*args, **kwargs)
+        if not self.sees_sharding and _called_from(_FSDP_TRANSPORT):
+            return func(*args, **kwargs)
         # Inference mode skips autograd, where composite ops are usually taken apart.
         if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         return self.on_op(func, args, kwargs)
+
+
+def unwatched() -> contextlib.AbstractContextManager[Any]:
+    """Hides the ops inside from every dispatch mode."""
+    hidden: contextlib.AbstractContextManager[Any] = _disable_current_modes()
+    return hidden
 
 
 def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
@@ -207,6 +222,81 @@ def expect_backward_from(ddp: Any, loss: Tensor, *, forward_ran: bool) -> None:
     if not forward_ran:
         ddp._pre_forward(None)
     ddp._post_forward(loss)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, in the same memory and without `to_local`'s autograd node. Else the tensor."""
+    return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharded_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on it. Asked so, since importing FSDP takes a second."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def can_discard_sharded_pass(unit: nn.Module) -> bool:
+    return hasattr(unit, "reset_iter_state")
+
+
+def _fsdp_params(unit: Any) -> list[Any]:
+    return [each for group in unit._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
+
+
+def sharded_weights(unit: nn.Module) -> list[Tensor]:
+    """The weights that this unit gathers, as the optimizer knows them."""
+    return [each.sharded_param for each in _fsdp_params(unit)]
+
+
+def gathered_weights(unit: nn.Module) -> dict[Tensor, Tensor]:
+    """The whole tensor that forward gets for each of them, once it has run. It has memory only while its unit runs."""
+    return {p.sharded_param: p._unsharded_param for p in _fsdp_params(unit) if hasattr(p, "_unsharded_param")}
+
+
+def gathers_distributed_weights(unit: nn.Module) -> bool:
+    """Whether some were DTensors before `fully_shard`, as under tensor parallelism."""
+    return any(each.is_dtensor for each in _fsdp_params(unit))
+
+
+def gathering_casts(unit: nn.Module) -> dict[Tensor, torch.dtype]:
+    """The dtype to which the unit's MixedPrecisionPolicy casts each of its weights, if it has one."""
+    floats = (each for each in _fsdp_params(unit) if each.sharded_param.is_floating_point())
+    return {each.sharded_param: dtype for each in floats if (dtype := each.mp_policy.param_dtype) is not None}
+
+
+@contextlib.contextmanager
+def without_boundary_casts(unit: Any) -> Iterator[None]:
+    """Keeps the unit's MixedPrecisionPolicy from casting its inputs and outputs."""
+    state = unit._get_fsdp_state()
+    policy = state._mp_policy
+    state._mp_policy = dataclasses.replace(policy, cast_forward_inputs=False, output_dtype=None)
+    try:
+        yield
+    finally:
+        state._mp_policy = policy
+
+
+def discard_sharded_pass(unit: Any) -> None:
+    """Drop the gathered weights and their gradients, which outlive both `zero_grad` and `reset_iter_state`."""
+    if unit._get_fsdp_state()._is_root:
+        unit.reset_iter_state()
+    for each in _fsdp_params(unit):
+        each.unsharded_accumulated_grad = None
+    for whole in gathered_weights(unit).values():
+        whole.grad = None
+
+
+def inside_sharding() -> bool:
+    """Whether the running op is one of FSDP's own, its casts of a unit's inputs and outputs included."""
+    return _called_from(_FSDP)
+
+
+def _called_from(files: str | tuple[str, ...]) -> bool:
+    frame = sys._getframe().f_back if "torch.distributed.fsdp" in sys.modules else None
+    while frame is not None and frame.f_code is not MODULE_CALL_CODE:
+        if frame.f_code.co_filename.startswith(files):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -221,6 +221,10 @@ class DeadEndTracer(Tracer):
         self._weights = {id(weight) for weight in weights}
         self.dead_end: Site | None = None
 
+    def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
+        if id(shard) in self._weights:
+            self._weights.add(id(whole))
+
     def before_backward(self, loss: Tensor) -> None:
         for node in graph_nodes(loss):
             # The hook must not hold its own node, or the graph would never be freed.

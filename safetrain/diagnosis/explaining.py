@@ -121,7 +121,7 @@ def _numbers(result: Any, objects_left: int = 2) -> list[Any]:
 def save_case(
     path: Path,
     incident: Incident,
-    models: Sequence[nn.Module],
+    model_states: Sequence[dict[str, Any]],
     batches: Sequence[Any],
     random_state: RandomState,
     arithmetic: Arithmetic,
@@ -131,7 +131,7 @@ def save_case(
     case = {
         "format": CASE_FORMAT,
         "incident": dataclasses.asdict(incident),
-        "models": [unwrap(model).state_dict() for model in models],
+        "models": list(model_states),
         "training": {path: module.training for path, module in arithmetic.paths.items()},
         "batches": list(batches),
         "elsewhere": {

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..state.shards import local
 from ..state.tensors import is_dense
 
 Labels = int | Tensor
@@ -27,10 +28,10 @@ _MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def values_of(value: Any) -> Tensor | None:
-    """The real numbers that `value` stores, if it is a tensor that has any."""
+    """The real numbers that `value` stores on this rank, if it is a tensor that has any."""
     if not isinstance(value, Tensor):
         return None
-    tensor = torch_private.sparse_values(value) if value.is_sparse else value
+    tensor = torch_private.sparse_values(value) if value.is_sparse else local(value)
     if not is_dense(tensor) or tensor.numel() == 0:
         return None
     if tensor.is_complex():

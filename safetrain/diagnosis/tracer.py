@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..state import nests
 from ..state.modules import named_state
+from ..state.shards import mesh_of
 from . import advice, clues, taint, unseen
 from .causes import TOO_LARGE_TO_SQUARE, Birth, describe_non_finite, describe_rows, origin_of_birth
 from .graph import graph_nodes
@@ -32,6 +33,7 @@ __all__ = ["Origin", "Tracer", "bad_weight"]
 logger = logging.getLogger("safetrain")
 
 _SELECTS = {"where", "masked_fill", "tril", "triu", "index", "masked_select"}
+_GATHER_WIDER = "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32."
 
 
 class Tracer(Watch, torch_private.DispatchMode):
@@ -172,14 +174,28 @@ class Tracer(Watch, torch_private.DispatchMode):
                     cause = Cause("bad_input", detail, advice.REPAIR_SAMPLES)
                     self._origins.label_outsider(values, Origin(cause, "input", None, name))
         for path, name, tensor in named_state(self._paths):
-            if (values := values_of(tensor)) is None:
-                continue
-            is_weight = isinstance(tensor, nn.Parameter)
-            lineage = self.lineages.start(values, name, path) if is_weight else self.lineages.start(values)
-            if not math.isfinite(lineage.peak):
-                self._origins.label_outsider(values, Origin(bad_weight(name, values), "forward", None, name, path))
-            elif lineage.peak >= clues.HUGE_WEIGHT and clues.is_a_mask(values):
-                lineage.name = None
+            if mesh_of(tensor) is None:
+                self._label_state(path, name, tensor, tensor)
+
+    def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
+        if self._only is None:
+            with self._never_failing(), torch.no_grad():
+                self._label_state(path, name, shard, whole)
+
+    def _label_state(self, path: str, name: str, stored: Tensor, used: Tensor) -> None:
+        if (values := values_of(used)) is None:
+            return
+        is_weight = isinstance(stored, nn.Parameter)
+        lineage = self.lineages.start(values, name, path) if is_weight else self.lineages.start(values)
+        if not math.isfinite(lineage.peak):
+            cause, own = bad_weight(name, values), values_of(stored)
+            is_elsewhere = own is None or taint.is_finite(own.to(used.dtype))
+            if not is_elsewhere and taint.is_finite(own):
+                detail = f"{name!r} is finite, and too large for the fp16 in which its MixedPrecisionPolicy gathers it."
+                cause = Cause("bad_parameter", detail, _GATHER_WIDER)
+            self._origins.label_outsider(values, Origin(cause, "forward", None, name, path, is_relayed=is_elsewhere))
+        elif lineage.peak >= clues.HUGE_WEIGHT and clues.is_a_mask(values):
+            lineage.name = None
 
     def _follow(self, call: Call, result: Any) -> None:
         site, results = call.site, nests.tensors_in(result)

@@ -36,6 +36,9 @@ class Watch:
     def before_backward(self, loss: Tensor) -> None:
         """Called with each micro-batch's loss."""
 
+    def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
+        """Called in a trial, when forward first gets `whole` in place of a sharded weight."""
+
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:

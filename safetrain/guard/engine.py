@@ -80,8 +80,7 @@ class Engine:
         )
         self.inventory = inventory = self.subject.inventory
         self.policy, self.before_update, self.precision_is_auto = policy or Policy(), before_update, precision == "auto"
-        dtype = DTYPES[resolve_precision(precision, inventory.device)]
-        self.arithmetic = Arithmetic(dtype, inventory.device, inventory.paths)
+        self.arithmetic = Arithmetic(self._autocast_dtype(precision), inventory.device, inventory.paths)
         self.scaler, self.monitors, self.counters = LossScaler(loss_scale), Monitors(), Counters(self.policy.max_skips)
         ema = None if ema_decay is None else Ema(ema_decay)
         self.updater = Updater(inventory, adapters, as_list(scheduler), max_grad_norm, ema)
@@ -99,10 +98,26 @@ class Engine:
         """Whether the loop will catch this halt and return to an earlier state. It then logs the incident itself."""
         self._needs_inspection = True
 
+    def _autocast_dtype(self, precision: str) -> torch.dtype:
+        own = self.subject.strategy.precision
+        resolved = resolve_precision("fp32" if own and precision == "auto" else precision, self.inventory.device)
+        if own and resolved not in ("fp32", own):
+            raise ConfigurationError(
+                f"precision is {precision!r}, and the model's MixedPrecisionPolicy computes in {own}. Leave precision "
+                "out, or give both the same."
+            )
+        return DTYPES[resolved]
+
+    @property
+    def precision(self) -> str:
+        """What the steps compute in, by autocast or by a sharded model's own policy."""
+        return self.subject.strategy.precision or self.arithmetic.name
+
     def plan(self, *, rewinds_random_state: bool) -> Plan:
         """Inspect the state if that is due, and say how the next step is to be run."""
         if self.torn is not None:
             raise TrainingHalted(self.torn)
+        self.subject.strategy.settle()
         counters, audits, every = self.counters, self.monitors.audits, self.policy.audit_every
         audited = audits.is_due(counters.updates, every)
         self._inspect(audited)
@@ -165,6 +180,7 @@ class Engine:
 
     def unhealthy(self) -> Incident | None:
         """Why the present state must not be saved, if so. Optimizer state is repaired first, or halts the run."""
+        self.subject.strategy.settle()
         incident = self.torn or self.checks.bad_weight()
         if incident is None:
             self.tell(self.checks.check_optimizers(may_mend=self.policy.may_mend))
@@ -195,3 +211,16 @@ class Engine:
         arithmetic = self.arithmetic
         with arithmetic.installed(), arithmetic.forward():
             yield
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """The model holds its averaged weights inside, if there are any."""
+        if (ema := self.updater.ema) is None:
+            yield
+            return
+        self.subject.strategy.settle()  # Weights that are still gathered would miss the swap, either way.
+        with ema.swapped_in():
+            try:
+                yield
+            finally:
+                self.subject.strategy.settle()

@@ -24,9 +24,10 @@ class Guard:
     """Runs training steps that are applied whole or not at all, and explains and mends those that fail.
 
     Args:
-        model: A module, plain, compiled or wrapped in DDP.
+        model: A module, plain, compiled, wrapped in DDP or sharded by `fully_shard`.
         optimizer: Any `torch.optim` optimizer that needs no closure, or a list of them that share the loss.
         precision: "fp32", "bf16", "fp16", or "auto": bf16 on a GPU that has it, fp16 on other GPUs, else fp32.
+            A sharded model's `MixedPrecisionPolicy` counts as the precision, and "auto" then adds no autocast.
         scheduler: One or a list. Each advances once per applied update.
         max_grad_norm: Clip the unscaled gradients to this norm.
         loss_scale: Tunes or fixes the scale that fp16 uses.
@@ -102,7 +103,7 @@ class Guard:
     @property
     def precision(self) -> str:
         """The precision that runs: never "auto"."""
-        return self._engine.arithmetic.name
+        return self._engine.precision
 
     @property
     def incidents(self) -> list[Incident]:
@@ -140,8 +141,7 @@ class Guard:
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model holds its averaged weights. Without `ema_decay` it changes nothing."""
-        ema = self._engine.updater.ema
-        return contextlib.nullcontext() if ema is None else ema.swapped_in()
+        return self._engine.ema_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, promotions, master weights, EMA, counters and incidents.

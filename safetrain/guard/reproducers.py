@@ -36,17 +36,19 @@ class Reproducers:
         step.rewind()
         name = "-".join(filter(None, [f"step-{number:08d}", log.update, incident.kind]))
         path = log.folder / "incidents" / f"{name}.safetensors"
-        saved = False
-        if step.ranks.rank == (incident.rank or 0):
-            contents = nests.tensors_in([step.batches, [unwrap(model).state_dict() for model in models]])
-            size = sum(tensor.numel() * tensor.element_size() for tensor in contents)
+        contents = nests.tensors_in([step.batches, [unwrap(model).state_dict() for model in models]])
+        size = sum(tensor.numel() * tensor.element_size() for tensor in contents)
+        rank, strategy, saved = incident.rank or 0, step.subject.strategy, False
+        may_fit = step.ranks.gather(size)[rank] <= self._most_bytes
+        states = [strategy.whole_state(model, rank=rank) for model in models if may_fit]
+        if step.ranks.rank == rank:
             try:
                 if size + sum(file.stat().st_size for file in path.parent.glob("*")) > self._most_bytes:
                     raise CheckpointError(
                         f"That would pass the cap of {self._most_bytes} bytes. Raise max_saved_bytes."
                     )
                 incident.step = number
-                save_case(path, incident, models, step.batches, step.random_state, failure.arithmetic, failure.scale)
+                save_case(path, incident, states, step.batches, step.random_state, failure.arithmetic, failure.scale)
                 saved = True
             except (OSError, CheckpointError, safetensors.SafetensorError) as error:
                 if not self._complained:

@@ -15,6 +15,7 @@ from ..errors import CheckpointError
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.cpu_path import HALF
 from ..precision.promotion import Arithmetic, Promotion
+from ..state.shards import local, part_for, spread_like
 from ..update.updater import Updater
 from .engine import Engine
 
@@ -37,7 +38,7 @@ def state_dict(engine: Engine) -> dict[str, Any]:
     ema = engine.updater.ema
     return {
         "format": FORMAT,
-        "precision": engine.arithmetic.name,
+        "precision": engine.precision,
         "promotions": [{"path": each.path, "spared": each.spared} for each in engine.arithmetic.promotions],
         "loss_scale": engine.scaler.scale.state_dict(),
         "masters": _masters(engine.updater),
@@ -72,11 +73,13 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
         raise CheckpointError(f"This Guard state has format {state['format']}. Upgrade safetrain to load it.")
     engine.start_afresh()
     inventory, saved_in = engine.inventory, state["precision"]
-    precision = resolve_precision(saved_in, inventory.device) if engine.precision_is_auto else engine.arithmetic.name
+    adopts = engine.precision_is_auto and engine.subject.strategy.precision is None
+    precision = resolve_precision(saved_in, inventory.device) if adopts else engine.precision
     if precision != saved_in:
         logger.warning("The state was saved in %s and goes on in %s, without its promotions.", saved_in, precision)
     promotions = [Promotion(p["path"], tuple(p["spared"])) for p in state["promotions"] if precision == saved_in]
-    engine.arithmetic = Arithmetic(DTYPES[precision], inventory.device, inventory.paths, promotions)
+    dtype = DTYPES[precision] if adopts else engine.arithmetic.dtype
+    engine.arithmetic = Arithmetic(dtype, inventory.device, inventory.paths, promotions)
     _load_masters(engine.updater, state["masters"])
     if (ema := engine.updater.ema) is not None and state["ema"] is not None:
         ema.load_state_dict(state["ema"])
@@ -100,8 +103,9 @@ def _load_masters(updater: Updater, saved: Mapping[str, Any]) -> None:
     for name, weight in mastered.items():
         if weight not in updater.masters.of:  # Another rank updates it.
             continue
-        updater.masters.of[weight].copy_(saved[name]["weight"])
+        local(updater.masters.of[weight]).copy_(part_for(weight, saved[name]["weight"]))
         state = _optimizer_state(updater, weight)
         for key, value in saved[name]["state"].items():
             if isinstance(value, Tensor) and key in state:
-                state[key] = value.to(state[key].device, copy=True)
+                part = part_for(state[key], value).to(state[key].device, copy=True)
+                state[key] = spread_like(state[key], part)

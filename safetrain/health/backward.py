@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from ..diagnosis.graph import graph_nodes
+from ..parallel.strategies import Strategy
 
-_TRANSPARENT = ("CompiledFunction", "_Tie", "_DDPSink")  # These functions run no backward pass of their own.
+# These functions run no backward pass of their own.
+_TRANSPARENT = ("CompiledFunction", "_Tie", "_DDPSink", "RegisterPostBackwardFunction")
 
 
 class StartOver(Exception):
@@ -21,12 +23,13 @@ class Backward:
     """Owns what is known of the loss's graph, and differentiates it accordingly.
 
     Usually that is `backward(inputs=weights)`, which also spares the work for other networks' gradients. It fails where
-    a function runs a backward pass of its own, as reentrant checkpointing does. There the whole graph is
-    differentiated, and the gradients of the `others` are put back.
+    a function runs a backward pass of its own, as reentrant checkpointing does, and on sharded weights. There the whole
+    graph is differentiated, and the gradients of the `others` are put back.
     """
 
-    def __init__(self, weights: Sequence[Tensor], others: Sequence[nn.Module], *, can_start_over: bool) -> None:
-        self.weights, self._others, self._can_start_over = weights, others, can_start_over
+    def __init__(self, weights: Sequence[Tensor], others: Sequence[nn.Module], strategy: Strategy) -> None:
+        self.weights, self._others, self._strategy = weights, others, strategy
+        self._can_start_over = strategy.ranks.size == 1 and strategy.differentiates_in_part
         self.reaches_other_weights = False
         """Whether the loss depends on trainable weights that are not ours, as a GAN's does."""
         self._reentrant = self._reaches_other_leaves = False
@@ -40,7 +43,7 @@ class Backward:
         if source not in self._surveyed or (self._reaches_other_leaves and not self._can_start_over):
             self._surveyed.add(source)
             self._survey(loss)
-        if self._reentrant:
+        if self._reentrant or (self._reaches_other_leaves and not self._strategy.differentiates_in_part):
             self._whole_graph(loss)
         elif not (self._can_start_over or self._reaches_other_leaves):
             loss.backward()  # Other ranks cannot be called back, so this must work whatever the graph has become.
@@ -54,8 +57,8 @@ class Backward:
                 raise
 
     def _whole_graph(self, loss: Tensor) -> None:
-        ours = set(map(id, self.weights))
-        leaves = [*_leaves(graph_nodes(loss)), *(weight for module in self._others for weight in module.parameters())]
+        ours = set(map(id, (*self.weights, *self._strategy.leaves(self.weights))))
+        leaves = [*_leaves(graph_nodes(loss)), *self._strategy.other_weights()]
         kept = {leaf: leaf.grad for leaf in leaves if id(leaf) not in ours}
         for leaf in kept:
             leaf.grad = None
@@ -67,7 +70,7 @@ class Backward:
 
     def _survey(self, loss: Tensor) -> None:
         nodes = graph_nodes(loss)
-        leaves, ours = _leaves(nodes), set(map(id, self.weights))
+        leaves, ours = _leaves(nodes), set(map(id, self._strategy.leaves(self.weights)))
         custom = [type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)]
         custom = [name for name in custom if not name.startswith(_TRANSPARENT)]
         hides_weights = bool(custom) and not ours <= set(map(id, leaves))

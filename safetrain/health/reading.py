@@ -13,8 +13,9 @@ from torch import Tensor
 from .. import torch_private
 from ..diagnosis.causes import TOO_LARGE_TO_SQUARE
 from ..errors import ConfigurationError
-from ..parallel.ranks import Ranks
+from ..parallel.ranks import ALONE, Ranks
 from ..precision.cpu_path import HALF
+from ..state.shards import local
 from ..state.tensors import by_kind
 
 _DWARFS = 10  # Ordinary batches' losses differ by less.
@@ -54,6 +55,8 @@ class Reading:
     raised: bool = False
     rank_losses: Sequence[float] = ()
     scaled_norms_on_device: Sequence[Tensor] = ()
+    """Those of this rank's parts of the gradients, if they are divided among `shards`."""
+    shards: Ranks = ALONE
     metrics: dict[str, float] = field(default_factory=dict)
     outputs: Sequence[Any] = ()
     error: Exception | None = None
@@ -72,6 +75,14 @@ class Reading:
         """The rank whose loss dwarfs every other rank's, if there is one."""
         sizes = [abs(loss) for loss in self.rank_losses]
         return sizes.index(max(sizes)) if len(sizes) > 1 and max(sizes) > _DWARFS * sorted(sizes)[-2] else None
+
+    def scaled_norm_on_device(self) -> Tensor:
+        """The norm of all gradients by the ops of torch's `clip_grad_norm_`, its collective too, so with its bits."""
+        norms = torch.stack(list(self.scaled_norms_on_device))
+        if self.shards.size > 1:
+            norms = self.shards.sum_on_device_(norms**2) ** 0.5
+        norm: Tensor = torch.linalg.vector_norm(norms)
+        return norm
 
     def norms(self) -> dict[int, float]:
         return {at: norm / self.scale for at, norm in zip(self.measured, self.scaled_norms, strict=True)}
@@ -99,9 +110,11 @@ def read(
     facts: Facts,
     ranks: Ranks,
     device: torch.device,
+    shards: Ranks = ALONE,
 ) -> Reading:
+    """What `ranks` make of a pass together. Each gradient is divided among `shards`, which are some or all of them."""
     present = [at for at, gradient in enumerate(gradients) if gradient is not None]
-    dense = [g if g.layout is torch.strided else _values(g) for g in gradients if g is not None]
+    dense = [local(g) if g.layout is torch.strided else _values(g) for g in gradients if g is not None]
     order, norms = measure(dense, 2.0, device)
     peaks = measure(buffers, math.inf, device)[1] if buffers else []
     scalars = [*metrics.values(), *facts.learning_rates]
@@ -120,7 +133,11 @@ def read(
             _as_tensor(facts.restless, device),
             _as_tensor(facts.samples, device),
         ]
-        values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
+        if shards.size > 1:
+            whole_norms, everyone = _with_whole_norms(vector[parts[0]], torch.stack(own[1:]), ranks, shards)
+            values = torch.cat([whole_norms, vector[first_peak:], everyone]).tolist()
+        else:
+            values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
         shared = (values[len(vector) + at :: len(own)] for at in range(len(own)))
         totals, peak_sums, losses, flags, highest_rates, restless, samples = shared
         _require_same_gradients(totals)
@@ -144,8 +161,20 @@ def read(
         scaled_norms=values[:first_peak],
         rank_losses=losses,
         scaled_norms_on_device=norms,
+        shards=shards,
         metrics=dict(zip(metrics, numbers, strict=False)),
     )
+
+
+def _with_whole_norms(norms: Tensor, own: Tensor, ranks: Ranks, shards: Ranks) -> tuple[Tensor, Tensor]:
+    """The norms of the whole gradients, and a row for each rank: their total, then its `own`. One sum gives both."""
+    rows = own.new_zeros(ranks.size, len(own))
+    rows[ranks.rank] = own
+    # Not a maximum, in which gloo loses a NaN.
+    sums = ranks.sum_on_device_(torch.cat([norms.double().square(), rows.flatten()]))
+    whole = (sums[: len(norms)] / (ranks.size // shards.size)).sqrt()
+    total = torch.linalg.vector_norm(whole).expand(ranks.size, 1)
+    return whole, torch.cat([total, sums[len(norms) :].view_as(rows)], 1).flatten()
 
 
 def _largest_rates(rates: Sequence[Tensor | float]) -> list[Tensor | float]:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from ..diagnosis.blame import may_be_numerical
 from ..diagnosis.watch import Watch, needs_the_compiler, uncompiled
+from ..parallel.choosing import strategy_for
+from ..parallel.own_gradients import OwnGradients
 from ..parallel.ranks import ALONE, Ranks
-from ..parallel.strategies import strategy_for
 from ..precision.promotion import Arithmetic
 from ..state.devices import is_lost
 from ..state.inventory import Inventory
@@ -54,6 +55,7 @@ class Subject:
 
     def refresh(self) -> None:
         """Follow changes to the model's modules and weights."""
+        self.strategy.refresh()
         self.inventory.refresh()
         self.snapshot.refresh()
         self.backward = self._new_backward()
@@ -65,7 +67,7 @@ class Subject:
 
     def _new_backward(self) -> Backward:
         weights = self.strategy.differentiated(self.inventory.weights)
-        return Backward(weights, self.inventory.models[1:], can_start_over=self.ranks.size == 1)
+        return Backward(weights, self.inventory.models[1:], self.strategy)
 
     def clear_gradients(self) -> None:
         for weight in self.backward.weights:
@@ -108,6 +110,8 @@ class Step:
         """The reading of the gradients that the weights hold now, if they are fit to apply."""
         self.first_pass: Pass | None = None
         self.last_pass: Pass | None = None
+        self.own_gradients = OwnGradients(self.inventory)
+        """This rank's own, from the last trial that was watched."""
 
     def add(self, data: Any, run: Run, *, own_random_state: bool = False) -> None:
         """Record a micro-batch before it first runs. A loader may draw random numbers between two of them."""
@@ -178,19 +182,24 @@ class Step:
         return reading
 
     def trial(self, arithmetic: Arithmetic, scale: float, watch: Watch | None = None) -> Reading:
-        """A pass to learn from. Each rank keeps its own gradients, and an error only makes the reading unhealthy."""
-        pass_, self._had_trials = self.new_pass(arithmetic, scale, watch), True
+        """A pass to learn from, whose errors only make the reading unhealthy. If it can, it averages nothing."""
+        strategy, watches = self.subject.strategy, []
+        if watch is not None:
+            self.own_gradients = strategy.own_gradients(self.inventory, watch)
+            watches = [self.own_gradients, watch]
+        pass_, self._had_trials = self.new_pass(arithmetic, scale, *watches), True
         try:
-            with uncompiled():
+            with uncompiled(), strategy.trying():
                 self._run_all(pass_, averaged=False)
-            reading = self._read(pass_, ALONE)
+            reading = self._read(pass_, self.ranks if strategy.trials_are_averaged else ALONE)
         except Exception as error:
             if is_lost(self.inventory.device):
                 raise
             logger.debug("A trial pass failed.", exc_info=True)
             reading = Reading(scale, raised=True, error=error.with_traceback(None))
+            strategy.discard_pass()
         self.unrestorable += self.subject.snapshot.unrestorable()
-        return combined(reading, self.ranks)
+        return reading if strategy.trials_are_averaged else combined(reading, self.ranks)
 
     def raise_again(self, arithmetic: Arithmetic, scale: float, error: Exception) -> NoReturn:
         """Raise a bug from a pass of its own. The frames of `error` were emptied, and a debugger needs them."""
@@ -210,6 +219,7 @@ class Step:
             facts=facts,
             ranks=self.ranks,
             device=device,
+            shards=self.subject.strategy.shards,
         )
 
     def rewind(self) -> None:
@@ -217,6 +227,7 @@ class Step:
         self.subject.clear_gradients()
         self.current = None
         if self._dirty:
+            self.subject.strategy.discard_pass()
             self.subject.snapshot.restore()
             self.random_state.restore(self.inventory.device)
             for each in self._micro_batches:
@@ -255,6 +266,7 @@ class Step:
             facts=replace(self.options.facts, restless=True) if restless else self.options.facts,
             ranks=ranks,
             device=device,
+            shards=subject.strategy.shards,
         )
         reading.outputs = pass_.outputs
         return reading

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._shards import local
+
 PROBLEMS = (
     "negative second moments",
     "non-finite second moments",
@@ -77,7 +79,7 @@ def as_real(x: Tensor) -> Tensor:
 def _moments(state: Mapping[str, Any]) -> list[Tensor]:
     moments = [state[key].detach() for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if key in state]
     # Of a sharded tensor, each process looks after its own part.
-    return [as_real(moment.to_local() if hasattr(moment, "to_local") else moment) for moment in moments]
+    return [as_real(local(moment)) for moment in moments]
 
 
 def _damage(floor: float, first: Tensor, second: Tensor, maximum: Tensor | None = None) -> list[Tensor]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._damage import Limits, as_real, count_damage
+from ._shards import local, sharded_like
 
 State = dict[str, Any]
 
@@ -24,7 +25,8 @@ _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 class Slab:
     """The moments and step counts of parameters that share a group, a device and a dtype.
 
-    The entries of `optimizer.state` are views into it. It follows those state dicts, not the parameters, since a
+    The entries of `optimizer.state` are views into it, sharded as their parameters are.
+    It follows those state dicts, not the parameters, since a
     caller with master weights may lend the same state to another tensor for the length of a step.
     """
 
@@ -37,16 +39,21 @@ class Slab:
             self.flat = {"step": torch.zeros(len(params), dtype=torch.float32, device=params[0].device)}
             self.views = {"step": list(self.flat["step"].unbind())}
             for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if amsgrad else 2]:
-                self.flat[key], self.views[key] = _allocate(params)
+                self.flat[key], self.views[key] = _allocate(list(map(local, params)))
+            self._entries = {
+                key: views if key == "step" else list(map(sharded_like, params, views))
+                for key, views in self.views.items()
+            }
+        self._sharded = [entry for entries in self._entries.values() for entry in entries if hasattr(entry, "to_local")]
         self._take_over_states()
         self._versions = self._current_versions()
 
     def _take_over_states(self) -> None:
         for key, views in self.views.items():
-            for state, view in zip(self.states, views, strict=True):
+            for state, view, entry in zip(self.states, views, self._entries[key], strict=True):
                 if key in state:
-                    view.copy_(torch.as_tensor(state[key]))
-                state[key] = view
+                    view.copy_(torch.as_tensor(local(state[key])))
+                state[key] = entry
 
     def follow(self, owners: Mapping[int, Tensor], amsgrad: bool) -> bool:
         """Look up each state's parameter, by the state's id. False if a state was removed or an entry replaced."""
@@ -55,7 +62,7 @@ class Slab:
             entries = {key: [state[key] for state in self.states] for key in self.views}
         except KeyError:
             return False
-        return amsgrad == self.amsgrad and all(all(map(is_, entries[key], self.views[key])) for key in entries)
+        return amsgrad == self.amsgrad and all(all(map(is_, entries[key], self._entries[key])) for key in entries)
 
     def fits(self) -> bool:
         """Whether the parameters still have the shapes, strides, device and dtype that the views were made for."""
@@ -79,7 +86,8 @@ class Slab:
 
     def _current_versions(self) -> list[int]:
         # Views share their base's count of in-place writes, for which torch has no public name.
-        return [flat._version for flat in self.flat.values()]
+        # A sharded tensor counts its own.
+        return [each._version for each in (*self.flat.values(), *self._sharded)]
 
 
 def follow(slabs: list[Slab], group: Mapping[str, Any], state: Mapping[Tensor, State]) -> list[Slab]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._damage import as_real
+from ._shards import anywhere, local, sharded_like
 from ._slab import HALF, Slab, State
 
 # What an oversized gradient becomes if its weight has no history. Adam's first step ignores the size.
@@ -20,7 +21,7 @@ class Update:
 
     def __init__(self, slab: Slab, group: Mapping[str, Any]) -> None:
         self.slab, self.group = slab, group
-        grads = [p.grad for p in slab.params]
+        grads = [p.grad if p.grad is None else local(p.grad) for p in slab.params]
         self._active = [i for i, grad in enumerate(grads) if grad is not None]
         self.params = self._select(slab.params)
         self._views = {key: self._select(views) for key, views in slab.views.items()}
@@ -47,8 +48,8 @@ class Update:
 
     def non_finite(self) -> list[Tensor]:
         """The parameters whose gradient holds NaN or Inf."""
-        finite = torch.stack([grad.isfinite().all() for grad in self.grads]).tolist()
-        return [p for p, ok in zip(self.params, finite, strict=True) if not ok]
+        spoiled = anywhere(~torch.stack([grad.isfinite().all() for grad in self.grads]), self.params).tolist()
+        return [p for p, is_spoiled in zip(self.params, spoiled, strict=True) if is_spoiled]
 
     def clip(self) -> Iterator[tuple[Tensor, int]]:
         """Give oversized elements their weight's usual size, and yield each parameter and how many it had.
@@ -70,19 +71,20 @@ class Update:
 
     def apply(self) -> None:
         """Take the step."""
-        weights = self._weights()
+        parts = list(map(local, self.params))
+        weights = self._weights(parts)
         if len(self.params) == len(self.slab.params):
             self.slab.flat["step"].add_(1)
         else:
             torch._foreach_add_(self._views["step"], 1)
         self._run_kernel(weights)
-        staged = [(p, weight) for p, weight in zip(self.params, weights, strict=True) if weight is not p]
+        staged = [(p, weight) for p, weight in zip(parts, weights, strict=True) if weight is not p]
         if staged:
             torch._foreach_copy_([p for p, _ in staged], [weight for _, weight in staged])
         self.slab.note_update()
 
-    def _weights(self) -> list[Tensor]:
-        rows = zip(self.params, self._strides, self._select(self.slab.states), strict=True)
+    def _weights(self, parts: list[Tensor]) -> list[Tensor]:
+        rows = zip(parts, self._strides, self._select(self.slab.states), strict=True)
         return [
             p if p.dtype is self._dtype and p.stride() == stride and "master" not in state else _stage(p, state)
             for p, stride, state in rows
@@ -112,15 +114,15 @@ class Update:
 
 def _stage(p: Tensor, state: State) -> Tensor:
     """The tensor that the kernel updates in place of `p`: its fp32 master, or a dense copy."""
-    weight = _copy_like(state["exp_avg"], p)
+    weight = _copy_like(local(state["exp_avg"]), p)
     master = state.pop("master", None)
     if p.dtype not in HALF:
         return weight
     if master is not None:
         # Where the master no longer rounds to the weight, somebody has set the weight, and that wins.
-        master = master.to(weight)
+        master = local(master).to(weight)
         torch.where(master.to(p.dtype) == p, master, weight, out=weight)
-    state["master"] = weight
+    state["master"] = sharded_like(state["exp_avg"], weight)
     return weight
 
 

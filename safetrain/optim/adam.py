@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ._shards import anywhere
 from ._slab import HALF, Slab, check_state, follow, pack
 from ._update import Update
 from .moments import Repair, repair_moments
@@ -25,7 +26,7 @@ class GuardedAdam(torch.optim.Adam):
     A non-finite gradient skips the step, one too large to square is clipped, and damaged moments are repaired.
     fp16 and bf16 weights get fp32 moments and master weights. The update is always torch's fused kernel,
     whatever `foreach` and `fused` say. A healthy step reads from the device once, so `capturable` and
-    `differentiable` are refused.
+    `differentiable` are refused. Of sharded parameters each process looks after its own part, and all skip together.
 
     Pass `model.named_parameters()` to have the counters and log messages use those names.
 
@@ -101,8 +102,6 @@ class GuardedAdam(torch.optim.Adam):
         for option in ("capturable", "differentiable"):
             if group[option]:
                 raise ValueError(f"{name} decides on the host, so it cannot be {option}. Use torch's Adam for that.")
-        if any(hasattr(p, "to_local") for p in group["params"]):
-            raise TypeError(f"{name} does not take sharded parameters. Use torch's Adam with repair_moments().")
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -178,7 +177,8 @@ class GuardedAdam(torch.optim.Adam):
         """Whether to go ahead, after mending what can be mended. One read from the device if all is well."""
         found_inf = getattr(self, "found_inf", None)
         overflow = [found_inf.any()] if isinstance(found_inf, Tensor) else []
-        flags = _stack([*overflow, *(update.probe() for update in updates), *self._state_flags()]).tolist()
+        own = _stack([*overflow, *(update.probe() for update in updates), *self._state_flags()])
+        flags = anywhere(own, [p for update in updates for p in update.params]).tolist()
         if overflow and flags.pop(0):
             return False  # Routine for a GradScaler, so not worth a warning.
         suspects = [update for update, flag in zip(updates, flags, strict=False) if flag]

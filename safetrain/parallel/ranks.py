@@ -60,6 +60,12 @@ class Ranks:
         dist.all_gather(list(joined.chunk(self.size)), vector, group=self._group)
         return joined
 
+    def sum_on_device_(self, vector: Tensor) -> Tensor:
+        """Add up the ranks' vectors in place, without a read from the device."""
+        if self.size > 1:
+            dist.all_reduce(vector, group=self._group)
+        return vector
+
     def broadcast_(self, tensors: Iterable[Tensor], *, source: int = 0) -> None:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.data, group=self._group, group_src=source)

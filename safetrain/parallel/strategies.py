@@ -11,25 +11,77 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private
+from ..diagnosis.watch import Watch
 from ..errors import ConfigurationError
-from ..state.modules import LossCall, wrappers
+from ..state.inventory import Inventory
+from ..state.modules import LossCall, sharded_units, unwrap, wrappers
+from ..state.shards import mesh_of
+from .own_gradients import OwnGradients
 from .ranks import ALONE, Ranks
 
-_SHARDING_CLASSES = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine", "DTensor"}
+# By class name, so that none of them need be imported.
+_UNSUPPORTED = {
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel)",
+    "DeepSpeedEngine": "DeepSpeed",
+    "_PipelineStageBase": "pipeline parallelism",
+    "_PipelineSchedule": "pipeline parallelism",
+    "Pipe": "pipeline parallelism",
+    "PipelineModule": "pipeline parallelism",
+}
+_INSTEAD = "Shard it with torch.distributed.fsdp.fully_shard (FSDP2) alone, or use DistributedDataParallel."
 
 
 class Strategy:
     """A model that one process trains alone. `others` are further models that its loss runs."""
 
     ranks = ALONE
+    precision: str | None = None
+    """The half precision in which the strategy itself hands weights to forward, if it does."""
+    shards = ALONE
+    """The ranks that hold one copy of the model between them, this one included."""
+    replicas = ALONE
+    """The ranks that hold the same weights, or parts of weights, as this one."""
+    differentiates_in_part = True
+    """Whether `backward(inputs=weights)` works."""
+    trials_are_averaged = False
+    """Whether every pass mixes the ranks' gradients."""
 
     def __init__(self, model: nn.Module, others: Sequence[nn.Module]) -> None:
-        self.model = model
+        self.model, self._others = model, others
         self._other_ddps = [ddp for other in others if (ddp := ddp_of(other)) is not None]
+
+    def refresh(self) -> None:
+        """Follow changes to the model's modules and weights."""
 
     def differentiated(self, weights: list[Tensor]) -> list[Tensor]:
         """The tensors that backward must reach, given the optimizers' weights."""
         return weights
+
+    def leaves(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The tensors that stand for `weights` in the graph of a loss."""
+        return weights
+
+    def other_weights(self) -> list[Tensor]:
+        """The other models' tensors in which a backward of the whole graph leaves gradients."""
+        return [weight for other in self._others for weight in other.parameters()]
+
+    def settle(self) -> None:
+        """Make the modules hold the weights that the optimizers know, whatever was run last."""
+
+    def discard_pass(self) -> None:
+        """Forget what a pass left behind, apart from the weights' gradients. It may have ended in an error."""
+
+    def trying(self) -> contextlib.AbstractContextManager[None]:
+        """Spans a trial, which may raise on one rank without leaving the others waiting."""
+        return contextlib.nullcontext()
+
+    def own_gradients(self, inventory: Inventory, watch: Watch) -> OwnGradients:
+        """What must run beside `watch` in a trial, to know this rank's own gradients afterwards."""
+        return OwnGradients(inventory)
+
+    def whole_state(self, model: nn.Module, *, rank: int) -> dict[str, Any]:
+        """The plain state dict of one of the models, at least on `rank`. Every rank must call it."""
+        return unwrap(model).state_dict()
 
     def averaging(self, on: bool) -> contextlib.AbstractContextManager[None]:
         """Spans a micro-batch. With `on`, its backward averages the gradients over the ranks."""
@@ -55,6 +107,7 @@ class Replicated(Strategy):
     def __init__(self, model: nn.Module, others: Sequence[nn.Module], ddp: DistributedDataParallel) -> None:
         super().__init__(model, others)
         self.ddp, self.ranks = ddp, Ranks(ddp.process_group, next(ddp.parameters()).device)
+        self.replicas = self.ranks
         self._awaited: list[Tensor] = []
 
     def differentiated(self, weights: list[Tensor]) -> list[Tensor]:
@@ -109,15 +162,8 @@ class _Tie(torch.autograd.Function):
 _tie: Callable[..., Tensor] = _Tie.apply
 
 
-def strategy_for(models: Sequence[nn.Module]) -> Strategy:
-    """The strategy of the first model."""
-    for model in models:
-        refuse_unsupported(model)
-    ddp = ddp_of(models[0])
-    return Strategy(models[0], models[1:]) if ddp is None else Replicated(models[0], models[1:], ddp)
-
-
 def ddp_of(model: nn.Module) -> DistributedDataParallel | None:
+    """The DDP among the model's wrappers, if there is one."""
     return next((each for each in wrappers(model) if isinstance(each, DistributedDataParallel)), None)
 
 
@@ -130,15 +176,19 @@ def _without_sync(ddps: Sequence[DistributedDataParallel]) -> Iterator[None]:
 
 
 def refuse_unsupported(model: nn.Module) -> None:
+    """Raise ConfigurationError unless a step of `model` can be checked and replayed."""
+    parts = list(model.modules()) if isinstance(model, nn.Module) else [model]
+    bases = {base for kind in set(map(type, parts)) for base in kind.__mro__}
+    # Users have modules named Pipe of their own.
+    names = {base.__name__ for base in bases if base.__name__ != "Pipe" or base.__module__.startswith("torch")}
+    if found := names & _UNSUPPORTED.keys():
+        raise ConfigurationError(
+            f"This model uses {_UNSUPPORTED[min(found)]}, which safetrain does not support. {_INSTEAD}"
+        )
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"Expected a model and got a {type(model).__name__}. Pass a torch.nn.Module.")
-    classes = {base.__name__ for part in (*model.modules(), *model.parameters()) for base in type(part).__mro__}
-    if sharding := classes & _SHARDING_CLASSES:
-        raise ConfigurationError(
-            f"This model is sharded ({min(sharding)}), which safetrain does not support yet. "
-            "Use DistributedDataParallel instead of FSDP or DeepSpeed."
-        )
-    if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in model.modules()):
+    _refuse_unsupported_shards(model)
+    if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in parts):
         raise ConfigurationError(
             "nn.DataParallel runs copies of the model in threads, where a step can be neither traced nor mended. "
             "Use DistributedDataParallel, with one process for each GPU."
@@ -147,4 +197,19 @@ def refuse_unsupported(model: nn.Module) -> None:
         raise ConfigurationError(
             "DDP with static_graph=True cannot replay a step, and lets ranks drift apart under a gradient penalty. "
             "Use static_graph=False."
+        )
+
+
+def _refuse_unsupported_shards(model: nn.Module) -> None:
+    units = sharded_units(model)
+    if units and not torch_private.can_discard_sharded_pass(units[0]):
+        raise ConfigurationError("This torch cannot undo a failed pass of a sharded model. Upgrade to torch 2.13.")
+    if units and ddp_of(model) is not None:
+        raise ConfigurationError("This model is both sharded and wrapped in DDP. Give fully_shard a 2-D mesh instead.")
+    managed = {shard for unit in units for shard in torch_private.sharded_weights(unit)}
+    unmanaged = any(mesh_of(weight) and weight not in managed for weight in model.parameters())
+    if unmanaged or any(map(torch_private.gathers_distributed_weights, units)):
+        raise ConfigurationError(
+            "This model uses tensor parallelism (DTensor weights that fully_shard does not gather), which safetrain "
+            f"does not support. {_INSTEAD} If it is a part of a sharded model, call fully_shard on that part too."
         )

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private
 from ..errors import CheckpointError
 from ..state import nests
+from ..state.modules import weight_dtypes
 from .autocasting import NAMES, casting, kernels
 from .cpu_path import HALF
 
@@ -57,14 +58,16 @@ class Arithmetic:
         promotions: Sequence[Promotion] = (),
     ) -> None:
         self.dtype, self.device, self.paths, self.promotions = dtype, device, paths, tuple(promotions)
-        stored = {weight.dtype for module in paths.values() for weight in module.parameters(recurse=False)}
-        self.half_dtypes = [half for half in HALF if half == dtype or half in stored]
+        self._weight_dtypes = weight_dtypes(paths)
+        used = {dtype}.union(*self._weight_dtypes.values())
+        self.half_dtypes = [half for half in HALF if half in used]
         # Half weights cannot take a promoted part's fp32 output without autocast.
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
         self._spares = any(promotion.spared for promotion in promotions)
         # Built once, so that a compiled model sees the same functions on every step.
         self._forwards = self._replacement_forwards()
+        self._promoted_units = [paths[path] for path in (paths if promotions else ()) if self._is_promoted_unit(path)]
         self._loss_in_fp32 = any(promotion.path == LOSS_FUNCTION for promotion in promotions)
 
     @property
@@ -94,7 +97,9 @@ class Arithmetic:
             vars(module)["forward"] = forward
         try:
             compiling = torch_private.compiling_backward_without_autocast if self.promotions else contextlib.nullcontext
-            with kernels(self.device, half=bool(self.half_dtypes)), compiling():
+            with kernels(self.device, half=bool(self.half_dtypes)), compiling(), contextlib.ExitStack() as stack:
+                for unit in self._promoted_units:
+                    stack.enter_context(torch_private.without_boundary_casts(unit))
                 yield
         finally:
             for module, original in replaced:
@@ -114,6 +119,13 @@ class Arithmetic:
         else:
             yield
 
+    def is_promoted(self, path: str) -> bool:
+        """Whether the code of the module at `path` runs in fp32."""
+        return any(each.path == path or each.covers(Promotion(path)) for each in self.promotions)
+
+    def _is_promoted_unit(self, path: str) -> bool:
+        return torch_private.is_sharded_unit(self.paths[path]) and self.is_promoted(path)
+
     def _replacement_forwards(self) -> dict[nn.Module, _Forward]:
         promoted = [promotion.path for promotion in self.promotions if promotion.path != LOSS_FUNCTION]
         spared = [path for promotion in self.promotions for path in promotion.spared]
@@ -123,9 +135,8 @@ class Arithmetic:
         # widened by their own layer.
         promoted += [
             path
-            for path, module in self.paths.items()
-            if any(promotion.covers(Promotion(path)) for promotion in self.promotions)
-            and any(weight.dtype in HALF for weight in module.parameters(recurse=False))
+            for path, dtypes in self._weight_dtypes.items()
+            if self.is_promoted(path) and (not dtypes.isdisjoint(HALF) or self._is_promoted_unit(path))
         ]
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
         modules = {self.paths[path]: dtype for path, dtype in dtypes.items()}
@@ -194,6 +205,8 @@ class _Widen(TorchFunctionMode):
         kwargs = kwargs or {}
         treatment = _treatment(func)
         if treatment == "leave" or "out" in kwargs or kwargs.get("inplace"):
+            return func(*args, **kwargs)
+        if not torch.compiler.is_compiling() and torch_private.inside_sharding():
             return func(*args, **kwargs)
         if torch.is_autocast_enabled(self._device_type):
             if self._spares:

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 from ..diagnosis import advice
 from ..diagnosis.blame import (
     Finding,
@@ -14,6 +16,7 @@ from ..diagnosis.blame import (
     finding_from,
     huge_gradient,
     may_be_numerical,
+    not_reproduced,
     swallowed_overflow,
     unexplained,
 )
@@ -24,16 +27,20 @@ from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import Tracer
 from ..health.reading import Reading
 from ..health.step import Step
+from ..parallel.failing_together import FailedElsewhere
 from ..precision.autocasting import NAMES
 from ..precision.cpu_path import HALF
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
 from ..state import nests
+from ..state.modules import weight_dtypes
 from .scaling import ScaleSearch
 
 _MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
 _NO_CULPRIT = ("not_reproduced", "unexplained")
 _PHASES = ("input", "forward", "backward")
+_OWN_POLICY = "call fully_shard on it with MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype={dtype})"
+_WIDER_POLICY = "give the MixedPrecisionPolicy a wider param_dtype, and leave out precision="
 
 Spoilage = tuple[bool, bool]
 """Whether a tensor holds NaN, and whether it holds Inf."""
@@ -57,10 +64,11 @@ class Replays:
         """Trace the step, and give the finding of the rank on which its fault was born."""
         tracer = Tracer(self.inventory.paths, self.inputs)
         error = self.step.trial(arithmetic, scale, tracer).error
-        named = zip(self.inventory.names, self.inventory.weights, strict=True)
-        gradients = {name: weight.grad for name, weight in named if weight.grad is not None}
+        gradients = self.step.own_gradients.by_name()
         try:
-            if error is None:
+            if isinstance(error, FailedElsewhere):
+                finding = not_reproduced()
+            elif error is None:
                 finding = blame(tracer, tracer.losses, gradients, self.step.subject.snapshot.checked_buffers())
             else:
                 finding = blame_error(tracer, error) if may_be_numerical(error) else unexplained(error)
@@ -178,7 +186,14 @@ def describe_promotion(before: Arithmetic, after: Arithmetic) -> str:
     """What was promoted, and how to write that into the model."""
     added = [promotion for promotion in after.promotions if promotion not in before.promotions]
     parts = listed([_describe(promotion) for promotion in added])
-    if EVERYTHING in added:
+    gathered, still_lost = _gathered_in_half(before, after), ""
+    if gathered is not None:
+        still_lost = (
+            f" The MixedPrecisionPolicy still gathers the weights there in {NAMES[gathered]}, so they are rounded "
+            f"before use, and their gradients must still fit {NAMES[gathered]}."
+        )
+        permanent = (_WIDER_POLICY if EVERYTHING in added else _OWN_POLICY).format(dtype=gathered)
+    elif EVERYTHING in added:
         permanent = advice.PERMANENT_EVERYTHING
     elif after.name == "fp32" and after.half_dtypes:
         precision = NAMES[after.half_dtypes[0]]
@@ -186,7 +201,17 @@ def describe_promotion(before: Arithmetic, after: Arithmetic) -> str:
     else:
         permanent = advice.PERMANENT_PART.format(device=after.device.type)
     verb = "run" if len(added) > 1 else "runs"
-    return f"From now on {parts} {verb} in fp32, and the batch was redone. To make that permanent, {permanent}."
+    done = f"From now on {parts} {verb} in fp32, and the batch was redone."
+    return f"{done}{still_lost} To make that permanent, {permanent}."
+
+
+def _gathered_in_half(before: Arithmetic, after: Arithmetic) -> torch.dtype | None:
+    """The half dtype to which sharding casts some weight of the parts that were just promoted."""
+    promoted = (part for path, part in after.paths.items() if after.is_promoted(path) and not before.is_promoted(path))
+    inside = {module for part in promoted for module in part.modules()}
+    paths = [path for path, module in after.paths.items() if module in inside]
+    used, stored = weight_dtypes(after.paths), {w.dtype for module in inside for w in module.parameters(recurse=False)}
+    return next((half for half in HALF if half not in stored and any(half in used[path] for path in paths)), None)
 
 
 def _describe(promotion: Promotion) -> str:

@@ -15,6 +15,7 @@ from .. import torch_private
 from . import nests
 from .inventory import Inventory
 from .modules import named_state
+from .shards import local, mesh_of
 from .snapshot import BufferSnapshot, TensorCopies
 from .tensors import is_dense
 
@@ -62,7 +63,9 @@ class ModelSnapshot:
             for key, value in vars(module).items()
             if key not in _OF_EVERY_MODULE and (value is None or _tensors_of(value) or _is_empty_container(value))
         ]
-        self._weights = {name: w for _, name, w in named_state(paths) if type(w) is nn.Parameter and is_dense(w)}
+        named = ((name, w) for _, name, w in named_state(paths) if isinstance(w, nn.Parameter))
+        own = {name: local(weight) for name, weight in named if type(weight) is nn.Parameter or mesh_of(weight)}
+        self._weights = {name: weight for name, weight in own.items() if is_dense(weight)}
         self._written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
         frozen = [name for name, weight in self._weights.items() if guess and not weight.requires_grad]
         affordable = sum(self._weights[name].numel() for name in frozen) <= _WORTH_A_GUESS

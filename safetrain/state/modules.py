@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -34,6 +35,18 @@ def wrappers(module: nn.Module) -> Iterator[nn.Module]:
 
 def unwrap(module: nn.Module) -> nn.Module:
     return list(wrappers(module))[-1]
+
+
+def sharded_units(model: nn.Module) -> list[nn.Module]:
+    """The modules on which `fully_shard` was called, outermost first."""
+    return [module for module in model.modules() if torch_private.is_sharded_unit(module)]
+
+
+def weight_dtypes(paths: dict[str, nn.Module]) -> dict[str, set[torch.dtype]]:
+    """The dtypes in which each module's forward gets its own weights. Sharding may cast them as it gathers them."""
+    units = filter(torch_private.is_sharded_unit, paths.values())
+    cast = {weight: dtype for unit in units for weight, dtype in torch_private.gathering_casts(unit).items()}
+    return {path: {cast.get(w, w.dtype) for w in module.parameters(recurse=False)} for path, module in paths.items()}
 
 
 def module_paths(models: Sequence[nn.Module]) -> dict[str, nn.Module]:

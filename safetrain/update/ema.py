@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import CheckpointError, ConfigurationError
+from ..state.shards import local, part_for, spread_like
 from ..state.tensors import by_kind
 
 
@@ -33,9 +34,9 @@ class Ema:
             average = self.averages.get(name)
             wide = torch.promote_types(source.dtype, torch.float32)
             # Until the first update the weights may still be loaded or initialised.
-            start = source.detach() if average is None or not self.updates else average
-            self.averages[name] = torch.empty_like(source, dtype=wide).copy_(start)
-        averages = [self.averages[name] for name in self._weights]
+            start = local(source).detach() if average is None or not self.updates else part_for(source, average)
+            self.averages[name] = spread_like(source, torch.empty_like(local(source), dtype=wide).copy_(start))
+        averages, sources = [local(self.averages[name]) for name in self._weights], list(map(local, sources))
         self._groups = [([averages[i] for i in group], [sources[i] for i in group]) for group in by_kind(sources)]
 
     @torch.no_grad()
@@ -52,10 +53,10 @@ class Ema:
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         names = list(self._weights) if self.updates else []
-        weights = [self._weights[name].data for name in names]
+        weights = [local(self._weights[name]).data for name in names]
         originals = [weight.clone() for weight in weights]
         try:
-            _copy(weights, [self.averages[name] for name in names])
+            _copy(weights, [local(self.averages[name]) for name in names])
             yield
         finally:
             _copy(weights, originals)

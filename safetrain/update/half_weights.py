@@ -12,6 +12,7 @@ from torch import Tensor
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import Note
 from ..parallel.ranks import Ranks
+from ..state.shards import local
 from .updater import Updater
 
 KEEP_IN_FP32 = "keep the model in fp32 and let precision= do the casting."
@@ -61,7 +62,7 @@ def _added(updater: Updater, ranks: Ranks, weights: list[Tensor]) -> bool:
     """Whether every rank had room for the masters, beside what the coming steps will need."""
     elements: Counter[torch.device] = Counter()
     for weight in (*weights, *updater.masters.of):
-        elements[weight.device] += weight.numel()
+        elements[weight.device] += local(weight).numel()
     spare = {device: max(_UPDATE_BYTES * n, _passes_need(device)) for device, n in elements.items()}
     before, fits = set(updater.masters.of), False
     with contextlib.suppress(torch.OutOfMemoryError):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..precision.cpu_path import HALF
+from ..state.shards import local, mesh_of, spread_like
 from ..state.tensors import by_kind
 from .families import Adapter
 
@@ -19,24 +20,25 @@ _BLOCK = 2**25  # Elements. Large enough to keep a GPU busy, and small enough th
 
 
 class _Block:
-    """The masters of some weights that share a device and dtype, in one allocation."""
+    """The masters of some weights that share a device and dtype, in one allocation. They are sharded as those are."""
 
     def __init__(self, weights: list[Tensor]) -> None:
         self.weights = weights
-        self._layouts = [(w.shape, torch.empty_like(w, device="meta").stride()) for w in weights]
-        self._values = torch.empty(sum(w.numel() for w in weights), dtype=torch.float32, device=weights[0].device)
+        self._layouts = [(w.shape, torch.empty_like(w, device="meta").stride()) for w in map(local, weights)]
+        self._sizes = [shape.numel() for shape, _ in self._layouts]
+        self._values = torch.empty(sum(self._sizes), dtype=torch.float32, device=weights[0].device)
         self.masters = self._views(self._values)
-        torch_private.foreach_copy_(self.masters, weights)
+        _copy(self.masters, weights)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([weight.numel() for weight in self.weights])
-        return [piece.as_strided(*layout).detach() for piece, layout in zip(pieces, self._layouts, strict=True)]
+        rows = zip(self.weights, flat.split(self._sizes), self._layouts, strict=True)
+        return [spread_like(weight, piece.as_strided(*layout).detach()) for weight, piece, layout in rows]
 
     def adopt_outside_writes(self) -> list[Tensor]:
         """Return scratch memory in the masters' shapes."""
         # Compared by value: a load or a clamp through `.data` leaves no other trace.
         views = self._views(scratch := torch.empty_like(self._values))
-        torch_private.foreach_copy_(views, self.weights)
+        _copy(views, self.weights)
         torch.where(self._values.to(self.weights[0].dtype) == scratch, self._values, scratch, out=self._values)
         return views
 
@@ -90,7 +92,8 @@ class MasterWeights:
                 state, dtype = optimizer.state.get(weight, {}), dtype_for(weight)
                 for key, value in state.items():
                     # Counters are fp32 whatever the weights are. What another class stores is its own business.
-                    if type(value) is Tensor and (value.dtype in HALF or (value.dim() and value.shape == weight.shape)):
+                    is_plain = type(value) is Tensor or mesh_of(value) is not None
+                    if is_plain and (value.dtype in HALF or (value.dim() and value.shape == weight.shape)):
                         state[key] = value.to(dtype) if value.is_floating_point() else value
 
     @torch.no_grad()
@@ -107,7 +110,7 @@ class MasterWeights:
                     targets.append(slot)
                     sources.append(gradient)
             if targets:
-                torch_private.foreach_copy_(targets, sources)
+                _copy(targets, sources)
 
     @torch.no_grad()
     def lend_gradients(self) -> None:
@@ -116,7 +119,7 @@ class MasterWeights:
             pairs = [(w, m.grad) for w, m in zip(block.weights, block.masters, strict=True) if m.grad is not None]
             copies = [torch.empty_like(gradient, dtype=weight.dtype) for weight, gradient in pairs]
             if pairs:
-                torch_private.foreach_copy_(copies, [gradient for _, gradient in pairs])
+                _copy(copies, [gradient for _, gradient in pairs])
             for (weight, _), copy in zip(pairs, copies, strict=True):
                 weight.grad = copy
         self._lent = True
@@ -147,7 +150,7 @@ class MasterWeights:
             yield
         with torch.no_grad():
             for block in self._blocks:
-                torch_private.foreach_copy_(block.weights, block.masters)
+                _copy(block.weights, block.masters)
 
     def release_gradients(self) -> None:
         for master in self.of.values():
@@ -170,12 +173,16 @@ class MasterWeights:
             return method(*args, **kwargs)
 
 
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch_private.foreach_copy_(list(map(local, targets)), list(map(local, sources)))
+
+
 def _in_blocks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
     for group in by_kind(weights) if weights else ():
         block, size = [], 0
         for at in group:
             block.append(weights[at])
-            if (size := size + weights[at].numel()) >= _BLOCK or at == group[-1]:
+            if (size := size + local(weights[at]).numel()) >= _BLOCK or at == group[-1]:
                 yield block
                 block, size = [], 0
 

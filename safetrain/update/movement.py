@@ -11,6 +11,7 @@ from torch import Tensor
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import Note
 from ..parallel.ranks import Ranks
+from ..state.shards import local
 from ..state.tensors import is_dense
 from .half_weights import KEEP_IN_FP32, master_what_fits
 from .updater import Updater
@@ -63,12 +64,12 @@ class MovementCheck:
             weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
         }
         for at, (weight, gradient) in enumerate(zip(updater.inventory.weights, updater.gradients(), strict=True)):
-            if gradient is None or not is_dense(weight) or not weight.is_floating_point() or not weight.numel():
+            if gradient is None or not is_dense(own := local(weight)) or not own.is_floating_point() or not own.numel():
                 continue
             group, stored = groups[weight], updater.masters.of.get(weight, weight)
             rate, values = 1.0 if group.get("lr") is None else group["lr"], _sample(stored)
-            push = _sample(gradient.to_dense()).float().abs() / (1 if divisor is None else divisor.to(weight.device))
-            push = push.clamp_(max=1.0) * rate
+            push = _sample(local(gradient).to_dense()).float().abs()
+            push = (push if divisor is None else push / divisor.to(weight.device)).clamp_(max=1.0) * rate
             due = (push > _PLAINLY * torch.finfo(torch.float32).eps * values.abs()).any()
             self._samples.append(_Sample(at, values, push > 0, due))
 
@@ -136,4 +137,4 @@ class MovementCheck:
 
 def _sample(tensor: Tensor) -> Tensor:
     # An odd stride, so that it does not keep to one column.
-    return tensor.flatten()[:: (tensor.numel() // _SAMPLED) | 1].clone()
+    return local(tensor).flatten()[:: (local(tensor).numel() // _SAMPLED) | 1].clone()

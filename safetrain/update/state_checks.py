@@ -22,6 +22,7 @@ from ..optim import GuardedAdam
 from ..optim.moments import repair_moments
 from ..parallel.agreement import first_disagreement
 from ..state.modules import named_state
+from ..state.shards import local
 from .families import Adapter
 from .updater import Updater
 
@@ -112,7 +113,7 @@ class StateChecks:
         incident.phase = "optimizer"
         incident.detail = f"{incident.detail} It was finite until {type(optimizer).__name__} last updated it."
         incident.fix = "check the learning rate, eps and the optimizer's state, then go back to a checkpoint."
-        states = [value for value in optimizer.state.get(inventory.weights[at], {}).items() if type(value[1]) is Tensor]
+        states = _plain_tensors(optimizer.state.get(inventory.weights[at], {})).items()
         broken = [name for name, value in states if not is_finite(value) or (_is_a_square(name) and (value < 0).any())]
         if self._subject.ranks.any(bool(broken)):
             incident.kind = "optimizer_state"
@@ -120,7 +121,7 @@ class StateChecks:
 
     def check_optimizers(self, *, may_mend: bool) -> list[Note]:
         """Repair impossible Adam state. Halt on state that cannot, or may not, be repaired."""
-        ranks, notes = self._subject.ranks, []
+        ranks, replicas, notes = self._subject.ranks, self._subject.strategy.replicas, []
         for adapter in self._updater.adapters:
             optimizer = adapter.core
             with self._updater.masters.standing_in(adapter):
@@ -134,7 +135,9 @@ class StateChecks:
             if not may_mend:
                 outcome = "Training halted before the update, since policy='skip' repairs nothing."
                 return [*notes, Note(incident, "halted", outcome)]
-            ranks.broadcast_(_state_tensors(adapter), source=rank or 0)
+            source, damaged_here = replicas.first(damage or None)
+            if damaged_here:
+                replicas.broadcast_(_state_tensors(adapter), source=source or 0)
             notes.append(
                 Note(incident, "repaired", "The moments were repaired before the update, so no weight jumped.")
             )
@@ -145,8 +148,13 @@ class StateChecks:
 
     def check_ranks_agree(self, *, may_mend: bool) -> list[Note]:
         """Replicas that have drifted apart train different models, and only rank 0's is saved."""
-        inventory, ranks = self._inventory, self._subject.ranks
-        if (found := first_disagreement(inventory.weights, ranks, inventory.device)) is None:
+        inventory, strategy = self._inventory, self._subject.strategy
+        weights, ranks = list(map(local, inventory.weights)), strategy.replicas
+        found = first_disagreement(weights, ranks, inventory.device) if ranks.size > 1 else None
+        if strategy.shards.size > 1 and ranks.size > 1:  # Each group has compared another part of the weights.
+            rank, found = strategy.ranks.first(found if found and found[1] == ranks.rank else None)
+            found = found and (found[0], rank or 0)
+        if found is None:
             return []
         name, layer = inventory.names[found[0]], inventory.layers[found[0]]
         incident = Incident(
@@ -160,7 +168,7 @@ class StateChecks:
         )
         if not may_mend:
             return [Note(incident)]
-        ranks.broadcast_(inventory.weights)
+        ranks.broadcast_(weights)
         for states in map(_state_tensors, self._updater.adapters):
             if len(set(ranks.gather(tuple(state.shape for state in states)))) == 1:
                 ranks.broadcast_(states)
@@ -224,6 +232,12 @@ def _is_a_square(name: str) -> bool:
 
 
 def _state_tensors(adapter: Adapter) -> list[Tensor]:
-    """The state that is the same on all ranks."""
+    """The state that is the same on all replicas."""
     states = (adapter.core.state.get(weight, {}) for weight in adapter.weights if not adapter.is_partitioned)
-    return [value for state in states for value in state.values() if type(value) is Tensor and value.dim()]
+    return [value for state in states for value in _plain_tensors(state).values() if value.dim()]
+
+
+def _plain_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
+    """This rank's part of each entry. What another class of tensor stores is its own business."""
+    parts = {key: local(value) for key, value in state.items() if isinstance(value, Tensor)}
+    return {key: part for key, part in parts.items() if type(part) is Tensor}

@@ -16,6 +16,7 @@ from ..errors import ConfigurationError, require_positive
 from ..health.reading import Reading
 from ..state.inventory import Inventory
 from ..state.modules import module_paths, named_state
+from ..state.shards import local
 from ..state.tensors import by_kind
 from .ema import Ema
 from .families import Adapter
@@ -80,7 +81,7 @@ class Updater:
         if not isinstance(factor, Tensor) and factor == 1:
             return
         gradients = self.gradients()
-        dense = [gradient for gradient in gradients if gradient is not None and gradient.layout == torch.strided]
+        dense = [local(each) for each in gradients if each is not None and each.layout == torch.strided]
         for group in by_kind(dense):
             members = [dense[index] for index in group]
             torch_private.foreach_mul_(members, factor.to(members[0].device) if isinstance(factor, Tensor) else factor)
@@ -92,7 +93,7 @@ class Updater:
         """Clip the gradients and rid them of their `scale`, or return what the kernels must divide them by."""
         factor: float | Tensor = 1 / scale
         if (limit := self._max_grad_norm) is not None and reading.grad_norm + _CLIP_EPS > _NEARLY * limit:
-            norm = torch.linalg.vector_norm(torch.stack(list(reading.scaled_norms_on_device))) / reading.scale
+            norm = reading.scaled_norm_on_device() / reading.scale
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
         if scale != 1 and all(adapter.unscales_in_kernel for adapter in self.adapters):
             return torch.ones((), dtype=torch.float32, device=self.inventory.device).div_(factor)
