@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..diagnosis.causes import listed
 from ..errors import CheckpointError
-from ..state.storage import storable
+from ..state.storage import is_composite, put_together, storable, taken_apart
 from . import manifests
 
 logger = logging.getLogger("safetrain")
@@ -26,13 +26,17 @@ logger = logging.getLogger("safetrain")
 FILE = "model.safetensors"
 SHARED_FILES = "frozen-*.safetensors"
 _LEFT_OUT = "safetrain.left_out"  # The key in an exported file's metadata.
+_COMPOSITES = (
+    "safetrain.composites"  # The key that says how quantised weights are put together, and their parts' prefix.
+)
 
 
 def digest(tensor: Tensor) -> str:
     """A SHA-256 of a tensor's dtype, shape and values, on whatever device and in whatever memory layout."""
     found = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    if (flatten := getattr(tensor, "__tensor_flatten__", None)) is not None:  # A quantised weight, for one.
-        found.update("".join(digest(getattr(tensor, part)) for part in flatten()[0]).encode())
+    if is_composite(tensor):
+        parts, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+        found.update("".join(digest(getattr(tensor, part)) for part in parts).encode())
     elif tensor.numel():
         found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return found.hexdigest()
@@ -53,8 +57,12 @@ def write(weights: Mapping[str, Tensor], path: Path, *, left_out: Mapping[str, s
     """Write one safetensors file, which gets its name only when it is whole."""
     partial = path.with_name(f".partial-{path.name}")
     metadata = {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
+    tensors = {name: storable(weight) for name, weight in weights.items() if not is_composite(weight)}
+    if composites := {name: weight for name, weight in weights.items() if name not in tensors}:
+        parts, metadata[_COMPOSITES] = taken_apart(composites, f"{_COMPOSITES}.")
+        tensors |= parts
     try:
-        safetensors.torch.save_file({name: storable(w) for name, w in weights.items()}, partial, metadata=metadata)
+        safetensors.torch.save_file(tensors, partial, metadata=metadata)
         manifests.flush_to_disk(partial)
         os.replace(partial, path)
     finally:
@@ -64,8 +72,10 @@ def write(weights: Mapping[str, Tensor], path: Path, *, left_out: Mapping[str, s
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The weights in a safetensors file, and the digests of the frozen ones that it was written without."""
     with safetensors.safe_open(path, "pt") as file:
-        left_out = json.loads((file.metadata() or {}).get(_LEFT_OUT, "{}"))
-    return safetensors.torch.load_file(path), left_out
+        metadata = file.metadata() or {}
+    tensors = safetensors.torch.load_file(path)
+    weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_COMPOSITES}.")}
+    return weights | put_together(tensors, metadata.get(_COMPOSITES, "{}")), json.loads(metadata.get(_LEFT_OUT, "{}"))
 
 
 class CheckpointWeights:
@@ -111,7 +121,7 @@ class CheckpointWeights:
 
 def of_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The weights that a checkpoint has, and the digests of the frozen ones that it left out or has lost."""
-    manifest, weights = manifests.read(checkpoint), safetensors.torch.load_file(checkpoint / FILE)
+    manifest, weights = manifests.read(checkpoint), read(checkpoint / FILE)[0]
     lacking = dict(manifest["left_out"])
     for file, digests in manifest["frozen"].items():
         weights |= _whole_weights(checkpoint.parent / file, digests)
@@ -147,6 +157,6 @@ def differing(digests: Mapping[str, str], weights: Mapping[str, Tensor]) -> list
 def _whole_weights(path: Path, digests: Mapping[str, str]) -> dict[str, Tensor]:
     stored: dict[str, Tensor] = {}
     with contextlib.suppress(OSError, safetensors.SafetensorError):
-        stored = safetensors.torch.load_file(path)
+        stored = read(path)[0]
     damaged = set(differing(digests, stored))
     return {name: stored[name] for name in digests if name not in damaged}

@@ -44,6 +44,37 @@ def require_storable(tree: Any) -> None:
     _Encoder(keep_tensors=False).encode(tree, "state")
 
 
+def is_composite(tensor: Tensor) -> bool:
+    """Whether it is made of other tensors, as torchao's quantised weights and low-bit optimizer state are."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def copy_of(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy that shares no memory. A composite's own `clone` or `to` may be missing, or leave its parts shared."""
+    if not is_composite(tensor):
+        return tensor.detach().to(device, copy=True)
+    parts, *rest = _ingredients(tensor)
+    kind: Any = type(tensor)
+    return cast(Tensor, kind.__tensor_unflatten__({name: copy_of(part, device) for name, part in parts.items()}, *rest))
+
+
+def _ingredients(composite: Any) -> list[Any]:
+    """The arguments with which its class's `__tensor_unflatten__` makes it again."""
+    names, attributes = composite.__tensor_flatten__()
+    return [{name: getattr(composite, name) for name in names}, attributes, composite.shape, composite.stride()]
+
+
+def taken_apart(composites: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], str]:
+    """The plain tensors inside `composites`, under names that start with `prefix`, and JSON for `put_together`."""
+    encoder = _Encoder(prefix=prefix)
+    return encoder.tensors, json.dumps({name: encoder.encode(each, name) for name, each in composites.items()})
+
+
+def put_together(parts: dict[str, Tensor], structure: str) -> dict[str, Tensor]:
+    """Undo `taken_apart`."""
+    return {name: _decode(each, parts) for name, each in json.loads(structure).items()}
+
+
 def storable(tensor: Tensor) -> Tensor:
     """A contiguous CPU copy that shares memory with nothing, as safetensors wants it."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -56,9 +87,9 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 class _Encoder:
-    def __init__(self, *, keep_tensors: bool = True) -> None:
+    def __init__(self, *, keep_tensors: bool = True, prefix: str = "") -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._keep_tensors = keep_tensors
+        self._keep_tensors, self._prefix = keep_tensors, prefix
         self._names: dict[int, tuple[str, Tensor]] = {}
 
     def encode(self, value: Any, where: str) -> Any:
@@ -74,9 +105,11 @@ class _Encoder:
             return {"bytes": value.hex()}
         if isinstance(value, torch.dtype):
             return {"torch_dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"torch_device": str(value)}
         if type(value) in _SEQUENCES.values():
             return {"sequence": type(value).__name__, "items": self.encode(list(value), where)}
-        named = {"module": type(value).__module__, "class": type(value).__qualname__}
+        named = _class_name(value)
         if isinstance(value, enum.Enum):
             return named | {"member": value.name}
         if isinstance(value, (Mapping, tuple, list)) or dataclasses.is_dataclass(value):
@@ -89,13 +122,15 @@ class _Encoder:
         )
 
     def _tensor(self, tensor: Tensor, where: str) -> Any:
+        if is_composite(tensor):
+            return _class_name(tensor) | {"composite": self.encode(_ingredients(tensor), where)}
         if tensor.is_sparse:
             tensor = tensor.coalesce()
             return {"sparse": self.encode([tensor.indices(), tensor.values(), list(tensor.shape)], where)}
         if tensor.is_complex():
             return {"complex": self.encode(torch.view_as_real(tensor.resolve_conj()), where)}
         if id(tensor) not in self._names:
-            name = str(len(self._names))
+            name = f"{self._prefix}{len(self._names)}"
             self._names[id(tensor)] = name, tensor  # Holding the tensor keeps its id from being used again.
             if self._keep_tensors:
                 self.tensors[name] = storable(tensor)
@@ -126,17 +161,35 @@ def _decode(stored: Any, tensors: dict[str, Tensor]) -> Any:
             return bytes.fromhex(digits)
         case {"torch_dtype": name}:
             return getattr(torch, name)
+        case {"torch_device": name}:
+            return torch.device(name)
+        case {"composite": arguments}:
+            kind: Any = _imported_class(stored)
+            if not issubclass(kind, Tensor) or not hasattr(kind, "__tensor_unflatten__"):
+                raise CheckpointError(
+                    f"The file holds a {stored['class']} of {stored['module']}, which this program has not imported. "
+                    "Quantise the model, and choose the optimizer, as in the run that wrote it."
+                )
+            return cast(Any, kind).__tensor_unflatten__(*_decode(arguments, tensors))
         case {"sequence": name, "items": items}:
             return _SEQUENCES[name](_decode(items, tensors))
     return _decode_object(stored, tensors)
 
 
-def _decode_object(stored: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    # Only classes that the program has imported are looked up, and only plain containers are rebuilt.
+def _class_name(value: Any) -> dict[str, Any]:
+    return {"module": type(value).__module__, "class": type(value).__qualname__}
+
+
+def _imported_class(stored: dict[str, Any]) -> Any:
+    """The class that `_class_name` named, or `object`. Nothing is imported on a file's say-so."""
     kind: Any = sys.modules.get(stored["module"])
     for name in stored["class"].split("."):
         kind = getattr(kind, "__dict__", {}).get(name)
-    kind = kind if isinstance(kind, type) else object
+    return kind if isinstance(kind, type) else object
+
+
+def _decode_object(stored: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    kind = _imported_class(stored)  # Only plain containers are rebuilt.
     if "member" in stored:
         return kind[stored["member"]] if issubclass(kind, enum.Enum) else stored["member"]
     if "list" in stored:

@@ -53,20 +53,20 @@ class Checkpointer:
     def require_savable(self) -> None:
         """State that cannot be stored should be refused now, not after hours."""
         if self.store is not None:
-            require_storable(self._state([self._own_state()]))
+            require_storable(self._state([self._own_state()], []))
 
     def _own_state(self) -> dict[str, Any]:
         random = stored(RandomState.capture(self._unit.device), RANDOM_STATE)
         return {"random": random, "feed": self._feed.state_dict()}
 
-    def _state(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    def _state(self, ranks: list[dict[str, Any]], shares: list[dict[str, Any]]) -> dict[str, Any]:
         unit = self._unit
         callbacks = [(type(callback).__name__, callback.state_dict()) for callback in unit.callbacks]
         return {
             "step": unit.step,
             "epoch": unit.epoch,
             "device": unit.device.type,
-            "ensemble": model_state.state_dict(self._guarded),
+            "ensemble": model_state.with_shares(model_state.state_dict(self._guarded), shares),
             "totals": stored(self._log.totals, TOTALS),
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
@@ -86,21 +86,23 @@ class Checkpointer:
                 self._parts.weights.keep_as_best()
             return
         ranks = self._processes.gather(self._own_state())
+        is_divided = model_state.is_divided(self._guarded)
+        shares = self._processes.gather(model_state.own_share(self._guarded)) if is_divided else []
         self._log.save_point()
         try:
-            self._processes.on_main(lambda: self._write(store, name, ranks))
+            self._processes.on_main(lambda: self._write(store, name, self._state(ranks, shares)))
         except BaseException:
             self._log.totals = before  # The best that exists must not be pruned.
             raise
         self.note_saved()
 
-    def _write(self, store: checkpoints.Checkpoints, name: str, ranks: list[dict[str, Any]]) -> None:
+    def _write(self, store: checkpoints.Checkpoints, name: str, state: dict[str, Any]) -> None:
         best = self._log.totals.best_checkpoint
         entries = {"layout": manifests.REPLICATED, "step": self._unit.step, "name": name, "best": best}
         with store.draft(name) as draft:
             weights, frozen = model_state.weights_of(self._guarded), model_state.frozen_names(self._guarded)
             entries |= self._weights.write(draft, weights, frozen, self._parts.weights.left_out())
-            save_tree(self._state(ranks), draft / checkpoints.STATE_FILE)
+            save_tree(state, draft / checkpoints.STATE_FILE)
             store.publish(draft, entries)
         store.prune(self._parts.settings.keep_checkpoints, spared=[best])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..diagnosis.causes import listed
 from ..errors import CheckpointError
+from ..state import nests
 from ..state.modules import module_paths
+from ..state.storage import copy_of
+from ..update.families import Adapter
 from .guarded_models import GuardedModels
 from .placement import follow_weights, is_plain, weights_outside
 
@@ -58,12 +61,40 @@ def without_optimizers(guarded: GuardedModels) -> dict[str, Any]:
 
 
 def state_dict(guarded: GuardedModels) -> dict[str, Any]:
-    """Everything but `weights_of`."""
+    """Everything but `weights_of`. Of an optimizer that is divided between the ranks, it has this rank's share."""
     return without_optimizers(guarded) | {
         "optimizer_types": _optimizer_types(guarded),
-        "optimizers": [optimizer.state_dict() for optimizer in guarded.all_optimizers()],
+        "optimizers": [adapter.state_dict() for adapter in _adapters(guarded)],
         "schedulers": [_without_functions(scheduler.state_dict()) for scheduler in guarded.all_schedulers()],
     }
+
+
+def _adapters(guarded: GuardedModels) -> list[Adapter]:
+    return [adapter for engine in guarded.engines.values() for adapter in engine.updater.adapters]
+
+
+def is_divided(guarded: GuardedModels) -> bool:
+    """Whether each rank holds the optimizer state and master weights of different weights, as under ZeRO."""
+    return any(adapter.is_partitioned for adapter in _adapters(guarded))
+
+
+def own_share(guarded: GuardedModels) -> dict[str, Any]:
+    """What this rank alone holds of `state_dict`, on the host."""
+    share: dict[str, Any] = {
+        "states": [adapter.state_dict()["state"] if adapter.is_partitioned else {} for adapter in _adapters(guarded)],
+        "masters": {name: guard.state_dict()["masters"] for name, guard in guarded.guards.items()},
+    }
+    return dict(nests.map_tensors(lambda tensor: tensor.detach().cpu(), share))
+
+
+def with_shares(state: dict[str, Any], shares: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """`state_dict` with every rank's `own_share`. It then loads on any number of ranks."""
+    for share in shares:
+        for saved, states in zip(state["optimizers"], share["states"], strict=True):
+            saved["state"] = saved["state"] | states
+        for name, masters in share["masters"].items():
+            state["guards"][name]["masters"] |= masters
+    return state
 
 
 def has_same_optimizers(guarded: GuardedModels, state: Mapping[str, Any]) -> bool:
@@ -93,15 +124,17 @@ def load(
     """With `keep_schedule`, the learning rates and schedulers stay where they are."""
     require_fit(guarded, weights, state)
     load_weights(guarded, weights, state)
-    for optimizer, saved in zip(guarded.all_optimizers(), state["optimizers"], strict=True):
-        groups = optimizer.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
+    for adapter, saved in zip(_adapters(guarded), state["optimizers"], strict=True):
+        optimizer = adapter.optimizer
+        groups = adapter.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
         places = [{k: v.device for k, v in group.items() if isinstance(v, Tensor)} for group in optimizer.param_groups]
         # Copied, since load_state_dict keeps the tensors that it is given.
-        optimizer.load_state_dict(copy.deepcopy(dict(saved)) | {"param_groups": groups})
+        copies = {id(tensor): copy_of(tensor, tensor.device) for tensor in nests.tensors_in(saved)}
+        adapter.load_state_dict(copy.deepcopy(dict(saved), copies) | {"param_groups": groups})
         for group, devices in zip(optimizer.param_groups, places, strict=True):  # A rate that is held on the device.
             group.update({k: group[k].to(device) for k, device in devices.items() if isinstance(group.get(k), Tensor)})
         torch_private.mark_as_stepped(optimizer)
-        follow_weights(optimizer)
+        follow_weights(adapter.core if adapter.is_partitioned else optimizer)
     if not keep_schedule:
         for scheduler, saved in zip(guarded.all_schedulers(), state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)

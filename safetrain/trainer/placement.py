@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..state import nests
+from ..state.tensors import is_dense
 
 _COUNTERS = ("step", "mu_product")  # torch's optimizers keep these on the host, unless they are fused or capturable.
 
@@ -78,7 +79,7 @@ def follow_weights(optimizer: Any) -> None:
 
 
 def _laid_out_like(weight: Tensor, value: Tensor) -> Tensor:
-    if is_plain(value) and value.shape == weight.shape and value.stride() != weight.stride():
+    if is_dense(value) and value.shape == weight.shape and value.stride() != weight.stride():
         return torch.empty_like(weight, dtype=value.dtype).copy_(value)
     return value.to(weight.device)
 

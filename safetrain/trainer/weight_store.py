@@ -19,7 +19,7 @@ from ..precision.promotion import LOSS_FUNCTION, Promotion
 from ..runs import checkpoints, manifests, weight_files
 from ..runs.pretrained import read_weights
 from ..state import nests
-from ..state.storage import load_tree
+from ..state.storage import copy_of, load_tree
 from . import model_state
 from .guarded_models import GuardedModels
 
@@ -79,7 +79,7 @@ class WeightStore:
         """Hold the present weights in host memory, for a run that writes no checkpoints."""
         state = model_state.without_optimizers(self._guarded)
         present = model_state.weights_of(self._guarded), state
-        self._best = nests.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), present)
+        self._best = nests.map_tensors(lambda tensor: copy_of(tensor, "cpu"), present)
 
     def load_best(self, folder: Path | None) -> None:
         """Load what was validated: the best checkpoint's weights, or their averages where there is an EMA."""

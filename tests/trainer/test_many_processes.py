@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from safetrain.state.storage import load_tree
 from tests.helpers import assert_identical, classifier
 from tests.launching import launch
 from tests.trainer.test_trainer import trainer_for
@@ -19,7 +20,7 @@ def job(tmp_path_factory):
         assert (folder / f"{name}-1.pt").exists(), output
         return [torch.load(folder / f"{name}-{rank}.pt") for rank in (0, 1)]
 
-    results.status, results.output = status, output
+    results.status, results.output, results.folder = status, output, folder
     return results
 
 
@@ -118,3 +119,16 @@ def test_a_collective_in_validation_is_joined_by_a_rank_that_has_no_batch(job):
 def test_an_exception_on_one_rank_ends_the_job(job):
     assert job.status != 0
     assert "IndexError" in job.output
+
+
+def test_a_checkpoint_has_every_ranks_share_of_zero_and_of_the_master_weights(job):
+    for resumed, unbroken, without_zero in job("zero_resumed"):
+        assert_identical(resumed, unbroken)
+        assert_identical(resumed, without_zero)
+    paths = (job.folder / name / "checkpoints/step-00000008/state.safetensors" for name in ("zero", "no_zero"))
+    divided, whole = (load_tree(path)["ensemble"] for path in paths)
+    assert whole["guards"]["model"]["masters"]
+    torch.testing.assert_close(divided["optimizers"][0]["state"], whole["optimizers"][0]["state"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        divided["guards"]["model"]["masters"], whole["guards"]["model"]["masters"], rtol=0, atol=0
+    )

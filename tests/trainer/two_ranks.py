@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
@@ -216,6 +217,27 @@ def collective_in_validation(rank, folder):
     return means, mean_of(4, 4, 4, first=float("nan")), getattr(own, "complaint", None)
 
 
+def half_trainer(make_optimizer, folder, steps, **options):
+    model = classifier(noisy=False).bfloat16()
+    optimizer = make_optimizer(model.parameters(), lr=1e-3)
+    options |= {"scheduler": optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "device": "cpu", "progress": False}
+    return Classifier(model, optimizer, precision="bf16", output_dir=folder, max_steps=steps, **options)
+
+
+def zero(weights, **options):
+    return ZeroRedundancyOptimizer(weights, optim.AdamW, **options)
+
+
+def zero_resumed(rank, folder):
+    def fit(make_optimizer, name, steps):
+        trainer = half_trainer(make_optimizer, folder / name, steps, rollback=True)
+        trainer.fit([(x.bfloat16(), y) for x, y in labelled_batches(16)], resume=True)
+        return trainer.model.state_dict()
+
+    fit(zero, "zero", 4)
+    return fit(zero, "zero", 8), fit(zero, "zero_unbroken", 8), fit(optim.AdamW, "no_zero", 8)
+
+
 def exception_on_one_rank(rank, folder):
     trainer_for().fit([*labelled_batches(5), ()])
 
@@ -233,6 +255,7 @@ SCENARIOS = [
     refusals,
     uneven_loaders,
     collective_in_validation,
+    zero_resumed,
 ]
 
 if __name__ == "__main__":
