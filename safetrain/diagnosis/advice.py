@@ -22,7 +22,9 @@ KEEP_BUFFER_IN_FP32 = "keep the buffer in fp32: call .float() on its layer after
 REMOVE_AUTOCAST = "remove torch.autocast and casts to {dtype} from the loss function and the model, and use precision=."
 
 # Masks.
-FILL_THE_MASK = "fill the mask in, once, and add nothing to it: x.masked_fill(hidden, torch.finfo(x.dtype).min)."
+FILL_THE_MASK = (
+    "fill the mask in once, after all arithmetic on the scores: x.masked_fill(hidden, torch.finfo(x.dtype).min)."
+)
 MASK_BEFORE_EXP = "mask before the exp: x.masked_fill(hidden, -torch.inf).exp()."
 MASK_THE_INPUT = "mask the input of {op} too: give it torch.where(used, x, 1.0) in place of x."
 UNMASK_ONE = "leave each row one unmasked entry, or use safetrain.ops.masked_softmax."
@@ -43,13 +45,13 @@ SAFE_DIVIDE = "use safetrain.ops.divide, which gives 0 there, or add an eps to t
 SAFE_ACOS = "use safetrain.ops.acos, which has a finite derivative at -1 and 1."
 KEEP_POSITIVE = "keep the input of {op} above 0, with softplus or clamp(min={floor:g})."
 KEEP_INSIDE_ONE = "clamp the input of {op} to between -1 + eps and 1 - eps, with eps = torch.finfo(x.dtype).eps."
-AWAY_FROM_THE_ORIGIN = "keep the two inputs from being 0 together: add {floor:g} to the second where they are."
+AWAY_FROM_THE_ORIGIN = "keep the two inputs from nearing 0 together: set the second to {floor:g} where both are less."
 FLOOR_THE_INPUT = "keep the {operand} of {op} at least {floor:g} from 0, with an eps or a clamp."
 LARGER_NORM_EPS = "raise the eps of {op} to 1e-3."
 
 # Reductions over too little.
 SAFE_MEAN = "skip empty selections, or use safetrain.ops.masked_mean."
-SAFE_STATISTIC = "use safetrain.ops.{op}, which gives 0 for fewer than two elements."
+SAFE_STATISTIC = "use safetrain.ops.{op}, which stays finite there."
 SAFE_CROSS_ENTROPY = "drop samples that have no target, or use safetrain.ops.cross_entropy."
 SHORTER_TARGETS = "drop samples whose target is too long for their input, or pass zero_infinity=True."
 

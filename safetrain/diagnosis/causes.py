@@ -207,10 +207,10 @@ def _overflowing_mask(birth: Birth, numbers: list[float]) -> Clue | None:
     lowest = _NEARLY_THE_LOWEST * torch.finfo(dtype).min
     if birth.site.backward:
         return None
-    if birth.name in ("add", "sub") and bool((birth.output.isneginf() == birth.born).all()):
+    if birth.name in ("add", "sub", "mul", "div") and bool((birth.output.isneginf() == birth.born).all()):
         uses_finfo = any(each.peak == torch.finfo(dtype).max for each in birth.made.parents)
         if uses_finfo and any(-abs(number) <= lowest for number in numbers):
-            return Clue(f"A mask is at {NAMES[dtype]}'s lowest number, so nothing can be added.", advice.FILL_THE_MASK)
+            return Clue(f"A mask is at {NAMES[dtype]}'s lowest number, which leaves no room.", advice.FILL_THE_MASK)
     # A mask is a constant times a tensor of ones and zeros, or a cast of such a product.
     constants = [number for number in numbers if -math.inf < -abs(number) <= MEANT_AS_A_MASK]
     is_mask = birth.name == "mul" and sorted(map(abs, numbers))[0] == 1

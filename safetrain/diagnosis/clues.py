@@ -22,7 +22,7 @@ _LARGE = 1e3
 # A derivative this large takes an ordinary gradient most of the way to fp16's limit.
 _STEEP = 1e3
 # The error of a sum of products, in roundings of its largest term.
-_ROUNDINGS = 16
+_ROUNDINGS = 8
 # Two values this close, as a share of the largest, are equal to within a decomposition's accuracy.
 _REPEATED = 1e-5
 # The least that a denominator can be if the derivative, 1 / x^2, is to leave room in the dtype.
@@ -33,7 +33,6 @@ _KEEPS_ZERO = _COPIES | {"sqrt", "mul", "pow", "abs", "neg", "sum", "mean"}
 _SHIFTS = {"add", "sub", "rsub"}
 _BOUNDS = {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "hardtanh"}
 _CANCELS = _SHIFTS | {"linear", "baddbmm", "addcmul"}
-_PRODUCTS = {"mul", "pow", "matmul", "linear", "baddbmm", "addcmul"}
 _AVERAGES = {"sum", "mean", "convolution", "avg_pool2d", "div"}
 _LOGS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "xlog1py"}
 _ENDS_AT_ONE = {"acos", "asin", "atanh", "logit", "log1p", "xlog1py"}
@@ -60,8 +59,6 @@ def at_a_pole(made: Lineage) -> Clue | None:
     if made.closest_pair is not None and made.closest_pair < _REPEATED:
         values = "eigenvalues" if made.op == "linalg_eigh" else "singular values"
         return Clue(f"A matrix has repeated {values}, where its vectors have no derivative.", advice.PART_THE_VALUES)
-    if made.op == "atan2":
-        return Clue("", advice.AWAY_FROM_THE_ORIGIN.format(floor=floor_for(made.dtype)), is_specific=False)
     if (operand := made.critical) is None:
         return None
     at_zero, at_one = operand.nearest_zero == 0, made.op in _ENDS_AT_ONE
@@ -69,7 +66,7 @@ def at_a_pole(made: Lineage) -> Clue | None:
         return clue
     if (at_zero or at_one) and (clue := _lost_margin(operand) or _saturated(made, operand)):
         return clue
-    if operand.lowest < 0 and not at_one and made.op not in _DIVISIONS and (clue := _cancelled(operand)):
+    if operand.lowest <= 0 and not at_one and made.op not in _DIVISIONS and (clue := _cancelled(operand)):
         return clue
     if (
         at_zero
@@ -137,23 +134,24 @@ def _saturated(made: Lineage, operand: Operand) -> Clue | None:
 
 
 def _cancelled(operand: Operand) -> Clue | None:
-    nearby = list(operand.lineage.behind(_COPIES | _CANCELS | _AVERAGES | {"mul", "neg"}))
-    if not any(each.op in _CANCELS for each in nearby) or not any(each.op in _PRODUCTS for each in nearby):
+    """Whether it is a squared distance or a variance, expanded into large terms, that came out as 0 or just below."""
+    passed = _COPIES | _CANCELS | _AVERAGES | {"mul", "neg"}
+    nearby = list(operand.lineage.ancestry(lambda each: each.op in passed and not _is_a_square(each)))
+    subtracts = any(each.op in ("sub", "rsub") or min(each.numbers, default=0) == -2 for each in nearby)
+    is_expanded = sum(map(_is_a_square, nearby)) > 1 or any(each.op == "matmul" for each in nearby)
+    if not (subtracts and is_expanded):
         return None
-    terms = [parent for each in nearby if each.op in _CANCELS for parent in each.parents]
-    largest = max((term.peak for term in terms), default=0.0)
+    largest = max((term.peak for each in nearby if each.op in _CANCELS for term in each.parents), default=0.0)
     coarsest = max((each.dtype for each in nearby), key=lambda dtype: torch.finfo(dtype).eps)
-    if not -operand.lowest <= _ROUNDINGS * torch.finfo(coarsest).eps * largest / 2 < math.inf:
-        return None
-    if not any(_is_a_square(each) for each in nearby):
+    if not -operand.lowest <= _ROUNDINGS * torch.finfo(coarsest).eps * largest < math.inf:
         return None
     words = f"That is rounding error, left when terms of up to {largest:.4g} cancel in {NAMES[coarsest]}."
     return Clue(words, advice.SUBTRACT_FIRST)
 
 
 def _is_a_square(made: Lineage) -> bool:
-    """A product that a squared distance or a variance expands into."""
-    return made.op in ("pow", "matmul", "baddbmm") or (made.op == "mul" and len(made.parents) == 2)
+    is_times_itself = made.op == "mul" and len(made.parents) == 2 and made.parents[0] is made.parents[1]
+    return is_times_itself or (made.op, made.numbers) == ("pow", (2.0,))
 
 
 def sources_of_size(made: Lineage) -> list[Lineage]:
@@ -176,7 +174,7 @@ def have_grown(lineages: Lineages, weight: Lineage) -> bool:
 
 def is_a_mask(values: Tensor) -> bool:
     """Whether a weight's huge values are one round, negative number, as in a CRF's forbidden transitions."""
-    low = float(values.amin())
+    low = float(values.detach().amin())
     if low >= 0 or bool(((values.abs() >= HUGE_WEIGHT) & (values != low)).any()):
         return False
     return low == torch.finfo(values.dtype).min or low == _rounded(-(10.0 ** round(math.log10(-low))), values.dtype)
@@ -200,28 +198,36 @@ class Explosion:
 
 
 def explosion(made: Lineage, lineages: Lineages) -> Explosion | None:
-    """The op that magnified the gradient `made` most, if it did so because its input was tiny."""
+    """The op that magnified the gradient `made` most, if a tiny input made it steep or no loss is small enough."""
     gain, steepest = max(_gains(made), key=lambda pair: pair[0], default=(0.0, made))
     forward = lineages.forward_of(steepest)
     if forward is None or gain < _STEEP:
         return None
     scalable = math.isfinite(gain)
     size = f"multiplies the gradient by {gain:.3g}" if scalable else "overflows by itself, which no smaller loss cures"
-    if forward.closest_pair is not None and (clue := at_a_pole(forward)):
-        return Explosion(steepest.site, clue, scalable)
-    if forward.op in _NORM_LAYERS:
-        words = f"Its input is nearly constant, so its derivative {size}."
-        return Explosion(steepest.site, Clue(words, advice.LARGER_NORM_EPS.format(op=forward.op)), scalable)
-    operand = forward.critical
-    if operand is None or forward.op in _ENDS_AT_ONE:
-        return None
     floor = floor_for(min(made.dtype, forward.dtype, key=lambda dtype: torch.finfo(dtype).max))
-    if operand.nearest_zero >= floor:
+    reason = _why_steep(forward, floor)
+    if reason is None and scalable:
         return None
-    role = "denominator" if forward.op in _DIVISIONS else "input"
-    words = f"The {role} of {forward.op} is as small as {operand.nearest_zero:.3g}, so its derivative {size}."
-    fix = advice.FLOOR_THE_INPUT.format(operand=role, op=forward.op, floor=floor)
-    return Explosion(steepest.site, Clue(words, fix), scalable)
+    words, fix = reason or ("Its derivative", None)
+    return Explosion(steepest.site, Clue(f"{words} {size}.", fix), scalable)
+
+
+def _why_steep(forward: Lineage, floor: float) -> tuple[str, str] | None:
+    op, operand = str(forward.op), forward.critical
+    if forward.closest_pair is not None:
+        return "Two values of a matrix are nearly equal, so its derivative", advice.PART_THE_VALUES
+    if op in _NORM_LAYERS:
+        return "Its input is nearly constant, so its derivative", advice.LARGER_NORM_EPS.format(op=op)
+    if op in ("std", "linalg_vector_norm"):
+        return "Its result is nearly 0, so its derivative", advice.SAFE_STATISTIC.format(op=op.rpartition("_")[2])
+    if op == "atan2":
+        return "Both its inputs are nearly 0, so its derivative", advice.AWAY_FROM_THE_ORIGIN.format(floor=floor)
+    if operand is None or op in _ENDS_AT_ONE or operand.nearest_zero >= floor:
+        return None
+    role = "denominator" if op in _DIVISIONS else "input"
+    fix = advice.FLOOR_THE_INPUT.format(operand=role, op=op, floor=floor)
+    return f"The {role} of {op} is as small as {operand.nearest_zero:.3g}, so its derivative", fix
 
 
 def _gains(made: Lineage) -> Iterator[tuple[float, Lineage]]:

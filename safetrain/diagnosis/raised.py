@@ -23,7 +23,7 @@ from ..state.tensors import is_dense
 from . import advice
 from .causes import MEANT_AS_A_MASK, listed
 from .origins import Cause, Origin, Origins
-from .sites import Site
+from .sites import Site, SiteFinder
 
 # What torch, and checks in a model's own code, raise about numbers and dtypes.
 _ELIGIBLE = (RuntimeError, ValueError, ArithmeticError, AssertionError, TypeError, IndexError)
@@ -34,6 +34,8 @@ _FINAL: tuple[type[BaseException], ...] = (
     *((torch.distributed.DistError,) if torch.distributed.is_available() else ()),
 )
 LIN_ALG_ERROR: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+_FACTORISATIONS = {"linalg_cholesky_ex", "linalg_inv_ex", "linalg_solve_ex", "linalg_lu_factor_ex"}
+_FILLS = ("masked_fill", "index_fill", "fill", "full", "full_like", "scalar_tensor")
 _READS = {"local_scalar_dense", "equal", "allclose"}
 # Inside every domain that torch checks: it is a probability, a scale and a logit.
 _HARMLESS = 0.5
@@ -60,22 +62,26 @@ class Raised:
 class ErrorClues:
     """Keeps, through a traced pass, what is needed to explain an error that ends it."""
 
-    def __init__(self, origins: Origins) -> None:
-        self._origins = origins
+    def __init__(self, origins: Origins, sites: SiteFinder) -> None:
+        self._origins, self._sites = origins, sites
         self._tests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._just_read = self._just_exported = 0
+        self._just_read: int | None = None
+        """If the last op read a number out to Python: the fault behind that number, or 0."""
+        self._just_exported = 0
         self._refusal: tuple[BaseException, Raised] | None = None
-        self._factorised: tuple[str, Cause | None] | None = None
 
-    def after_op(self, name: str, inputs: Sequence[Tensor], result: Any) -> None:
+    def after_op(self, name: str, site: Site, inputs: Sequence[Tensor], result: Any) -> None:
         """Follow faults into the masks, counts and flags that are made from them, and out to Python."""
-        outputs, self._just_read, self._just_exported = nests.tensors_in(result), 0, 0
-        if name.startswith("linalg_") and name.endswith("_ex") and bool(outputs[-1].any()):
-            self._factorised = name.removesuffix("_ex"), _singular_matrix(name, inputs[0], outputs[-1])
+        outputs = nests.tensors_in(result)
         flags = [output for output in outputs if is_dense(output) and not output.is_floating_point()]
-        if (flags or name in _READS) and (label := self._fault_behind(inputs)):
+        label = self._fault_behind(inputs) if flags or name in _READS else 0
+        # A factorisation only returns a flag, and what reads the flag raises.
+        if not label and name in _FACTORISATIONS and bool(outputs[-1].any()):
+            site, cause = replace(site, op=name.removesuffix("_ex")), _singular(name, inputs[0], outputs[-1])
+            label = self._origins.label(Origin(cause, site.phase, site, position=len(self._sites.finished)), site)
+        if label:
             self._tests.update((flag.untyped_storage(), label) for flag in flags)
-            self._just_read = label if name in _READS else 0
+        self._just_read, self._just_exported = label if name in _READS else None, 0
 
     def after_detach(self, tensor: Tensor) -> None:
         """A tensor leaves for NumPy by way of detach, and SciPy or scikit-learn may refuse it."""
@@ -101,11 +107,7 @@ class ErrorClues:
 
         inputs = nests.tensors_in((args, kwargs))
         label = self._fault_behind(inputs)
-        if isinstance(error, LIN_ALG_ERROR):
-            # A factorisation only returns a flag, and a second op raises for it.
-            name, cause = self._factorised if self._factorised and site.op == "linalg_check_errors" else (site.op, None)
-            raised = Raised(replace(site, op=name), self._origins[label] if label else None, cause)
-        elif label and runs_on(lambda tensor: tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS)):
+        if label and (isinstance(error, LIN_ALG_ERROR) or runs_on(_made_finite)):
             raised = Raised(site, self._origins[label])
         else:
             raised = Raised(site, cause=_about_dtypes(site, inputs, args, kwargs))
@@ -119,9 +121,15 @@ class ErrorClues:
         label = self._just_read or (self._just_exported if isinstance(error, ValueError) else 0)
         if label:
             return Raised(site, self._origins[label])
+        if self._just_read is not None:  # A check failed on finite values, which may have been rounded anywhere.
+            return Raised(site, cause=Cause("invalid_operation", "", None))
         if site.op == "binary_cross_entropy":
             return Raised(site, cause=Cause("invalid_operation", "Autocast refuses this op.", advice.LOGITS_FOR_BCE))
         return Raised(site)
+
+
+def _made_finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS)
 
 
 def _about_dtypes(site: Site, inputs: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
@@ -140,14 +148,11 @@ def _about_dtypes(site: Site, inputs: Sequence[Tensor], args: tuple[Any, ...], k
     return None
 
 
-_FILLS = ("masked_fill", "index_fill", "fill", "full", "full_like", "scalar_tensor")
-
-
-def _singular_matrix(name: str, matrices: Tensor, failures: Tensor) -> Cause | None:
+def _singular(name: str, matrices: Tensor, failures: Tensor) -> Cause:
     """What is wrong with the first matrix that a factorisation gave up on."""
     matrix = matrices.detach().reshape(-1, *matrices.shape[-2:])[int(failures.flatten().ne(0).int().argmax())].cpu()
     if matrix.is_complex() or not bool(matrix.isfinite().all()):
-        return None
+        return Cause("invalid_operation", "A matrix could not be factorised.", None)
     if name != "linalg_cholesky_ex":
         return Cause("invalid_operation", "A matrix is singular.", advice.PSEUDO_INVERSE)
     spectrum = torch.linalg.eigvalsh(matrix.double())

@@ -58,7 +58,7 @@ class Tracer(Watch, torch_private.DispatchMode):
         """An error of the tracer's own."""
         self.raised: Raised | None = None
         """What is known about the error that ended the pass."""
-        self._errors = ErrorClues(self._origins)
+        self._errors = ErrorClues(self._origins, self.sites)
         self._paths, self._inputs, self._only = paths, inputs, only
         self._batch_sizes = [nests.sample_count(batch) for batch in inputs.values()] or [0]
         self._is_paused = False
@@ -134,7 +134,7 @@ class Tracer(Watch, torch_private.DispatchMode):
                 self._errors.after_detach(result)
             if call is not None:
                 self._follow(call, result)
-                self._errors.after_op(call.name, inputs, result)
+                self._errors.after_op(call.name, site, inputs, result)
             if handover is not None:
                 self.unseen.expect(nests.tensors_in(result) + ([] if handover.is_fresh else inputs), handover)
         for origin in self.origins[known:]:
@@ -201,7 +201,7 @@ class Tracer(Watch, torch_private.DispatchMode):
         site, results = call.site, nests.tensors_in(result)
         distinct = {id(output): output for output in [*results, *call.written]}
         outputs = [values for values in map(values_of, distinct.values()) if values is not None]
-        made = self.lineages.record(call.name, site, call.args, call.inputs, outputs)
+        made = self.lineages.record(call.name, site, [*call.args, *call.kwargs.values()], call.inputs, outputs)
         if site.backward and site.file and self.first_huge_gradient is None:
             self.first_huge_gradient = next((m for m in made if TOO_LARGE_TO_SQUARE < m.peak < math.inf), None)
         spoiled = [(output, each) for output, each in zip(outputs, made, strict=True) if not math.isfinite(each.peak)]

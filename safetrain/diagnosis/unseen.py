@@ -71,7 +71,7 @@ class Handover:
             position=self.position,
             dtype=values.dtype,
             is_specific=True,
-            is_side_output=not self.is_collective,
+            is_side_output=not (self.is_collective or site.backward),
             is_relayed=self.is_collective,
             shrinks_with_the_loss=True,
         )
