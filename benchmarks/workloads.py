@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from safetrain.cli.composing import Configs
-from safetrain.cli.jobs import first_update
+from safetrain.cli.jobs import first_step
 
 # The recipes' default batches make steps of about 10 ms, and the targets are for 20 ms or more.
 _BATCH_SIZES = {"wgan_gp": 768, "yolo": 64, "resnet_block": 256, "diffusion_unet": 256}
@@ -65,8 +65,8 @@ def conv_net(device: torch.device, *, width: int = 64, rows: int = 32) -> Worklo
 def recipe(name: str, device: torch.device, *, full: bool) -> Workload:
     size = (_FULL_BATCH_SIZES if full else _BATCH_SIZES)[name]
     overrides = [f"+recipe={name}{'_full' * full}", f"device={device}", f"recipe.batch_size={size}", "recipe.workers=0"]
-    models, loss_fn, batch = first_update(Configs(None).compose(overrides))
-    return Workload(models[0], loss_fn, batch, models[1:])
+    update = first_step(Configs(None).compose(overrides))[0]
+    return Workload(update.models[0], update.loss_fn, update.batch, update.models[1:])
 
 
 def catalogue(*, full: bool) -> dict[str, Callable[[torch.device], Workload]]:

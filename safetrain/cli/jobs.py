@@ -14,7 +14,8 @@ import torch
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from ..compare import compare_precisions
+from ..compare.comparing import compare_updates
+from ..compare.rehearsal import Update
 from ..errors import ConfigurationError, TrainingHalted
 from ..precision.autocasting import default_device, resolve_precision
 from ..runs.run_folder import earlier_run_error, holds_a_run
@@ -23,8 +24,7 @@ from ..state.storage import write_atomically
 from ..trainer import Callback
 from ..trainer.placement import to_device
 from ..trainer.processes import Processes
-from ..trainer.trainer import Trainer
-from ..trainer.trainer import first_update as first_update_of
+from ..trainer.trainer import Trainer, first_updates
 from .multirun import JobTable
 from .schema import escaped
 from .targets import call, options_of
@@ -189,17 +189,16 @@ def _predict(config: DictConfig, folder: Path) -> None:
 def _benchmark(config: DictConfig, folder: Path) -> None:
     if Processes(_device(config)).size > 1:
         raise ConfigurationError("mode=benchmark measures one device. Run it without torchrun.")
-    models, loss_fn, batch = first_update(config)
-    comparison = compare_precisions(models[0], loss_fn, batch, also_restore=models[1:])
+    comparison = compare_updates(first_step(config))
     comparison.save(folder)
     print(comparison)
     logger.info("Wrote benchmark.json and benchmark.svg to %s", folder)
 
 
-def first_update(config: DictConfig) -> tuple[list[torch.nn.Module], Any, Any]:
-    """The models (the updated one first), loss function and batch of the first update that a recipe asks for."""
+def first_step(config: DictConfig) -> list[Update]:
+    """The updates of a recipe's first training step."""
     trainer, train_loader, _ = _build(config, output_dir=None, checkpoint_every=None, trackers=[], guard_options={})
     batch = to_device(next(iter(train_loader), None), trainer.device)
     if batch is None:
         raise ConfigurationError("The training loader gave no batch. Check its data and batch size.")
-    return first_update_of(trainer, batch)
+    return [Update(*each) for each in first_updates(trainer, batch)]

@@ -1,148 +1,223 @@
-"""Runs a model's forward and backward pass in each precision."""
+"""Measures a training step in each precision."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..health.loss_function import add_batches
+from ..health.loss_function import LossFunction, add_batches
 from ..health.reading import Reading
 from ..health.step import Step, StepOptions, Subject
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.loss_scaler import LossScaler
-from ..precision.promotion import Arithmetic
-from ..recovery.scaling import ScaleSearch
+from ..precision.promotion import EVERYTHING
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.nests import as_list
 from . import meters
 from .comparison import Comparison, LayerMargin, Measurement
+from .rehearsal import CopiedOptimizers, Rehearsal, Update
 
 _WARM_UPS, _FEWEST_ROUNDS, _LAYERS_SHOWN = 2, 5, 3
 
 
 def compare_precisions(
-    model: nn.Module,
-    loss_fn: Callable[[Any, Any], Any],
+    model: nn.Module | Sequence[nn.Module],
+    loss_fn: LossFunction | Sequence[LossFunction],
     batch: Any,
     *,
     seconds: float = 3.0,
     also_restore: Sequence[nn.Module] = (),
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
 ) -> Comparison:
-    """Measure forward and backward in fp32, bf16 and fp16: speed, memory, the gradient's error, and range.
+    """Measure a training step in fp32, bf16 and fp16: speed, memory, the gradient's error, and range.
 
-    The precisions take turns for about `seconds`, after a warm-up. Weights, gradients, buffers (those of
-    `also_restore` too) and the random state are left as they were. The batch must be on the model's device.
+    Each precision is first mended as a Guard would mend it. They then take turns for about `seconds`. Weights,
+    gradients, buffers (those of `also_restore` too), the optimizer and the random state are left as they were. The
+    batch must be on the model's device.
 
-    The result prints as a table, and has `results`, `to_json()` and `save(folder)`, which adds a chart.
+    With `optimizer`, its update is timed too, on a copy of it and of its weights. For a GAN, pass a list of models,
+    one of loss functions and one of optimizers: a step is then one update of each.
+
+    The result prints as a table, and has `results`, `advice`, `to_json()` and `save(folder)`, which adds a chart.
 
     >>> model, batch = nn.Linear(8, 1), torch.ones(4, 8)
     >>> comparison = compare_precisions(model, lambda model, x: model(x).mean(), batch, seconds=0.01)
     >>> comparison.results["fp16"].gradient_distance < 0.01
     True
     """
+    models = [
+        unwrap(each) if isinstance(each, nn.parallel.DistributedDataParallel) else each for each in as_list(model)
+    ]
+    losses = as_list(loss_fn)
+    optimizers = [optimizer] * len(models) if optimizer is None or len(models) == 1 else as_list(optimizer)
+    if not len(models) == len(losses) == len(optimizers) > 0:
+        raise ConfigurationError(
+            f"There are {len(models)} models, {len(losses)} loss functions and {len(optimizers)} optimizers. Give one "
+            "of each for every update of a step."
+        )
+    everyone = [*models, *as_list(also_restore)]
+    updates = [
+        Update([own, *(other for other in everyone if other is not own)], loss, batch, as_list(its_optimizers))
+        for own, loss, its_optimizers in zip(models, losses, optimizers, strict=True)
+    ]
+    return compare_updates(updates, seconds=seconds)
+
+
+def compare_updates(updates: Sequence[Update], *, seconds: float = 3.0) -> Comparison:
+    """The same, for a step that is made of these updates."""
     require_positive(seconds=seconds)
-    model = unwrap(model) if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    with contextlib.ExitStack() as stack:
+        trials = [_Trial(stack.enter_context(_as_a_step(update)), update) for update in updates]
+        device = trials[0].step.inventory.device
+        names, notes = _precisions_of(device)
+        for trial in trials:
+            trial.prepare(names)
+        times = _take_turns(trials, names, seconds)
+        samples = nests.sample_count(updates[0].batch)
+        results = {name: _measurement(trials, name, [samples / each for each in times[name]]) for name in names}
+    timed = "Forward, backward and the optimizer" if updates[0].optimizers else "Forward and backward"
+    timed += f" of {len(updates)} updates" if len(updates) > 1 else ""
+    hardware, tf32 = meters.describe_hardware(device), meters.describe_tf32(device)
+    return Comparison(results, hardware, tf32, str(torch.__version__), notes, timed)
+
+
+@contextlib.contextmanager
+def _as_a_step(update: Update) -> Iterator[Step]:
+    if not all(isinstance(each, Optimizer) for each in update.optimizers):
+        raise ConfigurationError("Pass a torch.optim optimizer as optimizer, or a list of them.")
+    weights = update.weights()
     if not weights or any(weight.dtype != torch.float32 for weight in weights):
         raise ConfigurationError(
-            "compare_precisions needs trainable fp32 weights as its reference. Pass model.float()."
+            "compare_precisions needs trainable fp32 weights as its reference. Pass model.float(). Frozen parts may "
+            "stay in half precision."
         )
     gradients_before = [weight.grad for weight in weights]
-    others = [each for each in as_list(also_restore) if each is not model]
-    step = Step(Subject([model, *others], lambda: weights), StepOptions(copy_batches=True, thorough=True))
+    step = Step(Subject(update.models, lambda: weights), StepOptions(copy_batches=True, thorough=True))
     try:
-        add_batches(step, loss_fn, [batch])
-        return _compare(step, nests.sample_count(batch), seconds)
+        add_batches(step, update.loss_fn, [update.batch])
+        yield step
     finally:
         step.rewind()
         for weight, gradient in zip(weights, gradients_before, strict=True):
             weight.grad = gradient
 
 
-def _compare(step: Step, samples: int, seconds: float) -> Comparison:
-    inventory, device = step.inventory, step.inventory.device
-    arithmetics, notes = {}, []
+def _precisions_of(device: torch.device) -> tuple[list[str], list[str]]:
+    """The precisions that `device` can run, and what to know about them."""
+    names, notes = [], []
     for name, dtype in DTYPES.items():
         try:
-            arithmetics[resolve_precision(name, device)] = Arithmetic(dtype, device, inventory.paths)
+            names.append(resolve_precision(name, device))
         except ConfigurationError as error:
             notes.append(str(error))
         if device.type == "cpu" and name != "fp32" and not torch_private.cpu_has_hardware_for(dtype):
             notes.append(
                 f"This CPU has no {name} hardware: {name} here shows its rounding, not a GPU's speed or memory."
             )
-    ranges = meters.LayerRanges(inventory.paths)
-    step.trial(arithmetics["fp32"], 1.0, ranges)
-    step.run(arithmetics["fp32"], 1.0)
-    reference = [weight.grad for weight in inventory.weights]
-    readings, distances = {}, {}
-    for name, arithmetic in arithmetics.items():
-        readings[name] = _settled(step, arithmetic)
-        distances[name] = _distance([weight.grad for weight in inventory.weights], reference, readings[name])
-    del reference
-    runs = {name: functools.partial(step.run, arithmetics[name], readings[name].scale) for name in arithmetics}
-    times = _take_turns(runs, step, seconds)
-    results = {}
-    for name, run in runs.items():
-        step.rewind()
-        low, median, high = statistics.quantiles([samples / each for each in times[name]], n=4)
-        results[name] = Measurement(
-            samples_per_second=median,
-            quartiles=(low, high),
-            peak_bytes=meters.peak_bytes(run, device),
-            gradient_distance=distances[name],
-            loss_scale=readings[name].scale,
-            nearest_overflow=_nearest(ranges.outputs, lambda peak, name=name: torch.finfo(DTYPES[name]).max / peak),
-            nearest_underflow=_nearest(
-                ranges.gradients, lambda peak, name=name: peak * readings[name].scale / torch.finfo(DTYPES[name]).tiny
-            ),
-        )
-    return Comparison(
-        results, meters.describe_hardware(device), meters.describe_tf32(device), str(torch.__version__), notes
+    return names, notes
+
+
+class _Trial:
+    """Owns one update's rehearsal in each precision, and how far each is from fp32, before and after mending."""
+
+    def __init__(self, step: Step, update: Update) -> None:
+        self.step, self.ranges = step, meters.LayerRanges(step.inventory.paths)
+        self._optimizers = CopiedOptimizers(update) if update.optimizers else None
+        self.rehearsals: dict[str, Rehearsal] = {}
+        self.plain_distances: dict[str, float | None] = {}
+        self.mended_distances: dict[str, float | None] = {}
+
+    def prepare(self, names: Sequence[str]) -> None:
+        reference = self._reference()
+        for name in names:
+            rehearsal = self.rehearsals[name] = Rehearsal(self.step, DTYPES[name], self._optimizers)
+            self.plain_distances[name] = self._distance(rehearsal.at_its_best_scale(), reference)
+            rehearsal.mend()
+            self.mended_distances[name] = self._distance(
+                self.step.run(rehearsal.arithmetic, rehearsal.scale), reference
+            )
+        self.step.rewind()
+
+    def _reference(self) -> list[Tensor | None]:
+        exact = Rehearsal(self.step, torch.float32).arithmetic
+        if exact.half_dtypes:  # Frozen half-precision parts compute in fp32 too.
+            exact = exact.promoting(EVERYTHING)
+        self.step.trial(exact, 1.0, self.ranges)
+        self.step.run(exact, 1.0)
+        return [weight.grad for weight in self.step.inventory.weights]
+
+    def _distance(self, reading: Reading, reference: list[Tensor | None]) -> float | None:
+        if not reading.healthy:
+            return None
+        error = size = 0.0
+        for weight, exact in zip(self.step.inventory.weights, reference, strict=True):
+            if exact is not None:
+                found = 0 if weight.grad is None else weight.grad.to_dense() / reading.scale
+                error += (exact.to_dense() - found).norm().item() ** 2
+                size += exact.to_dense().norm().item() ** 2
+        return math.sqrt(error / size) if size else 0.0
+
+    def measured(self, name: str, meter: Callable[[Callable[[], Any], torch.device], float]) -> float:
+        try:
+            return meter(self.rehearsals[name].run, self.step.inventory.device)
+        finally:
+            self.step.rewind()
+
+
+def _take_turns(trials: Sequence[_Trial], names: Sequence[str], seconds: float) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in names}
+
+    def one_round() -> None:
+        for name in names:
+            times[name].append(sum(trial.measured(name, meters.seconds_for) for trial in trials))
+
+    for _ in range(_WARM_UPS):
+        one_round()
+    deadline = time.perf_counter() + seconds
+    while len(times["fp32"]) < _WARM_UPS + _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        one_round()
+    return {name: each[_WARM_UPS:] for name, each in times.items()}
+
+
+def _measurement(trials: Sequence[_Trial], name: str, rates: list[float]) -> Measurement:
+    """With several updates, it gives the worst of each figure."""
+    limits, rehearsals = torch.finfo(DTYPES[name]), [trial.rehearsals[name] for trial in trials]
+    overflow = [(layer, peak, limits.max / peak) for t in trials for layer, peak in t.ranges.outputs.items() if peak]
+    underflow = [
+        (layer, peak, peak * trial.rehearsals[name].scale / limits.tiny)
+        for trial in trials
+        for layer, peak in trial.ranges.gradients.items()
+        if peak
+    ]
+    low, median, high = statistics.quantiles(rates, n=4)
+    return Measurement(
+        samples_per_second=median,
+        quartiles=(low, high),
+        peak_bytes=int(max(trial.measured(name, meters.peak_bytes) for trial in trials)),
+        gradient_distance=_worst([trial.plain_distances[name] for trial in trials]),
+        loss_scale=min(each.scale for each in rehearsals),
+        nearest_overflow=_nearest(overflow),
+        nearest_underflow=_nearest(underflow),
+        mended_distance=_worst([trial.mended_distances[name] for trial in trials]),
+        promoted=[promotion.name for each in rehearsals for promotion in each.arithmetic.promotions],
+        incidents=[incident for each in rehearsals for incident in each.incidents],
     )
 
 
-def _settled(step: Step, arithmetic: Arithmetic) -> Reading:
-    if not arithmetic.uses_fp16:
-        return step.run(arithmetic, 1.0)
-    scaler = LossScaler()
-    return ScaleSearch(functools.partial(step.run, arithmetic), scaler, step.ranks).best(scaler.scale.value)
+def _worst(distances: list[float | None]) -> float | None:
+    finite = [each for each in distances if each is not None and math.isfinite(each)]
+    return max(finite) if len(finite) == len(distances) else None
 
 
-def _take_turns(runs: dict[str, Any], step: Step, seconds: float) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for run in list(runs.values()) * _WARM_UPS:
-        run()
-    deadline = time.perf_counter() + seconds
-    while len(times["fp32"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        for name, run in runs.items():
-            step.rewind()
-            times[name].append(meters.seconds_for(run, step.inventory.device))
-    return times
-
-
-def _distance(gradients: list[Tensor | None], reference: list[Tensor | None], reading: Reading) -> float | None:
-    if not reading.healthy:
-        return None
-    error = size = 0.0
-    for gradient, exact in zip(gradients, reference, strict=True):
-        if exact is not None:
-            found = 0 if gradient is None else gradient.to_dense() / reading.scale
-            error += (exact.to_dense() - found).norm().item() ** 2
-            size += exact.to_dense().norm().item() ** 2
-    return math.sqrt(error / size) if size else 0.0
-
-
-def _nearest(peaks: dict[str, float], margin: Callable[..., float]) -> list[LayerMargin]:
-    margins = [LayerMargin(layer, peak, margin(peak)) for layer, peak in peaks.items() if peak > 0]
-    return sorted(margins, key=lambda each: each.margin)[:_LAYERS_SHOWN]
+def _nearest(margins: list[tuple[str, float, float]]) -> list[LayerMargin]:
+    return sorted((LayerMargin(*each) for each in margins), key=lambda each: each.margin)[:_LAYERS_SHOWN]

@@ -185,25 +185,24 @@ class Trainer(TrainingUnit):
             self._loop.stop_requested = True
 
 
-class _Captured(Exception):
-    """Carries an update's arguments out of `training_step`."""
+def first_updates(trainer: Trainer, batch: Any) -> list[tuple[list[nn.Module], Any, Any, list[Any]]]:
+    """Take a training step. Give each update's models (the updated one first), loss function, batch and optimizers."""
+    guarded, update, made = trainer._guarded, trainer.update, []
 
+    def record(name: str, loss_fn: Any, first: Any, *others: Any, **options: Any) -> Any:
+        result = update(name, loss_fn, first, *others, **options)
+        first = first.parts[0] if isinstance(first, MicroBatches) else first
+        made.append((guarded.models_of(name), loss_fn, first, guarded.optimizers[name]))
+        return result
 
-def first_update(trainer: Trainer, batch: Any) -> tuple[list[nn.Module], Any, Any]:
-    """The models (the updated one first), loss function and batch of the first update that `trainer` would make."""
-
-    def capture(name: str, loss_fn: Any, first: Any, *others: Any, weights: Any = None) -> None:
-        raise _Captured(name, loss_fn, first.parts[0] if isinstance(first, MicroBatches) else first)
-
-    vars(trainer)["update"] = capture
+    vars(trainer)["update"] = record
     try:
         trainer.training_step(batch if trainer._settings.accumulate == 1 else MicroBatches([batch]))
-    except _Captured as captured:
-        name, loss_fn, batch = captured.args
-        return trainer._guarded.models_of(name), loss_fn, batch
     finally:
         del vars(trainer)["update"]
-    raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
+    if not made:
+        raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
+    return made
 
 
 def _checked_guard_options(options: Mapping[str, Any]) -> Mapping[str, Any]:

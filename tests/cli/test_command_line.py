@@ -148,9 +148,9 @@ def test_a_halt_exits_with_its_incident_and_no_traceback(run):
     assert "bad input" in text and "Traceback" not in text
 
 
-def test_benchmark_mode_measures_the_first_update(run, tmp_path):
-    status, text = run("+recipe=own", "mode=benchmark", "output_dir=bench")
-    assert status == 0 and "samples/s" in text
+def test_benchmark_mode_measures_every_update_of_a_step(run, tmp_path):
+    status, text = run("+recipe=wgan_gp", "mode=benchmark", "output_dir=bench")
+    assert status == 0 and "samples/s" in text and "the optimizer of 2 updates" in text
     assert set(json.loads((tmp_path / "bench/benchmark.json").read_text())["results"]) == {"fp32", "bf16", "fp16"}
 
 

@@ -1,0 +1,112 @@
+"""One update in one precision, mended as a Guard would mend it, with no effect on the user's model or optimizer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.incident import Incident
+from ..health.reading import Reading
+from ..health.step import Step
+from ..precision.loss_scaler import LossScaler
+from ..precision.promotion import Arithmetic
+from ..recovery.decider import Monitors, decide
+from ..recovery.decision import Plan, Policy
+from ..recovery.scaling import ScaleSearch
+from ..state.inventory import Inventory
+from ..update.families import adapt
+from ..update.updater import Updater
+
+_AUDITS = 3  # As many as a Guard makes in its first steps: some findings wait for a second look.
+
+
+@dataclass(frozen=True)
+class Update:
+    """One of a training step's updates. A GAN has two."""
+
+    models: Sequence[nn.Module]
+    """The one that is trained, then the others that the loss runs."""
+    loss_fn: Callable[[Any, Any], Any]
+    batch: Any
+    optimizers: Sequence[Any] = ()
+
+    def weights(self) -> list[Tensor]:
+        listed = [weight for each in self.optimizers for group in each.param_groups for weight in group["params"]]
+        return [weight for weight in listed or self.models[0].parameters() if weight.requires_grad]
+
+
+class CopiedOptimizers:
+    """Owns copies of the optimizers and their weights, which take the real gradients. The originals never move."""
+
+    def __init__(self, update: Update) -> None:
+        self._weights = update.weights()
+        cores = [adapter.core for adapter in adapt(update.optimizers)]
+        listed = (weight for core in cores for group in core.param_groups for weight in group["params"])
+        memo: dict[int, Any] = {id(weight): weight for weight in listed if not weight.requires_grad}
+        twins = [_copy_of(core, memo) for core in cores]
+        self._copies = [memo[id(weight)] for weight in self._weights]
+        for twin in twins:
+            if twin.param_groups[0].get("train_mode") is False:  # Schedule-free optimizers start in eval mode.
+                twin.train()
+        self._updater = Updater(Inventory([], lambda: self._copies), adapt(twins))
+
+    def step(self, reading: Reading) -> None:
+        for weight, twin in zip(self._weights, self._copies, strict=True):
+            twin.grad = weight.grad
+        self._updater.move_weights(self._updater.clip(reading, scale=reading.scale))
+        for twin in self._copies:
+            twin.grad = None
+
+
+def _copy_of(optimizer: Any, memo: dict[int, Any]) -> Any:
+    twin = copy.deepcopy(optimizer, memo)
+    # torch copies only the groups and the state. A scheduler's `step` would call the original.
+    for name in vars(optimizer).keys() - vars(twin).keys() - {"step"}:
+        setattr(twin, name, copy.deepcopy(getattr(optimizer, name), memo))
+    return twin
+
+
+class Rehearsal:
+    """Owns the arithmetic and the loss scale with which a Guard would go on, and what it would report."""
+
+    def __init__(self, step: Step, dtype: torch.dtype, optimizers: CopiedOptimizers | None = None) -> None:
+        self._step, self._optimizers, self._scaler = step, optimizers, LossScaler()
+        self.arithmetic = Arithmetic(dtype, step.inventory.device, step.inventory.paths)
+        self.incidents: list[Incident] = []
+        self.scale, self.applies = 1.0, True
+
+    def at_its_best_scale(self) -> Reading:
+        """A pass as the arithmetic stands. It leaves its gradients in the weights."""
+        if self.arithmetic.uses_fp16:
+            search = ScaleSearch(lambda *how: self._step.run(self.arithmetic, *how), self._scaler, self._step.ranks)
+            reading = search.best(self._scaler.scale.value)
+        else:
+            reading = self._step.run(self.arithmetic, 1.0)
+        self.scale = reading.scale
+        return reading
+
+    def mend(self) -> None:
+        """Make a Guard's first audits on this batch, and keep what they change."""
+        step, scaler, monitors = self._step, self._scaler, Monitors()
+        for updates in range(_AUDITS):
+            watch = monitors.audits.watch(True, self.arithmetic, step.inventory)
+            plan = Plan(arithmetic=self.arithmetic, scale=self.scale, audited=True, watch=watch, updates=updates)
+            plan.known = self.incidents
+            decision = decide(step, step.run(self.arithmetic, self.scale, watch), plan, Policy(), scaler, monitors)
+            self.arithmetic, self.applies = decision.arithmetic, decision.applies
+            found = (replace(note.incident, action=note.action) for note in decision.notes)
+            self.incidents += [each for each in found if each not in self.incidents]
+            if not decision.applies:
+                return
+            self.scale = decision.reading.scale
+            scaler.record(self.scale)
+
+    def run(self) -> None:
+        reading = self._step.run(self.arithmetic, self.scale)
+        if self._optimizers is not None and reading.healthy:
+            self._optimizers.step(reading)
