@@ -22,7 +22,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".gpu-wheels"
 # What machine-learning images tend to lack. Tests that need some other package skip, and name it.
-NEEDED = ["hydra-core", "omegaconf", "antlr4-python3-runtime==4.9.*", "defusedxml"]
+NEEDED = ["hydra-core", "omegaconf", "antlr4-python3-runtime==4.9.*", "chardet"]
 FOR_SOME_TESTS = ["torchdata", "schedulefree", "torch-optimi", "diffusers", "importlib-metadata", "zipp"]
 FIRST_TESTS = ["tests/cuda", "tests/guard", "tests/precision", "tests/test_torch_private.py"]
 SECONDS_TO_WIND_UP = 10  # For pytest to print the failures so far.
@@ -69,6 +69,7 @@ def prepare() -> None:
     for stale in WHEELS.glob("*.whl"):
         stale.unlink()
     pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", WHEELS]
+    pip += ["--no-binary", "chardet"]  # Its ready-made wheel is compiled for one Python.
     subprocess.run([*pip, "--constraint", ROOT / "constraints.txt", *NEEDED, *FOR_SOME_TESTS], check=True)
     if bound := [wheel.name for wheel in WHEELS.glob("*.whl") if not wheel.name.endswith("py3-none-any.whl")]:
         sys.exit(f"{', '.join(bound)} may not fit the GPU machine's Python. Take it out of the lists in .ci/gpu.py.")

@@ -26,7 +26,9 @@ class Regressor(safetrain.Trainer):
         return (model(batch) - batch.sum(1, keepdim=True)).square().mean()
 
 
-def build(trainer_options, lr: float, model=None, optimizer=torch.optim.SGD, fault: str = "", note: str = "", data=None):
+def build(
+    trainer_options, lr: float, model=None, optimizer=torch.optim.SGD, fault: str = "", note: str = "", data=None
+):
     if fault == "raise":
         raise RuntimeError("out of memory")
     model = model or torch.nn.Linear(4, 1)
