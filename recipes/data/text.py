@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+import chardet
 
 from .errors import DataError, log, quoted
 
 MB = 2**20
 MAX_ANNOTATION_BYTES = 4 * MB
 MAX_LIST_BYTES = 128 * MB
+# One single-byte encoding only: a short list of names is too little to tell them apart by.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -31,15 +32,15 @@ def read_bytes(path: Path, limit: int) -> bytes:
 def read_text(path: Path, limit: int) -> str:
     """The file's text, without byte order marks and with plain newlines."""
     raw = read_bytes(path, limit)
-    # In a fixed order: a statistical guess takes short UTF-8 files, such as a list of symbols, for something else.
-    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "windows-1252"])
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-    if "\0" in text:
-        raise DataError(f"{path}: the file is not text in a known encoding. Save it as plain UTF-8.")
-    if not encoding.startswith("utf"):
-        log.warning("%s is not UTF-8, so it is read as %s. If names look wrong, save it as UTF-8.", path, encoding)
     # Files joined with `cat` or `copy` have marks in the middle and Ctrl-Z at the end.
-    text = visible(text).rstrip("\x1a")
+    found = chardet.detect(raw.rstrip(b"\x1a"), include_encodings=_ENCODINGS, max_bytes=limit, compat_names=False)
+    text = visible(raw.decode(found["encoding"], errors="replace")).rstrip("\x1a") if found["encoding"] else None
+    if text is None or "\0" in text:
+        raise DataError(f"{path}: the file is not text in a known encoding. Save it as plain UTF-8.")
+    if found["encoding"] == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.", path)
+    elif "\ufffd" in text:
+        log.warning("%s, line %d has a damaged character.", path, text.count("\n", 0, text.index("\ufffd")) + 1)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -35,6 +35,7 @@ def with_labels(root, content, **options):
         "\ufeff" + LABELS.replace("\n", "\r\n"),
         LABELS.replace("\n", "\r"),
         LABELS.encode("utf-16"),
+        LABELS + "\x1a",
         "\n\n" + LABELS.replace(" ", "\t").replace("\n", " \n\n"),
         LABELS.replace(" ", ","),
         LABELS.replace(" ", ", "),
@@ -226,9 +227,20 @@ def test_validation_has_a_box_even_among_many_backgrounds(tmp_path):
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "utf-16-be with a mark"]
 )
-@pytest.mark.parametrize("names", [["#", "$", "%", "&"], ["ä", "ö", "ü"], ["a “b”", "thé"]])
+@pytest.mark.parametrize(
+    "names", [["#", "$", "%", "&"], ["ä", "ö", "ü"], ["a “b”", "thé"], ["€", "£", "¥"], ["°", "±", "µ"]]
+)
 def test_class_names_in_each_encoding(tmp_path, caplog, names, encoding):
     raw = ("\ufeff" * ("mark" in encoding) + "\n".join(names)).encode(encoding.split()[0])
     write(fill(tmp_path, "{kind}") / "classes.txt", raw)
     assert read(tmp_path).classes == names
     assert ("not UTF-8" in caplog.text) == (encoding == "cp1252" and not raw.isascii())
+
+
+def test_a_damaged_class_list_is_named(tmp_path, caplog):
+    write(fill(tmp_path, "{kind}") / "classes.txt", "cat\ndog".encode("utf-16")[:-1])
+    read(tmp_path)
+    assert "classes.txt, line 2 has a damaged character" in caplog.text
+    write(tmp_path / "classes.txt", b"cat\ndog\n" * 200 + bytes(3))
+    with pytest.raises(DataError, match="not text in a known encoding"):
+        read(tmp_path)
