@@ -28,9 +28,12 @@ __all__ = ["UNINITIALISED", "RangeWatch", "Watch", "needs_the_compiler", "uncomp
 class Watch:
     """Observes nothing. Subclasses observe something."""
 
+    def before_pass(self) -> None:
+        """Called once for each pass that it is to observe."""
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Spans the pass."""
+        """Spans the pass, or in a host's loop each forward and each backward of it."""
         yield
 
     def before_backward(self, loss: Tensor) -> None:
@@ -62,9 +65,11 @@ class RangeWatch(Watch):
         self._gradient_peaks: list[Tensor] = []
         self.ran: set[str] = set()
 
+    def before_pass(self) -> None:
+        self._gradient_peaks, self._overflows.flags = [], []  # Only the last pass counts.
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._gradient_peaks, self._overflows.flags = [], []  # Only the last pass counts.
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled())
             for path, layer in self._layers:

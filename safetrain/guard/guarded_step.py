@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
+
+import torch
 
 from ..diagnosis.causes import listed
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import UNTOUCHED, Note
 from ..health.loss_function import LossFunction, Weights, add_batches
 from ..health.passes import Pass
-from ..health.reading import Facts, Reading
+from ..health.reading import Facts, Reading, measure
 from ..health.step import BatchSpoiled, Run, Step, StepOptions
 from ..recovery.decider import SKIPPED, decide, spoiled_batch
 from ..recovery.decision import Decision, Failure
@@ -92,6 +95,15 @@ class GuardedStep:
             watches = (plan.watch, plan.scale_watch) if watched else ()
             self._first = self.step.new_pass(plan.arithmetic, plan.scale, *watches)
         return self._first
+
+    def put_back_bad_buffers(self) -> None:
+        """For a host that evaluates or saves in mid-step. If buffers were spoiled, the step still fails."""
+        snapshot, first = self._engine.subject.snapshot, self._first
+        if first is not None and (buffers := snapshot.checked_buffers()):
+            peaks = measure(buffers, math.inf, self._engine.inventory.device)[1]
+            if not math.isfinite(total := float(torch.stack(peaks).sum())):
+                snapshot.buffers.restore()
+                first.losses.append(peaks[0].new_full((), total))
 
     def decide(self, known_cause: Callable[[Reading], Incident | None] | None = None) -> Decision:
         """Check the first pass, mend what can be mended, and log it. A skipped step is put back and counted.

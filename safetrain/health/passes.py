@@ -24,6 +24,8 @@ class Pass:
         self.outputs: list[Any] = []
         self.error: Exception | None = None
         self._is_running = False
+        for watch in watches:
+            watch.before_pass()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

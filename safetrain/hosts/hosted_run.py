@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..diagnosis.incident import Incident
 from ..diagnosis.log import UNTOUCHED
 from ..guard.engine import Engine
 from ..recovery.decision import Decision
@@ -33,6 +34,18 @@ class HostedRun:
         self.engine: Engine | None = None
         self._logs: HostLogs | None = None
         self._saved_after, self._saves_of_these_weights = -1, 0
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return [] if self.engine is None else list(self.engine.log.incidents)
+
+    @property
+    def promoted(self) -> list[str]:
+        return [] if self.engine is None else [promotion.name for promotion in self.engine.arithmetic.promotions]
+
+    @property
+    def skipped(self) -> int:
+        return 0 if self.engine is None else self.engine.counters.skipped
 
     def start(
         self,

@@ -12,6 +12,7 @@ from ..errors import ConfigurationError
 from ..precision.loss_scale import LossScale
 from ..recovery.decision import Policy
 from ..state.model_snapshot import Stateful
+from . import lightning
 from .hosted_run import HostedRun
 from .options import Options, refuse_other_options
 from .protection import Protection
@@ -58,6 +59,10 @@ def protect(
 
 def attach(target: Any, optimizer: Any, options: Options) -> HostedRun:
     """Hook into `target`, importing its framework's host only now."""
+    if trainer_package(target) in ("lightning", "pytorch_lightning"):
+        if optimizer is not None:
+            raise ConfigurationError("Lightning's Trainer gets its optimizers from configure_optimizers. Pass none.")
+        return lightning.attach(target, options)
     raise ConfigurationError(
         f"protect cannot protect a {type(target).__name__}. Pass a Trainer of transformers, TRL or Lightning, or a "
         "model and its optimizer."

@@ -15,20 +15,17 @@ class Protection:
     @property
     def incidents(self) -> list[Incident]:
         """Each distinct fault so far, oldest first. A fault that recurs is counted in its incident."""
-        engine = self._run.engine
-        return [] if engine is None else list(engine.log.incidents)
+        return self._run.incidents
 
     @property
     def promoted(self) -> list[str]:
         """The parts moved to fp32: module paths, or "<model>", "<loss function>" or "<everything>"."""
-        engine = self._run.engine
-        return [] if engine is None else [promotion.name for promotion in engine.arithmetic.promotions]
+        return self._run.promoted
 
     @property
     def skipped(self) -> int:
         """How many updates were skipped."""
-        engine = self._run.engine
-        return 0 if engine is None else engine.counters.skipped
+        return self._run.skipped
 
     def __repr__(self) -> str:
         return f"Protection(incidents={len(self.incidents)}, promoted={self.promoted}, skipped={self.skipped})"

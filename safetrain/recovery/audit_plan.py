@@ -38,6 +38,10 @@ class AuditWatch(Watch):
         # The inner of two dispatch modes does not see the ops that the outer one adds.
         return [part for part in (self.rounding, self.ranges, self.reach) if part is not None]
 
+    def before_pass(self) -> None:
+        for part in self.parts:
+            part.before_pass()
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

@@ -1,1 +1,5 @@
-"""The host for the Trainer of lightning.pytorch and of pytorch_lightning."""
+"""`protect` for the Trainer of `lightning` and of `pytorch_lightning`. It imports neither, and so suits both."""
+
+from .attaching import attach
+
+__all__ = ["attach"]

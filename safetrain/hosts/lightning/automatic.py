@@ -1,0 +1,157 @@
+"""Automatic optimization: Lightning runs each batch, and a window of accumulated batches is one guarded step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ...health.passes import Pass
+from ...parallel.strategies import ddp_of
+from . import seams
+from .protected_fit import ProtectedFit
+from .tallies import MetricCopies, MetricFeeds
+from .updates import Update, Updates
+
+
+class AutomaticUpdates(Updates):
+    """Owns the open window of gradient accumulation."""
+
+    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
+        super().__init__(trainer, fit)
+        self._metrics = list(filter(seams.is_torchmetric, trainer.lightning_module.modules()))
+        self._feeds, self._metrics_after_skip = MetricFeeds([]), MetricCopies([])
+        self._window: Update | None = None
+        self._replayed_outputs: dict[str, Any] = {}
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        super().install(undo)
+        loop = self.trainer.fit_loop.epoch_loop
+        undo.callback(seams.wrap(loop.automatic_optimization, "run", self._run_batch))
+        undo.callback(seams.wrap(loop, "update_lr_schedulers", self._update_schedulers))
+        undo.callback(seams.wrap(self.trainer.strategy, "training_step", self._training_step))
+
+    def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
+        trainer, parts = self.trainer, self.trainer.accumulate_grad_batches
+        if batch_idx % parts == 0:  # Here Lightning throws away the gradients of a window that was cut short.
+            self.settle()
+            self._window = None
+        if not seams.trains_for_real(trainer):
+            self.skipped = []
+            return stock(optimizer, batch_idx, kwargs)
+        if is_first := self._window is None:
+            self._window, self._feeds = Update(trainer, self.fit, optimizer), MetricFeeds(self._metrics)
+        else:
+            self._feeds.note("others")
+        batch, *arguments = kwargs.values()
+        window = self._window
+        assert window is not None
+        replay = functools.partial(self._replay, window, arguments, parts, is_first)
+        self.pass_ = window.first = window.guarded.record(batch, replay)
+        try:
+            with self.guarding(), window.guarded:
+                outputs = stock(optimizer, batch_idx, kwargs)
+        except BaseException:
+            self._window = None
+            raise
+        finally:
+            self.pass_ = None
+        if self._window is not None:
+            self._feeds.note("pass")
+            if seams.ends_a_window(trainer):  # The module's optimizer_step chose not to step.
+                self.settle()
+                self._window = None
+        elif self.skipped:
+            seams.hold_back_averaging(trainer)
+            return outputs | {"loss": self.no_loss()}
+        elif window.was_replayed:
+            outputs, self._replayed_outputs = self._replayed_outputs, {}
+        return outputs
+
+    @contextlib.contextmanager
+    def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
+        with stock(), self.fit.autocast() if self.pass_ is None else self.pass_.forward():
+            yield
+
+    def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        window, pass_ = self._window, self.pass_
+        if window is None or pass_ is None or pass_ is not window.first:
+            return stock(*args, **kwargs)
+        with window.guarded.step.catching(pass_):
+            return stock(*args, **kwargs)
+        return self.no_loss()
+
+    def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        window, pass_ = self._window, self.pass_
+        # Without a graph, a loss is Lightning's to complain about.
+        if window is None or pass_ is None or not (tensor.requires_grad or pass_.error):
+            stock(tensor, *args, **kwargs)
+            return
+        with window.guarded.step.catching(pass_) if pass_ is window.first else contextlib.nullcontext():
+            pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
+
+    def _replay(
+        self, window: Update, arguments: list[Any], parts: int, is_first: bool, pass_: Pass, batch: Any
+    ) -> None:
+        """`training_step` and backward with its hooks, which may change the gradients."""
+        strategy, self.pass_ = self.trainer.strategy, pass_
+        if is_first:
+            window.logged.rewind_passes()
+        with seams.inside_training_step(self.trainer, batch):
+            with _without_idle_ddp(strategy):
+                output = strategy.training_step(batch, *arguments)
+            outputs = dict(output) if isinstance(output, Mapping) else {} if output is None else {"loss": output}
+            if outputs:
+                outputs["loss"] = strategy.backward(outputs["loss"] / parts, window.optimizer)
+        self._replayed_outputs = outputs
+
+    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+        if (window := self._window) is None:
+            return stock(optimizer, model, closure, **kwargs)
+        loss = closure()
+        applies = window.is_empty or self._decide(window)
+        self._window = self.pass_ = None
+        if not applies:
+            self.note_skip(window)
+            self._replayed_outputs, self._metrics_after_skip = {}, MetricCopies(self._metrics)
+            return self.no_loss()
+        return self.apply(window, self._replayed_outputs.get("loss") if window.was_replayed else loss, kwargs)
+
+    def _decide(self, window: Update) -> bool:
+        self._feeds.note("pass")
+        of_others, of_batches = self._feeds.copy("others"), self._feeds.copy("end of batch")
+        if applies := window.decide():
+            of_batches.restore()
+        of_others.restore()
+        return applies
+
+    def _update_schedulers(self, stock: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        if not (self.skipped and interval == "step"):
+            stock(interval, *args, **kwargs)
+
+    def end_of_batch(self, stock: Callable[[], None]) -> None:
+        if self._window is not None:
+            self._feeds.note("end of batch")
+        elif self.skipped:
+            self._metrics_after_skip.restore()
+            self._metrics_after_skip = MetricCopies([])
+        super().end_of_batch(stock)
+
+    def settle(self) -> None:
+        if self._window is not None:
+            self._window.guarded.put_back_bad_buffers()
+
+
+@contextlib.contextmanager
+def _without_idle_ddp(strategy: Any) -> Iterator[None]:
+    """Through DDP, `training_step` looks like the model's `forward`, and its lines would be promoted as that."""
+    wrapped, ddp = strategy.model, ddp_of(strategy.model)
+    if ddp is not None and not ddp.require_backward_grad_sync:
+        strategy.model = strategy.lightning_module
+    try:
+        yield
+    finally:
+        strategy.model = wrapped

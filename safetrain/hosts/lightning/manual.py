@@ -1,0 +1,111 @@
+"""Manual optimization: each `optimizer.step(closure)` is one guarded step, since a closure can be run again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import ConfigurationError
+from ...health.passes import Pass
+from . import seams
+from .protected_fit import ProtectedFit
+from .updates import Update, Updates
+
+_USE_A_CLOSURE = (
+    "Under safetrain.protect, put the forward pass, the loss and self.manual_backward(loss) in a function, and call "
+    "optimizer.step(closure=that_function), so that a step that failed can be run again."
+)
+
+
+class ManualUpdates(Updates):
+    """Owns the batch of the running `training_step`, and the clipping that its closure has asked for."""
+
+    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
+        super().__init__(trainer, fit)
+        self._batch: Any = None
+        self._loss: Any = None
+        self._clippings: list[Callable[[], None]] = []
+        self._held_schedulers = contextlib.ExitStack()
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        super().install(undo)
+        undo.callback(seams.wrap(self.trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_batch))
+        undo.callback(seams.wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
+
+    def _run_batch(self, stock: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+        if not seams.trains_for_real(self.trainer):
+            return stock(kwargs)
+        self._batch, before = kwargs.get("batch"), self.trainer.global_step
+        try:
+            with self.guarding(), self._held_schedulers:
+                outputs = stock(kwargs)
+        finally:
+            self._batch = self._loss = None
+        if self.skipped and len(self.skipped) == self.trainer.global_step - before:
+            seams.hold_back_averaging(self.trainer)
+        return outputs
+
+    @contextlib.contextmanager
+    def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
+        # A promoted loss function is one closure, not the whole of training_step.
+        with stock(), self.fit.autocast(with_loss_function=False):
+            yield
+
+    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+        if not self.is_guarding:
+            return stock(optimizer, model, closure, **kwargs)
+        if seams.is_no_closure(closure):
+            raise ConfigurationError(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
+        update = Update(self.trainer, self.fit, optimizer)
+        guarded, run = update.guarded, functools.partial(self._run_closure, update, closure)
+        guarded.step.options.facts.restless = len(self.trainer.optimizers) > 1
+        update.first = first = guarded.record(self._batch, run)
+        with guarded:
+            with guarded.step.catching(first):
+                run(first, self._batch)
+            if update.is_empty or update.decide():
+                with self._without_autocast():
+                    return self.apply(update, self._loss, kwargs)
+        self.note_skip(update)
+        for config in self.trainer.lr_scheduler_configs:
+            if config.interval == "step" and config.scheduler.optimizer is optimizer:
+                self._held_schedulers.callback(seams.wrap(config.scheduler, "step", lambda *_, **__: None))
+        return self.no_loss()
+
+    def _run_closure(self, update: Update, closure: Callable[[], Any], pass_: Pass, batch: Any) -> None:
+        if pass_ is not update.first:
+            update.logged.rewind_passes()
+        self.pass_, self._clippings = pass_, []
+        try:
+            with torch.enable_grad(), pass_.forward():
+                self._loss = closure()
+        finally:
+            self.pass_ = None
+
+    def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self.is_guarding and self.pass_ is None:
+            raise ConfigurationError(f"manual_backward was called outside a closure. {_USE_A_CLOSURE}")
+        if self.pass_ is None or not tensor.requires_grad:
+            stock(tensor, *args, **kwargs)
+            return
+        with self._without_autocast():
+            self.pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
+
+    def _without_autocast(self) -> torch.autocast:
+        return torch.autocast(self.trainer.strategy.root_device.type, enabled=False)
+
+    def _clip_later(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # Inside a closure the gradients still carry the loss scale, and clipping would hide an Inf from the check.
+        if self.pass_ is None:
+            stock(*args, **kwargs)
+        else:
+            self._clippings.append(functools.partial(stock, *args, **kwargs))
+
+    def clip(self) -> None:
+        for clipping in self._clippings:
+            clipping()

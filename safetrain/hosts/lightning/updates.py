@@ -1,0 +1,156 @@
+"""What automatic and manual optimization share: a guarded step in place of the precision plugin's."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import ConfigurationError
+from ...guard.guarded_step import GuardedStep
+from ...health.passes import Pass
+from . import seams
+from .protected_fit import ProtectedFit
+from .tallies import LoggedValues
+
+SKIPPED_KEY = "safetrain/skipped"
+
+
+class Update:
+    """Owns one optimizer's step, from its first pass to its decision."""
+
+    def __init__(self, trainer: Any, fit: ProtectedFit, optimizer: Any) -> None:
+        self.optimizer, self._run, self._number = optimizer, fit.run_of(optimizer), trainer.global_step
+        assert self._run.engine is not None
+        self._run.engine.step_number = self._number
+        self.logged = LoggedValues(trainer)
+        self.guarded = GuardedStep(self._run.engine, hosted=True)
+        self.first: Pass | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there was no loss to learn from, as when `training_step` returns None."""
+        return self.first is None or not (self.first.losses or self.first.error)
+
+    @property
+    def was_replayed(self) -> bool:
+        return self.guarded.step.last_pass is not self.first
+
+    def decide(self) -> bool:
+        """Whether the update is to be applied."""
+        decision = self.guarded.decide()
+        self._run.log_step(self._number, decision)
+        if not decision.applies:
+            self.logged.mark_skipped()
+        return decision.applies
+
+
+class Updates:
+    """Owns the pass that is running, and what the rest of a batch must know of a skip."""
+
+    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
+        self.trainer, self.fit = trainer, fit
+        self.pass_: Pass | None = None
+        self.is_guarding = False
+        self.skipped: list[Update] = []
+        """The updates of this batch that were not applied."""
+        self._may_step = False
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        plugin = self.trainer.precision_plugin
+        undo.callback(seams.wrap(plugin, "backward", self.backward))
+        undo.callback(seams.wrap(plugin, "optimizer_step", self.optimizer_step))
+        undo.callback(seams.wrap(plugin, "train_step_context", self.train_step_context))
+        undo.callback(seams.wrap_end_of_batch(self.trainer, self.end_of_batch))
+        for optimizer in self.trainer.optimizers:
+            undo.enter_context(optimizer.register_step_pre_hook(self._refuse_unchecked_step))
+
+    def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def train_step_context(self, stock: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """The model is about to be evaluated or saved."""
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Spans a batch. The core scales the loss, so Lightning's GradScaler rests."""
+        table = vars(self.trainer.precision_plugin)
+        scaler, self.is_guarding, self.skipped = table.get("scaler"), True, []
+        if scaler is not None:
+            table["scaler"] = None
+        try:
+            yield
+        finally:
+            self.is_guarding = False
+            if scaler is not None:
+                table["scaler"] = scaler
+
+    def apply(self, update: Update, loss: Any, options: dict[str, Any]) -> Any:
+        """Lightning's hooks, its clipping and the optimizer's step, on gradients that were found fit."""
+        trainer, optimizer = self.trainer, update.optimizer
+        calls: list[None] = []
+        results: list[Any] = []
+
+        def closure() -> Any:
+            calls.append(None)
+            if len(calls) > 1:
+                raise ConfigurationError(
+                    f"{type(optimizer).__name__} calls its closure more than once in a step, so the step cannot be "
+                    "checked beforehand. Use an optimizer such as AdamW or SGD."
+                )
+            return loss
+
+        def step() -> None:
+            results.append(optimizer.step(closure=closure, **options))
+
+        if not update.is_empty:
+            update.guarded.unscale()
+        self.clip()
+        seams.run_hooks_and_clip(trainer.precision_plugin, trainer.lightning_module, optimizer)
+        self._may_step = True
+        try:
+            step() if update.is_empty else update.guarded.update(step)
+        finally:
+            self._may_step = False
+        return results[0]
+
+    def clip(self) -> None:
+        """Clip as the user's own code has asked to."""
+
+    def _refuse_unchecked_step(self, optimizer: Any, *_: Any) -> None:
+        if self.is_guarding and not self._may_step:
+            raise ConfigurationError(
+                f"{type(optimizer).__name__}.step was called past Lightning, so its gradients were not checked. Call "
+                "step(closure=...) on the optimizer that self.optimizers() returns or that optimizer_step is given."
+            )
+
+    def end_of_batch(self, stock: Callable[[], None]) -> None:
+        """Give the loggers the count of skips in place of a skipped update's values, whether a row is due or not."""
+        if not self.skipped:
+            return stock()
+        trainer, count = self.trainer, self.fit.skipped
+        with contextlib.ExitStack() as stack:
+            for update in self.skipped:
+                stack.enter_context(
+                    update.logged.left_out(with_end_of_batch=trainer.lightning_module.automatic_optimization)
+                )
+            stock()
+        return seams.log_row(trainer, {SKIPPED_KEY: torch.tensor(float(count))})
+
+    def note_skip(self, update: Update) -> None:
+        self.skipped.append(update)
+        self.trainer.progress_bar_metrics["skipped"] = count = self.fit.skipped
+        self.trainer.callback_metrics[SKIPPED_KEY] = torch.tensor(float(count))
+
+    def no_loss(self) -> Tensor:
+        return torch.full((), math.nan, device=self.trainer.strategy.root_device)
