@@ -224,6 +224,11 @@ def expect_backward_from(ddp: Any, loss: Tensor, *, forward_ran: bool) -> None:
     ddp._post_forward(loss)
 
 
+def forget_unfinished_pass(ddp: Any) -> None:
+    """Stop DDP from awaiting the gradients of a pass that raised. It rebuilds its buckets, so all ranks must."""
+    ddp.reducer._reset_state()
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, in the same memory and without `to_local`'s autograd node. Else the tensor."""
     return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
@@ -297,6 +302,23 @@ def _called_from(files: str | tuple[str, ...]) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+@contextlib.contextmanager
+def calls_through(module: nn.Module, function: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
+    """Calling `module` runs `function(call, args, kwargs)`, where `call` is the whole call with its hooks.
+
+    It takes the place that `Module.compile` uses, which copies and pickles leave out.
+    """
+    compiled = module._compiled_call_impl
+    call = compiled or module._call_impl
+    vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: function(call, args, kwargs)
+    try:
+        yield
+    finally:
+        del vars(module)["_compiled_call_impl"]
+        if compiled is not None:
+            vars(module)["_compiled_call_impl"] = compiled
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What we rely on in torch's private APIs. The spare dispatch key is tested in precision/test_cpu_path.py."""
 
+import copy
 import sys
 
 import pytest
@@ -53,6 +54,14 @@ def test_module_internals():
     assert module() == (torch_private.MODULE_CALL_CODE, module)
     assert torch_private.compiled_original(torch.compile(module)) is module
     assert torch_private.compiled_original(module) is None
+
+
+def test_a_whole_call_can_be_intercepted_and_a_copy_is_not():
+    module = nn.Identity()
+    module.register_forward_hook(lambda _, __, output: output + 1)
+    with torch_private.calls_through(module, lambda call, args, kwargs: 10 * call(*args, **kwargs)):
+        assert (module(1), copy.deepcopy(module)(1)) == (20, 2)
+    assert module(1) == 2
 
 
 def test_tensor_internals():

@@ -54,13 +54,13 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     arguments, buffers = BatchSnapshot(list(inputs.values()), copy=True), BufferSnapshot(paths.values())
     buffers.capture()
 
-    def run(arithmetic: Arithmetic, watch: Watch | None = None) -> _Outcome:
+    def run(arithmetic: Arithmetic, watch: Watch | None = None) -> Outcome:
         """One call. Only the gradients of a healthy call without a watch outlast it."""
-        outcome, backward = _Outcome(), BackwardCalls(device, (watch or Watch()).before_backward)
+        outcome, backward = Outcome(), BackwardCalls(device, (watch or Watch()).before_backward)
         try:
             watching = (watch or Watch()).running()
             with random_state_kept(device), arithmetic.installed(), watching, backward, arithmetic.forward():
-                outcome.results = _numbers(function(*args, **kwargs))
+                outcome.results = numbers_in(function(*args, **kwargs))
         except BadGradients as bad:
             outcome.results, outcome.gradients = [*bad.losses], bad.gradients
         except Exception as error:
@@ -77,7 +77,7 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     if first.error is not None and not may_be_numerical(first.error):
         raise first.error
     tracer = Tracer(paths, {name: value for name, value in inputs.items() if nests.tensors_in(value)})
-    finding = _finding(tracer, traced := run(arithmetic, tracer))
+    finding = finding_of(tracer, traced := run(arithmetic, tracer))
     if first.error is not None and (
         traced.error is None or (finding.is_guess and run(arithmetic.promoting(EVERYTHING), Watch()).error)
     ):
@@ -86,7 +86,7 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
 
 
 @dataclasses.dataclass
-class _Outcome:
+class Outcome:
     """How one call of the explained function ended."""
 
     results: list[Any] = dataclasses.field(default_factory=list)
@@ -99,7 +99,8 @@ class _Outcome:
         return self.error is None and not self.gradients and all(map(is_finite, self.results))
 
 
-def _finding(tracer: Tracer, outcome: _Outcome) -> Finding:
+def finding_of(tracer: Tracer, outcome: Outcome) -> Finding:
+    """Explain a traced call that failed."""
     if outcome.error is not None:
         return blame_error(tracer, outcome.error) if may_be_numerical(outcome.error) else unexplained(outcome.error)
     # A float or an array has left the tracer's sight.
@@ -108,14 +109,14 @@ def _finding(tracer: Tracer, outcome: _Outcome) -> Finding:
     return blame(tracer, outcome.results, {str(at): each for at, each in enumerate(outcome.gradients)}, [])
 
 
-def _numbers(result: Any, objects_left: int = 2) -> list[Any]:
+def numbers_in(result: Any, objects_left: int = 2) -> list[Any]:
     """The tensors, floats and float arrays in a result."""
     if isinstance(result, (Tensor, float, np.ndarray, np.floating)):
         return [result]
     if parts := nests.children(result):
-        return [value for _, part in parts for value in _numbers(part, objects_left)]
+        return [value for _, part in parts for value in numbers_in(part, objects_left)]
     is_plain_object = objects_left and hasattr(result, "__dict__") and not callable(result)
-    return _numbers(vars(result), objects_left - 1) if is_plain_object else []
+    return numbers_in(vars(result), objects_left - 1) if is_plain_object else []
 
 
 def save_case(

@@ -35,6 +35,7 @@ from ..update.movement import MovementCheck
 from ..update.state_checks import StateChecks
 from ..update.updater import Updater
 from .counters import Counters
+from .inference import Inference
 from .reproducers import Reproducers
 
 logger = logging.getLogger("safetrain")
@@ -87,6 +88,7 @@ class Engine:
         self.checks, self.movement = StateChecks(self.subject, self.updater), MovementCheck(self.updater)
         self.log = IncidentLog(None if output_dir is None else Path(output_dir), is_main=self.subject.ranks.rank == 0)
         self.reproducers = Reproducers(self.log, save_incidents, max_saved_bytes)
+        self.inference = Inference(self.subject, lambda note: self.tell([note]), may_mend=self.policy.may_mend)
         self.alarm: Alarm | None = None
         """What the divergence monitor made of the last step."""
         self.untried_random_state: RandomState | None = None
@@ -208,8 +210,7 @@ class Engine:
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
         """The arithmetic of the steps, for validation and inference."""
-        arithmetic = self.arithmetic
-        with arithmetic.installed(), arithmetic.forward():
+        with self.inference.running(self.arithmetic):
             yield
 
     @contextlib.contextmanager

@@ -136,7 +136,10 @@ class Guard:
         return self._engine.counters.redone
 
     def autocast(self) -> contextlib.AbstractContextManager[None]:
-        """The arithmetic of the steps, promoted parts included, for validation and inference."""
+        """The arithmetic of the steps, promoted parts included, for validation and inference.
+
+        In fp16, a model that overflows here, in eval mode and without gradients, is mended for such calls alone.
+        """
         return self._engine.autocast()
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
