@@ -60,6 +60,7 @@ PART_THE_VALUES = (
     "leave such samples out, or part the values: add a diagonal of distinct numbers, about 1e-3 of the matrix's size."
 )
 SCALE_THE_JITTER = "add a jitter that grows with the matrix: (1e-3 * a.diagonal().mean() + 1e-6) times the identity."
+IGNORE_THE_SIGN = "where the sign does not matter, as in a flow, use torch.linalg.slogdet(a).logabsdet."
 PSEUDO_INVERSE = "use torch.linalg.pinv, which accepts a singular matrix."
 
 # Gradients.
@@ -68,6 +69,7 @@ LOWER_FIXED_SCALE = "lower the loss scale, which is fixed at {scale:g}, or let i
 
 # Errors that fp32 cures.
 MATCH_DTYPES = "give {op} one dtype: cast its other inputs with .to(x.dtype), where x is its first."
+CUSTOM_BACKWARD = "decorate the function's forward with torch.amp.custom_fwd, and its backward with custom_bwd."
 RUN_IN_FP32 = "run this line under torch.autocast(..., enabled=False), with .float() on its inputs."
 LOGITS_FOR_BCE = "use binary_cross_entropy_with_logits on the logits, or safetrain.ops.binary_cross_entropy."
 

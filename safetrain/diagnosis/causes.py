@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -104,6 +104,15 @@ def _origin(kind: str, detail: str, clue: Clue | None, made: Lineage) -> Origin:
     clue = clue or Clue("", None, is_specific=False)
     cause = Cause(kind, f"{detail} {clue.words}".strip(), clue.fix)
     return Origin(cause, made.site.phase, made.site, dtype=made.dtype, is_specific=clue.is_specific)
+
+
+def name_logdet(origin: Origin, selected: Lineage) -> None:
+    """torch's logdet selects a NaN of its own for a negative determinant, which looks like the user's constant."""
+    line = selected.site.file, selected.site.line
+    beside = [each.op for each in selected.parents if (each.site.file, each.site.line) == line]
+    if origin.site and origin.site.op == "scalar_tensor" and "linalg_slogdet" in beside:
+        origin.site = replace(origin.site, op="logdet")
+        origin.cause = Cause("invalid_operation", "A matrix's determinant is negative.", advice.IGNORE_THE_SIGN)
 
 
 def from_a_huge_weight(made: Lineage, lineages: Lineages) -> Origin | None:

@@ -26,7 +26,7 @@ from .origins import Cause, Origin, Origins
 from .sites import Site, SiteFinder
 
 # What torch, and checks in a model's own code, raise about numbers and dtypes.
-_ELIGIBLE = (RuntimeError, ValueError, ArithmeticError, AssertionError, TypeError, IndexError)
+_ELIGIBLE = (RuntimeError, ValueError, ArithmeticError, AssertionError, TypeError, LookupError)
 # No replay can work after these, or they are about the program whatever its numbers.
 _FINAL: tuple[type[BaseException], ...] = (
     *(ConfigurationError, TrainingHalted, RecursionError, torch.OutOfMemoryError),
@@ -144,6 +144,8 @@ def _about_dtypes(site: Site, inputs: Sequence[Tensor], args: tuple[Any, ...], k
                 return Cause("forward_overflow", detail, fix or advice.RUN_IN_FP32)
     if len(dtypes) > 1 and any(dtype in HALF for dtype in dtypes):
         detail = f"Its inputs are in {listed([NAMES[dtype] for dtype in dtypes])}, and it needs one dtype."
+        if site.backward and not site.is_derived:
+            return Cause("invalid_operation", f"{detail} Autocast does not reach backward.", advice.CUSTOM_BACKWARD)
         return Cause("invalid_operation", detail, advice.MATCH_DTYPES.format(op=site.op))
     return None
 

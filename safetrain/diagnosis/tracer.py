@@ -17,7 +17,7 @@ from ..state import nests
 from ..state.modules import named_state
 from ..state.shards import mesh_of
 from . import advice, clues, taint, unseen
-from .causes import TOO_LARGE_TO_SQUARE, Birth, describe_non_finite, describe_rows, origin_of_birth
+from .causes import TOO_LARGE_TO_SQUARE, Birth, describe_non_finite, describe_rows, name_logdet, origin_of_birth
 from .graph import graph_nodes
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
@@ -210,6 +210,8 @@ class Tracer(Watch, torch_private.DispatchMode):
             newborn = functools.partial(self._label_birth, call, output, lineage, is_side_output)
             labels = call.labels_of(output, self.unseen.sources(call.inputs, site), self._origins, newborn)
             self._origins.assign(output, labels, is_result=not is_side_output)
+        if spoiled and call.name == "where" and self._origins.latest:
+            name_logdet(self._origins.latest, made[0])
         nothing_spread = self.origins and made and not spoiled and not site.backward
         if nothing_spread and (label := taint.likeliest(self._origins.labelled(call.inputs))):
             origin = self._origins[label]

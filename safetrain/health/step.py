@@ -156,9 +156,10 @@ class Step:
         except Exception as error:
             promoted = bool(pass_.arithmetic.promotions)
             ours = isinstance(error, StartOver) or (promoted and isinstance(error, torch.OutOfMemoryError))
-            curable = ours or _is_unwatchable(pass_, error) or may_be_numerical(error)
-            # With several ranks the others are waiting inside this pass, and cannot be called back.
-            if self.ranks.size > 1 or not curable or is_lost(self.inventory.device):
+            # Several ranks start over only if all of them raised, and they are unlikely to for the other reasons.
+            alone = self.ranks.size == 1 and (ours or _is_unwatchable(pass_, error))
+            curable = (alone or may_be_numerical(error)) and not is_lost(self.inventory.device)
+            if not (curable and self.subject.strategy.regroup()):
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the whole graph.
             pass_.error = pass_.error or error
@@ -170,7 +171,7 @@ class Step:
             if not reading.buffers_finite and self.ranks.any(self.subject.snapshot.excuse_masks()):
                 reading = self._read(pass_, self.ranks)
             self.current = reading
-        elif _is_unwatchable(pass_, error):
+        elif self.ranks.size == 1 and _is_unwatchable(pass_, error):
             logger.warning("The step cannot run eagerly (%s), so audits will not see inside it.", type(error).__name__)
             self.subject.can_be_watched = False
             return self.run(pass_.arithmetic, pass_.scale)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
+_ARRIVALS, _SECONDS_BETWEEN_LOOKS = "safetrain/arrivals", 0.01
 
 
 class Ranks:
@@ -43,6 +45,20 @@ class Ranks:
             if each is not None:
                 return (rank if self.size > 1 else None), each
         return None, None
+
+    def all_arrive_within(self, seconds: float) -> bool:
+        """Whether every rank makes this call in time. It is no collective, so the others may be anywhere."""
+        if self._group is None:
+            return True
+        store, deadline = self._group.get_group_store(), time.monotonic() + seconds
+        arrived = store.add(_ARRIVALS, 1)
+        complete = arrived + -arrived % self.size
+        while store.add(_ARRIVALS, 0) < complete:
+            if time.monotonic() > deadline:
+                store.add(_ARRIVALS, -1)
+                return False
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        return True
 
     def highest(self, number: int) -> int:
         """The largest of the ranks' numbers. It is far cheaper than `gather`."""

@@ -29,6 +29,8 @@ _UNSUPPORTED = {
     "PipelineModule": "pipeline parallelism",
 }
 _INSTEAD = "Shard it with torch.distributed.fsdp.fully_shard (FSDP2) alone, or use DistributedDataParallel."
+# Ranks that meet the same error do so within one pass of each other. A lone error is raised this much later.
+_SECONDS_TO_RAISE_TOO = 10.0
 
 
 class Strategy:
@@ -70,6 +72,10 @@ class Strategy:
 
     def discard_pass(self) -> None:
         """Forget what a pass left behind, apart from the weights' gradients. It may have ended in an error."""
+
+    def regroup(self) -> bool:
+        """After an error in a pass that is no trial: whether every rank is free to run another."""
+        return self.ranks.size == 1
 
     def trying(self) -> contextlib.AbstractContextManager[None]:
         """Spans a trial, which may raise on one rank without leaving the others waiting."""
@@ -135,6 +141,13 @@ class Replicated(Strategy):
         # One weight is enough where DDP looks for the unused ones.
         tied = self._awaited if loss.grad_fn is None else self._awaited[:1] if self.ddp.find_unused_parameters else []
         return _tie(loss, True, *tied) if tied else loss
+
+    def regroup(self) -> bool:
+        # A rank that did not raise is waiting in a collective of this pass, and cannot be called back.
+        if not self.ranks.all_arrive_within(_SECONDS_TO_RAISE_TOO):
+            return False
+        torch_private.forget_unfinished_pass(self.ddp)
+        return True
 
     def weightless(self, loss: Tensor) -> Tensor:
         return _tie(loss, False)

@@ -440,6 +440,32 @@ def covariance_of_too_few_rows(x, followed):
     return torch.linalg.cholesky(a + jitter * torch.eye(8, device=x.device))
 
 
+@after_a_layer(advice.IGNORE_THE_SIGN)
+def negative_determinant(x, followed):
+    flipped = torch.eye(2, device=x.device).flip(0) + x[:2, :2] / 100
+    return torch.linalg.slogdet(flipped).logabsdet if followed else flipped.logdet()
+
+
+@after_a_layer(advice.CUSTOM_BACKWARD, "bf16")
+def product_in_a_custom_backward(x, followed):
+    def decorated(decorator):
+        return decorator(device_type=x.device.type) if followed else lambda function: function
+
+    class Mix(torch.autograd.Function):
+        @staticmethod
+        @decorated(torch.amp.custom_fwd)
+        def forward(ctx, x):
+            ctx.matrix = torch.eye(8, device=x.device)
+            return x @ ctx.matrix
+
+        @staticmethod
+        @decorated(torch.amp.custom_bwd)
+        def backward(ctx, gradient):
+            return gradient @ ctx.matrix
+
+    return Mix.apply(x)
+
+
 @after_a_layer(advice.PSEUDO_INVERSE)
 def inverse_of_a_singular_matrix(x, followed):
     return (torch.linalg.pinv if followed else torch.linalg.inv)(zero_row(x)[:, :6])
@@ -560,3 +586,88 @@ def promoted_step_of_a_half_model(followed, device):
     dtype = torch.float32 if followed else torch.float16
     precision = "fp32" if followed else "fp16"
     return train(nn.Linear(8, 8).to(dtype), loss_fn, device, torch.randn(6, 8).to(dtype), precision=precision)
+
+
+# The audits and the decision keep their advice beside their own code. Each is known here by a part of it.
+
+
+def audited(model, device, loss_fn=mean_square, optimizer=None, **options):
+    optimizer = optimizer or optim.SGD(model.parameters(), 1e-2)
+    return train(model, loss_fn, device, optimizer=optimizer, steps=12, **options)
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+
+
+@earns("look for a clamp")
+def clamped_loss(followed, device):
+    return audited(two_layers(), device, lambda *args: mean_square(*args).clamp(max=math.inf if followed else 1e-3))
+
+
+@earns("If it is meant, call requires_grad_(False) on it")
+def detached_layer(followed, device):
+    model = two_layers()
+    model[0].requires_grad_(not followed)
+    return audited(model, device, lambda model, batch: mean_square(model[1], model[0](batch).detach()))
+
+
+@earns("call requires_grad_(False) on that parameter alone")
+def unused_parameter(followed, device):
+    model = two_layers()
+    model.spare = nn.Parameter(torch.ones(8), requires_grad=not followed)
+    return audited(model, device)
+
+
+@earns("give it to the optimizer")
+def layer_in_no_optimizer(followed, device):
+    model = two_layers()
+    return audited(model, device, optimizer=optim.SGD((model if followed else model[1]).parameters(), 1e-2))
+
+
+@earns("create the optimizer after replacing layers")
+def replaced_head(followed, device):
+    model = two_layers().to(device)
+    early = optim.SGD(model.parameters(), 1e-2)
+    model[1] = nn.Linear(8, 3)
+    return audited(model, device, optimizer=None if followed else early)
+
+
+@earns("torch.tensor(loss)")
+def loss_made_anew(followed, device):
+    def loss_fn(model, batch):
+        loss = mean_square(model, batch)
+        return loss if followed else torch.tensor(loss.item(), device=device)
+
+    return audited(two_layers(), device, loss_fn)
+
+
+@earns("compute the loss in units that bring it near 1")
+def loss_in_tiny_units(followed, device):
+    return audited(
+        two_layers(), device, lambda *args: mean_square(*args) * (1 if followed else 1e-15), precision="fp16"
+    )
+
+
+@earns("keep the model in fp32 and let precision= do the casting")
+def weights_stored_in_bf16(followed, device):
+    model = two_layers().to(torch.float32 if followed else torch.bfloat16)
+    return audited(model, device, optimizer=optim.AdamW(model.parameters(), 1e-5), precision="bf16")
+
+
+@earns("write x = x / 255")
+def batch_scaled_in_place(followed, device):
+    def loss_fn(model, batch):
+        return mean_square(model, batch / 255 if followed else batch.div_(255) if batch.amax() > 1e3 else batch / 255)
+
+    model = nn.Linear(8, 8).to(device)
+    guard = Guard(model, optim.SGD(model.parameters(), 1e-6), precision="fp16")
+    for size in [1] * 6 + [3e6]:  # The last needs a lower loss scale, and so a second pass.
+        guard.step(loss_fn, size * torch.rand(6, 8, device=device))
+    return [incident for incident in guard.incidents if incident.action == "skipped"]
+
+
+@earns("lower the learning rate or set max_grad_norm")
+def running_away(followed, device):
+    model = nn.Linear(8, 8)
+    return audited(model, device, optimizer=optim.SGD(model.parameters(), 0.1 if followed else 5))

@@ -10,6 +10,8 @@ from torch.distributions import Categorical, Normal
 
 import safetrain
 from safetrain import Guard, TrainingHalted
+from safetrain.guard.engine import Engine
+from safetrain.guard.guarded_step import GuardedStep
 from tests.helpers import assert_identical, marked_line, state_of
 
 
@@ -76,13 +78,18 @@ def own_check(x):
     return x
 
 
-CURED = [index_add, index_put, masked_scatter, lerp, cross_entropy_of_probabilities, cholesky, fft, own_check]
+def kernel_table(x):
+    return {torch.float32: torch.relu}[x.dtype](x)  # here
+
+
+CURED = [index_add, index_put, masked_scatter, lerp, cross_entropy_of_probabilities, cholesky, fft]
+CURED += [own_check, kernel_table]
 
 
 @pytest.mark.parametrize("function", CURED)
 def test_an_error_that_fp32_cures_is_explained_and_mended(function, device):
     model, batch = around(function, device), torch.randn(6, 8, device=device)
-    with safetrain.autocast("bf16", device), pytest.raises((RuntimeError, TypeError)):
+    with safetrain.autocast("bf16", device), pytest.raises((RuntimeError, TypeError, KeyError)):
         model(batch)
     where = ("invalid_operation", "1", marked_line(function))
     explained = safetrain.explain(model, batch, precision="bf16")
@@ -233,3 +240,44 @@ def test_an_autocast_inside_the_loss_does_not_defeat_mending(precision, device):
     assert guard.step(loss_fn, torch.full((2, 8), 1e5, device=device)).applied
     assert guard.promoted[0] == "0"
     assert ("an autocast or a cast in your own code" in guard.incidents[0].detail) == (precision != "fp16")
+
+
+def hosted_step(engine, optimizer, loss_fn, batches):
+    """A loop that runs the first pass itself, and says whether the step was applied."""
+
+    def run(pass_, batch):
+        with pass_.forward():
+            loss = loss_fn(engine.inventory.models[0], batch) / len(batches)
+        pass_.backward(loss)
+
+    guarded = GuardedStep(engine, hosted=True)
+    for batch in batches:
+        first = guarded.record(batch, run)
+        with guarded, guarded.step.catching(first):
+            run(first, batch)
+    with guarded:
+        if applies := guarded.decide().applies:
+            guarded.update(optimizer.step)
+    return applies
+
+
+def test_errors_in_a_hosts_own_first_pass_are_mended_skipped_or_raised_alike(device):
+    def hosted(function, precision):
+        torch.manual_seed(0)
+        model = around(function, device)
+        engine = Engine(model, optimizer := optim.SGD(model.parameters(), 1e-3), precision=precision)
+        return model, engine, lambda *batches, loss_fn=mean_square: hosted_step(engine, optimizer, loss_fn, batches)
+
+    good = torch.randn(64, 8, device=device)
+    (model, engine, step), (twin, *_) = hosted(index_add, "bf16"), hosted(index_add, "bf16")
+    assert step(good, -good) and guard_for(twin).step(mean_square, good, -good).applied
+    assert_identical(state_of(model), state_of(twin))
+    assert [(each.op, each.action) for each in engine.log.incidents] == [("index_add", "promoted")]
+
+    model, engine, step = hosted(whiten, "fp32")
+    assert [step(good, good[:2]), step(good[:2], good), step(good, good)] == [False, False, True]
+    assert [(each.op, each.count) for each in engine.log.incidents] == [("linalg_cholesky", 2)]
+
+    with pytest.raises(RuntimeError) as error:
+        step(good, loss_fn=lambda model, batch: double_precision(model(batch), batch[:, :3]))
+    assert "labels" in error.traceback[-1].locals

@@ -63,3 +63,22 @@ def test_zero_with_half_weights_trains_as_a_plain_optimizer_does(job, dtype):
         assert_identical(result[str(dtype), True]["weights"], plain["weights"])
         assert result[str(dtype), True]["incidents"] == plain["incidents"]
     assert sum(result[str(dtype), True]["masters"] for result in ranks) == plain["masters"] > 0
+
+
+def test_a_fault_that_crosses_ranks_in_forward_is_blamed_and_mended_where_it_was_born(job):
+    first, second = job("fault_through_a_collective")
+    assert_identical(first, second)
+    assert [(result["told"], result["promoted"]) for result in first] == [
+        ([("forward_overflow", "promoted", 0, "0")], ["0"]),
+        ([("forward_overflow", "promoted", 1, "0")], ["0"]),
+        ([("bad_input", "skipped", 1, None)], []),
+    ]
+
+
+def test_an_error_that_every_rank_meets_is_mended_or_raised_as_in_one_process(job):
+    first, second = job("errors_on_every_rank")
+    assert_identical(first, second)
+    assert len(first) == 6
+    for result in first:
+        assert all(result["applied"])
+        assert [incident[:2] for incident in result["told"]] == [("invalid_operation", "promoted")]

@@ -4,6 +4,7 @@ import copy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import Guard, Trainer
+from tests.diagnosis.test_errors import around, double_precision, guard_for, index_add, mean_square
 from tests.helpers import classifier, cross_entropy, labelled_batches, mse, poisoned
 
 
@@ -127,7 +129,61 @@ def zero(rank, folder):
     return results
 
 
+class Centre(nn.Module):
+    """Subtracts the mean over all ranks, so that one rank's Inf reaches the others."""
+
+    def forward(self, x):
+        total = x.detach().float().mean(0)
+        dist.all_reduce(total)
+        return F.layer_norm(x.float() - total / 2, x.shape[1:])
+
+
+def told(guard):
+    return [(each.kind, each.action, each.rank, each.module) for each in guard.incidents]
+
+
+def fault_through_a_collective(rank, folder):
+    results = []
+    for guilty, factor in ((0, 1e5), (1, 1e5), (1, torch.nan)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), Centre(), nn.Linear(8, 3))
+        guard = Guard(DDP(model), torch.optim.Adam(model.parameters()), precision="fp16")
+        for step, (x, y) in enumerate(own_batches(rank, 4)):
+            guard.step(cross_entropy, (x * factor if (rank, step) == (guilty, 1) else x, y))
+        results.append({"told": told(guard), "promoted": guard.promoted, "weights": model.state_dict()})
+    return results
+
+
+def errors_on_every_rank(rank, folder):
+    def late(model, batch):  # DDP's forward is over, and it awaits the gradients.
+        return index_add(model(batch)).float().square().mean()
+
+    results = []
+    for function, loss_fn in ((index_add, mean_square), (torch.relu, late), (Mixing.apply, mean_square)):
+        for find_unused in (False, True):
+            torch.manual_seed(0)
+            model, batches = around(function), [x for x, _ in own_batches(rank, 4)]
+            guard = guard_for(DDP(model, find_unused_parameters=find_unused))
+            applied = [guard.step(loss_fn, batch, -batch).applied for batch in batches[:2]]
+            with pytest.raises(RuntimeError, match="same dtype"):
+                guard.step(lambda model, batch: double_precision(model(batch).float(), batch[:, :3]), batches[0])
+            applied += [guard.step(loss_fn, batch).applied for batch in batches[2:]]
+            results.append({"applied": applied, "told": told(guard), "weights": model.state_dict()})
+    return results
+
+
+class Mixing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x @ torch.eye(8)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ torch.eye(8)
+
+
 SCENARIOS = [constant_loss, empty_micro_batch, late_checkpointing, spike_that_one_rank_would_excuse, drift, zero]
+SCENARIOS += [fault_through_a_collective, errors_on_every_rank]
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
