@@ -14,22 +14,22 @@ from torch import Tensor
 from safetrain import ops
 from safetrain.compare.meters import seconds_for
 from safetrain.optim import GuardedAdamW
+from safetrain.optim.adam import probe_state, step_checked
 
-from .racing import in_turns, milliseconds, print_header, print_row, ratio
-from .speed import Plan
+from .racing import Plan, race_here
+from .tables import milliseconds, print_header, print_row, ratio
 
 FEATURE_MAP = (32, 64, 32, 32)
 MODELS = {"10M parameters in 10 tensors": [(1000, 1000)] * 10, "500 tensors of 1,024 parameters": [(32, 32)] * 500}
-WARM_UP_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Contest:
-    """Calls to time, and the ratios between them as (numerator, denominator, target or None)."""
+    """Calls to time, and the ratios between them as (numerator, denominator)."""
 
     title: str
     calls: dict[str, Callable[[], object]]
-    ratios: list[tuple[str, str, float | None]]
+    ratios: list[tuple[str, str]]
 
 
 def op_contest(title: str, ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *inputs: Tensor) -> Contest:
@@ -40,7 +40,7 @@ def op_contest(title: str, ours: Callable[..., Tensor], theirs: Callable[..., Te
         return torch.autograd.grad(op(*inputs), inputs, seed)
 
     calls = {"torch": partial(both_ways, theirs), "safetrain": partial(both_ways, ours)}
-    return Contest(title, calls, [("safetrain", "torch", 1.3)])
+    return Contest(title, calls, [("safetrain", "torch")])
 
 
 def op_contests(device: torch.device) -> Iterator[Contest]:
@@ -62,8 +62,8 @@ def with_gradients(shapes: list[tuple[int, int]], device: torch.device) -> list[
 
 def step_as_in_a_guard(optimizer: GuardedAdamW) -> None:
     """The optimizer's share of a Guard's update. The Guard checks the gradients and makes the read."""
-    optimizer._state_probe()
-    optimizer._step_checked()
+    probe_state(optimizer)
+    step_checked(optimizer)
 
 
 def step_with_full_check(optimizer: GuardedAdamW) -> None:
@@ -83,27 +83,14 @@ def optimizer_contests(device: torch.device) -> Iterator[Contest]:
             "in a Guard": partial(step_as_in_a_guard, GuardedAdamW(params())),
             "full check": partial(step_with_full_check, GuardedAdamW(params())),
         }
-        ratios = [
-            ("guarded", "default", 1.0),
-            ("guarded", "fused", 1.8),
-            ("in a Guard", "fused", 1.4),
-            ("full check", "fused", None),
-        ]
+        ratios = [("guarded", "default"), ("guarded", "fused"), ("in a Guard", "fused"), ("full check", "fused")]
         yield Contest(f"AdamW step, {title}", calls, ratios)
 
 
-def measure(contest: Contest, rounds: int, device: torch.device) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in contest.calls}
-    for name in in_turns(list(contest.calls), WARM_UP_ROUNDS + rounds):
-        times[name].append(seconds_for(contest.calls[name], device))
-    return {name: values[WARM_UP_ROUNDS:] for name, values in times.items()}
-
-
 def components(plan: Plan) -> None:
-    print_header("Ops and optimizers beside torch's, fp32", "Task", "Compared", "Ours, ms", "Ratio", "Target")
+    print_header("Ops and optimizers beside torch's, fp32", "Task", "Compared", "Ours, ms", "Ratio")
     for contest in itertools.chain(op_contests(plan.device), optimizer_contests(plan.device)):
-        times = measure(contest, 6 * plan.rounds, plan.device)
-        for top, bottom, target in contest.ratios:
-            print_row(
-                contest.title, f"{top} / {bottom}", milliseconds(times[top]), ratio(times, top, bottom), target or ""
-            )
+        calls = {name: partial(seconds_for, call, plan.device) for name, call in contest.calls.items()}
+        times = race_here(calls, plan.rounds)
+        for top, bottom in contest.ratios:
+            print_row(contest.title, f"{top} / {bottom}", milliseconds(times[top]), ratio(times, top, bottom, 2))

@@ -1,4 +1,7 @@
-"""Ways to train a model, all with fused AdamW. Each returns a function that trains on some batches."""
+"""Ways to train a model. Each returns a function that trains on some batches.
+
+All do the same work: fused AdamW, no clipping, and no gradients for a GAN's other network.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ import safetrain
 from .workloads import Workload
 
 Train = Callable[[Iterable[Any]], Any]
+Contestant = Callable[[Workload, nn.Module, Any, str], Train]
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -28,15 +32,29 @@ def _device(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
+def _wanted(work: Workload, model: nn.Module) -> list[Any] | None:
+    """The `inputs` of backward."""
+    return list(model.parameters()) if work.others else None
+
+
 def adamw(model: nn.Module, lr: float = 1e-5) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
 
 
 def hand_written(
-    work: Workload, model: nn.Module, optimizer: Any, precision: str, *, stock: bool = False, anomaly: bool = False
+    work: Workload,
+    model: nn.Module,
+    optimizer: Any,
+    precision: str,
+    *,
+    stock: bool = False,
+    anomaly: bool = False,
+    protected: bool = False,
 ) -> Train:
     """Autocast and a GradScaler, with no read from the device. On a GPU, safetrain's autocast is torch's own."""
-    kind, weights = _device(model).type, list(model.parameters())
+    kind, wanted = _device(model).type, _wanted(work, model)
+    if protected:
+        safetrain.protect(model, optimizer)
     scaler = torch.amp.GradScaler(kind, init_scale=256.0 if anomaly else 2.0**12, enabled=precision == "fp16")
 
     def autocast() -> Any:
@@ -50,8 +68,7 @@ def hand_written(
                 optimizer.zero_grad()
                 with autocast():
                     loss = work.loss(model, batch)
-                # Like the Guard, it spares the gradients of a GAN's other network.
-                scaler.scale(loss).backward(inputs=weights if work.others else None)
+                scaler.scale(loss).backward(inputs=wanted)
                 scaler.step(optimizer)
                 scaler.update()
 
@@ -72,26 +89,28 @@ def norm_only(work: Workload, model: nn.Module, optimizer: Any, precision: str) 
 def with_accelerate(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
     AcceleratorState._reset_state(reset_partial_state=True)  # It allows one precision per process.
     accelerator = Accelerator(mixed_precision=precision.replace("fp32", "no"), cpu=_device(model).type == "cpu")
-    model, optimizer = accelerator.prepare(model, optimizer)
+    (model, optimizer), wanted = accelerator.prepare(model, optimizer), _wanted(work, model)
 
     def train(batches: Iterable[Any]) -> None:
         for batch in batches:
             optimizer.zero_grad()
             with accelerator.autocast():
                 loss = work.loss(model, batch)
-            accelerator.backward(loss)
+            accelerator.backward(loss, inputs=wanted)
             optimizer.step()
 
     return train
 
 
-def with_lightning(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+def with_lightning(
+    work: Workload, model: nn.Module, optimizer: Any, precision: str, *, protected: bool = False
+) -> Train:
     """With no logger, checkpoints or progress bar."""
     import lightning
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    device = _device(model)
+    device, wanted = _device(model), _wanted(work, model)
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
@@ -101,30 +120,88 @@ def with_lightning(work: Workload, model: nn.Module, optimizer: Any, precision: 
         def training_step(self, batch: Any) -> Any:
             return work.loss(self.model, batch)
 
+        def backward(self, loss: Any) -> None:
+            loss.backward(inputs=wanted)
+
         def configure_optimizers(self) -> Any:
             return optimizer
 
     def train(batches: Iterable[Any]) -> None:
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         setting = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}[precision]
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
             warnings.simplefilter("ignore")
             options = {"accelerator": device.type, "devices": 1, "precision": setting, "enable_model_summary": False}
-            lightning.Trainer(max_epochs=1, **options, **quiet).fit(Module(), batches)
+            trainer = lightning.Trainer(max_epochs=1, default_root_dir=folder, **options, **quiet)
+            if protected:
+                safetrain.protect(trainer)
+            trainer.fit(Module(), batches)
         model.to(device)
 
     return train
 
 
-def with_guard(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
-    guard = safetrain.Guard(model, optimizer, precision=precision, also_restore=work.others)
+def with_transformers(
+    work: Workload, model: nn.Module, optimizer: Any, precision: str, *, protected: bool = False
+) -> Train:
+    """With no logs, checkpoints or progress bar."""
+    import transformers
 
-    def train(batches: Iterable[Any]) -> Any:
-        for batch in batches:
-            guard.step(work.loss, batch)
-        return guard.incidents
+    class Module(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, batch: Any) -> Any:
+            return {"loss": work.loss(self.model, batch)}
+
+    def train(batches: Any) -> None:
+        class Named:
+            def __len__(self) -> int:
+                return len(batches)
+
+            def __iter__(self) -> Any:
+                return ({"batch": batch} for batch in batches)
+
+        class Trainer(transformers.Trainer):
+            def get_train_dataloader(self) -> Any:
+                return Named()
+
+        AcceleratorState._reset_state(reset_partial_state=True)
+        quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+        options = {"use_cpu": _device(model).type == "cpu", "max_grad_norm": 0.0, "num_train_epochs": 1}
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder, fp16=precision == "fp16", bf16=precision == "bf16", **options, **quiet
+            )
+            arguments._n_gpu = min(arguments.n_gpu, 1)  # Not DataParallel.
+            trainer = Trainer(
+                Module(), arguments, optimizers=(optimizer, transformers.get_constant_schedule(optimizer))
+            )
+            trainer.remove_callback(transformers.PrinterCallback)
+            if work.others:
+                trainer.accelerator.backward = partial(trainer.accelerator.backward, inputs=_wanted(work, model))
+            if protected:
+                safetrain.protect(trainer)
+            trainer.train()
 
     return train
+
+
+def with_guard(work: Workload, model: nn.Module, optimizer: Any, precision: str, **options: Any) -> Train:
+    guard = safetrain.Guard(model, optimizer, precision=precision, also_restore=work.others, **options)
+
+    def train(batches: Iterable[Any]) -> None:
+        for batch in batches:
+            guard.step(work.loss, batch)
+
+    return train
+
+
+def without_tf32(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+    """The Guard, with an fp32 that is true fp32."""
+    torch.backends.cudnn.allow_tf32 = False
+    return with_guard(work, model, optimizer, precision)
 
 
 def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
@@ -134,7 +211,7 @@ def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: st
         def compute_loss(self, model: nn.Module, batch: Any) -> Any:
             return work.loss(model, batch)
 
-    def train(batches: Iterable[Any]) -> Any:
+    def train(batches: Iterable[Any]) -> None:
         with (
             tempfile.TemporaryDirectory() as folder,
             open(f"{folder}/log", "w") as log,
@@ -143,23 +220,31 @@ def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: st
             options = {"device": _device(model), "guard_options": {"also_restore": work.others}}
             trainer = Subclass(model, optimizer, precision=precision, output_dir=folder, **options)
             trainer.fit(batches)
-        return trainer.incidents
 
     return train
 
 
-CONTESTANTS = {
+CONTESTANTS: dict[str, Contestant] = {
     "hand-written": hand_written,
     "accelerate": with_accelerate,
     "Lightning": with_lightning,
+    "transformers": with_transformers,
     "anomaly mode": partial(hand_written, anomaly=True),
     "Guard": with_guard,
     "Trainer": with_trainer,
+    "protected loop": partial(hand_written, protected=True),
+    "protected Lightning": partial(with_lightning, protected=True),
+    "protected transformers": partial(with_transformers, protected=True),
 }
-if importlib.util.find_spec("lightning") is None:  # It comes with the `benchmark` extra.
-    del CONTESTANTS["Lightning"]
+OPTIONAL = ("lightning", "transformers")  # They come with the `benchmark` extra.
 
 
-def enter(contestant: Callable[..., Train], work: Workload, precision: str, **options: Any) -> Train:
+def installed(*names: str) -> dict[str, Contestant]:
+    """Those of the named contestants that can run here."""
+    missing = [package for package in OPTIONAL if importlib.util.find_spec(package) is None]
+    return {name: CONTESTANTS[name] for name in names if not name.lower().endswith(tuple(missing))}
+
+
+def enter(contestant: Contestant, work: Workload, precision: str) -> Train:
     model = work.fresh_model()
-    return contestant(work, model, adamw(model), precision, **options)
+    return contestant(work, model, adamw(model), precision)

@@ -1,50 +1,76 @@
-"""Faults through each contestant: who ends with a usable model, and who names the cause."""
+"""Faults through each contestant: who ends with a usable model, and who points to the cause."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import inspect
+import io
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .contestants import CONTESTANTS, adamw
-from .racing import print_header, print_row
-from .speed import Plan
+from .contestants import CONTESTANTS, Contestant, adamw, installed
+from .racing import Plan
+from .tables import print_header, print_row
 from .workloads import Workload
 
 STEPS, FAULT_AT = 80, 20
+MARK = "# at fault"
+
+
+def _plain(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    return F.cross_entropy(model(x), y)
+
+
+def _with_bad_input(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    logits = model(x)  # at fault
+    return F.cross_entropy(logits, y)
+
+
+def _with_no_target(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    logits = model(x)
+    return F.cross_entropy(logits, y, ignore_index=-100)  # at fault
+
+
+def _with_distance(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    logits = model(x).float()
+    distance = (logits[0] - logits[1]).square().sum().sqrt()  # at fault
+    return F.cross_entropy(logits, y) + 0.01 * distance
+
+
+def _with_large_intermediate(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    logits = model(x)
+    huge = logits * 1e5  # at fault
+    return F.cross_entropy(huge.float() / 1e5, y)
+
+
+def _with_swallowed_overflow(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    large = 1000 * model(x)
+    squares = large * large  # at fault
+    return F.cross_entropy(3 * large * squares.mean(-1, keepdim=True).rsqrt(), y)
 
 
 @dataclass(frozen=True)
 class Fault:
     name: str
-    clue: str
-    """What a message must contain to count as naming the cause."""
-    loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = lambda model, x, y: F.cross_entropy(model(x), y)
+    loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = _plain
     spoil_batch: Callable[[Tensor, Tensor], Any] = lambda x, y: None
     spoil_optimizer: Callable[[Any], Any] = lambda optimizer: None
     half_weights: bool = False
 
-
-def _with_distance(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    logits = model(x).float()
-    return F.cross_entropy(logits, y) + 0.01 * (logits[0] - logits[1]).square().sum().sqrt()
-
-
-def _with_large_intermediate(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy((model(x) * 1e5).float() / 1e5, y)
-
-
-def _with_swallowed_overflow(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    large = 1000 * model(x)
-    return F.cross_entropy(3 * large * (large * large).mean(-1, keepdim=True).rsqrt(), y)
+    @property
+    def clue(self) -> str:
+        """What the output must show: the line at fault, or the parameter where no line is."""
+        lines = inspect.getsourcelines(self.loss)[0]
+        return next((line.strip() for line in lines if MARK in line), "0.weight")
 
 
 def _negate_a_moment(optimizer: Any) -> None:
@@ -52,13 +78,13 @@ def _negate_a_moment(optimizer: Any) -> None:
 
 
 FAULTS = [
-    Fault("NaN in one batch", "batch[0]", spoil_batch=lambda x, y: x[3].fill_(torch.nan)),
-    Fault("a batch with no target", "nll", spoil_batch=lambda x, y: y.fill_(-100)),
-    Fault("root of a zero distance", "sqrt", _with_distance, lambda x, y: x[0].copy_(x[1])),
-    Fault("activations past 65,504", "overflow in mul", _with_large_intermediate),
-    Fault("an overflow that rsqrt swallows", "overflow in mul", _with_swallowed_overflow),
-    Fault("model.half() with Adam", "stored in fp16", half_weights=True),
-    Fault("a negative second moment", "negative", spoil_optimizer=_negate_a_moment),
+    Fault("NaN in one batch", _with_bad_input, lambda x, y: x[3].fill_(torch.nan)),
+    Fault("a batch with no target", _with_no_target, lambda x, y: y.fill_(-100)),
+    Fault("root of a zero distance", _with_distance, lambda x, y: x[0].copy_(x[1])),
+    Fault("activations past 65,504", _with_large_intermediate),
+    Fault("an overflow that rsqrt swallows", _with_swallowed_overflow),
+    Fault("model.half() with Adam", half_weights=True),
+    Fault("a negative second moment", spoil_optimizer=_negate_a_moment),
 ]
 
 
@@ -78,31 +104,50 @@ class _Batches:
             yield x.to(self._device), y.to(self._device)
 
 
-def outcome(fault: Fault, contestant: Any, device: torch.device) -> str:
+@contextlib.contextmanager
+def _all_output(said: io.StringIO) -> Iterator[None]:
+    """All that a user would see: logs, prints, and the warning in which anomaly mode puts its traceback."""
+    logger, handler = logging.getLogger("safetrain"), logging.StreamHandler(said)
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        contextlib.redirect_stdout(said),
+        contextlib.redirect_stderr(said),
+    ):
+        warnings.simplefilter("always")
+        try:
+            yield
+        finally:
+            said.writelines(str(warning.message) for warning in caught)
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
+
+def outcome(fault: Fault, contestant: Contestant, device: torch.device) -> str:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
     model.to(device, torch.float16 if fault.half_weights else torch.float32)
-    optimizer = adamw(model, lr=1e-2)
+    optimizer, said, stopped = adamw(model, lr=1e-2), io.StringIO(), False
     work = Workload(model, lambda model, batch: fault.loss(model, batch[0].to(model[0].weight.dtype), batch[1]), None)
-    try:
-        incidents = contestant(work, model, optimizer, "fp16")(_Batches(fault, optimizer, device))
-        said, stopped = "\n".join(map(str, incidents or ())), False
-    except (RuntimeError, ValueError) as error:
-        said, stopped = str(error), True
+    with _all_output(said):
+        try:
+            contestant(work, model, optimizer, "fp16")(_Batches(fault, optimizer, device))
+        except (RuntimeError, ValueError):
+            traceback.print_exc()
+            stopped = True
     x = torch.randn(1000, 8)
     logits = copy.deepcopy(model).float().cpu().eval()(x)
     usable = logits.isfinite().all() and (logits.argmax(1) == x[:, :4].argmax(1)).float().mean() > 0.85
     state = "stops" if stopped else "usable" if usable else "ruined"
-    return state + (", names it" if fault.clue in said.lower() else "")
+    return state + (", names it" if fault.clue in said.getvalue() else "")
 
 
 def faults(plan: Plan) -> None:
-    entered = dict(CONTESTANTS)
-    entered["hand-written"] = partial(entered["hand-written"], stock=True)
-    print_header("Faults, with fp16 asked of each contestant", "Fault", *entered)
-    logging.disable(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for fault in FAULTS:
-            print_row(fault.name, *(outcome(fault, contestant, plan.device) for contestant in entered.values()))
-    logging.disable(logging.NOTSET)
+    if plan.device.type == "cpu":  # There accelerate and transformers would run fp32, and Lightning bf16.
+        print("\nThe faults need real fp16: python -m tests.simulated_cuda -m benchmarks faults")
+        return
+    print_header("Faults in fp16", "Contestant", *(fault.name for fault in FAULTS))
+    for name, contestant in installed(*CONTESTANTS).items():
+        print_row(name, *(outcome(fault, contestant, plan.device) for fault in FAULTS))

@@ -1,0 +1,35 @@
+"""Prints Markdown tables, and figures with their intervals."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from scipy import stats
+
+from .racing import Times, ratios
+
+
+def interval(values: Sequence[float], digits: int = 3) -> str:
+    """The mean of the rounds, with its 95% confidence interval."""
+    half = stats.t.ppf(0.975, len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    return f"{statistics.mean(values):.{digits}f} ± {half:.{digits}f}"
+
+
+def ratio(times: Times, top: str, bottom: str, digits: int = 3) -> str:
+    return interval(ratios(times, top, bottom), digits)
+
+
+def milliseconds(rounds: Sequence[Sequence[float]]) -> str:
+    return f"{1000 * statistics.median(seconds for turns in rounds for seconds in turns):.1f}"
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
