@@ -24,7 +24,7 @@ class Applying(nn.Module):
         return self.function(x)
 
 
-def around(function, device="cpu"):
+def around(function, device=None):
     return nn.Sequential(nn.Linear(8, 8), Applying(function), nn.Linear(8, 3)).to(device)
 
 
@@ -116,7 +116,7 @@ def test_a_bad_batch_does_not_turn_such_an_error_into_a_bug():
 
 def test_an_error_is_mended_beside_a_kernel_that_refuses_fp32():
     def half_only(x):
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled(x.device.type):
             return x.bfloat16()
         raise RuntimeError("only half precision is supported")
 
@@ -148,6 +148,7 @@ def asserted(x):
     return x
 
 
+@pytest.mark.cpu_only  # On a GPU, multinomial's check is a device-side assert.
 @pytest.mark.parametrize(
     "check",
     [
@@ -280,4 +281,4 @@ def test_errors_in_a_hosts_own_first_pass_are_mended_skipped_or_raised_alike(dev
 
     with pytest.raises(RuntimeError) as error:
         step(good, loss_fn=lambda model, batch: double_precision(model(batch), batch[:, :3]))
-    assert "labels" in error.traceback[-1].locals
+    assert "labels" in next(entry for entry in error.traceback if entry.name == "double_precision").locals

@@ -15,7 +15,8 @@ from safetrain.diagnosis.watch import RangeWatch
 from tests.diagnosis.test_errors import around, mean_square
 from tests.helpers import marked_line
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+# NumPy stands in for the kernels, and cannot reach a real GPU's memory.
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.cpu_only]
 
 
 def raw(tensor):
@@ -258,7 +259,8 @@ def test_the_padded_logsumexp_of_cudas_attention_is_not_blamed(simulator):
     assert [incident.op for incident in guard.incidents] == ["sqrt"]
 
 
-def test_a_kernel_on_the_device_is_mended(simulator):
-    guard = guard_for(around(KERNELS[0][0], "cuda"))
+@pytest.mark.parametrize(("function", "op"), KERNELS)
+def test_a_kernel_on_the_device_is_mended(function, op, simulator):
+    guard = guard_for(around(function, "cuda"))
     assert guard.step(mean_square, torch.randn(6, 8, device="cuda")).applied
-    assert [(incident.op, incident.action) for incident in guard.incidents] == [("Square", "promoted")]
+    assert [(incident.op, incident.action) for incident in guard.incidents] == [(op, "promoted")]

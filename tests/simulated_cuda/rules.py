@@ -39,6 +39,8 @@ def would_assert(op, args, kwargs):
     """Whether a call that the CPU refused gets as far as the kernel on CUDA, whose host code sees only shapes."""
     if op.name not in _CHECK_VALUES_ON_DEVICE:
         return False
+    if len({each.dtype for each in tensors_in((args, kwargs)) if each.is_floating_point()}) > 1:
+        return False  # The host checks dtypes too, which not every meta kernel does.
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
     try:
         op.overload(*args, **kwargs)
