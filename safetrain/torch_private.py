@@ -321,6 +321,11 @@ def calls_through(module: nn.Module, function: Callable[[Any, tuple[Any, ...], d
             vars(module)["_compiled_call_impl"] = compiled
 
 
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """A sparse tensor's stored values, coalesced or not, as a view."""
     return tensor._values() if tensor.is_sparse else tensor.values()

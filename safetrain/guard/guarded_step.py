@@ -17,6 +17,7 @@ from ..health.loss_function import LossFunction, Weights, add_batches
 from ..health.passes import Pass
 from ..health.reading import Facts, Reading, measure
 from ..health.step import BatchSpoiled, Run, Step, StepOptions
+from ..parallel.strategies import refuse_step_inside_ddp
 from ..recovery.decider import SKIPPED, decide, spoiled_batch
 from ..recovery.decision import Decision, Failure
 from ..state import nests
@@ -31,6 +32,7 @@ def take_step(engine: Engine, loss_fn: LossFunction, batches: Sequence[Any], wei
     """All three stages, for a loop that hands over its loss function."""
     for adapter in engine.updater.adapters:
         adapter.require_ready()
+    refuse_step_inside_ddp(engine.inventory.models[0], engine.inventory.weights)
     with GuardedStep(engine) as guarded:
         add_batches(guarded.step, loss_fn, batches, weights)
         if (decision := guarded.decide()).applies:

@@ -188,6 +188,19 @@ def _without_sync(ddps: Sequence[DistributedDataParallel]) -> Iterator[None]:
         yield
 
 
+def refuse_step_inside_ddp(model: nn.Module, weights: Sequence[Tensor]) -> None:
+    """Lightning runs `training_step` as DDP's forward, where a backward of ours would be averaged by nobody."""
+    ddp = torch_private.running_ddp()
+    if ddp is None or ddp is ddp_of(model) or ddp.process_group.size() == 1:
+        return
+    if not set(ddp.parameters()).isdisjoint(weights):
+        raise ConfigurationError(
+            "This Guard steps inside the forward pass of a DistributedDataParallel that holds its weights, as in "
+            "Lightning's training_step. Its gradients would not be averaged, and the ranks would drift apart. In "
+            "Lightning, drop the Guard, call safetrain.protect(trainer), and step with optimizer.step(closure=...)."
+        )
+
+
 def refuse_unsupported(model: nn.Module) -> None:
     """Raise ConfigurationError unless a step of `model` can be checked and replayed."""
     parts = list(model.modules()) if isinstance(model, nn.Module) else [model]

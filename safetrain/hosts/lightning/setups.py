@@ -29,18 +29,16 @@ def precision_of(trainer: Any) -> str:
 
 def refuse_trainer(trainer: Any) -> None:
     """What is known as soon as the Trainer exists."""
-    strategy, plugin = trainer.strategy, trainer.precision_plugin
-    for each in (strategy, plugin):
-        if is_a(each, "DeepSpeedStrategy") or is_a(each, "DeepSpeedPrecision"):
-            raise own_engine("DeepSpeed")
-        if any("Megatron" in base.__name__ for base in type(each).__mro__):
-            raise own_engine("Megatron")
+    strategy = trainer.strategy
+    for name in ("DeepSpeed", "Megatron"):
+        if any(name in base.__name__ for base in type(strategy).__mro__):
+            raise own_engine(name)
     if is_a(strategy, "FSDPStrategy"):
         raise ConfigurationError(f"FSDPStrategy uses FSDP1, which safetrain does not support. {_INSTEAD}")
     if is_a(trainer.accelerator, "XLAAccelerator"):
         raise ConfigurationError("safetrain cannot trace or replay a step on XLA. Train on a GPU or a CPU.")
     precision_of(trainer)
-    owner = next(base for base in type(plugin).__mro__ if "optimizer_step" in vars(base))
+    owner = next(base for base in type(trainer.precision_plugin).__mro__ if "optimizer_step" in vars(base))
     if owner.__name__ not in ("Precision", "MixedPrecision"):
         raise ConfigurationError(
             f"The precision plugin {owner.__name__} has an optimizer_step of its own, and safetrain must take its "
