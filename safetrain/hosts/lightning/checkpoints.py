@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import CheckpointError
+from ...parallel.ranks import all_ranks
+from ...state import nests
+from ...state.shards import mesh_of
 from . import seams
 from .protected_fit import ProtectedFit
 
@@ -40,14 +43,24 @@ class Checkpoints:
             for engine in self._fit.engines:
                 if (incident := engine.unhealthy()) is not None:
                     engine.halt(incident, "Training halted before the checkpoint, so the earlier ones are kept.")
-        states = self._fit.states()
-        if "optimizer_states" not in checkpoint:
-            states = {at: state | {"masters": {}} for at, state in states.items()}
+        states = {
+            at: state | {"masters": self._whole(state["masters"], at) if "optimizer_states" in checkpoint else {}}
+            for at, state in self._fit.states().items()
+        }
         checkpoint[KEY] = {"format": FORMAT, "optimizers": states}
         if states and "scale" in (stock_scaler := checkpoint.get(self._key_of_the_plugin, {})):
             stock_scaler["scale"] = min(state["loss_scale"]["scale"] for state in states.values())
         self._spared = [path for path in self._spared if path != str(filepath)]
         stock(checkpoint, filepath, *args, **kw)
+
+    def _whole(self, masters: dict[str, Any], at: int) -> dict[str, Any]:
+        """Only rank 0 writes our state, and under FSDP2 or ZeRO it has only a part of the master weights."""
+        masters = nests.map_tensors(lambda each: (each.full_tensor() if mesh_of(each) else each).cpu(), masters)
+        engine = self._fit.runs[at].engine if at in self._fit.runs else None
+        if engine is None or not any(adapter.is_partitioned for adapter in engine.updater.adapters):
+            return masters
+        parts = all_ranks(self._trainer.strategy.root_device).gather(masters)
+        return {name: master for part in parts for name, master in part.items()}
 
     @property
     def _key_of_the_plugin(self) -> str:

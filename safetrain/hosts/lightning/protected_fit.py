@@ -14,7 +14,7 @@ from ...guard.engine import Engine
 from ...parallel.strategies import ddp_of
 from ...precision.autocasting import DTYPES, resolve_precision
 from ...precision.promotion import LOSS_FUNCTION, Arithmetic, Promotion
-from ...state.modules import module_paths
+from ...state.modules import module_paths, sharded_units
 from ...state.nests import as_list
 from ..hosted_run import HostedRun
 from ..options import Options
@@ -136,6 +136,11 @@ class ProtectedFit(HostedRun):
         return resolve_precision(asked, self._trainer.strategy.root_device)
 
     def _promotions(self) -> list[Promotion]:
-        states = [state for state in self._waiting.values() if state["precision"] == self._precision()]
+        states = [state for state in self._waiting.values() if self._still_holds(state["precision"])]
         saved = [Promotion(each["path"], tuple(each["spared"])) for state in states for each in state["promotions"]]
         return saved + [promotion for engine in self.engines for promotion in engine.arithmetic.promotions]
+
+    def _still_holds(self, saved_precision: str) -> bool:
+        # A sharded model's MixedPrecisionPolicy is a half precision that the Trainer does not know of.
+        now = self._precision()
+        return saved_precision == now or (now == "fp32" and bool(sharded_units(self._trainer.lightning_module)))

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import safetrain
@@ -19,7 +20,7 @@ from safetrain import ConfigurationError
 from safetrain.state import nests
 from tests.helpers import assert_identical, cross_entropy, is_finite
 
-from .models import Classifier, Gan, Overflowing, batches, fit
+from .models import Classifier, Gan, Overflowing, batches, fit, loader, trainer_for
 
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
 RANK = int(os.environ["RANK"])
@@ -40,8 +41,8 @@ def assert_ranks_agree(module):
     assert_identical(*both)
 
 
-def shards(done):
-    return nests.map_tensors(lambda each: each.to_local() if isinstance(each, DTensor) else each, done.state)
+def local(state):
+    return nests.map_tensors(lambda each: each.to_local() if isinstance(each, DTensor) else each, state)
 
 
 def ddp_is_stock_bit_for_bit():
@@ -120,7 +121,7 @@ def fsdp_is_stock_bit_for_bit_and_skips():
         settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "strategy": fsdp(), "val": own(1)}
         without = run(sharded(Classifier, False, root=root), own(6)[:2] + own(6)[4:], stock=True, **settings)
         ours = run(sharded(Classifier, False, root=root), own(6, [2]), **settings)
-        assert_identical(shards(ours), shards(without))
+        assert_identical(local(ours.state), local(without.state))
         assert [(each.kind, each.rank) for each in ours.protection.incidents] == [("bad_input", 1)]
 
 
@@ -133,14 +134,29 @@ def fsdp_mends_and_resumes():
         assert whole.trainer.callback_metrics["val_loss"].isfinite()
         path = FOLDER / name / "0.ckpt"
         resumed = run(sharded(Overflowing, dtype=dtype), own(3), max_epochs=2, resume=path, **settings)
-        assert_identical(shards(resumed), shards(whole))
+        assert_identical(local(resumed.state), local(whole.state))
         assert resumed.protection.incidents == whole.protection.incidents
-        module = sharded(Overflowing, dtype=dtype)
-        assert resumed.trainer.validate(module, own_loader(), path, verbose=False)[0]["val_loss"] < 2
+        trainer = trainer_for(FOLDER, strategy=settings["strategy"](), devices=2)
+        safetrain.protect(trainer, **options)
+        assert trainer.validate(sharded(Overflowing, dtype=dtype), loader(own(1)), path, False)[0]["val_loss"] < 2
 
 
-def own_loader():
-    return torch.utils.data.DataLoader(own(1), batch_size=None)
+def divided_masters_resume():
+    class Zero(Classifier):
+        def configure_optimizers(self):
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, lr=1e-5)
+
+    class Slow(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=1e-5)
+
+    for name, make, strategy in (("c", lambda: Zero(False), "ddp"), ("d", lambda: sharded(Slow, False), fsdp())):
+        settings = {"strategy": strategy, "precision": "bf16-true", "max_epochs": 2}
+        keeper = pl.callbacks.ModelCheckpoint(FOLDER / name, "{epoch}", save_top_k=-1, auto_insert_metric_name=False)
+        whole = run(make(), own(12), callbacks=[keeper], **settings)
+        assert "master" in str(whole.protection.incidents[0])
+        resumed = run(make(), own(12), resume=FOLDER / name / "0.ckpt", **settings)
+        assert_identical(*(local(done.module.state_dict()) for done in (whole, resumed)))
 
 
 def tensor_parallelism_is_refused():

@@ -51,7 +51,9 @@ def test_the_loss_scale_passes_between_lightnings_scaler_and_ours(tmp_path, devi
     def run(epochs, scale, **options):
         plugin = pl.plugins.MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type, scale))
         module = Classifier(noisy=False)
-        return fit(tmp_path, module, batches(2), max_epochs=epochs, plugins=[plugin], accelerator=device.type, **options)
+        return fit(
+            tmp_path, module, batches(2), max_epochs=epochs, plugins=[plugin], accelerator=device.type, **options
+        )
 
     ours = run(2, 2.0, resume=saved(run(1, 512.0, stock=True), tmp_path / "stock.ckpt"))
     path = saved(ours, tmp_path / "ours.ckpt")

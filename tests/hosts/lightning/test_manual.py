@@ -43,7 +43,9 @@ def test_fp16_mends_clips_true_gradients_and_resumes(tmp_path):
     torch.testing.assert_close(ours.module.state_dict(), exact.module.state_dict(), atol=2e-3, rtol=0)
     assert ours.rows[-1] == pytest.approx(exact.rows[-1], rel=0.01)
     ours.trainer.save_checkpoint(tmp_path / "a.ckpt")
-    again = fit(tmp_path, loud_gan(), batches(2), protect={"precision": "fp16"}, resume=tmp_path / "a.ckpt", max_epochs=2)
+    again = fit(
+        tmp_path, loud_gan(), batches(2), protect={"precision": "fp16"}, resume=tmp_path / "a.ckpt", max_epochs=2
+    )
     assert again.protection.incidents == ours.protection.incidents
 
 

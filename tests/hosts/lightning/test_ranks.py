@@ -19,7 +19,12 @@ DDP = [
     "a_gan_is_stock_and_skips_on_both_ranks",
     "a_bare_guard_is_refused",
 ]
-FSDP = ["fsdp_is_stock_bit_for_bit_and_skips", "fsdp_mends_and_resumes", "tensor_parallelism_is_refused"]
+FSDP = [
+    "fsdp_is_stock_bit_for_bit_and_skips",
+    "fsdp_mends_and_resumes",
+    "divided_masters_resume",
+    "tensor_parallelism_is_refused",
+]
 
 
 @pytest.fixture(scope="module")
