@@ -45,6 +45,9 @@ def test_a_lora_adapter_is_exported_and_runs_in_fp16_without_a_guard(name, tmp_p
         assert reloaded_loss == pytest.approx(model(**batch).loss.item(), rel=0.02)
         with safetrain.autocast("fp16", model.device):
             assert model(**batch).loss.isnan()
+        merged = model.merge_and_unload()
+        with safetrain.autocast(model=merged, promotions=run):
+            assert merged(**batch).loss.item() == pytest.approx(reloaded_loss, rel=0.02)
     adapter, checkpoint = stored_bytes(run / "adapter"), stored_bytes(run / summary["best_checkpoint"])
     print(f"adapter {adapter} bytes, checkpoint {checkpoint} bytes")
     assert checkpoint < 3 * adapter + 500_000  # Adam's two moments, and the random state.

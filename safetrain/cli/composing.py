@@ -48,6 +48,11 @@ class Configs:
             # These describe this command, and not the run.
             config.merge_with({"mode": "train", "resume": False, "output_dir": folder and escaped(str(folder))})
             values = [each for each in values if each.key_or_group != "output_dir"]
+        elif _target_of(config) is None and isinstance(source := resume_value(asked.get("resume")), str):
+            raise ConfigurationError(
+                f"resume: no config.yaml goes with {source}. Name a run folder or one of its checkpoints, or add the "
+                "run's +recipe=NAME and settings."
+            )
         elif _target_of(config) is None:
             raise self._no_recipe(choices)
         from_files = own_keys(config)
@@ -70,8 +75,8 @@ class Configs:
         """The run's own settings, with the groups that this command line chooses anew."""
         try:
             loaded = OmegaConf.load(run / "config.yaml")
-        except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError):
-            loaded = OmegaConf.create()
+        except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
+            raise ConfigurationError(f"{run}/config.yaml cannot be read. Correct it, as UTF-8: {error}") from None
         if not isinstance(loaded, DictConfig) or (target := _target_of(loaded)) is None:
             raise ConfigurationError(f"{run}/config.yaml is no run's config. Choose another output_dir.")
         if _target_of(fresh) not in (None, target):

@@ -16,7 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..compare.comparing import compare_updates
 from ..compare.rehearsal import Update
-from ..errors import ConfigurationError, TrainingHalted
+from ..errors import ConfigurationError, TrainingHalted, missing_folder
+from ..precision import exported
 from ..precision.autocasting import default_device, resolve_precision
 from ..runs.run_folder import earlier_run_error, holds_a_run
 from ..state.random_state import seed_all
@@ -87,6 +88,9 @@ def _assign_folders(configs: list[DictConfig], *, multirun: bool) -> None:
         holds_a_run_already = holds_a_run(folder) or (folder / "config.yaml").exists()
         if processes.gather(config.mode == "train" and not config.resume and holds_a_run_already)[0]:
             raise earlier_run_error(folder)
+        starts_from = config.init_from if config.mode == "train" and not config.resume else None
+        if starts_from is not None and not (weights := Path(starts_from).expanduser()).exists():
+            raise missing_folder("init_from", weights)
         if config.mode == "benchmark" and (folder / "benchmark.json").exists():
             raise ConfigurationError(f"{folder} has an earlier benchmark.json. Move it, or choose another output_dir.")
 
@@ -141,6 +145,8 @@ class _SaveConfig(Callback):
         self._config = config.copy()
         if self._config.data is not None and isinstance(root := self._config.data.get("root"), str):
             self._config.data.root = escaped(os.path.abspath(root))
+        if config.init_from is not None:  # A resume needs it again if frozen weights are not saved.
+            self._config.init_from = escaped(os.path.abspath(os.path.expanduser(config.init_from)))
 
     def on_fit_start(self, trainer: Any) -> None:
         if trainer.is_main:
@@ -178,7 +184,8 @@ def _train(config: DictConfig, folder: Path) -> None:
 def _predict(config: DictConfig, folder: Path) -> None:
     if config.predict is None:
         raise ConfigurationError("This recipe cannot predict. Give its config a `predict` node with a _target_.")
-    if not (folder / "model.safetensors").is_file():
+    # An export_model of the user's own may write no model.safetensors, and the first release wrote no promotions.
+    if not any((folder / name).is_file() for name in ("model.safetensors", exported.FILE)):
         raise ConfigurationError(f"{folder} holds no finished run. Train it to the end first, with resume=true.")
     device = _device(config) or default_device()
     precision = resolve_precision(config.precision, device)

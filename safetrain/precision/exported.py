@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from .promotion import LOSS_FUNCTION, Arithmetic, Promotion
 
 FORMAT = 1
 FILE = "promotions.json"
+# What peft adds to a module's path: its wrapper in front, and the parts of an adapted layer behind.
+_ADDED_BY_PEFT = re.compile(r"\bbase_model\.model(\.|$)|\.(base_layer|lora_\w+|modules_to_save|original_module)\b.*")
 
 
 def write_promotions(folder: Path, precision: str, promotions: Sequence[Promotion], model_names: Sequence[str]) -> None:
@@ -74,15 +77,22 @@ def _arithmetic_of_run(
         return tuple(each for each in module_paths if each.partition(".")[0] not in absent)
 
     promotions = [Promotion(each.path, present(*each.spared)) for each in promotions if present(each.path)]
+    promotions = [each if {each.path, *each.spared} <= paths.keys() else _after_merging(each) for each in promotions]
     for name in (name for each in promotions for name in (each.path, *each.spared)):
         if name not in paths and name != LOSS_FUNCTION:
             raise CheckpointError(
-                f"The run promoted the module {name!r}, which this model lacks. Build the model as it was trained: in "
-                "the same wrapper, and with its adapters not merged."
+                f"The run promoted the module {name!r}, which this model lacks. Build the model as it was trained, in "
+                "the same wrapper."
             )
     device = torch.device(device or next((weight.device for weight in whole.parameters()), default_device()))
     precision = resolve_precision(run_precision if precision == "auto" else precision, device)
     return Arithmetic(DTYPES[precision], device, paths, promotions)
+
+
+def _after_merging(promotion: Promotion) -> Promotion:
+    """The same layers in a model whose adapters were merged. A layer of which any part was in fp32 is so whole."""
+    path, *spared = (_ADDED_BY_PEFT.sub("", each) for each in (promotion.path, *promotion.spared))
+    return Promotion(path, tuple(each for each in spared if each != path))
 
 
 def _read(path: Path) -> tuple[str, list[str], list[Promotion]]:

@@ -55,6 +55,11 @@ class WeightStore:
         ours = model_state.weights_of(self._guarded)
         shared = [name for name in theirs if name in ours]
         fitting = {n: theirs[n] for n in shared if nn.parameter.is_lazy(ours[n]) or ours[n].shape == theirs[n].shape}
+        if shared and not fitting:
+            raise CheckpointError(
+                f"init_from: no weight of {source} fits this model. {shared[0]!r} has shape "
+                f"{tuple(theirs[shared[0]].shape)} there and {tuple(ours[shared[0]].shape)} here. Use the same sizes."
+            )
         if not fitting:
             raise CheckpointError(
                 f"init_from: no weight of {source} fits this model. It has {_names(theirs, 2)}, and the model has "

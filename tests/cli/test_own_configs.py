@@ -257,3 +257,40 @@ def test_the_primary_config_of_the_docs_runs(run, tmp_path):
         write(tmp_path / f"conf/{name}.yaml", text)
     run(blocks(page, "sh")[2].removeprefix("python -m safetrain") + " output_dir=run")
     assert summary(tmp_path / "run")["best_step"] == 20
+
+
+def test_a_checkpoint_is_resumed_into_another_folder_with_its_runs_settings(run, tmp_path):
+    run("+recipe=own recipe.lr=0.05 checkpoint_every=2 output_dir=a")
+    run("resume=a/checkpoints/step-00000002 output_dir=b")
+    assert "Resumed at step 2 from a/checkpoints/step-00000002" in run.err
+    assert (tmp_path / "b/model.safetensors").read_bytes() == (tmp_path / "a/model.safetensors").read_bytes()
+    run("resume=a/checkpoints/step-00000002 recipe.lr=0.01 output_dir=c")
+    assert [row["lr"] for row in read_lines(tmp_path / "c/metrics.jsonl")] == [0.05, 0.05, 0.01, 0.01]
+    assert yaml.safe_load((tmp_path / "c/config.yaml").read_text())["recipe"]["lr"] == 0.01
+    (tmp_path / "a/checkpoints/step-00000002").rename(tmp_path / "alone")
+    run("resume=alone", status=2)
+    assert "no config.yaml goes with alone" in run.err
+    write(tmp_path / "c/config.yaml", "recipe:\n\tlr: 1")
+    run("resume=true output_dir=c", status=2)
+    assert "c/config.yaml cannot be read" in run.err and "line 2" in run.err
+
+
+def test_init_from_starts_a_new_run_from_anothers_weights(run, tmp_path):
+    run("+recipe=own output_dir=a")
+    run("+recipe=own init_from=a recipe.lr=0 output_dir=b")
+    assert "starts at step 0 from the weights of a/model.safetensors" in run.err
+    assert (tmp_path / "b/model.safetensors").read_bytes() == (tmp_path / "a/model.safetensors").read_bytes()
+    assert yaml.safe_load((tmp_path / "b/config.yaml").read_text())["init_from"] == str(tmp_path / "a")
+    run("+recipe=own +model=small init_from=a output_dir=c")
+    assert "Not in this model: 'bias'" in run.err
+    run("+recipe=own +model=large init_from=a output_dir=d", status=2)
+    assert "there and (3" in run.err
+    run("+recipe=own init_from=nowhere output_dir=e", status=2)
+    assert "nowhere does not exist" in run.err and not (tmp_path / "e").exists()
+
+
+def test_a_run_with_an_export_of_its_own_can_predict(run, tmp_path):
+    write(tmp_path / "project.py", FILES["project.py"] + "Regressor.export_model = lambda self, folder: None")
+    write(tmp_path / "predicting.py", "def predict(run_dir): print('from', run_dir)")
+    run("+recipe=own ++predict={_target_:predicting.predict} output_dir=a")
+    assert run("mode=predict output_dir=a") == "from a\n"
