@@ -64,10 +64,10 @@ class ModelSnapshot:
             if key not in _OF_EVERY_MODULE and (value is None or _tensors_of(value) or _is_empty_container(value))
         ]
         named = ((name, w) for _, name, w in named_state(paths) if isinstance(w, nn.Parameter))
-        own = {name: local(weight) for name, weight in named if type(weight) is nn.Parameter or mesh_of(weight)}
-        self._weights = {name: weight for name, weight in own.items() if is_dense(weight)}
+        weights = {name: w for name, w in named if (type(w) is nn.Parameter or mesh_of(w)) and is_dense(local(w))}
+        self._weights = {name: local(weight) for name, weight in weights.items()}
         self._written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
-        frozen = [name for name, weight in self._weights.items() if guess and not weight.requires_grad]
+        frozen = [name for name, weight in weights.items() if guess and not weight.requires_grad]
         affordable = sum(self._weights[name].numel() for name in frozen) <= _WORTH_A_GUESS
         moving = self._written.union(frozen if affordable else ())
         self._moving = {name: weight for name, weight in self._weights.items() if name in moving}
