@@ -59,6 +59,10 @@ def protect(
 
 def attach(target: Any, optimizer: Any, options: Options) -> HostedRun:
     """Hook into `target`, importing its framework's host only now."""
+    if trainer_package(target) == "transformers":
+        from .huggingface import protect_trainer
+
+        return protect_trainer(target, optimizer, options)
     if trainer_package(target) in ("lightning", "pytorch_lightning"):
         if optimizer is not None:
             raise ConfigurationError("Lightning's Trainer gets its optimizers from configure_optimizers. Pass none.")

@@ -1,0 +1,84 @@
+"""All that safetrain relies on in transformers and accelerate. Their private names appear only here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import accelerate
+import transformers
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils.operations import ConvertOutputsToFp32
+from torch import nn
+
+from ..refusals import require_seam
+
+TRAINING_LOOP = "_inner_training_loop"
+PREPARE_INPUTS = "_prepare_inputs"
+SAVE_CHECKPOINT = "_save_checkpoint"
+SAVE_SCALER = "_save_scaler"
+LOAD_SCALER = "_load_scaler"
+
+
+def require_known_versions(trainer: Any) -> None:
+    trainers = {
+        TRAINING_LOOP: ["batch_size", "args", "resume_from_checkpoint", "trial"],
+        PREPARE_INPUTS: ["inputs"],
+        SAVE_CHECKPOINT: ["model", "trial"],
+        SAVE_SCALER: ["output_dir"],
+        LOAD_SCALER: ["checkpoint"],
+        "_get_output_dir": ["trial"],
+        "training_step": ["model", "inputs", "num_items_in_batch"],
+        "compute_loss": ["model", "inputs", "return_outputs"],
+        "prediction_step": ["model", "inputs"],
+        "log": ["logs"],
+    }
+    require_seam("transformers", transformers.__version__, transformers.Trainer, trainers)
+    require_seam("transformers", transformers.__version__, type(trainer.callback_handler), {"on_train_begin": ["args"]})
+    accelerators = {"backward": ["loss"], "clip_grad_norm_": ["parameters"]}
+    require_seam("accelerate", accelerate.__version__, accelerate.Accelerator, accelerators)
+    attributes = dict.fromkeys(["autocast", "native_amp", "scaler", "sync_gradients", "optimizer_step_was_skipped"])
+    require_seam("accelerate", accelerate.__version__, trainer.accelerator, attributes)
+
+
+def require_known_optimizer(optimizer: AcceleratedOptimizer) -> None:
+    attributes = dict.fromkeys(["optimizer", "scaler", "_is_overflow"])
+    require_seam("accelerate", accelerate.__version__, optimizer, attributes)
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """Send calls of one object's method to `around(method, ...)`. Returns what undoes that."""
+    method, own = getattr(owner, name), vars(owner).get(name)
+    # With the method's signature, which transformers reads, and its attributes, which torch's schedulers do.
+    vars(owner)[name] = functools.update_wrapper(functools.partial(around, method), method)
+
+    def undo() -> None:
+        del vars(owner)[name]
+        vars(owner).update({} if own is None else {name: own})
+
+    return undo
+
+
+def output_folder(trainer: Any, trial: Any) -> str:
+    """Each trial of a hyperparameter search has its own."""
+    return str(trainer._get_output_dir(trial))
+
+
+def prepares_inputs_itself(trainer: Any) -> bool:
+    """Whether preparing a batch is more than moving it to the device. GRPO generates and scores there."""
+    return PREPARE_INPUTS in vars(trainer) or type(trainer)._prepare_inputs is not transformers.Trainer._prepare_inputs
+
+
+def shifts_labels(trainer: Any) -> bool:
+    """Whether the loss ignores each row's first label. Older versions do not know."""
+    return bool(getattr(trainer, "_loss_shifts_labels", False))
+
+
+def mark_skipped(optimizer: AcceleratedOptimizer, skipped: bool) -> None:
+    """The Trainer holds its scheduler back after such a step."""
+    optimizer._is_overflow = skipped
+
+
+def has_accelerates_autocast(model: nn.Module) -> bool:
+    return isinstance(getattr(model.forward, "__wrapped__", None), ConvertOutputsToFp32)

@@ -1,0 +1,180 @@
+"""One window of gradient accumulation: the Trainer runs its first pass, and the core any other."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...diagnosis.incident import Incident
+from ...diagnosis.log import Note
+from ...errors import ConfigurationError
+from ...guard.engine import Engine
+from ...guard.guarded_step import GuardedStep
+from ...health.passes import Pass
+from ...health.reading import Reading
+from ...recovery.decision import Decision
+from . import labels, seams
+from .bookkeeping import Bookkeeping
+from .casting import Casting
+
+
+@dataclass(eq=False)
+class _Call:
+    """One call of `training_step`."""
+
+    training_step: Callable[[Any], Any]
+    inputs: Any
+    is_last: bool
+    prepared: Any = None
+    """What the Trainer's own preparation made of the inputs, if it does more than move them."""
+    is_recorded: bool = False
+    is_left_out: bool = False
+    loss: Any = None
+
+
+class Window:
+    """Owns the calls of `training_step` that make one update, and says in which pass the Trainer's code is running."""
+
+    def __init__(self, trainer: Any, engine: Engine, casting: Casting, bookkeeping: Bookkeeping) -> None:
+        self._trainer, self._engine, self._casting, self._bookkeeping = trainer, engine, casting, bookkeeping
+        self.guarded = GuardedStep(engine, hosted=True)
+        self.guarded.step.leave_out_empty = self._leave_out_unlabelled
+        self._calls: list[_Call] = []
+        self._pass: Pass | None = None
+        self._awaits_preparation = self.is_replaying = self._failed = False
+        self.call: _Call | None = None
+        """The one that is running."""
+        bookkeeping.open_window()
+
+    def run_first(self, training_step: Callable[[Any], Any], inputs: Any, *, prepares: bool) -> Any:
+        """A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it."""
+        call = _Call(training_step, copy.copy(inputs) if prepares else inputs, self._trainer.accelerator.sync_gradients)
+        self.call, self._pass, self._awaits_preparation = call, None, prepares
+        self._calls.append(call)
+        try:
+            if not prepares:
+                self._record(inputs)
+            with self._casting.running(self.guarded.plan.arithmetic):
+                call.loss = training_step(inputs)
+        except Exception:
+            if self._pass is None:
+                raise
+            with self.guarded.step.catching(self._pass):
+                raise
+            call.loss = self._nan()
+        else:
+            self._require_backward(self._current_pass(), call)
+        finally:
+            if call.is_recorded:
+                self._bookkeeping.end()
+            self.call = None
+        return call.loss
+
+    def _record(self, batch: Any) -> Pass:
+        call = self._calls[-1]
+        call.is_recorded = True
+        self._pass = self.guarded.record(batch, functools.partial(self._run_again, call))
+        self._bookkeeping.begin()
+        return self._pass
+
+    def _current_pass(self) -> Pass:
+        return self._pass or self._record(self._calls[-1].inputs)
+
+    def _run_again(self, call: _Call, pass_: Pass, _: Any) -> None:
+        accelerator = self._trainer.accelerator
+        self.call, self._pass, self.is_replaying = call, pass_, True
+        self._awaits_preparation, accelerator.sync_gradients = call.prepared is not None, call.is_last
+        self._bookkeeping.begin()
+        try:
+            with self._casting.running(pass_.arithmetic):
+                call.loss = call.training_step(call.inputs if call.prepared is None else copy.copy(call.inputs))
+            self._require_backward(pass_, call)
+        finally:
+            self._bookkeeping.end()
+            self.call, self.is_replaying, accelerator.sync_gradients = None, False, True
+
+    def prepare_inputs(self, prepare: Callable[[Any], Any], inputs: Any) -> Any:
+        if self.call is None or not self._awaits_preparation:
+            return prepare(inputs)
+        self._awaits_preparation = False
+        if not self.is_replaying:
+            if self.call.is_recorded:
+                return prepare(inputs)
+            self.call.prepared = prepare(inputs)
+            self._record(self.call.prepared)
+        return self.call.prepared
+
+    def compute_loss(self, compute: Callable[[], Any], *, loss_only: bool) -> Any:
+        """A first pass that raises for its values goes on with a NaN, so that a subclass still counts the batch."""
+        pass_ = self._current_pass()
+        caught = self.guarded.step.catching(pass_) if loss_only and not self.is_replaying else contextlib.nullcontext()
+        with caught, pass_.running(), self._casting.promoted_loss():
+            return compute()
+        return self._nan()
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        pass_ = self._current_pass()
+        if self.call is not None and self.call.is_left_out:
+            loss = self._engine.subject.strategy.weightless(loss.nan_to_num(0.0))
+        with contextlib.nullcontext() if self.is_replaying else self.guarded.step.catching(pass_):
+            pass_.backward(loss, functools.partial(Tensor.backward, **options))
+
+    def _require_backward(self, pass_: Pass, call: _Call) -> None:
+        """A subclass may leave a batch out. It may also call `loss.backward()` itself, if no loss scale is needed."""
+        if len(pass_.losses) > self._calls.index(call) or pass_.error is not None:
+            return
+        unscaled = not any(loss.any() for loss in pass_.losses) and pass_.arithmetic.uses_fp16
+        if unscaled and any(weight.grad is not None for weight in self._engine.inventory.weights):
+            raise ConfigurationError(
+                f"{type(self._trainer).__name__}.training_step makes gradients without a loss scale, which fp16 needs. "
+                "Call self.accelerator.backward(loss) in place of loss.backward()."
+            )
+        pass_.backward(torch.as_tensor(call.loss, device=self._engine.inventory.device).detach().mean())
+
+    def _nan(self) -> Tensor:
+        return torch.full((), math.nan, device=self._trainer.args.device)
+
+    def decide(self) -> Decision:
+        decision = self.guarded.decide(self._without_labels)
+        if not decision.applies:
+            self._bookkeeping.count_the_first_pass()
+        elif not self.first_pass_stands and self.guarded.step.ranks.any(any(call.is_left_out for call in self._calls)):
+            outcome = "Its loss, the mean of nothing, was left out, and the step's other batches were applied."
+            self._engine.tell([Note(labels.no_labels(in_whole_step=False), outcome=outcome)])
+        return decision
+
+    @property
+    def first_pass_stands(self) -> bool:
+        """Whether the losses that the Trainer was given are those of an applied step. An audit's replay changes none."""
+        first = self.guarded.step.first_pass
+        return first is not None and not self._failed and first.arithmetic is self._engine.arithmetic
+
+    def _unlabelled(self) -> tuple[list[_Call], bool]:
+        """This rank's calls that have no labels, and whether no call of any rank has."""
+        step, shifted = self.guarded.step, seams.shifts_labels(self._trainer)
+        batches = zip(self._calls, step.batches, strict=True)
+        found = [call for call, batch in batches if labels.has_no_labels(batch, shifted=shifted)]
+        return found, not step.ranks.any(len(found) < len(self._calls))
+
+    def _without_labels(self, first: Reading) -> Incident | None:
+        # TRL divides by at least 1, so its loss and gradient are 0 instead.
+        if first.raised or (first.healthy and first.grad_norm > 0) or not self._unlabelled()[1]:
+            return None
+        return labels.no_labels(in_whole_step=True)
+
+    def _leave_out_unlabelled(self) -> bool:
+        """The stock Trainer learns from a window's other batches, and so must we."""
+        calls, is_all = self._unlabelled()
+        self._failed = True  # The core asks this after each pass that fails, on all ranks.
+        found = [] if is_all else [call for call in calls if not call.is_left_out and math.isnan(call.loss)]
+        for call in found:
+            call.is_left_out = True
+        return bool(found)
