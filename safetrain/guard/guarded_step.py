@@ -194,10 +194,14 @@ class GuardedStep:
             outcome = f"Training halted, since {reason}. {UNTOUCHED}"
             engine.halt(dataclasses.replace(latest, count=1), outcome, self._number)
 
-    def unscale(self) -> None:
-        """Leave the true gradients in the weights' `.grad`, for a host to clip or log."""
+    def unscale(self, *, lend: bool = True) -> None:
+        """Leave the true gradients in the weights' `.grad`, for a host to clip or log.
+
+        Without `lend`, a weight's master keeps its gradient, which may be too small for fp16.
+        """
         self._unscale_for_the_optimizers()
-        self._engine.updater.masters.lend_gradients()
+        if lend:
+            self._engine.updater.masters.lend_gradients()
 
     def _unscale_for_the_optimizers(self) -> None:
         if not self._is_unscaled:

@@ -26,7 +26,7 @@ def save(engine: Engine, trainer: Any, folder: Path) -> None:
         scaler.load_state_dict(state | {"scale": engine.scaler.scale.value})
     saves = trainer.args.should_save
 
-    def whole(tensor: Any) -> torch.Tensor:
+    def whole(tensor: Any) -> Any:
         gathered = tensor.full_tensor() if mesh_of(tensor) else None
         return gathered.cpu() if gathered is not None and saves else tensor
 

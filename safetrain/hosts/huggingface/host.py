@@ -112,6 +112,7 @@ class _Host:
             (trainer, seams.PREPARE_INPUTS, self._prepare_inputs),
             (trainer, "compute_loss", self._compute_loss),
             (accelerator, "backward", self._backward),
+            (accelerator, "clip_grad_norm_", self._clip),
             (optimizer, "step", self._optimizer_step),
             (trainer, "log", self._log),
             (trainer, seams.SAVE_CHECKPOINT, self._save_checkpoint),
@@ -153,8 +154,6 @@ class _Host:
             decision = self._decision = window.decide()
             self._logs.add(decision, first_pass_stands=decision.applies and window.first_pass_stands)
             self.run.log_step(engine.number, decision)
-            if decision.applies:
-                window.guarded.unscale()
         # Without its filter, the Trainer's running sum never recovers from a NaN.
         return loss if trainer.args.logging_nan_inf_filter else torch.nan_to_num(loss, 0.0, 0.0, 0.0)
 
@@ -176,6 +175,9 @@ class _Host:
         else:
             steps = self._accelerator.gradient_accumulation_steps
             window.backward(loss if steps == 1 else loss / steps, **options)
+
+    def _clip(self, clip: Method, *args: Any, **kwargs: Any) -> Any:
+        return clip(*args, **kwargs) if self._window is None else self._window.clip(clip, *args, **kwargs)
 
     def _optimizer_step(self, step: Method, *args: Any, **kwargs: Any) -> None:
         window, decision = self._window, self._decision

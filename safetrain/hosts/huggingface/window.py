@@ -49,7 +49,7 @@ class Window:
         self.guarded.step.leave_out_empty = self._leave_out_unlabelled
         self._calls: list[_Call] = []
         self._pass: Pass | None = None
-        self._awaits_preparation = self.is_replaying = self._failed = False
+        self._awaits_preparation = self.is_replaying = self._failed = self._masters_keep_gradients = False
         self.call: _Call | None = None
         """The one that is running."""
         bookkeeping.open_window()
@@ -146,14 +146,24 @@ class Window:
         decision = self.guarded.decide(self._without_labels)
         if not decision.applies:
             self._bookkeeping.count_the_first_pass()
-        elif not self.first_pass_stands and self.guarded.step.ranks.any(any(call.is_left_out for call in self._calls)):
+            return decision
+        self._masters_keep_gradients = decision.arithmetic.uses_fp16 and bool(self._engine.updater.masters.of)
+        self.guarded.unscale(lend=not self._masters_keep_gradients)
+        if self._failed and self.guarded.step.ranks.any(any(call.is_left_out for call in self._calls)):
             outcome = "Its loss, the mean of nothing, was left out, and the step's other batches were applied."
             self._engine.tell([Note(labels.no_labels(in_whole_step=False), outcome=outcome)])
         return decision
 
+    def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's clipping, of the masters' gradients if they would underflow in the weights."""
+        if not self._masters_keep_gradients:
+            return clip(parameters, *args, **kwargs)
+        masters = self._engine.updater.masters.of
+        return torch.nn.utils.clip_grad_norm_([masters.get(each, each) for each in parameters], *args, **kwargs)
+
     @property
     def first_pass_stands(self) -> bool:
-        """Whether the losses that the Trainer was given are those of an applied step. An audit's replay changes none."""
+        """Whether the losses that the Trainer was given still hold. An audit's replay changes none."""
         first = self.guarded.step.first_pass
         return first is not None and not self._failed and first.arithmetic is self._engine.arithmetic
 

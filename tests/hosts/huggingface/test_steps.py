@@ -31,8 +31,8 @@ def lora():
     [
         (llama, {"max_grad_norm": 0.1, "eval_strategy": "steps", "eval_steps": 3, "eval_on_start": True}),
         (llama, {"gradient_accumulation_steps": 5, "label_smoothing_factor": 0.1, "neftune_noise_alpha": 5.0}),
-        (llama, {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}),
-        (lora, {"gradient_checkpointing": True, "logging_steps": 4}),
+        (llama, {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}),
+        (lora, {"activation_checkpointing": True, "logging_steps": 4}),
         (t5, {"optim": "adafactor", "max_grad_norm": 0.0}),
     ],
 )
@@ -126,7 +126,7 @@ def test_a_bug_is_raised_as_it_is_and_the_step_is_put_back(tmp_path):
 
 def test_a_fault_in_the_users_loss_gets_its_line(tmp_path):
     def loss_of(outputs, labels, num_items_in_batch):
-        return (outputs.logits.square().mean() * (labels[0, 0] == -100)).sqrt()
+        return (outputs.logits.square().mean() * (labels[0, 0] == -100)).sqrt() / 2
 
     ours = trainer(tmp_path, llama(), texts(), max_steps=2)
     ours.compute_loss_func = loss_of
