@@ -114,14 +114,18 @@ class MasterWeights:
 
     @torch.no_grad()
     def lend_gradients(self) -> None:
-        """Copy the masters' gradients to their weights, where a host's clipping looks for them."""
-        for block in self._blocks:
-            pairs = [(w, m.grad) for w, m in zip(block.weights, block.masters, strict=True) if m.grad is not None]
-            copies = [torch.empty_like(gradient, dtype=weight.dtype) for weight, gradient in pairs]
-            if pairs:
-                _copy(copies, [gradient for _, gradient in pairs])
-            for (weight, _), copy in zip(pairs, copies, strict=True):
-                weight.grad = copy
+        """Show the masters' gradients on their weights, where a host's clipping looks for them.
+
+        They stay in fp32, since without the loss scale they would underflow in fp16.
+        """
+        for weight, master in self.of.items():
+            if (gradient := master.grad) is None:
+                continue
+            if type(gradient) is Tensor and not gradient.is_sparse:
+                weight.grad = lent = weight.data  # torch checks the dtype only here.
+                lent.data = gradient
+            else:
+                weight.grad = gradient.to(weight.dtype)
         self._lent = True
 
     def take_back_gradients(self) -> None:

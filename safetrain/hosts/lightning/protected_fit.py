@@ -13,7 +13,7 @@ from ...guard import saved_state
 from ...guard.engine import Engine
 from ...parallel.strategies import ddp_of
 from ...precision.autocasting import DTYPES, resolve_precision
-from ...precision.promotion import LOSS_FUNCTION, Arithmetic, Promotion
+from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
 from ...state.modules import module_paths, sharded_units
 from ...state.nests import as_list
 from ..hosted_run import HostedRun
@@ -120,6 +120,8 @@ class ProtectedFit(HostedRun):
             promotions = [each for each in self._promotions() if with_loss_function or each.path != LOSS_FUNCTION]
             self._shared[with_loss_function] = self._arithmetic(promotions)
         arithmetic = self._shared[with_loss_function]
+        if self._trainer.sanity_checking and arithmetic.uses_fp16 and not (self.runs or self._waiting):
+            arithmetic = arithmetic.promoting(EVERYTHING)  # No step has shown yet which layers overflow.
         with arithmetic.installed(), arithmetic.forward():
             yield
 

@@ -17,7 +17,7 @@ from . import seams
 from .protected_fit import ProtectedFit
 from .tallies import LoggedValues
 
-SKIPPED_KEY = "safetrain/skipped"
+SKIPPED_KEY = "skipped_total"
 
 
 class Update:
@@ -149,7 +149,7 @@ class Updates:
 
     def note_skip(self, update: Update) -> None:
         self.skipped.append(update)
-        self.trainer.progress_bar_metrics["skipped"] = count = self.fit.skipped
+        self.trainer.progress_bar_metrics[SKIPPED_KEY] = count = self.fit.skipped
         self.trainer.callback_metrics[SKIPPED_KEY] = torch.tensor(float(count))
 
     def no_loss(self) -> Tensor:

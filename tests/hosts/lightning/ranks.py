@@ -76,6 +76,16 @@ def ddp_mends_a_layer_and_a_loss_and_resumes():
     assert_identical(run(LoudLoss(), own(4), max_epochs=2, resume=FOLDER / "ddp.ckpt", **settings).state, whole.state)
 
 
+def ddp_mends_an_error_that_both_ranks_meet():
+    class Sampling(Overflowing):
+        def loss(self, logits, y):
+            return -torch.distributions.Categorical(logits=logits).log_prob(y).mean()
+
+    ours = run(Sampling(), own(4), accumulate_grad_batches=2, protect={"precision": "fp16"})
+    assert (ours.protection.promoted, ours.protection.skipped) == (["net.2"], 0)
+    assert_ranks_agree(ours.module)
+
+
 def a_gan_is_stock_and_skips_on_both_ranks():
     stock, ours = (run(Gan(), own(4), UNUSED, stock=each) for each in (True, False))
     assert_identical(stock.state, ours.state)

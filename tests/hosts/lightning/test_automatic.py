@@ -73,7 +73,7 @@ def test_a_bad_window_is_as_if_it_had_not_come(tmp_path, device, bad):
     assert ours.rows[-1] | {"step": 0} == without.rows[-1] | {"step": 0}
     assert ours.rows[-1]["rows"] == 64
     assert [row for row in ours.rows[:-1] if row["step"] == bad // 2] == [
-        {"step": bad // 2, "epoch": 0, "safetrain/skipped": 1}
+        {"step": bad // 2, "epoch": 0, "skipped_total": 1}
     ]
     (incident,) = ours.protection.incidents
     assert (incident.kind, incident.step, ours.protection.skipped) == ("bad_input", bad // 2, 1)
@@ -97,11 +97,11 @@ def test_a_fault_in_training_step_gets_its_line_and_does_not_set_early_stopping_
     assert (incident.file, incident.line) == (__file__, Faulty.loss.__code__.co_firstlineno + 1)
     assert (incident.op, incident.phase, incident.count) == ("sqrt", "backward", 2)
     assert [math.isnan(loss) and math.isnan(shown) for loss, shown in seen] == [False, False, True] * 2
-    assert [(row["step"], row["safetrain/skipped"]) for row in ours.rows if "safetrain/skipped" in row] == [
+    assert [(row["step"], row["skipped_total"]) for row in ours.rows if "skipped_total" in row] == [
         (2, 1),
         (5, 2),
     ]
-    assert ours.trainer.progress_bar_metrics["skipped"] == 2
+    assert ours.trainer.progress_bar_metrics["skipped_total"] == 2
 
 
 def test_fp16_is_real_and_an_overflow_is_mended_for_training_and_evaluation(tmp_path, device):
@@ -248,3 +248,33 @@ def test_a_healthy_step_reads_the_device_once(tmp_path, simulator):
         return len(cost.reads)
 
     assert (reads(8) - reads(6)) - (reads(8, stock=True) - reads(6, stock=True)) == 2
+
+
+def test_tiny_gradients_of_fp16_weights_survive_lightnings_clipping(tmp_path, device):
+    class Faint(Classifier):
+        def loss(self, logits, y):
+            return super().loss(logits.float(), y) * 1e-7
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=0.01, eps=1e-12)
+
+    settings = {"gradient_clip_val": 1.0, "accelerator": device.type}
+    exact = fit(tmp_path, Faint(noisy=False), batches(3), stock=True, **settings)
+    ours = fit(tmp_path, Faint(noisy=False), batches(3), precision="16-true", **settings)
+    torch.testing.assert_close(ours.module.float().state_dict(), exact.module.state_dict(), atol=3e-3, rtol=0)
+
+
+def test_the_sanity_check_does_not_trip_on_an_overflow_that_the_first_step_mends(tmp_path):
+    class Sampling(Overflowing):
+        def loss(self, logits, y):
+            return -torch.distributions.Categorical(logits=logits).log_prob(y).mean()
+
+    ours = fit(tmp_path, Sampling(), batches(2), val=batches(1), protect={"precision": "fp16"})
+    assert (ours.protection.promoted, ours.protection.skipped) == (["net.2"], 0)
+
+
+@pytest.mark.slow
+def test_a_compiled_module_is_mended_and_skips(tmp_path):
+    module = torch.compile(Overflowing(), backend="aot_eager")
+    ours = fit(tmp_path, module, batches(6, bad=[4]), val=batches(1), protect={"precision": "fp16"})
+    assert (ours.protection.promoted, ours.protection.skipped, ours.rows[-1]["rows"]) == (["net.2"], 1, 80)

@@ -26,7 +26,7 @@ def test_a_bad_batch_skips_only_the_update_that_it_reaches(tmp_path, device):
     assert [config.scheduler.last_epoch for config in ours.trainer.lr_scheduler_configs] == [3, 4]
     assert (ours.rows[-1]["critic_batches"], ours.rows[-1]["generator_batches"]) == (3, 4)
     assert {key for row in ours.rows[:-1] if row["step"] == 2 for key in row} == {
-        *("step", "epoch", "generator_step", "safetrain/skipped")
+        *("step", "epoch", "generator_step", "skipped_total")
     }
 
 

@@ -16,6 +16,7 @@ DDP = [
     "ddp_is_stock_bit_for_bit",
     "ddp_skips_on_both_ranks",
     "ddp_mends_a_layer_and_a_loss_and_resumes",
+    "ddp_mends_an_error_that_both_ranks_meet",
     "a_gan_is_stock_and_skips_on_both_ranks",
     "a_bare_guard_is_refused",
 ]
