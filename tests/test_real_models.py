@@ -42,6 +42,16 @@ def test_flan_t5_fine_tunes_in_fp16_from_the_first_batch(transformers):
     assert all(i.module.endswith("DenseReluDense.wo") and i.file.endswith("modeling_t5.py") for i in guard.incidents)
 
 
+def test_flan_t5_fine_tunes_under_seq2seq_trainer_with_one_line(transformers, tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/transformers_t5.py"))
+    trainer, protection, answers = example["finetune"](tmp_path)
+    losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    print(f"losses {losses[0]:.3f} to {losses[-1]:.3f}; in fp32: {protection.promoted}; answers: {answers}")
+    assert protection.skipped == 0 and losses[-1] < losses[0] / 2
+    assert protection.promoted and all(name.endswith("DenseReluDense.wo") for name in protection.promoted)
+    assert answers == list(example["CAPITALS"].values())
+
+
 def assert_quiet(model, batches, precision):
     guard = safetrain.Guard(model.train(), torch.optim.AdamW(model.parameters(), lr=1e-4), precision=precision)
     results = [guard.step(forward, batch) for batch in batches]

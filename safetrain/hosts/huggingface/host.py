@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from ...guard.engine import Engine
 from ...precision.autocasting import DTYPES, resolve_precision
 from ...precision.promotion import Arithmetic
 from ...recovery.decision import Decision
-from ...state.modules import unwrap
+from ...state.modules import sharded_units, unwrap
 from ..hosted_run import HostedRun
 from ..options import Options
 from . import checkpoints, seams
@@ -60,7 +60,9 @@ class _Host:
 
     @property
     def _precision(self) -> str:
-        hosts = self._trainer.accelerator.mixed_precision
+        trainer = self._trainer
+        # accelerate gives a model that it shards a MixedPrecisionPolicy, and no autocast.
+        hosts = "fp32" if trainer.is_fsdp_enabled else trainer.accelerator.mixed_precision
         return self.run.options.precision or (hosts if hosts in DTYPES else "fp32")
 
     def _take_over_precision(self) -> None:
@@ -128,6 +130,9 @@ class _Host:
         if engine is not None and engine.updater.optimizers == [optimizer]:
             engine.subject.rewrap(model)
             return engine
+        for unit in sharded_units(model):  # FSDP learns of weights that were loaded after sharding at its first gather.
+            cast(Any, unit).unshard()
+            cast(Any, unit).reshard()
         # TRL's reference model began as a copy of the model, so it overflows in the same layers.
         reference = getattr(trainer, "ref_model", None)
         others = [self._bookkeeping, *([reference] if isinstance(reference, nn.Module) else [])]

@@ -10,7 +10,7 @@ from ...errors import ConfigurationError
 from ..refusals import own_engine, steps_in_backward
 
 _USE_DATA_PARALLELISM = "Train with DistributedDataParallel or FSDP2 instead, or without safetrain.protect."
-_SPLITS = {"tp_size": "Tensor", "cp_size": "Context", "sp_size": "Sequence"}
+_SPLITS = {"tp_size": "Tensor", "cp_size": "Context", "sp_size": "Sequence", "pp_size": "Pipeline", "ep_size": "Expert"}
 
 
 def refuse_unsupported_setup(trainer: Any) -> None:
@@ -26,8 +26,10 @@ def refuse_unsupported_setup(trainer: Any) -> None:
         raise steps_in_backward(f"optim={optimizer!r}")
     if trainer.is_fsdp_enabled and not accelerator.is_fsdp2:
         raise ConfigurationError("FSDP1 cannot run a step again. Use FSDP2, with fsdp_config={'version': 2}.")
+    own_layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    layouts = trainer.model, own_layout, getattr(accelerator, "parallelism_config", None)
     for size, name in _SPLITS.items():
-        if any((getattr(each, size, 1) or 1) > 1 for each in (trainer.model, _parallelism(accelerator))):
+        if any((getattr(each, size, 1) or 1) > 1 for each in layouts):
             raise ConfigurationError(f"{name} parallelism is not supported. {_USE_DATA_PARALLELISM}")
     if args.device.type == "xla":
         raise ConfigurationError("XLA runs a step lazily, so it cannot be traced. Train without safetrain.protect.")
@@ -39,7 +41,3 @@ def refuse_unsupported_setup(trainer: Any) -> None:
             f"neither traced nor mended. Start the script with torchrun --nproc-per-node={args.n_gpu}, or pick one GPU "
             "with CUDA_VISIBLE_DEVICES=0."
         )
-
-
-def _parallelism(accelerator: Any) -> Any:
-    return getattr(accelerator, "parallelism_config", None)

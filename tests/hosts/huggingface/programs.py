@@ -15,6 +15,14 @@ def llama(**settings):
     return transformers.LlamaForCausalLM(config)
 
 
+def overflowing_llama():
+    model = llama(attention_dropout=0.0)
+    mlp = model.model.layers[0].mlp
+    for layer, factor in ((mlp.gate_proj, 300), (mlp.up_proj, 300), (mlp.down_proj, 3000)):
+        layer.weight.data *= factor
+    return model
+
+
 def t5(*, overflows=False):
     """With `overflows`, it has the real T5's fault: a feed-forward layer puts out more than fp16 holds."""
     torch.manual_seed(0)

@@ -6,7 +6,7 @@ import pytest
 
 import safetrain
 
-from .programs import history, is_finite, llama, same_weights, steps
+from .programs import history, is_finite, overflowing_llama, same_weights, steps
 
 pytest.importorskip("trl")
 from .preferences import dpo, grpo, sft, spoil
@@ -39,17 +39,9 @@ def test_a_skipped_batch_counts_once_and_leaves_no_nan(tmp_path, device, make, r
         assert second["num_tokens"] == steps(stock)[1]["num_tokens"]
 
 
-def overflowing():
-    model = llama(attention_dropout=0.0)
-    mlp = model.model.layers[0].mlp
-    for layer, factor in ((mlp.gate_proj, 300), (mlp.up_proj, 300), (mlp.down_proj, 3000)):
-        layer.weight.data *= factor
-    return model
-
-
 @pytest.mark.parametrize("make", [sft, dpo])
 def test_a_mended_batch_counts_once(tmp_path, device, make):
-    settings = {"device": device, "model": overflowing, "max_steps": 2, "learning_rate": 1e-4}
+    settings = {"device": device, "model": overflowing_llama, "max_steps": 2, "learning_rate": 1e-4}
     (exact := make(tmp_path, **settings)).train()
     protection = safetrain.protect(ours := make(tmp_path, fp16=True, **settings))
     ours.train()
