@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
 from . import advice
 from .causes import EXPONENTIALS, TOO_LARGE_TO_SQUARE, from_a_huge_weight, listed, too_large_a_gradient
-from .graph import graph_nodes
 from .incident import Incident, site_of
 from .origins import UNKNOWN, Cause, Origin
 from .raised import LIN_ALG_ERROR, Raised, may_be_numerical
@@ -24,7 +22,6 @@ from .taint import is_finite, peak, values_of
 from .tracer import Tracer
 
 __all__ = [
-    "DeadEndTracer",
     "Finding",
     "blame",
     "blame_error",
@@ -211,37 +208,3 @@ def _too_large_to_square(tracer: Tracer, gradients: Mapping[str, Tensor]) -> Fin
     detail = f"The gradient of {name!r} reaches {peaks[name]:.3g}, too large to square for a norm or for Adam."
     incident = Incident(kind="gradient_overflow", phase="backward", detail=detail, fix=advice.SMALLER_LOSS)
     return huge_gradient(tracer, detail) or Finding(incident, shrinks_with_the_loss=True)
-
-
-class DeadEndTracer(Tracer):
-    """Finds the op whose derivative turns a live gradient into zeros on its way to `weights`."""
-
-    def __init__(self, *args: Any, weights: Sequence[Tensor]) -> None:
-        super().__init__(*args, only=())
-        self._weights = {id(weight) for weight in weights}
-        self.dead_end: Site | None = None
-
-    def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
-        if id(shard) in self._weights:
-            self._weights.add(id(whole))
-
-    def before_backward(self, loss: Tensor) -> None:
-        for node in graph_nodes(loss):
-            # The hook must not hold its own node, or the graph would never be freed.
-            edges = [following for following, _ in node.next_functions]
-            node.register_hook(lambda passed_on, received, edges=edges: self._check(edges, passed_on, received))
-
-    def _check(self, edges: list[Any], passed_on: Sequence[Any], received: Sequence[Any]) -> None:
-        if self.dead_end is not None or not any(map(_has_nonzero, received)):
-            return
-        for following, gradient in zip(edges, passed_on, strict=False):
-            if following is None or gradient is None or _has_nonzero(gradient):
-                continue
-            reached = any(id(getattr(node, "variable", None)) in self._weights for node in graph_nodes(following))
-            if reached and (running := torch_private.running_node()):
-                self.dead_end = self.sites.of_node(running[0])
-
-
-def _has_nonzero(gradient: Any) -> bool:
-    values = values_of(gradient)
-    return values is not None and peak(values) != 0

@@ -22,22 +22,25 @@ from ..state.modules import module_paths, unwrap
 from ..state.random_state import RandomState, random_state_kept
 from ..state.snapshot import BatchSnapshot, BufferSnapshot
 from ..state.storage import load_tree, save_tree
+from . import rounding
 from .backward_calls import BackwardCalls, BadGradients
 from .blame import Finding, blame, blame_error, finding_from, may_be_numerical, swallowed_overflow, unexplained
 from .incident import Incident, from_record
 from .taint import is_finite
 from .tracer import Origin, Tracer
-from .watch import Watch
+from .watch import Watch, needs_the_compiler
 
 CASE_FORMAT = 1
 
 
 def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", **kwargs: Any) -> Incident | None:
-    """Run `function(*args, **kwargs)` in `precision`. Return None if its result is finite, else the reason.
+    """Run `function(*args, **kwargs)` in `precision`. Return None if its result is sound, else the reason.
 
     Modules among the arguments give the incident its module path. Their buffers, the tensor arguments and the
     global random state are left as they were. If the function calls `backward`, the gradients are checked too, and
     bad ones end it there. An error that bad values or half precision caused is explained, and any other is raised.
+    A finite result that rounding made materially wrong is a `precision_loss`. To confirm one, the function is called
+    again, as far as its first `backward`.
 
     >>> import torch
     >>> incident = explain(lambda x: x @ x, torch.full((2, 2), 300.0), precision="fp16")
@@ -54,13 +57,17 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     arguments, buffers = BatchSnapshot(list(inputs.values()), copy=True), BufferSnapshot(paths.values())
     buffers.capture()
 
-    def run(arithmetic: Arithmetic, watch: Watch | None = None) -> Outcome:
-        """One call. Only the gradients of a healthy call without a watch outlast it."""
-        outcome, backward = Outcome(), BackwardCalls(device, (watch or Watch()).before_backward)
+    def call() -> list[Any]:
+        return numbers_in(function(*args, **kwargs))
+
+    def run(
+        arithmetic: Arithmetic, watch: Watch, call: Callable[[], list[Any]] = call, *, keep: bool = False
+    ) -> Outcome:
+        """One call. Its gradients outlast it only if it is healthy, and is to `keep` them."""
+        outcome, backward = Outcome(), BackwardCalls(device, watch.before_backward)
         try:
-            watching = (watch or Watch()).running()
-            with random_state_kept(device), arithmetic.installed(), watching, backward, arithmetic.forward():
-                outcome.results = numbers_in(function(*args, **kwargs))
+            with random_state_kept(device), arithmetic.installed(), watch.running(), backward, arithmetic.forward():
+                outcome.results = call()
         except BadGradients as bad:
             outcome.results, outcome.gradients = [*bad.losses], bad.gradients
         except Exception as error:
@@ -68,12 +75,21 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
         finally:
             buffers.restore()
             arguments.restore()
-        if watch is not None or not outcome.is_healthy:
+        if not keep or not outcome.is_healthy:
             backward.restore()
         return outcome
 
-    if (first := run(arithmetic)).is_healthy:
-        return None
+    def replay(attempt: Arithmetic, trial: rounding.Trial) -> rounding.Outcome | None:
+        outcome = run(attempt, trial, lambda: rounding.results_of(call, attempt))
+        return None if outcome.error or outcome.gradients else trial.outcome(outcome.results)
+
+    screen = rounding.RoundingWatch(paths)
+    first = run(arithmetic, screen if arithmetic.half_dtypes else Watch(), keep=True)
+    if first.error is not None and needs_the_compiler(first.error):
+        first = run(arithmetic, Watch(), keep=True)
+    if first.is_healthy:
+        verdicts = rounding.investigate(arithmetic, screen.suspects(), replay, cure=False)
+        return next((verdict.incident for verdict in verdicts if verdict.incident), None)
     if first.error is not None and not may_be_numerical(first.error):
         raise first.error
     tracer = Tracer(paths, {name: value for name, value in inputs.items() if nests.tensors_in(value)})

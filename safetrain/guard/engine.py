@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..diagnosis.incident import Incident
-from ..diagnosis.log import IncidentLog, Note
+from ..diagnosis.log import NOTED, IncidentLog, Note
 from ..diagnosis.watch import RangeWatch
 from ..errors import ConfigurationError, TrainingHalted
 from ..health.divergence import Alarm
@@ -196,7 +196,7 @@ class Engine:
     def tell(self, notes: Iterable[Note], number: int | None = None) -> None:
         """Log what was done. Under the policy "raise" nothing is done but to stop."""
         for note in notes:
-            if self.policy.name == "raise":
+            if self.policy.name == "raise" and note.action != NOTED:
                 self.halt(note.incident, "Training stopped at its first incident, as policy='raise' asks.", number)
             if note.action == "halted":
                 self.halt(note.incident, note.outcome, number)

@@ -28,8 +28,7 @@ _FOLLOW_UP_AFTER = 8  # By then the gradients behind a zero-initialised layer ha
 _SMALLEST_NORMAL = 2.0**-14
 _FADING = _SMALLEST_NORMAL / 16  # A gradient whose largest element is this small has 6 bits left at most.
 _LOST_BELOW = 0.25  # Rounding alone leaves a layer's norm far closer to fp32's.
-_NEGLIGIBLE = 1e-8  # A layer's gradient that is this small beside the rest is below fp32's own rounding of it.
-_FAINT, _ADAMS_EPS = 1e-6, 1e-8  # One this small moves nothing under SGD, nor under Adam once it is below its eps.
+_NEGLIGIBLE = 1e-6  # A gradient that flushes this far below the rest moves nothing under SGD, and is below Adam's eps.
 _HIGHEST_SCALE = 2.0**56  # Scaled gradients must still be small enough to square in fp32.
 
 
@@ -56,8 +55,7 @@ class Audit:
         assert watch is not None
         suspects = shared_suspects(step, watch.rounding) if watch.rounding else []
         if watch.reach is not None:
-            reached = set().union(*self._ranks.gather(watch.reach.reached))
-            self.notes += memory.left_out.examine(step, reached, plan.updates)
+            self.notes += memory.left_out.examine(step, watch.reach, plan.updates)
         remedy = self._ranges(arithmetic, reading, watch) or Remedy(arithmetic, reading.scale, [])
         every, may_mend = self._policy.audit_every or 1, self._policy.may_mend
         losses = PrecisionAudit(step, remedy.scale, memory.retries, plan.updates, every, may_mend)
@@ -158,8 +156,7 @@ class Audit:
 
 
 def _lost_layers(norms: dict[str, float], reference: dict[str, float]) -> list[str]:
-    whole = sum(reference.values())
-    negligible = max(_NEGLIGIBLE * whole, min(_ADAMS_EPS, _FAINT * whole))
+    negligible = _NEGLIGIBLE * sum(reference.values())
     return [
         layer
         for layer, norm in norms.items()

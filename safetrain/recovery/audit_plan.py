@@ -16,7 +16,7 @@ from ..health.reading import Reading
 from ..health.silence import Silence
 from ..precision.promotion import Arithmetic
 from ..state.inventory import Inventory
-from .missing_gradients import UNMOVED_FOR, LeftOut, ReachWatch, left_out
+from .left_out import LeftOut, ReachWatch
 from .precision_losses import Retries
 
 # Step 1 is left out so that a compiled model compiles early. By step 2 zero-initialised layers have woken.
@@ -72,7 +72,7 @@ class AuditMemory:
             or updates % every == 0
             or updates == self.follow_up
             or updates in self.retries.extra_audits
-            or (bool(self.left_out.norms) and updates == self.left_out.since + UNMOVED_FOR)
+            or updates == self.left_out.decided_at
         )
 
     def observe(self, reading: Reading, inventory: Inventory, arithmetic: Arithmetic) -> None:
@@ -86,7 +86,7 @@ class AuditMemory:
         any_silent, fp16 = bool(self.silence.since), arithmetic.uses_fp16
         suspects = self.silence.suspects() if any_silent else []
         gradients = fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
-        outputs = (fp16 and self.jumps.wants_a_look()) or gradients
+        outputs = (fp16 and self.jumps.wants_a_look) or gradients
         if not (due or suspects or outputs):
             return None
         watch = AuditWatch(judges_gradients=gradients)
@@ -95,19 +95,18 @@ class AuditMemory:
             watch.ranges = RangeWatch(gradients=gradients, outputs=outputs, layers=layers)
         if due and arithmetic.half_dtypes:
             watch.rounding = RoundingWatch(inventory.paths)
-        if due and (weights := left_out(inventory)).keys() - self.left_out.settled:
-            watch.reach = ReachWatch(weights)
-        return watch if watch.parts else None
+        if due:
+            watch.reach = ReachWatch()
+        return watch
 
     def state_dict(self) -> dict[str, Any]:
-        retries, left = self.retries, self.left_out
+        retries = self.retries
         return {
             "silence": self.silence.state_dict(),
             "follow_up": self.follow_up,
             "fading": list(self.fading),
             "jumps": self.jumps.state_dict(),
             "retries": {"at": dict(retries.at), "extra_audits": sorted(retries.extra_audits)},
-            "left_out": {"norms": dict(left.norms), "since": left.since, "settled": sorted(left.settled)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -115,7 +114,6 @@ class AuditMemory:
         self.follow_up, self.fading = state["follow_up"], list(state["fading"])
         self.jumps, self.retries, self.left_out = Jumps(), Retries(), LeftOut()
         if "jumps" in state:  # The first release stored none of these.
-            retries, left = state["retries"], state["left_out"]
+            retries = state["retries"]
             self.jumps.load_state_dict(state["jumps"])
             self.retries = Retries(dict(retries["at"]), set(retries["extra_audits"]))
-            self.left_out = LeftOut(dict(left["norms"]), left["since"], set(left["settled"]))

@@ -1,32 +1,22 @@
-"""The part of an audit that explains weights which learn nothing: they get no gradient, or no optimizer takes it."""
+"""The part of an audit that explains why weights get no gradient, or only zeros."""
 
 from __future__ import annotations
 
-import gc
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-
-import torch
-from torch import Tensor, nn
+from collections.abc import Sequence
 
 from ..diagnosis.causes import listed
 from ..diagnosis.dead_ends import DeadEnd, DeadEndWatch
-from ..diagnosis.graph import graph_nodes
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import NOTED, Note
 from ..diagnosis.sites import Site
-from ..diagnosis.watch import Watch
-from ..health.reading import Reading, measure
+from ..health.reading import Reading
 from ..health.silence import Silence
 from ..health.step import Step
 from ..precision.promotion import Arithmetic
 from ..state.inventory import Inventory
-from ..state.modules import unwrap
 
 logger = logging.getLogger("safetrain")
-
-UNMOVED_FOR = 3  # Updates. Weights that are moved by hand, or by an optimizer with its own copies, have moved by then.
 
 
 def explain_silence(
@@ -113,76 +103,3 @@ def _cut_off(inventory: Inventory, subjects: list[str]) -> Incident:
     detail = f"{_quoted(subjects)} ran and got no gradient, for several steps: the loss is not connected to it."
     fix = "look for detach(), no_grad() or an unused output. If it is meant, call requires_grad_(False) on it."
     return _incident(inventory, subjects[0], detail, fix)
-
-
-def left_out(inventory: Inventory) -> dict[str, nn.Parameter]:
-    """The trainable parameters of the model that the step's optimizers do not hold."""
-    ours = set(map(id, inventory.weights))
-    named = unwrap(inventory.models[0]).named_parameters()
-    return {name.replace("._orig_mod", ""): each for name, each in named if each.requires_grad and id(each) not in ours}
-
-
-class ReachWatch(Watch):
-    """Which of `weights` the loss depends on."""
-
-    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
-        self._names = {id(weight): name for name, weight in weights.items()}
-        self.reached: set[str] = set()
-
-    def before_backward(self, loss: Tensor) -> None:
-        leaves = (id(node.variable) for node in graph_nodes(loss) if hasattr(node, "variable"))
-        self.reached.update(self._names[leaf] for leaf in leaves if leaf in self._names)
-
-
-@dataclass
-class LeftOut:
-    """Owns the record of weights that the loss depends on and the step's optimizers lack, until their case is clear.
-
-    They may be another optimizer's, as a GAN's other network is, or be moved by hand.
-    """
-
-    norms: dict[str, float] = field(default_factory=dict)
-    since: int = 0
-    settled: set[str] = field(default_factory=set)
-
-    def examine(self, step: Step, reached: Collection[str], updates: int) -> list[Note]:
-        """`reached` is the same on all ranks."""
-        weights = left_out(step.inventory)
-        if not self.norms:
-            names = [name for name in weights if name in reached and name not in self.settled]
-            self.norms, self.since = _norms({name: weights[name] for name in names}), updates
-        if not self.norms or updates < self.since + UNMOVED_FOR:
-            return []
-        before, self.norms = self.norms, {}
-        self.settled.update(before)
-        now = _norms({name: weights[name] for name in before if name in weights})
-        unmoved = [name for name, norm in now.items() if norm == before[name]]
-        held = _held_by_any_optimizer() if unmoved else set()
-        by_rank = step.ranks.gather({name for name in unmoved if id(weights[name]) not in held})
-        forgotten = [name for name in weights if all(name in names for names in by_rank)]
-        return [Note(_forgotten(step.inventory, forgotten))] if forgotten else []
-
-
-def _norms(weights: dict[str, nn.Parameter]) -> dict[str, float]:
-    if not weights:
-        return {}
-    names, tensors = list(weights), [weight.detach() for weight in weights.values()]
-    order, norms = measure(tensors, 2.0, tensors[0].device)
-    return dict(zip((names[at] for at in order), torch.stack(norms).tolist(), strict=True))
-
-
-def _held_by_any_optimizer() -> set[int]:
-    # An optimizer that has not stepped yet leaves no other trace. This runs once, and only for unmoved weights.
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
-    groups = [group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ())]
-    return {id(weight) for group in groups for weight in group["params"]}
-
-
-def _forgotten(inventory: Inventory, names: list[str]) -> Incident:
-    detail = f"The loss depends on {_quoted(names)}, which is trainable but in no optimizer, and so never changes."
-    fix = "give it to the optimizer, or call requires_grad_(False) on it if it is meant to stay as it is."
-    if None in inventory.layers:
-        detail += " The optimizer holds weights that are not in the model."
-        fix = f"create the optimizer after replacing layers. Otherwise, {fix}"
-    module = names[0].rpartition(".")[0] or None
-    return Incident(kind="no_gradient", phase="optimizer", module=module, tensor=names[0], detail=detail, fix=fix)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..diagnosis import rounding
 from ..diagnosis.log import Note
 from ..health.step import Step
 from ..precision.promotion import Arithmetic
+from ..state.shards import local
 from .replays import describe_promotion
+
+logger = logging.getLogger("safetrain")
 
 _MOST_ROUNDS = 4  # Each mends one line. What is left waits for a later audit.
 # A harmless suspect is tried again when the run is four times as old, and a nearly harmful one at twice the age.
@@ -44,6 +50,8 @@ class Retries:
 def shared_suspects(step: Step, watch: rounding.RoundingWatch) -> list[rounding.Suspect]:
     """Those of all ranks, each with the first rank that has it."""
     found = step.ranks.gather(watch.suspects())
+    if watch.failure is not None:
+        logger.warning("An audit's search for precision loss was cut short by %r. Training goes on.", watch.failure)
     for rank, suspects in enumerate(found if step.ranks.size > 1 else ()):
         for suspect in suspects:
             suspect.incident.rank = rank
@@ -58,12 +66,15 @@ def replay_of(step: Step, scale: float) -> rounding.Replay:
         if not (reading := step.trial(arithmetic, lowered, trial)).healthy:
             return None
         gradients: list[tuple[str, Tensor]] = [
-            (f"the gradient of {layer or name!r}", weight.grad)
+            (f"the gradient of {layer or name!r}", local(weight.grad))
             for layer, name, weight in zip(inventory.layers, inventory.names, inventory.weights, strict=True)
             if weight.grad is not None
         ]
-        outcomes = step.ranks.gather(trial.outcome(gradients, scale=lowered, loss=reading.loss))
-        return rounding.Outcome.of_ranks(outcomes)
+        own = None
+        with contextlib.suppress(torch.OutOfMemoryError):  # The other ranks are waiting for an answer.
+            own = trial.outcome(gradients, scale=lowered, loss=reading.loss)
+        outcomes = list(filter(None, step.ranks.gather(own)))
+        return rounding.Outcome.of_ranks(outcomes) if len(outcomes) == step.ranks.size else None
 
     return replay
 
@@ -99,6 +110,9 @@ class PrecisionAudit:
 
     def _note(self, arithmetic: Arithmetic, verdict: rounding.Verdict) -> None:
         self.retries.put_off(verdict, self.updates, self.every)
+        if verdict.untried and self.step.ranks.rank == 0:
+            where = f"{verdict.suspect.incident.file}:{verdict.suspect.incident.line}"
+            logger.warning("Rounding at %s could not be tried in fp32, for want of memory or of a kernel.", where)
         if verdict.incident is None:
             return
         incident = dataclasses.replace(verdict.incident)

@@ -7,6 +7,8 @@ from torch import nn, optim
 
 from safetrain import Guard, LossScale, ops
 from safetrain.health.divergence import DivergenceWatch
+from safetrain.health.jumps import Jumps
+from safetrain.health.reading import Reading
 from tests.diagnosis.test_blame import Applying
 from tests.helpers import Counted, classifier, cross_entropy, labelled_batches, marked_line, scaled_step
 
@@ -78,20 +80,18 @@ def test_gradients_that_underflow_get_a_higher_scale_or_fp32():
     assert fixed.step(faint, labelled_batches(1)[0]).grad_norm > 0
 
 
-def with_a_side_branch(weight, **options):
+def with_a_side_branch(main, side, **options):
     model = nn.ModuleDict({"main": nn.Linear(8, 3), "side": nn.Linear(8, 3)})
-    return train(
-        model, lambda m, batch: cross_entropy(m.main, batch) + weight * cross_entropy(m.side, batch), **options
-    )
+    return train(model, lambda m, b: main * cross_entropy(m.main, b) + side * cross_entropy(m.side, b), **options)
 
 
 def test_one_faint_branch_moves_to_fp32_alone():
-    guard = with_a_side_branch(2e-7, loss_scale=LossScale(initial=1, fixed=True))
+    guard = with_a_side_branch(1e-2, 2e-7, loss_scale=LossScale(initial=1, fixed=True))
     assert ([incident.kind for incident in guard.incidents], guard.promoted) == (["gradient_underflow"], ["side"])
 
 
 def test_a_gradient_that_is_negligible_beside_the_rest_is_left_to_flush():
-    guard = with_a_side_branch(1e-16)
+    guard = with_a_side_branch(1, 1e-13)
     assert (guard.incidents, guard.promoted) == ([], [])
 
 
@@ -201,6 +201,25 @@ def test_an_overflow_that_silences_a_layer_in_mid_run_is_found_at_once():
     for batch in labelled_batches(2):
         guard.step(cross_entropy, batch)
     assert [(incident.kind, incident.action) for incident in guard.incidents] == [("forward_overflow", "promoted")]
+
+
+@pytest.mark.parametrize("begins", range(40, 44))
+def test_an_overflow_that_spoils_only_some_samples_in_mid_run_is_found_within_a_few_steps(begins):
+    model = around(lambda x: rms_norm(x / 400))
+    guard = train(model, steps=begins, lr=1e-3)
+    model[1].function = lambda x: rms_norm(x * torch.where(torch.arange(16) > 0, 10, 1 / 400)[:, None].to(x.dtype))
+    for batch in labelled_batches(8):
+        guard.step(cross_entropy, batch)
+    assert [(incident.kind, incident.action) for incident in guard.incidents] == [("forward_overflow", "promoted")]
+
+
+def test_steady_norms_ask_for_no_look():
+    jumps, weights, looks = Jumps(), [torch.zeros(16)] * 50, 0
+    for step in range(1000):
+        norms = (0.997**step * (0.5 * torch.randn(50)).exp()).tolist()
+        jumps.observe(Reading(1.0, measured=range(50), scaled_norms=norms), weights)
+        looks += jumps.wants_a_look
+    assert looks <= 10
 
 
 def test_audits_can_be_turned_off():

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from ...precision.autocasting import NAMES
 from ..sites import Site
 from .clues import Clue
-from .lineage import Made, Operand, Value
+from .lineage import ADDING, Made, Operand, Value
 from .suspect import Suspect, cures_for, incident_at
 
 Calls = Mapping[str | None, Iterable[str]]
@@ -22,7 +23,6 @@ def of_cast(clue: Clue | None, cast: Value, uses: Mapping[Operand, Site], calls:
             incident_at(cast.site, _a_cast(cast), clue.detail, clue.fix),
             cast.half,
             frozenset(uses),
-            judged_by_operand=True,
             cures=cures_for(cast.site, list(uses.values()), [cast], calls),
         )
 
@@ -31,7 +31,8 @@ def of_sum(clue: Clue | None, total: Value, site: Site, operand: Operand, calls:
     if clue is not None:
         incident = incident_at(site, f"a sum in {NAMES[total.half]}", clue.detail, clue.fix)
         cures = cures_for(site, [], [total], calls)
-        yield Suspect(incident, total.half, frozenset([operand]), spoils_loss=True, cures=cures)
+        shown_by = frozenset([operand.place])
+        yield Suspect(incident, total.half, frozenset([operand]), shown_by=shown_by, spoils_loss=True, cures=cures)
 
 
 def of_operands(
@@ -52,13 +53,17 @@ def of_operands(
     if clue is None:
         return
     values = list(operands.values())
-    half = values[0].half
+    half, shown_by = values[0].half, frozenset(operand.place for operand in operands)
     ancestry = [each for value in values for each in value.ancestry()]
     roundings = [each for each in ancestry if each.rounded_here and each.made is not Made.STORED]
     # A rounded mask or scalar beside a computed term is not what spoils it.
     computed = any(each.made is Made.MIXED and each.parents for each in ancestry)
-    cast = None if computed else next((each for each in roundings if each.made is Made.CAST), None)
+    # Digits go where a small value meets a large one, as in `1 - x` or in a corner that is a centre plus a size.
+    roots = {root for value in values for root in value.roots}
+    absorbed = len(roots) == 1 and any(each.rounded_here and each.site.op in ADDING for each in roots)
+    cast = None if computed or absorbed else next((each for each in roundings if each.made is Made.CAST), None)
     if roundings or computed:
+        in_half &= not absorbed
         blamed = cast.site if cast else site if in_half or not roundings else roundings[0].site
         op = _a_cast(cast) if cast else f"{what} in {NAMES[half]}"
         detail = clue.detail
@@ -67,13 +72,13 @@ def of_operands(
         elif roundings and not _same_line(roundings[0].site, site):
             detail += f" The rounding is done at {_line(roundings[0].site)}."
         cures = cures_for(blamed, [site], values, calls)
-        yield Suspect(
-            incident_at(blamed, op, detail, clue.fix), half, frozenset(operands), decides=decides, cures=cures
-        )
+        incident = incident_at(blamed, op, detail, clue.fix)
+        yield Suspect(incident, half, frozenset(operands), shown_by=shown_by, decides=decides, cures=cures)
     chain = {(each.site.file, each.site.line, each.site.module) for each in ancestry}
     for stored in dict.fromkeys(each for each in ancestry if each.made is Made.STORED):
         uses = {use: at for use, at in stored.uses.items() if use in operands or (at.file, at.line, at.module) in chain}
-        yield from of_storage(clue, stored, next(iter(uses.values()), site), uses)
+        for suspect in of_storage(clue, stored, next(iter(uses.values()), site), uses):
+            yield dataclasses.replace(suspect, shown_by=shown_by)
 
 
 def of_storage(clue: Clue | None, stored: Value, site: Site, uses: Mapping[Operand, Site]) -> Iterator[Suspect]:

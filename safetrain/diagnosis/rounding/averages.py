@@ -19,7 +19,7 @@ from ...precision.cpu_path import HALF
 from ..sites import Site
 from . import clues
 from .lineage import Lineage
-from .samples import Sample, Sampler, Values, is_plain
+from .samples import Sample, Sampler, Values, is_plain, view_of
 from .suspect import Suspect, incident_at
 
 # Each takes the op's `alpha` or `value`, and then its operands.
@@ -113,7 +113,7 @@ class StoredUpdates:
             formula = formulas[at] if at < len(formulas) else None
             if not is_plain(output):
                 continue
-            storage, view = output.untyped_storage(), _view(output)
+            storage, view = output.untyped_storage(), view_of(output)
             if formula is None:
                 self._known.get(storage, {}).pop(view, None)
                 continue
@@ -133,7 +133,7 @@ class StoredUpdates:
     def note_rebinding(self) -> None:
         """Call after a pass, for updates such as `self.mean = 0.999 * self.mean + 0.001 * x`."""
         for name, tensor in self._lineage.held_tensors():
-            formula = self._known.get(tensor.untyped_storage(), {}).get(_view(tensor))
+            formula = self._known.get(tensor.untyped_storage(), {}).get(view_of(tensor))
             for state in formula.states if isinstance(formula, _Formula) else ():
                 if state.name == name and state not in self._updates and isinstance(formula, _Formula):
                     self._updates[state] = formula, self._sampler.take(tensor)
@@ -161,7 +161,7 @@ class StoredUpdates:
         return any(state in self._updates for state in formula.states)
 
     def _follow(self, tensor: Tensor, site: Site) -> _Formula | _State | None:
-        storage, view = tensor.untyped_storage(), _view(tensor)
+        storage, view = tensor.untyped_storage(), view_of(tensor)
         if (known := self._known.get(storage, {}).get(view)) is not None:
             return known
         if tensor.requires_grad or not self._lineage.is_from_outside(tensor):
@@ -186,10 +186,6 @@ class StoredUpdates:
                 story = f"{what} is stored in {NAMES[half]}. {detail}"
                 incident = incident_at(site, "a stored sum or average", story, _FIX, state.name)
                 yield Suspect(incident, half, stored=True, dormant=detail is None)
-
-
-def _view(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _fits(tensor: Tensor, like: Tensor) -> bool:

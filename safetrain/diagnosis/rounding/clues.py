@@ -20,6 +20,8 @@ _BLURRED = 0.1
 """For rounding beside a spread or an increment, where only a part of the error reaches the result."""
 _SIZEABLE_ANGLE = 0.02
 """In radians. bf16 reaches it at an angle of 16, and fp16 at 128."""
+_MASKED = 9000
+"""A row of scores that is further from 0 is masked throughout, with -10,000 or less."""
 _LARGEST_COUNT = 2.0**24
 """Above it every fp32 number is whole, and is a mask's value rather than a count."""
 
@@ -108,6 +110,29 @@ def in_a_difference(
     share = "" if worst.mean() > 0.9 else f"In {worst.mean():.0%} of the elements, "
     what = f"{share}{'two' if share else 'Two'} terms cancel to about {_number(typical(result[worst]))}"
     return Clue(f"{what}, but {_apart(size, half)}.", _WIDEN_THE_TERMS)
+
+
+def near_one(values: Values, pole: float, half: torch.dtype, op: str | None, *, magnified: bool) -> Clue | None:
+    """An op that depends on how far its input is from `pole`."""
+    terms = [(values, True), (np.array([-pole]), False)]
+    if in_a_difference(terms, half, magnified=magnified, is_residual=False) is None:
+        return None
+    return Clue(
+        f"{op} depends on how far its input is from {pole:g}, but {_apart(0.999 * pole, half)}.",
+        "compute that input in fp32, outside autocast. It is too late to widen it after.",
+    )
+
+
+def in_scores(tops: Values, half: torch.dtype) -> Clue | None:
+    """The highest score of each row of a softmax. Scores that differ by 1 have weights that differ by e."""
+    tops = tops[np.abs(tops) < _MASKED]
+    if rms(spacing(tops, half)) / np.sqrt(12) <= _BLURRED:
+        return None
+    largest = float(np.abs(tops).max())
+    return Clue(
+        f"A softmax must tell apart scores that reach {_number(largest)}, but {_apart(largest, half)}.",
+        "add the bias to the scores in fp32, and cast only what the softmax gives.",
+    )
 
 
 def in_a_spread(mean: Values, deviation: Values, half: torch.dtype) -> Clue | None:

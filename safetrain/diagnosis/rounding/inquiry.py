@@ -16,7 +16,7 @@ from ...precision.autocasting import NAMES
 from ...precision.promotion import EVERYTHING, Arithmetic
 from ..incident import Incident
 from .samples import Values, ratio
-from .suspect import Suspect
+from .suspect import PERIODIC, Suspect
 from .trials import Outcome, Trial
 
 Replay = Callable[[Arithmetic, Trial], Outcome | None]
@@ -24,12 +24,18 @@ Replay = Callable[[Arithmetic, Trial], Outcome | None]
 
 MATERIAL = 0.1
 """An error of this share of a layer's gradient. Healthy transformers in bf16 are near 0.03."""
-_NOTICEABLE = MATERIAL / 4
+_NOTICEABLE = MATERIAL / 5
 """A young model leans little on fine detail, so an error of this size is likely to grow."""
+_SPOILED, _MAIN_CAUSE = 0.15, 2 / 3
+"""It is not waited for if the suspect's own result is this far off, and causes this much of it."""
+_SPOILED_WAVE, _FELT = 0.1, 0.004
+"""Attention starts out even, so positions whose sines are this far off need only be felt, at bf16's own rounding."""
+_MOST_GAIN = 4
+"""A trial rounds the operands once, and the step many times. More error than this many times that has other causes."""
 _SHARE = 1 / 3
 """A suspect must cause this much of half precision's error, or the network merely amplifies whatever is rounded."""
 _RUINED, _SHARE_IF_RUINED = 0.5, 0.1
-"""Less will do if half of its own result is error: the trial rounds its operands once, and the step many times."""
+"""Less will do if half of its own result is error, since backward then cancels too."""
 _COSTLY = 0.01
 """Any rounding can flip a choice between near ties, and with it the gradient. A wrong choice also changes the loss."""
 _NEGLIGIBLE = 1e-3
@@ -53,6 +59,8 @@ class Verdict:
     cured: Arithmetic | None = None
     may_grow: bool = False
     """Whether it is harmless only narrowly, and should be tried again soon."""
+    untried: bool = False
+    """Whether the replays that would tell have failed."""
 
 
 def investigate(arithmetic: Arithmetic, suspects: Sequence[Suspect], replay: Replay, *, cure: bool) -> list[Verdict]:
@@ -68,7 +76,7 @@ def investigate(arithmetic: Arithmetic, suspects: Sequence[Suspect], replay: Rep
         return verdicts
     inquiry = _Inquiry.open(arithmetic, tried, replay)
     for suspect in tried:
-        verdicts.append(Verdict(suspect) if inquiry is None else inquiry.judge(suspect, cure=cure))
+        verdicts.append(Verdict(suspect, untried=True) if inquiry is None else inquiry.judge(suspect, cure=cure))
         if verdicts[-1].cured is not None:
             break
     return verdicts
@@ -99,40 +107,50 @@ class _Inquiry:
         return None
 
     def judge(self, suspect: Suspect, *, cure: bool) -> Verdict:
-        harm = self._harm(suspect)
-        worst = max(harm, key=harm.__getitem__, default="")
-        if harm.get(worst, 0.0) <= MATERIAL:
-            return Verdict(suspect, may_grow=harm.get(worst, 0.0) > _NOTICEABLE)
-        measured = (
-            f"Errors of that size change {worst} by {_share(harm[worst])}."
-            if suspect.stored
-            else f"In {NAMES[suspect.half]}, {worst} is {_share(harm[worst])} off its value in fp32."
-        )
-        incident = dataclasses.replace(suspect.incident, detail=f"{suspect.incident.detail} {measured}")
-        harmed = [name for name, error in harm.items() if error > MATERIAL]
-        return Verdict(suspect, incident, self._cure(suspect, harmed) if cure and not suspect.stored else None)
+        errors, local_error = self._errors(self.half, suspect), self._local_error(self.half, suspect)
+        is_wave = local_error > _SPOILED_WAVE and any(place.op in PERIODIC for place in suspect.shown_by)
+        least = _FELT if is_wave else _NOTICEABLE
+        may_matter = suspect.stored or max(errors.values(), default=0.0) > least
+        if not may_matter or (alone := self.run(self.wide, suspect)) is None:
+            return Verdict(suspect, may_grow=local_error > _SPOILED)
+        if suspect.stored:
+            return self._judge_stored(suspect, alone, errors)
+        effects = self._effects(suspect, alone)
+        share = _SHARE_IF_RUINED if local_error > _RUINED else _SHARE
+        blamed = {name: error for name, error in errors.items() if effects.get(name, 0.0) > share * error}
+        harmed = {
+            name: error
+            for name, error in blamed.items()
+            if (error > MATERIAL and effects[name] > MATERIAL / 2)
+            or ((is_wave or local_error > _SPOILED) and error > least and effects[name] > _MAIN_CAUSE * error)
+        }
+        if not harmed:
+            return Verdict(suspect, may_grow=any(effects[name] > _NOTICEABLE for name in blamed))
+        worst = max(harmed, key=harmed.__getitem__)
+        measured = f"{worst} is {_share(harmed[worst])} off its value in fp32."
+        if local_error > _SPOILED_WAVE:
+            measured = f"the result is {_share(local_error)} off, and {measured}"
+        incident = _with(suspect.incident, f"In {NAMES[suspect.half]}, {measured}")
+        return Verdict(suspect, incident, self._cure(suspect, harmed) if cure else None)
 
-    def _harm(self, suspect: Suspect) -> dict[str, float]:
-        """The errors of the results that this suspect is to blame for."""
-        errors = self._errors(self.half, suspect)
-        nothing_to_explain = not suspect.stored and max(errors.values(), default=0.0) <= _NOTICEABLE
-        if nothing_to_explain or (alone := self.run(self.wide, suspect)) is None:
+    def _judge_stored(self, suspect: Suspect, alone: Outcome, noise: dict[str, float]) -> Verdict:
+        """Both of the first replays had the rounded tensor, so what parts them is the network's own `noise`."""
+        effects = {name: effect for name, effect in self._errors(alone, suspect).items() if effect > noise[name]}
+        worst = max(effects, key=effects.__getitem__, default="")
+        effect, is_spoiled = effects.get(worst, 0.0), self._local_error(alone, suspect) > _SPOILED
+        if effect <= (MATERIAL / 2 if is_spoiled else MATERIAL):
+            return Verdict(suspect, may_grow=effect > _NOTICEABLE)
+        return Verdict(suspect, _with(suspect.incident, f"Errors of that size change {worst} by {_share(effect)}."))
+
+    def _effects(self, suspect: Suspect, alone: Outcome) -> dict[str, float]:
+        """The error that this suspect causes in each result."""
+        gain = ratio(self._local_error(self.half, suspect), self._local_error(alone, suspect))
+        if gain < _SHARE:  # The operands are more exact than the screen took them for.
             return {}
-        effects = self._errors(alone, suspect)
-        if suspect.stored:  # Both of the first replays had the rounded tensor, so `errors` is the network's own noise.
-            return {name: effect for name, effect in effects.items() if effect > errors[name]}
-        local_error = self._local_error(self.half, suspect)
-        if local_error < _SHARE * self._local_error(alone, suspect):
-            return {}  # The operands are more exact than the screen took them for.
         if suspect.decides and abs(alone.loss - self.exact.loss) < _COSTLY * abs(self.exact.loss):
             return {}
-        is_ruined = local_error > _RUINED * _size(self.exact.local.get(suspect.key, np.zeros(1)))
-        share = _SHARE_IF_RUINED if is_ruined else _SHARE
-        return {
-            name: error if effects[name] > MATERIAL / 2 else effects[name]
-            for name, error in errors.items()
-            if effects[name] > share * error
-        }
+        gain = min(max(gain, 1.0), _MOST_GAIN) if suspect.shown_by else 1.0
+        return {name: gain * effect for name, effect in self._errors(alone, suspect).items()}
 
     def _cure(self, suspect: Suspect, harmed: Collection[str]) -> Arithmetic | None:
         def worst(outcome: Outcome) -> float:
@@ -167,7 +185,13 @@ class _Inquiry:
         return errors
 
     def _local_error(self, outcome: Outcome, suspect: Suspect) -> float:
-        return _size(outcome.local.get(suspect.key, 0.0) - self.exact.local.get(suspect.key, np.zeros(1)))
+        """How far off the suspect's own ops are, as a share of their result in fp32."""
+        exact = self.exact.local.get(suspect.key, np.zeros(1))
+        return ratio(_size(outcome.local.get(suspect.key, 0.0) - exact), _size(exact))
+
+
+def _with(incident: Incident, measured: str) -> Incident:
+    return dataclasses.replace(incident, detail=f"{incident.detail} {measured}")
 
 
 def _size(sketch: Values) -> float:
@@ -175,4 +199,4 @@ def _size(sketch: Values) -> float:
 
 
 def _share(error: float) -> str:
-    return f"{error:.0%}" if error < 10 else "over 1,000%"
+    return f"{error:.{int(error < MATERIAL)}%}" if error < 10 else "over 1,000%"

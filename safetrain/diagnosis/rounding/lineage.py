@@ -22,6 +22,7 @@ _MOVING = """
 """
 MOVING = frozenset(_MOVING.split())
 """These ops pass elements on, and round nothing unless they change the dtype."""
+ADDING = frozenset({"add", "sub", "rsub", "lerp", "addcmul", "addcdiv"})
 _MOST_ROOTS = 8
 _MOST_VISITS = 64
 """A fault is local, and a residual stream is a chain of elementwise ops that goes back to the first layer."""

@@ -16,16 +16,19 @@ from . import clues, samples
 from .attribution import Calls, of_cast, of_operands, of_storage, of_sum
 from .averages import BATCH_NORMS, formula_for
 from .calls import Call
-from .lineage import Made, Operand, Value
+from .lineage import ADDING, Made, Operand, Value
 from .samples import Sample, is_plain
-from .suspect import WHOLE_OP, Suspect
+from .suspect import PERIODIC, WHOLE_OP, Suspect
 
 Probe = Callable[[Value | None, Calls], Iterable[Suspect]]
 """It is given the lineage of its op's result."""
 
-ADDING = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
-_ARITHMETIC = ADDING | {"mul", "div", "rsub"}
+_ARITHMETIC = ADDING | {"mul", "div"}
 _LOSSES = frozenset({"mse_loss", "smooth_l1_loss", "huber_loss"})
+# Near these numbers, what each computes depends on its input's distance from them, and the nearest count most.
+_POLES = {"log1p": -1.0} | dict.fromkeys(("acos", "asin", "acosh", "atanh", "logit", "binary_cross_entropy"), 1.0)
+_PRODUCTS = frozenset({"log", "cumprod", "prod", "pow"})  # So it is for these near 1, where all count alike.
+_EXPONENTIALS = frozenset({"softmax", "safe_softmax", "log_softmax"})
 _SIZES = frozenset({"pow", "abs", "linalg_vector_norm", "norm"})
 _NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
 _VARIANCES = {"var": 0.5, "var_mean": 0.5, "std": 1.0, "std_mean": 1.0}  # The power that gives the deviation.
@@ -41,8 +44,7 @@ def probes_for(call: Call) -> list[Probe]:
     odd_part = call.visit // (call.visit & -call.visit)
     if odd_part > 3 or "out" in call.kwargs or not all(map(is_plain, nests.tensors_in(call.args))):
         return []
-    examiners = (_stored_numbers, _casts, _differences, _spreads, _angles_and_positions, _loops, _scattered_sums)
-    return [probe for examine in examiners for probe in examine(call)]
+    return [probe for examine in _EXAMINERS for probe in examine(call)]
 
 
 def _stored_numbers(call: Call) -> Iterator[Probe]:
@@ -79,10 +81,9 @@ def _cast_probe(
 
 def _differences(call: Call) -> Iterator[Probe]:
     name, site = call.name, call.site
-    if name not in ("add", "sub", "rsub", "log", *_LOSSES):
+    if name not in ("add", "sub", "rsub", *_LOSSES):
         return
-    # Near 1, a logarithm is the difference from 1.
-    pair, operands = ((call.args[0], 1.0), call.operands(0)) if name == "log" else (call.args[:2], call.operands(0, 1))
+    pair, operands = call.args[:2], call.operands(0, 1)
     tensors = [each for each in pair if isinstance(each, Tensor)]
     if not operands or (len(tensors) == 2 and tensors[0].is_set_to(tensors[1])):
         return
@@ -95,14 +96,16 @@ def _differences(call: Call) -> Iterator[Probe]:
     are_peers = all(each.shape == shape for each in tensors)
     are_peers &= len({each.untyped_storage() for each in tensors}) == len(tensors)
     half, decides = next(iter(operands.values())).half, not torch.is_grad_enabled()
-    in_half = name != "log" and any(each.dtype in HALF for each in tensors)
+    in_half = any(each.dtype in HALF for each in tensors)
+    # A prediction that is a given value plus a small change loses the change, and is no success however near it is.
+    is_shifted = any(root.rounded_here and root.site.op in ADDING for each in operands.values() for root in each.roots)
 
     def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
         if made is None:
             return
         terms = [(signs[0] * left.values, inexact[0]), (signs[1] * right.values, inexact[1])]
-        is_residual = name in _LOSSES or (are_peers and _its_size_is_used(made))
-        clue = clues.in_a_difference(terms, half, magnified=made.magnified and name != "log", is_residual=is_residual)
+        is_residual = not is_shifted and (name in _LOSSES or (are_peers and _its_size_is_used(made)))
+        clue = clues.in_a_difference(terms, half, magnified=made.magnified, is_residual=is_residual)
         yield from of_operands(clue, "a difference", site, operands, calls, in_half=in_half, decides=decides)
         if name == "add" and made.rounded_here and samples.are_whole(exact := terms[0][0] + terms[1][0]):
             yield from of_cast(clues.in_a_cast(exact, max(left.size, right.size), half), made, made.uses, calls)
@@ -113,6 +116,30 @@ def _differences(call: Call) -> Iterator[Probe]:
 def _its_size_is_used(value: Value) -> bool:
     squares = [use for use in value.uses if use.place.op == "mul" and use._replace(position=1) in value.uses]
     return any(use.position == 0 for use in squares) or any(use.place.op in _SIZES for use in value.uses)
+
+
+def _distances_from_one(call: Call) -> Iterator[Probe]:
+    """Ops that hide a difference: the logarithm of 0.999, or its 1,000th power, is all in the missing 0.001."""
+    name, site = call.name, call.site
+    is_low_power = name == "pow" and isinstance(call.args[1], (int, float)) and call.args[1] < _SHORTEST_LOOP
+    if (name not in _POLES and name not in _PRODUCTS) or is_low_power or not (operands := call.operands(0)):
+        return
+    sample, half = call.sampler.take(call.args[0]), next(iter(operands.values())).half
+
+    def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
+        clue = clues.near_one(sample.values, _POLES.get(name, 1.0), half, site.op, magnified=name in _POLES)
+        return of_operands(clue, "a value near 1", site, operands, calls)
+
+    yield probe
+
+
+def _shifted_scores(call: Call) -> Iterator[Probe]:
+    """A softmax takes differences, so an offset that is added to all of its scores only costs them digits."""
+    site, operands = call.site, call.operands(0) if call.name in _EXPONENTIALS else {}
+    if not any(each.rounded_here and each.site.op in ADDING for one in operands.values() for each in one.roots):
+        return
+    tops, half = call.sampler.take(call.args[0].amax(call.args[1])), next(iter(operands.values())).half
+    yield lambda _, calls: of_operands(clues.in_scores(tops.values, half), "a softmax's input", site, operands, calls)
 
 
 def _spreads(call: Call) -> Iterator[Probe]:
@@ -138,7 +165,7 @@ def _angles_and_positions(call: Call) -> Iterator[Probe]:
     """Ops for which an error counts by its size, however large the value is."""
     name, args, site = call.name, call.args, call.site
     unit: float | None
-    if name in ("sin", "cos", "polar"):
+    if name in PERIODIC:
         at, unit = int(name == "polar"), None
     elif name in _TO_WHOLE or (name == "to_copy" and call.kwargs.get("dtype") in (torch.int32, torch.int64)):
         at, unit = 0, 1.0
@@ -195,3 +222,9 @@ def _scattered_sums(call: Call) -> Iterator[Probe]:
             yield from of_sum(clue, made, site, operand, calls)
 
     yield probe
+
+
+_EXAMINERS = (
+    *(_stored_numbers, _casts, _differences, _distances_from_one, _shifted_scores),
+    *(_spreads, _angles_and_positions, _loops, _scattered_sums),
+)

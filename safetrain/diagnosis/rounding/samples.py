@@ -82,6 +82,11 @@ def is_plain(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and is_dense(value) and value.numel() > 0 and not value.is_complex()
 
 
+def view_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Which part of its storage a tensor is."""
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 def spacing(values: Values | float, half: torch.dtype) -> Values:
     """How far apart the numbers of `half` are, near each value."""
     limits = torch.finfo(half)

@@ -19,8 +19,8 @@ from ..sites import SiteFinder
 from ..watch import UNINITIALISED, Watch, uncompiled
 from .averages import BATCH_NORMS, StoredUpdates
 from .calls import Call, locate
-from .lineage import MOVING, Lineage, Made, Operand, Place, Value
-from .probes import ADDING, Probe, probes_for
+from .lineage import ADDING, MOVING, Lineage, Made, Operand, Place, Value
+from .probes import Probe, probes_for
 from .samples import Sampler, is_plain
 from .suspect import Suspect, merged
 
@@ -37,7 +37,11 @@ class RoundingWatch(Watch, torch_private.DispatchMode):
 
     def __init__(self, paths: dict[str, nn.Module]) -> None:
         torch_private.DispatchMode.__init__(self)
-        self._sites, self._lineage, self._sampler = SiteFinder(paths), Lineage(paths), Sampler()
+        self._paths = paths
+        self.before_pass()
+
+    def before_pass(self) -> None:
+        self._sites, self._lineage, self._sampler = SiteFinder(self._paths), Lineage(self._paths), Sampler()
         self._updates = StoredUpdates(self._lineage, self._sampler)
         self._visits: collections.Counter[Place] = collections.Counter()
         self._probes: list[tuple[Probe, Value | None]] = []

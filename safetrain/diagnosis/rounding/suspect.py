@@ -12,10 +12,11 @@ import torch
 from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
 from ..incident import Incident
 from ..sites import Site
-from .lineage import Operand, Value
+from .lineage import Operand, Place, Value
 
 WHOLE_OP = -1
 """In place of an operand's position: the op rounds on the inside."""
+PERIODIC = frozenset({"sin", "cos", "polar"})
 _DEPTHS = (1, 2, 4)
 """How many layers before the fault are tried in fp32, before a whole enclosing module is."""
 
@@ -32,8 +33,8 @@ class Suspect:
     """Whether they were rounded before the pass, so that no promotion can help."""
     dormant: bool = False
     """Whether it is a stored sum that still takes its increments, and will not once it has grown."""
-    judged_by_operand: bool = False
-    """Whether the damage shows in the operands, rather than in their ops' results."""
+    shown_by: frozenset[Place] = frozenset()
+    """The ops whose results show the damage. With none, it is the operands themselves that show it."""
     spoils_loss: bool = False
     """Whether a wrong loss counts, beside right gradients. A difference near 0 is always wrong, and harmless."""
     decides: bool | None = None
@@ -57,6 +58,7 @@ def merged(suspects: Iterable[Suspect]) -> list[Suspect]:
         dataclasses.replace(
             group[0],
             operands=frozenset().union(*(each.operands for each in group)),
+            shown_by=frozenset().union(*(each.shown_by for each in group)),
             cures=tuple(
                 tuple(dict.fromkeys(itertools.chain(*level)))
                 for level in itertools.zip_longest(*(each.cures for each in group), fillvalue=())

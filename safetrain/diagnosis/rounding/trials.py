@@ -19,7 +19,7 @@ from ..sites import SiteFinder
 from ..watch import Watch, uncompiled
 from .calls import locate, plain_name
 from .lineage import Place
-from .samples import ROUND_BITS, Values, is_plain, largest_whole
+from .samples import ROUND_BITS, Values, is_plain, largest_whole, view_of
 from .suspect import WHOLE_OP, Suspect
 
 _SKETCH_SIZE = 251
@@ -60,9 +60,12 @@ class Trial(Watch, torch_private.DispatchMode):
         self._sites, self._rounding = SiteFinder(paths), rounding
         self._watched: dict[Place, dict[str, tuple[Suspect, list[int]]]] = {}
         for suspect in suspects:
-            for place, position in sorted(suspect.operands, key=lambda operand: operand.position):
-                self._watched.setdefault(place, {}).setdefault(suspect.key, (suspect, []))[1].append(position)
+            for place in suspect.shown_by | {operand.place for operand in suspect.operands}:
+                positions = sorted(operand.position for operand in suspect.operands if operand.place == place)
+                self._watched.setdefault(place, {})[suspect.key] = suspect, positions
         self._names = {place.op for place in self._watched}
+        self._were_rounded: dict[int, set[Any]] = {}
+        """By the number of an op's autograd node, where its rounded operands lie."""
         self._local = _Sketches()
 
     @contextlib.contextmanager
@@ -88,27 +91,52 @@ class Trial(Watch, torch_private.DispatchMode):
         name = plain_name(op)
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name:
             return _in_dtype(torch.float32, op, args, kwargs)
+        in_backward = (node := torch_private.running_node()) is not None
+        if saved := node and self._were_rounded.get(node[0]):  # Autograd saved them before they were rounded.
+            again = [at for at, arg in enumerate(args) if is_plain(arg) and _address(arg) in saved]
+            args = self._with_rounding(op, args, kwargs, again)
         if name not in self._names:
             return op(*args, **kwargs)
         site, place = locate(self._sites, op)
-        is_recomputed = torch_private.running_node() is not None
         watched = {
             key: (each, positions)
             for key, (each, positions) in ({} if site.backward else self._watched.get(place, {})).items()
-            if each.decides is None or is_recomputed or each.decides != torch.is_grad_enabled()
+            if each.decides is None or in_backward or each.decides != torch.is_grad_enabled()
         }
         suspect, positions = watched.get(self._rounding.key if self._rounding else "", (None, []))
-        if suspect is not None and WHOLE_OP not in positions:
-            args = _with_rounding(op, args, kwargs, suspect, positions)
-        for key, (each, at) in () if is_recomputed else watched.items():
-            for position in at if each.judged_by_operand else ():
-                self._local.add(key, args[position] if position < len(args) else None)
-        in_half = suspect is not None and WHOLE_OP in positions
-        result = _in_dtype(suspect.half, op, args, kwargs) if suspect and in_half else op(*args, **kwargs)
-        for key, (each, _) in () if is_recomputed else watched.items():
-            if not each.judged_by_operand:
+        if suspect is not None and WHOLE_OP in positions:
+            result = _in_dtype(suspect.half, op, args, kwargs)
+        else:
+            args = self._with_rounding(op, args, kwargs, positions)
+            result = op(*args, **kwargs)
+        for key, (each, at) in () if in_backward else watched.items():
+            if place in each.shown_by:
                 self._local.add(key, next(iter(nests.tensors_in(result)), None))
+            for position in () if each.shown_by else at:
+                self._local.add(key, args[position] if position < len(args) else None)
         return result
+
+    def _with_rounding(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], positions: list[int]
+    ) -> tuple[Any, ...]:
+        if (suspect := self._rounding) is None or not positions:
+            return args
+        written, changed = torch_private.written_arguments(op, args, kwargs), list(args)
+        has_node = torch.is_grad_enabled() and any(each.requires_grad for each in nests.tensors_in(args))
+        for at in positions:
+            if at < len(args) and is_plain(exact := args[at]):
+                rounded = _rounded_again(exact, suspect.half) if suspect.stored else exact.to(suspect.half)
+                # A mask's value would overflow, which is another kind of fault.
+                changed[at] = rounded.to(exact.dtype).where(rounded.isfinite(), exact)
+                if any(exact is each for each in written):
+                    changed[at] = exact.copy_(changed[at])
+                elif has_node:
+                    self._were_rounded.setdefault(torch_private.newest_node_number(), set()).add(_address(exact))
+        return tuple(changed)
+
+
+def _address(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.untyped_storage().data_ptr(), *view_of(tensor)
 
 
 class _Sketches:
@@ -149,19 +177,6 @@ def _in_dtype(dtype: torch.dtype, op: Any, args: tuple[Any, ...], kwargs: dict[s
         if any(original is each for each in written):
             original.copy_(changed)
     return nests.map_tensors(lambda each: each.to(own) if each.dtype == dtype else each, result)
-
-
-def _with_rounding(
-    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], suspect: Suspect, positions: list[int]
-) -> tuple[Any, ...]:
-    written, changed = torch_private.written_arguments(op, args, kwargs), list(args)
-    for at in positions:
-        if at < len(args) and is_plain(exact := args[at]):
-            rounded = _rounded_again(exact, suspect.half) if suspect.stored else exact.to(suspect.half)
-            # A mask's value would overflow, which is another kind of fault.
-            rounded = rounded.to(exact.dtype).where(rounded.isfinite(), exact)
-            changed[at] = exact.copy_(rounded) if any(exact is each for each in written) else rounded
-    return tuple(changed)
 
 
 def _rounded_again(stored: Tensor, half: torch.dtype) -> Tensor:
