@@ -1,0 +1,1 @@
+"""`python -m safetrain.run train.py ARGS`: protects a script that is not edited at all."""
