@@ -43,6 +43,8 @@ class IncidentLog:
         self.latest: Incident | None = None
         self.update: str | None = None
         """The optimizer's name, where there are several."""
+        self.postscript: Callable[[Incident], str] | None = None
+        """What the loop has to add to a new incident's outcome."""
         self.listeners: list[Callable[[Incident], None]] = []
 
     def add(self, note: Note, step: int) -> Incident:
@@ -53,6 +55,8 @@ class IncidentLog:
         else:
             incident.step = incident.last_step = step
             incident.action, incident.outcome, incident.update = note.action, note.outcome, self.update
+            if self.postscript is not None:
+                incident.outcome = f"{note.outcome} {self.postscript(incident)}".rstrip()
             self.incidents.append(incident)
             if self._is_main:
                 logger.log(_LEVELS.get(note.action, logging.WARNING), "%s", incident)

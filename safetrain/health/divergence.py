@@ -2,31 +2,96 @@
 
 from __future__ import annotations
 
+import enum
+import math
 import statistics
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_WINDOW = 50
-_OPENING = 5
-_NEW_NORMAL_AFTER = 100
+from .spikes import SpikeMemory
+
+_WINDOW = 50  # Steps. Enough to show how much batches differ, and few enough to follow a falling loss.
+_LATELY = 20  # Steps that give the level which the loss has reached.
+_OPENING = 5  # Steps that show the loss of an untrained model.
+_SOME_HISTORY = 10  # Until then the loss of a few samples, or a warm-up's rate, says little about the next.
+_RESTLESS_HISTORY = 20  # A GAN's losses start near 0, and take this long to find their size.
+_RESTLESS_BASELINE = 3  # One value of a loss that crosses 0 is no size to compare with.
+_OPENING_SPREAD = 10  # A larger loss within the opening is a blow-up, and must not pass for the normal level.
+_NO_HISTORY_CAUTION, _SHORT_HISTORY_CAUTION = 50, 5  # The largest of few values is easily exceeded.
+
+_FIRST_LOSS, _FIRST_GRADIENT = 1e4, 300  # One update can lower a loss a lot, so the first batch gets more room.
+_FIRST_GRADIENT_ALONE = 1e6  # Zero-initialised layers change the gradient's size by less in their first updates.
+_SAME_LEVEL = 10  # Two losses within this factor confirm each other.
+_LONGEST_UPDATE = 10  # No sound first update moves the weights further than this.
+
+_RUNAWAY, _RESTLESS_RUNAWAY = 100, 1000  # Times the opening loss. An untrained model is far better than that.
+_RUNAWAY_GRADIENT = 5  # Weights that grow give larger gradients. An added constant does not.
+_GROWTH = 3  # A loss that has jumped to a new objective's level does not go on to grow this much.
+_PACE = 4  # In half a window. A loss that drifts steadily, as a generator's does, at most doubles in that span.
+_FAR_GONE, _FAR_GONE_PACE = 1e5, 1.25  # Times the opening loss. So high up, slow growth is no drift either.
+_RECORD = 2  # Noise rarely doubles the largest recent loss, and hardly ever several times running.
+_CONFIRMING = 3  # Steps. One high loss is a hard batch, and one jump is a new objective.
+
+_LR_BURST, _WARM_UP_BURST = 4, 50  # Times the highest rate so far. A warm-up multiplies it in its first steps.
+_GRADIENT_SHOCK = 20  # Times the largest recent norm: large enough to knock the weights out of their minimum.
+_SHOCK_WATCHED = 100  # Steps. Harm that shows later has another cause.
+_SETBACK_STEPS = 5  # Noise does not stay above all recent losses for so long.
+_NOISE_MARGIN = 0.25  # Of the largest recent loss, which the next may well exceed a little.
+
+# Each stored key, and the attribute that it holds. The first release wrote none from "steps_high" on.
+_STORED = {
+    "seen": "seen",
+    "first_loss": "first_loss",
+    "opening_loss": "opening_loss",
+    "opening_norm": "opening_norm",
+    "signed": "signed",
+    "highest_lr": "highest_lr",
+    "lr": "lr",
+    "alarms_in_a_row": "alarms_in_a_row",
+    "shock_age": "shock_age",
+    "setback_level": "setback_level",
+    "steps_set_back": "steps_set_back",
+    "steps_high": "steps_high",
+    "first_high_loss": "first_high_loss",
+    "records_in_a_row": "records_in_a_row",
+}
+
+
+class Sign(enum.Enum):
+    """What raised an alarm."""
+
+    LOSS_SPIKE = enum.auto()
+    GRADIENT_SPIKE = enum.auto()
+    FIRST_BATCH = enum.auto()
+    RUNAWAY = enum.auto()
+    SETBACK = enum.auto()
 
 
 @dataclass(frozen=True)
 class Alarm:
+    """A suspicion. The numbers alone cannot tell bad weights from new data."""
+
+    sign: Sign
     detail: str
-    sudden: bool
-    """A spike, which one batch can cause. Otherwise the weights themselves have gone bad."""
     age: int = 0
     """How many steps ago the harm was done, if that is known."""
+
+    @property
+    def sudden(self) -> bool:
+        """Whether this very step is a spike, whose update can still be kept out."""
+        return self.sign in (Sign.LOSS_SPIKE, Sign.GRADIENT_SPIKE)
 
 
 @dataclass
 class DivergenceWatch:
-    """Every threshold is relative to the largest values of late and of the start, so a loss near 0 is no baseline."""
+    """Owns the recent losses and norms. Each limit is relative to the largest ones, so a loss near 0 is no baseline."""
 
+    max_grad_norm: float | None = None
     losses: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     norms: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    spikes: SpikeMemory = field(default_factory=SpikeMemory)
     seen: int = 0
     first_loss: float = 0.0
     opening_loss: float = 0.0
@@ -40,34 +105,56 @@ class DivergenceWatch:
     """Steps since a jump of the learning rate or the gradient norm, while its effect is watched."""
     setback_level: float = 0.0
     steps_set_back: int = 0
+    steps_high: int = 0
+    first_high_loss: float = 0.0
+    records_in_a_row: int = 0
+    restless: bool = False
+    """Whether the last step's loss had no steady level."""
 
     @property
     def lr_is_bursting(self) -> bool:
-        factor = 4 if self.seen >= 2 * _OPENING else 50  # A warm-up multiplies the rate in its first steps.
-        return self.seen >= 2 and self.lr > factor * self.highest_lr > 0
+        return self.is_a_burst(self.highest_lr)
+
+    def is_a_burst(self, calm_lr: float) -> bool:
+        """Whether the present learning rate is far above `calm_lr`."""
+        return self.seen > 1 and self.lr > (_LR_BURST if self.seen >= _SOME_HISTORY else _WARM_UP_BURST) * calm_lr > 0
+
+    @property
+    def has_little_history(self) -> bool:
+        return self.seen < _SOME_HISTORY
+
+    def levels(self, *, without_last: bool = False) -> tuple[float, float]:
+        """The usual loss of late, and the loss of a model that has lost half of what it had learnt."""
+        recent = list(self.losses)[-_LATELY:]
+        recent = (recent[:-1] if without_last else recent) or recent
+        usual, largest = statistics.median(recent), max(recent)
+        return usual, max(largest + _NOISE_MARGIN * abs(largest), (usual + self.first_loss) / 2)
 
     def observe(self, loss: float, norm: float, lr: float, *, restless: bool) -> Alarm | None:
         """Judge a step before it is applied. `restless` is for a loss with no steady level, such as a GAN's."""
-        self.lr = lr
+        self.lr, self.restless = lr, restless
         alarm = None if restless else self._spoiled_start(loss, norm)
-        if alarm is None and self.seen >= (3 if restless else 1):
-            setback = None if restless else self._setback(loss, norm)
+        if alarm is None and self.seen >= (_RESTLESS_BASELINE if restless else 1):
+            setback = self._setback(loss, norm)
             restless |= self.signed or loss < 0
-            alarm = self._spike(abs(loss), norm, restless) or setback or self._runaway(abs(loss), norm, restless)
+            runaway = self._runaway(abs(loss), norm, restless)
+            alarm = self._spike(loss, norm, restless) or setback or runaway
         self.alarms_in_a_row = self.alarms_in_a_row + 1 if alarm else 0
-        if alarm is None or not alarm.sudden or self.alarms_in_a_row > _NEW_NORMAL_AFTER:
+        if alarm is None or not alarm.sudden:
             self._accept(loss, norm)
         return alarm
 
     def _accept(self, loss: float, norm: float) -> None:
         self.losses.append(loss)
-        self.first_loss = self.first_loss if self.seen else loss
         self.norms.append(norm)
+        self.spikes.accept(loss, norm)
+        self.first_loss = self.first_loss if self.seen else loss
         self.signed |= loss < 0
         if self.shock_age is None:
             self.highest_lr = max(self.highest_lr, self.lr)
-        # A run can blow up within its opening steps, and those must not pass for its normal level.
-        if self.seen < _OPENING and (self.opening_loss == 0 or abs(loss) < 10 * self.opening_loss or self.signed):
+        if self.seen < _OPENING and (
+            self.opening_loss == 0 or abs(loss) < _OPENING_SPREAD * self.opening_loss or self.signed
+        ):
             self.opening_loss, self.opening_norm = max(self.opening_loss, abs(loss)), max(self.opening_norm, norm)
         self.seen += 1
 
@@ -77,70 +164,106 @@ class DivergenceWatch:
             return None
         (first, second), (first_norm, second_norm) = self.losses, self.norms
         usual, usual_norm = max(second, loss), max(second_norm, norm)
-        if not (first > 1e4 * usual > 0 and first_norm > 300 * usual_norm and usual < 10 * min(second, loss)):
+        if not (0 < usual < _SAME_LEVEL * min(second, loss) and first_norm > _FIRST_GRADIENT * usual_norm):
             return None
-        # To explain the fall, one update would have had to move the weights this far.
-        if first / first_norm < max(10, self.highest_lr * first_norm):
+        # To explain the fall, one update would have had to move the weights by first / first_norm.
+        unexplained = first / first_norm >= max(_LONGEST_UPDATE, self.highest_lr * first_norm)
+        in_gradient = first < _SAME_LEVEL * usual and first_norm > _FIRST_GRADIENT_ALONE * usual_norm > 0
+        if not (in_gradient or (first > _FIRST_LOSS * usual and unexplained)):
             return None
         self.losses.popleft()
         self.norms.popleft()
+        self.spikes.restart(self.losses, self.norms)
         self.first_loss, self.opening_loss, self.opening_norm = second, usual, usual_norm
-        if self.seen > 2:  # A rollback has undone that update already.
+        if self.seen >= _CONFIRMING:  # A rollback has undone that update already.
             return None
         detail = f"The first batch had a loss of {first:.4g} and a gradient norm of {first_norm:.4g}"
-        return Alarm(f"{detail}, against at most {usual:.4g} and {usual_norm:.4g} for the next two.", False, age=2)
+        detail += f", against at most {usual:.4g} and {usual_norm:.4g} for the next two."
+        return Alarm(Sign.FIRST_BATCH, detail, age=2)
 
     def _spike(self, loss: float, norm: float, restless: bool) -> Alarm | None:
-        usual = max(max(self.losses), -min(self.losses), self.opening_loss)
-        if loss <= 20 * usual or usual == 0:
-            return None
-        usual_norm = max(self.norms)
-        if self.seen < (20 if restless else 10):
-            is_spike = loss > (1000 if restless or self.seen < _OPENING else 100) * usual and norm > 10 * usual_norm
+        if self.seen < (_RESTLESS_HISTORY if restless else _OPENING):
+            caution = _NO_HISTORY_CAUTION
         else:
-            is_spike = norm > 5 * usual_norm or (loss > 200 * usual and not restless)
-        if not is_spike:
+            caution = _SHORT_HISTORY_CAUTION if self.has_little_history else 1
+        spike = self.spikes.examine(
+            loss,
+            norm,
+            losses=self.losses,
+            norms=self.norms,
+            opening_loss=self.opening_loss,
+            caution=caution,
+            max_grad_norm=self.max_grad_norm,
+        )
+        if spike is None or spike.recurs:
             return None
-        detail = f"The loss jumped to {loss:.4g} from at most {usual:.4g}"
-        return Alarm(f"{detail}, and the gradient norm to {norm:.4g} from at most {usual_norm:.4g}.", sudden=True)
+        return Alarm(Sign.LOSS_SPIKE if spike.in_loss else Sign.GRADIENT_SPIKE, spike.detail)
 
     def _runaway(self, loss: float, norm: float, restless: bool) -> Alarm | None:
-        if not loss > (1000 if restless else 100) * self.opening_loss > 0 or norm <= 5 * self.opening_norm:
+        """A loss that is far above an untrained model's, and still growing. One that jumped and stayed is not."""
+        is_record = loss > _RECORD * self.opening_loss and loss > _RECORD * max(map(abs, self.losses))
+        is_record = is_record and loss > _RECORD * self.first_high_loss
+        self.records_in_a_row = self.records_in_a_row + 1 if is_record else 0
+        if not loss > (_RESTLESS_RUNAWAY if restless else _RUNAWAY) * self.opening_loss > 0:
+            self.steps_high, self.first_high_loss = 0, 0.0
             return None
-        if self.seen < (20 if restless else 4):
+        self.steps_high += 1
+        if self.steps_high <= _CONFIRMING:
+            self.first_high_loss = max(self.first_high_loss, loss)
+        if norm <= _RUNAWAY_GRADIENT * self.opening_norm or (restless and self.seen < _RESTLESS_HISTORY):
             return None
-        # A loss that drifts steadily, as a generator's does, at most doubles in this span.
-        growth = 1.25 if loss > 1e5 * self.opening_loss and not restless else 4
-        if loss < growth * max(map(abs, list(self.losses)[: max(1, len(self.losses) // 2)])):
+        pace = _FAR_GONE_PACE if loss > _FAR_GONE * self.opening_loss and not restless else _PACE
+        if loss < pace * max(map(abs, list(self.losses)[: max(1, len(self.losses) // 2)])):
             return None
+        lowest_of_late = min(loss, *map(abs, list(self.losses)[1 - _CONFIRMING :]))
+        if self.records_in_a_row < _CONFIRMING and lowest_of_late < _GROWTH * self.first_high_loss:
+            return None
+        self.first_high_loss = max(self.first_high_loss, lowest_of_late)  # The next alarm takes further growth.
         detail = f"The loss has grown from {self.opening_loss:.4g} to {loss:.4g}"
-        return Alarm(f"{detail}, and the gradient norm from {self.opening_norm:.4g} to {norm:.4g}.", sudden=False)
+        return Alarm(Sign.RUNAWAY, f"{detail}, and the gradient norm from {self.opening_norm:.4g} to {norm:.4g}.")
 
     def _setback(self, loss: float, norm: float) -> Alarm | None:
         """A model can be wrecked with no large loss, as when a classifier falls back to guessing."""
         if self.shock_age is None:
-            if self.lr_is_bursting or (self.seen >= 20 and not self.signed and norm > 20 * max(self.norms) > 0):
-                recent = list(self.losses)[-20:]
-                half_the_progress = (statistics.median(recent) + self.first_loss) / 2
-                self.shock_age, self.setback_level = 0, max(max(recent) + abs(max(recent)) / 4, half_the_progress)
+            if self.lr_is_bursting:
+                self.shock_age, self.setback_level = 0, math.inf if self.restless else self.levels()[1]
+            elif not self.restless and self._is_a_shock(norm):
+                # A loss that was high before this gradient was applied is not its doing.
+                self.shock_age, self.setback_level = 0, max(self.levels()[1], (1 + _NOISE_MARGIN) * loss)
             return None
         self.shock_age += 1
         self.steps_set_back = self.steps_set_back + 1 if loss > self.setback_level else 0
-        if self.shock_age > _NEW_NORMAL_AFTER:
+        if self.shock_age > _SHOCK_WATCHED:
             self.shock_age, self.steps_set_back = None, 0
-        if self.steps_set_back < 5:
+        if self.steps_set_back != _SETBACK_STEPS:
             return None
         cause = f"{self.shock_age} steps after a jump of the learning rate or the gradient norm"
-        return Alarm(f"{cause}, the loss is {loss:.4g}. It was below {self.setback_level:.4g} before.", sudden=False)
+        return Alarm(Sign.SETBACK, f"{cause}, the loss is {loss:.4g}. It was below {self.setback_level:.4g} before.")
+
+    def _is_a_shock(self, norm: float) -> bool:
+        is_record = self.seen >= _LATELY and not self.signed and norm > max(self.spikes.peak_norms)
+        return is_record and norm > _GRADIENT_SHOCK * max(self.norms) > 0
 
     def return_to_start(self) -> None:
         """Keep what is known of normal sizes for a model that is back at its initial weights."""
         self.losses, self.norms = deque([self.first_loss], _WINDOW), deque([self.opening_norm], _WINDOW)
+        self.seen = max(self.seen, _CONFIRMING)  # The first update is undone, and raises no alarm any more.
+        self.spikes = SpikeMemory()
+        self.spikes.restart(self.losses, self.norms)
         self.alarms_in_a_row, self.shock_age, self.steps_set_back = 0, None, 0
+        self.steps_high, self.first_high_loss, self.records_in_a_row = 0, 0.0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self) | {"losses": list(self.losses), "norms": list(self.norms)}
+        history = {"losses": list(self.losses), "norms": list(self.norms), "spikes": self.spikes.state_dict()}
+        return history | {key: getattr(self, attribute) for key, attribute in _STORED.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        defaults = DivergenceWatch()
+        for key, attribute in _STORED.items():
+            setattr(self, attribute, state.get(key, getattr(defaults, attribute)))
         self.losses, self.norms = deque(state["losses"], _WINDOW), deque(state["norms"], _WINDOW)
+        if "spikes" in state:
+            self.spikes = SpikeMemory.from_state_dict(state["spikes"])
+        else:
+            self.spikes = SpikeMemory()
+            self.spikes.restart(self.losses, self.norms)

@@ -16,6 +16,7 @@ from ..health.step import BatchSpoiled, Step
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, Arithmetic
 from ..state.random_state import RandomState
+from . import spikes
 from .audit import Audit
 from .audit_plan import AuditMemory
 from .decision import Decision, Failure, Plan, Policy
@@ -23,8 +24,6 @@ from .replays import Replays, Spoilage, describe_promotion
 from .scaling import ScaleSearch
 
 SKIPPED = f"The batch was skipped. {UNTOUCHED}"
-# The loss of a sample or two says nothing about the next until there is some history.
-_FEW_SAMPLES, _SOME_HISTORY = 4, 10
 
 
 @dataclass
@@ -192,22 +191,20 @@ class _Decider:
         return reading
 
     def _unless_a_spike(self, reading: Reading) -> Reading | None:
-        policy, divergence = self._policy, self._monitors.divergence
-        if policy.audit_every is None and not policy.skip_spikes:
+        alarm = self._alarm = spikes.alarm_for(reading, self._monitors.divergence)
+        if alarm is None or not spikes.is_told(alarm, self._policy):
             return reading
-        restless = reading.restless or (divergence.seen < _SOME_HISTORY and reading.samples < _FEW_SAMPLES)
-        self._alarm = divergence.observe(reading.loss, reading.grad_norm, reading.learning_rate, restless=restless)
-        if (alarm := self._alarm) is None:
+        promoted = self._arithmetic.promotions != self._plan.arithmetic.promotions
+        skipped = spikes.keeps_out(alarm, self._policy, needed_promotion=promoted)
+        note = spikes.note_for(alarm, reading, self._policy, skipped=skipped)
+        if not skipped:
+            self._notes.append(note)
             return reading
-        batch = "that" if alarm.age else "this"
-        fix = f"lower the learning rate or set max_grad_norm, and check {batch} batch's targets."
-        rank = reading.outlying_rank if alarm.sudden else None
-        incident = Incident(kind="divergence", detail=alarm.detail, fix=fix, rank=rank)
-        if policy.skip_spikes and alarm.sudden:
-            return self._skip(incident)
-        options = " Trainer(rollback=True) undoes such damage; Guard(skip_spikes=True) skips spikes."
-        self._notes.append(Note(incident, outcome=f"The update was applied.{'' if policy.skip_spikes else options}"))
-        return reading
+        if promoted:  # It was the spike that half precision could not hold.
+            self._notes = [each for each in self._notes if each.action != "promoted"]
+        self._notes.append(Failure(note.incident, note.action, note.outcome, arithmetic=self._arithmetic))
+        self._arithmetic = self._plan.arithmetic if promoted else self._arithmetic
+        return None
 
     def _skip(self, incident: Incident, scale: float = 1.0) -> Reading | None:
         self._notes.append(Failure(incident, "skipped", SKIPPED, arithmetic=self._arithmetic, scale=scale))

@@ -15,7 +15,9 @@ from .feed import TrainingBatches
 from .model_state import State
 from .parts import Parts
 from .run_log import RunLog
+from .spared import SparedCheckpoints
 from .stored_keys import RANDOM_STATE, TOTALS, stored
+from .trouble import Troubles
 
 
 class Checkpointer:
@@ -27,6 +29,8 @@ class Checkpointer:
         folder = (self._unit.output_dir or Path()) / checkpoints.FOLDER
         self.store = None if self._unit.output_dir is None else checkpoints.Checkpoints(folder)
         self._weights = weight_files.CheckpointWeights(folder)
+        self.troubles = Troubles()
+        self.spared = SparedCheckpoints(self.store, self.troubles)
         self._saved_at: tuple[Any, ...] | None = None
         self.new_best: float | None = None
         """The score of the present weights, which become the best once their checkpoint is written."""
@@ -45,6 +49,14 @@ class Checkpointer:
     def note_saved(self) -> None:
         """The run's newest checkpoint holds the present state."""
         self._saved_at = None if self.store is None else self._moment()
+
+    def note_gone_back(self, to_step: int) -> bool:
+        """The weights are earlier ones again. Return whether the newest checkpoint holds some that were undone."""
+        self.new_best = None  # These are no longer the weights that were scored.
+        if self._saved_at is None:
+            return False
+        self._saved_at = self._saved_at[:1]  # Never the present moment.
+        return bool(self._saved_at[0] > to_step)
 
     def go_on_from(self, checkpoint: Path) -> None:
         """On rank 0, after a resume: do not store again the frozen weights that `checkpoint` shares."""
@@ -71,6 +83,7 @@ class Checkpointer:
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
             "settings": self._parts.settings.stored(),
+            "troubles": self.troubles.state_dict(),
             "declared": self._parts.declared.state_dict(),
         }
 
@@ -104,7 +117,7 @@ class Checkpointer:
             entries |= self._weights.write(draft, weights, frozen, self._parts.weights.left_out())
             save_tree(state, draft / checkpoints.STATE_FILE)
             store.publish(draft, entries)
-        store.prune(self._parts.settings.keep_checkpoints, spared=[best])
+        store.prune(self._parts.settings.keep_checkpoints, spared=[best, *self.spared.names()])
 
     def export_model(self) -> None:
         """Let the unit export the finished model, with the averaged weights if there are any."""

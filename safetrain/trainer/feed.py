@@ -38,13 +38,14 @@ class TrainingBatches:
         self.epoch = self.position = self._samples = self._first_size = 0
         self.exhausted = False
         self._told_of_leftovers = False
+        self._before_taking: tuple[int, int] | None = None
 
     def batches_per_epoch(self) -> int | None:
         length = length_of(self._loader)
         return length if length is None or self._share is self._loader else -(-length // self._processes.size)
 
     def begin(self, epoch: int, loader_state: Any = None) -> None:
-        self.epoch, self.exhausted = epoch, False
+        self.epoch, self.exhausted, self._before_taking = epoch, False, None
         self.position = self._samples = self._first_size = 0
         self._epoch_start = {
             "random": stored(RandomState.capture(self._processes.device), RANDOM_STATE),
@@ -63,6 +64,7 @@ class TrainingBatches:
 
         None if a stop signal has killed the loader's workers, on any rank. Every rank must call it.
         """
+        self._before_taking = self.position, self._samples
         try:
             batches = list(itertools.islice(self._batches, count))
         except RuntimeError:
@@ -85,6 +87,16 @@ class TrainingBatches:
         for batch in batches[:fewest]:
             self._count(batch)
         return [to_device(batch, self._processes.device) for batch in batches[:fewest]]
+
+    def note_used(self) -> None:
+        """What `take` gave has been trained on."""
+        self._before_taking = None
+
+    def give_back(self) -> None:
+        """After an error: the place to save is that of the first batch which was not trained on."""
+        if self._before_taking is not None or self.exhausted:
+            self._keeper = None  # The loader's own state is ahead of that place.
+        self.position, self._samples = self._before_taking or (self.position, self._samples)
 
     def _count(self, batch: Any) -> None:
         size = nests.sample_count(batch)

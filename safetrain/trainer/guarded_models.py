@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,6 +29,17 @@ from .processes import Processes
 SOLE_NAME = "model"
 
 
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """All that it takes to run one update's loss again."""
+
+    name: str
+    loss_fn: Any
+    batches: list[Any]
+    weights: Any
+    step: int
+
+
 class GuardedModels:
     """Owns the models, optimizers and schedulers by name, and the Guard of each name."""
 
@@ -47,6 +59,8 @@ class GuardedModels:
         self.engines: dict[str, Engine] = {}
         self.epoch_schedulers: list[Any] = []
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
+        self.latest_updates: dict[str, Update] | None = None
+        """Each Guard's update in the present step, while a run wants to be able to replay them."""
         if channels_last:
             make_channels_last(self.whole)
         place(list(self.models.values()), self.all_optimizers(), processes.device)
@@ -104,26 +118,30 @@ class GuardedModels:
         self,
         on_update: Callable[[str, StepResult, dict[str, float]], None],
         on_incident: Callable[[Incident], None],
-        can_go_back: Callable[[Incident], bool],
+        can_go_back: Callable[[str, Incident], bool],
+        postscript: Callable[[Engine, Incident], str],
     ) -> Iterator[None]:
         """Tell a run of each update (name, result, learning rates) and new incident, and ask it before a halt."""
         self._on_update = on_update
-        for engine in self.engines.values():
+        for name, engine in self.engines.items():
             engine.log.listeners.append(on_incident)
-            engine.can_go_back = can_go_back
+            engine.can_go_back = functools.partial(can_go_back, name)
+            engine.log.postscript = functools.partial(postscript, engine)
         try:
             yield
         finally:
-            self._on_update = None
+            self._on_update = self.latest_updates = None
             for engine in self.engines.values():
                 engine.log.listeners.remove(on_incident)
-                engine.can_go_back = engine.step_number = None
+                engine.can_go_back = engine.step_number = engine.log.postscript = None
 
     def update(self, name: str, loss_fn: Any, batches: list[Any], weights: Any, *, step: int) -> StepResult:
         """One step of the named Guard. During a run, its incidents are numbered by the run's `step`."""
         if self._on_update is None:
             return self.guards[name].step(loss_fn, *batches, weights=weights)
         self._follow_unfreezing(name)
+        if self.latest_updates is not None:
+            self.latest_updates[name] = Update(name, loss_fn, batches, weights, step)
         self.engines[name].step_number, rates = step, LearningRates(self.optimizers[name])
         result = self.guards[name].step(loss_fn, *batches, weights=weights)
         self._on_update(name, result, rates.logged())
@@ -148,10 +166,6 @@ class GuardedModels:
         """Record an incident that was found outside any update."""
         note = Note(dataclasses.replace(incident), outcome=incident.outcome or "Training is not affected.")
         next(iter(self.engines.values())).log.add(note, step)
-
-    def unhealthy(self) -> Incident | None:
-        """What is wrong with the weights or the optimizers' state, after any repair."""
-        return next(filter(None, (engine.unhealthy() for engine in self.engines.values())), None)
 
     def all_schedulers(self) -> list[Any]:
         return [each for s in self.engines.values() for each in s.updater.schedulers] + self.epoch_schedulers

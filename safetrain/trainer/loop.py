@@ -13,17 +13,21 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..diagnosis.causes import listed
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
 from ..state import nests
 from ..state.modules import unwrap
-from ..state.random_state import random_state_kept, seed_all
+from ..state.random_state import RandomState, random_state_kept, seed_all
 from . import model_state
 from .checkpointer import Checkpointer
 from .early_stopping import EarlyStopping
 from .eval_mode import warn_of_eval_mode
 from .feed import TrainingBatches
+from .metric_names import require_metrics
 from .parts import Parts
+from .progress import printable
+from .rescue import Rescue
 from .rollback import RollbackController
 from .run_log import RunLog
 from .sharding import OnDevice, share_of
@@ -60,14 +64,25 @@ class TrainingLoop:
         self._log = RunLog(parts)
         self.rows = self._log.rows
         self._checkpointer = Checkpointer(parts, self._feed, self._log)
-        self._rollbacks = RollbackController(self._guarded, self._settings.rollback, self._checkpointer.last_state)
+        self._rollbacks = RollbackController(
+            self._unit,
+            self._guarded,
+            self._settings.rollback,
+            self._checkpointer.troubles,
+            self._checkpointer.last_state,
+            self._after_going_back,
+        )
+        self._rescue = Rescue(parts, self._checkpointer)
+        self._checkpoint_is_owed = False
+        self._random_state_before_taking: RandomState | None = None
         self._row: dict[str, Any] = {}
         self.stop_requested = False
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and return the summary."""
         on_incident = functools.partial(self._tell, "on_incident")
-        watched = self._guarded.watched(self._after_update, on_incident, self._rollbacks.can_go_back)
+        can_go_back, postscript = self._rollbacks.can_go_back, self._checkpointer.spared.postscript
+        watched = self._guarded.watched(self._after_update, on_incident, can_go_back, postscript)
         with self._log.opened(self._request.continues(self._unit.output_dir)), self._signals, watched:
             self._start()
             try:
@@ -80,11 +95,15 @@ class TrainingLoop:
                     self._end_without_the_device(failure)
                 self._end_on(error)
                 raise
-            return self._end("finished")
+            return self._end("finished", self._caveat())
 
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
-        self._rollbacks.after_update(name, self._unit.step, result.applied)
+        self._rollbacks.after_update(name, self._unit.step, result)
+
+    def _after_going_back(self, to_step: int) -> None:
+        self._log.totals.rollbacks, self._log.totals.validated_at = self._rollbacks.count, None
+        self._checkpoint_is_owed = self._checkpointer.note_gone_back(to_step)
 
     def _start(self) -> None:
         unit, settings = self._unit, self._settings
@@ -102,8 +121,16 @@ class TrainingLoop:
         with random_state_kept(unit.device):  # A resumed run would otherwise draw these numbers twice.
             self._tell("on_fit_start")
             self._log.tell_trackers()
+            self._look_for_typos()
         if unit.is_main:
             warn_of_eval_mode(unit.model, model_state.trained_weights(self._guarded))
+
+    def _look_for_typos(self) -> None:
+        """A metric's name that validation does not give should end the run now, and not at its first validation."""
+        stoppers = [each for each in self._unit.callbacks if isinstance(each, EarlyStopping)]
+        wanted = {metric[4:] for metric in (self._settings.best, *(each.metric for each in stoppers)) if metric}
+        if self._val_loader is not None and (wanted := wanted - self._log.totals.metrics.keys()):
+            require_metrics(self._parts, wanted, self._request.val_loader, self._val_loader)
 
     def _train(self) -> int:
         """Return the signal or request that stopped the loop, or 0."""
@@ -111,11 +138,15 @@ class TrainingLoop:
         while not (stop := self._processes.highest(self._signals.received or self.stop_requested)):
             if settings.is_over(unit.step, unit.epoch):
                 break
+            if unit.output_dir is not None:
+                self._random_state_before_taking = RandomState.capture(unit.device)
             batches = self._feed.take(settings.accumulate, self._is_stopping)
             if batches:
                 self._step(batches)
-            elif batches is not None and self._feed.position == 0:
-                return self._ran_dry()
+            else:
+                self._note_batches_used()
+                if batches is not None and self._feed.position == 0:
+                    return self._ran_dry()
             self._between_steps(stepped=bool(batches))
         return stop
 
@@ -132,23 +163,35 @@ class TrainingLoop:
         unit, settings = self._unit, self._settings
         self._rollbacks.before_step(unit.step)
         self._row = {"step": unit.step, "epoch": unit.epoch, "skipped": False}
+        updates = self._updates_so_far()
         try:
             unit.training_step(batches[0] if settings.accumulate == 1 else MicroBatches(batches))
         except TrainingHalted as halt:
             self._row |= {"skipped": True} | ({} if self._guarded.is_named else {"loss": None})
             self._count_step(batches)
             self._go_back_from(halt)
+        except BaseException:
+            if self._updates_so_far() > updates:  # A resume must not make them a second time.
+                self._count_step(batches)
+            raise
         else:
             self._count_step(batches)
-        if incident := self._rollbacks.due(last_step=settings.is_over(unit.step, 0)):
-            self._rollbacks.go_back(incident, unit.step - 1)
+        self._rollbacks.review(unit.step - 1, last_step=settings.is_over(unit.step, 0))
         self.rows.settle(self._row)
         if unit.callbacks:
             self._tell("on_step_end", edited := dict(self._row))
             self.rows.take_edits(self._row, edited)
             self.rows.settle(self._row)
 
+    def _updates_so_far(self) -> int:
+        return sum(engine.counters.steps for engine in self._guarded.engines.values())
+
+    def _note_batches_used(self) -> None:
+        self._feed.note_used()
+        self._random_state_before_taking = None
+
     def _count_step(self, batches: list[Any]) -> None:
+        self._note_batches_used()
         self._unit.step += 1
         self._log.add(self._row, sum(map(nests.sample_count, batches)) * self._processes.size)
 
@@ -157,17 +200,18 @@ class TrainingLoop:
         improved = stepped and _is_multiple(step, settings.validate_every) and self._validate()
         if settings.is_over(step, 0) and self._processes.highest(feed.position == feed.batches_per_epoch()):
             feed.take(1, self._is_stopping)  # The last step completed an epoch, and only the loader can confirm it.
+            feed.note_used()
         # Before the checkpoint, since a loader that is saved when exhausted may resume in the next epoch.
         if feed.exhausted:
             improved |= self._end_epoch()
         self.rows.settle(self._log.totals.last_row)
-        if improved or (stepped and _is_multiple(step, settings.checkpoint_every)):
+        if improved or self._checkpoint_is_owed or (stepped and _is_multiple(step, settings.checkpoint_every)):
             self._checkpoint_if_possible()
 
     def _go_back_from(self, halt: TrainingHalted) -> None:
         if halt.incident.action == "halted":
             raise halt
-        self._rollbacks.go_back(halt.incident, self._unit.step - 1)
+        self._rollbacks.recover_from(halt.incident, self._unit.step - 1)
 
     def _end_epoch(self) -> bool:
         """Return whether its validation was the best so far."""
@@ -175,9 +219,11 @@ class TrainingLoop:
         improved = (self._settings.validate_every is None or any(map(_is_plateau, schedulers))) and self._validate()
         for scheduler in schedulers:
             scheduler.step(*[self._settings.watched(self._log.totals.metrics)] if _is_plateau(scheduler) else [])
-        self._tell("on_epoch_end")
-        unit.epoch += 1
-        self._feed.begin(unit.epoch)
+        try:
+            self._tell("on_epoch_end")
+        finally:  # The schedulers have moved on, and a resume must not move them again.
+            unit.epoch += 1
+            self._feed.begin(unit.epoch)
         return improved
 
     def _validate(self) -> bool:
@@ -205,24 +251,20 @@ class TrainingLoop:
     def _make_healthy(self) -> None:
         """Nothing unhealthy is saved: go back to an earlier state, or halt."""
         try:
-            if (incident := self._guarded.unhealthy()) is not None:
-                self._rollbacks.go_back(incident, self._unit.step - 1)
+            for engine in self._guarded.engines.values():
+                if (incident := engine.unhealthy()) is not None:
+                    engine.halt(incident, "Training halted, since there is no healthy state to go back to.")
         except TrainingHalted as halt:
             self._go_back_from(halt)
 
     def _checkpoint(self) -> None:
-        rollbacks = self._rollbacks.count
         if self._unit.output_dir is not None:
             self._make_healthy()
-        if self._rollbacks.count > rollbacks:
-            self._checkpointer.new_best = None  # These are no longer the weights that were scored.
-        self._log.totals.rollbacks = self._rollbacks.count
+        self._checkpoint_is_owed = False
         self._checkpointer.save()
         self._rollbacks.has_checkpoint = self._checkpointer.has_checkpoint
 
     def _checkpoint_if_possible(self) -> None:
-        if self._rollbacks.in_trouble and self._checkpointer.new_best is None:
-            return  # It would push out a checkpoint from before the trouble.
         try:
             self._checkpoint()
         except CheckpointError as error:
@@ -230,12 +272,8 @@ class TrainingLoop:
                 logger.warning("%s Training goes on.", error)
 
     def _finish(self) -> None:
-        if incident := self._rollbacks.due(last_step=True):
-            self._rollbacks.go_back(incident, self._unit.step - 1)
-        rollbacks = self._rollbacks.count
+        self._rollbacks.review(self._unit.step - 1, last_step=True)
         self._make_healthy()
-        if self._rollbacks.count > rollbacks:
-            self._log.totals.validated_at = None
         improved = self._validate()
         self.rows.settle(self._log.totals.last_row)
         if self._processes.highest(self._val_loader is not None and self._val_loader.was_cut_short):
@@ -243,6 +281,15 @@ class TrainingLoop:
         if improved or not self._checkpointer.is_current():
             self._checkpoint()
         self._checkpointer.export_model()
+
+    def _caveat(self) -> str | None:
+        """What is wrong with the result of a run that has reached its end."""
+        broken = [printable(name) for name, value in self._log.totals.metrics.items() if not math.isfinite(value)]
+        caveats = [f"The last validation's {listed(broken)} is not finite."] if broken else []
+        caveats += filter(None, [self._checkpointer.spared.unresolved_divergence()])
+        if caveats and self._unit.is_main:
+            logger.warning("The run has ended, but its result is in doubt. %s", " ".join(caveats))
+        return " ".join(caveats) or None
 
     def _interrupt(self, number: int) -> None:
         if not self._checkpointer.is_current():
@@ -266,18 +313,22 @@ class TrainingLoop:
     def _end_on(self, error: BaseException) -> None:
         if self._log.has_ended:
             return
-        if not isinstance(error, TrainingHalted):
-            self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", repr(error))
+        halt = error.incident if isinstance(error, TrainingHalted) else None
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        is_pointless = halt is not None and self._checkpointer.spared.make_another_pointless(halt)
+        if not (is_interrupt and self._signals.received) and not is_pointless:
+            self._feed.give_back()
+            if self._random_state_before_taking is not None:
+                self._random_state_before_taking.restore(self._unit.device)
+            if (advice := self._rescue.save()) is not None and self._unit.is_main:
+                logger.warning("The run ends after %d steps. %s", self._unit.step, advice)
+        if halt is None:
+            self._end("interrupted" if is_interrupt else "failed", repr(error))
             return
-        # A run that halts on skipped batches still has good weights, and they should not be lost.
-        if error.incident.kind not in ("bad_parameter", "optimizer_state", "divergence") and self._unit.step:
-            with contextlib.suppress(TrainingHalted):
-                self._checkpoint_if_possible()
-        self._end("halted", error.incident.outcome)
+        self._end("halted", halt.outcome)
         self._processes.highest(0)
 
     def _end(self, status: str, reason: str | None = None) -> dict[str, Any]:
-        self._log.totals.rollbacks = self._rollbacks.count
         summary = self._log.end(status, reason)
         self._tell("on_fit_end", summary)
         self._parts.declared.note_end()

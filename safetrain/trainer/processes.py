@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +66,16 @@ class Processes:
         if shared[1] is not None:
             raise shared[1]
         return shared[0]  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Rank 0 acts as if it were the only one, since the others have died or are stuck."""
+        before = self.size, self._on_host
+        self.size, self._on_host = 1, ALONE
+        try:
+            yield
+        finally:
+            self.size, self._on_host = before
 
     def broadcast_(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:

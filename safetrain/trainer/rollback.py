@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
-
-from torch import Tensor
+from typing import NoReturn
 
 from ..diagnosis.incident import Incident
-from ..diagnosis.log import Note
-from ..errors import require_positive
-from ..state import nests
-from . import model_state
-from .guarded_models import GuardedModels
+from ..diagnosis.log import UNTOUCHED, Note
+from ..errors import TrainingHalted, require_positive
+from ..guard import StepResult
+from ..guard.engine import Engine
+from . import kept_states, model_state
+from .evidence import Evidence, Witness
+from .guarded_models import GuardedModels, Update
+from .kept_states import KeptState
 from .model_state import State
+from .trouble import OVERFLOWS, Trouble, Troubles
+from .unit import TrainingUnit
 
-_KEPT_STATES = 3
-_MARGIN = 2  # The update that did the harm came before the step that showed it.
-_PATIENCE = 10
-_LONGEST_WAIT = 30
+_KEPT_STATES = 3  # The newest may be from the trouble, and the one before it may lead straight back into it.
 _BROKEN_WEIGHTS = ("bad_parameter", "optimizer_state")
-_RUNNING_AWAY = ("divergence", "forward_overflow", "gradient_overflow")
+_FIX = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
 
 
 @dataclass(frozen=True)
@@ -46,146 +45,186 @@ class Rollback:
         require_positive(every=self.every, tries=self.tries, lr_factor=self.lr_factor)
 
 
-@dataclass
-class _Trouble:
-    since: int
-    steps: int = 0
-    skipped: int = 0
-    confirmed: Incident | None = None
-
-
 class RollbackController:
     """Owns the states kept in memory, and decides when to go back. Without `settings` only broken weights count."""
 
     def __init__(
-        self, guarded: GuardedModels, settings: Rollback | None, last_checkpoint: Callable[[float], State | None]
-    ):
-        self._guarded, self._engines = guarded, guarded.engines
+        self,
+        unit: TrainingUnit,
+        guarded: GuardedModels,
+        settings: Rollback | None,
+        troubles: Troubles,
+        last_checkpoint: Callable[[float], State | None],
+        on_return: Callable[[int], None],
+    ) -> None:
+        self._guarded, self._engines, self._evidence = guarded, guarded.engines, Evidence(unit, guarded)
         self._enabled, self._settings = settings is not None, settings or Rollback()
-        self._last_checkpoint = last_checkpoint
-        self._states: deque[State] = deque(maxlen=_KEPT_STATES)
-        self._troubles: dict[str, _Trouble] = {}
+        self._troubles, self._last_checkpoint, self._on_return = troubles, last_checkpoint, on_return
+        self._latest: dict[str, Update] = {}
+        guarded.latest_updates = self._latest if self._enabled else None
+        self._halting = next(iter(self._engines))
+        self._states: deque[KeptState] = deque(maxlen=_KEPT_STATES)
+        self._first_updates: dict[str, Witness] = {}
+        """For each optimizer, the update that began its trouble."""
+        self._calm_updates: dict[str, Witness] = {}
+        self._wants_calm_update: set[str] = set()
+        self._calm_arithmetic = {name: engine.arithmetic for name, engine in self._engines.items()}
         self._returned_at: int | None = None
         self.has_checkpoint = False
         self.count = 0
 
-    @property
-    def in_trouble(self) -> bool:
-        ages = [engine.monitors.divergence.shock_age for engine in self._engines.values()]
-        return bool(self._troubles) or (self._enabled and any(age is not None and age < _PATIENCE for age in ages))
-
-    def can_go_back(self, incident: Incident) -> bool:
-        if self.count >= self._settings.tries or not (self._states or self.has_checkpoint):
-            return False
-        return incident.kind in _BROKEN_WEIGHTS or (self._enabled and incident.kind in _RUNNING_AWAY)
+    def _suspected(self) -> list[Trouble]:
+        return [trouble for trouble in self._troubles.all if trouble.is_open and not trouble.cleared]
 
     def before_step(self, step: int) -> None:
+        """Keep a copy of the state if one is due."""
+        self._latest.clear()
         if not self._enabled:
             return
-        if self._states and not model_state.has_same_optimizers(self._guarded, self._states[-1][2]):
+        if self._states and not model_state.has_same_optimizers(self._guarded, self._states[-1].rest):
             self._states.clear()  # They are from before a parameter group was added.
-        if self._troubles or (self._states and step - self._states[-1][0] < self._settings.every):
+        suspected, every = self._suspected(), self._settings.every
+        if not suspected:
+            self._calm_arithmetic = {name: engine.arithmetic for name, engine in self._engines.items()}
+        if self._states and step - self._states[-1].step < every:
             return
-        watches = [engine.monitors.divergence for engine in self._engines.values()]
-        calm = all(watch.shock_age is None and not watch.alarms_in_a_row for watch in watches)
-        if calm and all(engine.checks.bad_weight() is None for engine in self._engines.values()):
-            live = model_state.weights_of(self._guarded), model_state.state_dict(self._guarded)
-            state = nests.map_tensors(_on_host, live)
-            self._states.append((step, state[0], _copied_containers(state[1])))
+        # A trouble that drags on without a bad loss must not leave the copies ever older.
+        if any(trouble.steps < every or trouble.bad_in_a_row for trouble in suspected):
+            return
+        if all(engine.checks.bad_weight() is None for engine in self._engines.values()):
+            self._states.append(kept_states.keep(self._guarded, step))
+            self._wants_calm_update = set(self._engines)
 
-    def after_update(self, name: str, step: int, applied: bool) -> None:
+    def after_update(self, name: str, step: int, result: StepResult) -> None:
+        """Follow the loss, with or without rollback: checkpoints from before a trouble are kept in any case."""
+        begun = self._troubles.observe(name, self._engines[name], step, result.loss, applied=result.applied)
+        if begun is not None and self._returned_at is not None:
+            begun.clean_until = max(begun.clean_until, self._returned_at + 1)  # What came before that was undone.
         if not self._enabled:
             return
-        engine, trouble = self._engines[name], self._troubles.get(name)
-        latest, shock_age = engine.log.latest, engine.monitors.divergence.shock_age
-        failing = not applied and latest is not None and (latest.kind in _RUNNING_AWAY or shock_age is not None)
-        if engine.alarm is None and not failing and not (trouble and trouble.confirmed):
-            self._troubles.pop(name, None)
-            return
-        age = max(
-            shock_age or 0, engine.monitors.divergence.alarms_in_a_row - 1, engine.alarm.age if engine.alarm else 0
-        )
-        trouble = self._troubles.setdefault(name, _Trouble(since=step - age))
-        trouble.steps += 1
-        trouble.skipped += not applied
-        if trouble.confirmed is None and (applied or trouble.steps >= _PATIENCE):
-            detail = engine.alarm.detail if engine.alarm else f"{trouble.steps} steps in a row overflowed."
-            fix = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
-            trouble.confirmed = Incident(kind="divergence", detail=detail, fix=fix)
+        if begun is not None:
+            self._first_updates[name] = Witness.of(self._latest[name])
+        elif name in self._wants_calm_update and result.applied and not self._suspected():
+            self._wants_calm_update.remove(name)
+            self._calm_updates[name] = Witness.of(self._latest[name])
 
-    def due(self, *, last_step: bool) -> Incident | None:
-        """The divergence to go back from now, if any."""
-        for name, trouble in self._troubles.items():
-            # Going back in the middle of a burst of the learning rate would only wreck the model again.
-            waiting = self._engines[name].monitors.divergence.lr_is_bursting and trouble.steps < _LONGEST_WAIT
-            if trouble.confirmed is not None and (last_step or not waiting):
-                return trouble.confirmed
+    def review(self, step: int, *, last_step: bool) -> None:
+        """After `step`: go back if replays show that the weights have got worse."""
+        if not self._troubles.all:
+            return
+        for trouble in self._troubles.open() if self._enabled else ():
+            engine, can_lower_rate = self._engines[trouble.name], self._settings.lr_factor < 1
+            waits = trouble.waits_for_the_rate(engine.monitors.divergence, can_lower_it=can_lower_rate)
+            is_due = trouble.needs_judging(last_step=last_step) and (last_step or not waits)
+            if is_due and (state := self._better_state(trouble)) is not None:
+                self._go_back(engine, state, _divergence(trouble), step, trouble)
+                return
+        self._troubles.retire()
+
+    def can_go_back(self, name: str, incident: Incident) -> bool:
+        """Whether the named Guard's halt is for `recover_from` to judge."""
+        self._halting = name
+        if not (self._states or self.has_checkpoint):
+            return False
+        if incident.kind in _BROKEN_WEIGHTS:
+            return True
+        return self._enabled and incident.kind in (*OVERFLOWS, "divergence") and bool(self._suspected())
+
+    def recover_from(self, incident: Incident, step: int) -> None:
+        """A Guard cannot go on. Go back if the weights are the cause, and otherwise halt with them kept."""
+        engine = self._engines[self._halting]
+        trouble = min(self._suspected(), key=lambda trouble: trouble.clean_until, default=None)
+        if incident.kind in _BROKEN_WEIGHTS:
+            states = self._candidates(step + 1 if trouble is None else trouble.clean_until)
+            if (state := next(states, None)) is None:
+                _halt(engine, incident, "Training halted, since there is no healthy state to go back to.", step)
+        elif trouble is None or (state := self._better_state(trouble)) is None:
+            why = "its steps keep being skipped, and earlier weights do no better"
+            _halt(engine, incident, f"Training halted, since {why}. {UNTOUCHED}", step)
+        else:
+            engine, incident = self._engines[trouble.name], _divergence(trouble)
+        self._go_back(engine, state, incident, step, trouble)
+
+    def _candidates(self, clean_until: int) -> Iterator[KeptState]:
+        """The states to go back to, the best first."""
+        clean = [state for state in reversed(self._states) if state.step <= clean_until]
+        came_straight_back = self._returned_at is not None and clean_until - self._returned_at < self._settings.every
+        yield from [*clean[1:], *clean[:1]] if came_straight_back else clean
+        if clean:
+            return
+        # After a resume, the oldest state in memory may itself be from the trouble.
+        saved = self._last_checkpoint(clean_until) if self.has_checkpoint else None
+        if saved is not None and model_state.has_same_optimizers(self._guarded, saved[2]):
+            yield KeptState(*saved)
+        elif self._states:
+            yield self._states[0]
+
+    def _better_state(self, trouble: Trouble) -> KeptState | None:
+        """A state whose weights do better than the present ones, if there is one."""
+        name = trouble.name
+        if name not in self._latest:  # That optimizer rested in this step.
+            return None
+        trouble.judged_at = trouble.steps
+        updates = self._latest[name], self._first_updates.get(name), self._calm_updates.get(name)
+        is_optional = trouble.first_batch or trouble.episode_is_over  # Not worth a halt.
+        for state in () if is_optional and self._is_out_of_tries else self._candidates(trouble.clean_until):
+            if trouble.first_batch:  # The harm is in the optimizer's moments, where no replay shows it.
+                return state
+            if self._evidence.favours(state, trouble, *updates):
+                return state
+            trouble.cleared = True
+        trouble.episode = None
         return None
 
-    def go_back(self, incident: Incident, step: int) -> None:
-        first = next(iter(self._engines.values()))
-        state = self._state_before(step) if self.can_go_back(incident) else None
-        if state is None:
-            self.has_checkpoint = False
-            self._states.clear()
-            why = f"{self.count} rollbacks did not cure it" if self.count else "there is no healthy state to go back to"
-            first.halt(incident, f"Training halted, since {why}.", step)
-        for name, engine in self._engines.items():
-            # Skipped updates hold a scheduler still, perhaps inside the very burst that is to be passed over.
-            for _ in range(self._troubles[name].skipped if name in self._troubles else 0):
-                for scheduler in engine.updater.schedulers:
-                    scheduler.step()
-        self._restore(state)
-        self.count, self._troubles, self._returned_at = self.count + 1, {}, step
-        outcome = f"Went back to the state before step {state[0]}, and passed over the batches up to step {step}."
-        if (factor := self._settings.lr_factor) != 1:
-            outcome += f" The learning rate was multiplied by {factor:g}."
-        first.log.add(Note(dataclasses.replace(incident, count=1), "rolled_back", outcome, counted=False), step)
+    @property
+    def _is_out_of_tries(self) -> bool:
+        return self.count >= self._settings.tries
 
-    def _state_before(self, step: int) -> State | None:
-        onset = min((trouble.since for trouble in self._troubles.values()), default=step)
-        came_straight_back = self._returned_at is not None and onset - self._returned_at < self._settings.every
-        while len(self._states) > 1 and self._states[-1][0] > onset - _MARGIN:
-            self._states.pop()
-        if came_straight_back and len(self._states) > 1:
-            self._states.pop()
-        if self._states and self._states[-1][0] <= onset - _MARGIN:
-            return self._states[-1]
-        # After a resume, the oldest state in memory may itself be from the trouble.
-        saved = self._last_checkpoint(onset - _MARGIN if self._troubles else step + 1) if self.has_checkpoint else None
-        if saved is not None and model_state.has_same_optimizers(self._guarded, saved[2]):
-            self._states.clear()
-            return saved
-        return self._states[-1] if self._states else None
+    def _go_back(
+        self, engine: Engine, state: KeptState, incident: Incident, step: int, trouble: Trouble | None
+    ) -> None:
+        """Out of tries, the run halts in the earlier state, so that what is saved and left in the model is sound."""
+        lr_factor = 1.0 if self._is_out_of_tries else self._settings.lr_factor
+        took_back = self._restore(state, trouble, lr_factor)
+        self._returned_at, halts = step, self._is_out_of_tries
+        self.count += not halts
+        self._on_return(state.step)
+        if halts:
+            why = f"Training halted, since {self.count} rollbacks did not cure it."
+            _halt(engine, incident, f"{why} The model holds the weights from before step {state.step}.", step)
+        outcome = f"Went back to the state before step {state.step}, and passed over the batches up to step {step}."
+        if took_back:
+            outcome += " The promotions that the bad weights had needed were taken back."
+        if lr_factor != 1:
+            outcome += f" The learning rate was multiplied by {lr_factor:g}."
+        engine.log.add(Note(dataclasses.replace(incident, count=1), "rolled_back", outcome, counted=False), step)
 
-    def _restore(self, state: State) -> None:
-        history = {name: (engine.log.incidents, engine.counters) for name, engine in self._engines.items()}
-        watches = {name: copy.copy(engine.monitors.divergence) for name, engine in self._engines.items()}
-        model_state.load(self._guarded, state[1], state[2], keep_schedule=True)
-        for name, engine in self._engines.items():
-            engine.log.incidents, engine.counters = history[name]
-            if not engine.monitors.divergence.seen:  # With no history, a burst that goes on would pass for normal.
-                engine.monitors.divergence = watches[name]
-                engine.monitors.divergence.return_to_start()
-        _scale_learning_rate(self._guarded, self._settings.lr_factor)
+    def _restore(self, state: KeptState, trouble: Trouble | None, lr_factor: float) -> bool:
+        """Return whether promotions were taken back."""
+        engines = self._engines
+        # Skipped updates hold a scheduler still, perhaps inside the very burst that is to be passed over.
+        for each in self._troubles.open():
+            for scheduler in engines[each.name].updater.schedulers * each.skipped:
+                scheduler.step()
+        present = {name: engine.arithmetic for name, engine in engines.items()}
+        wanted = self._calm_arithmetic if self._enabled and trouble is not None else present
+        sightings = {name: engine.monitors.divergence.spikes.sightings for name, engine in engines.items()}
+        kept_states.restore(self._guarded, state, wanted, lr_factor)
+        if trouble is not None and trouble.episode_is_over:  # If such batches do come again, they are the data.
+            engines[trouble.name].monitors.divergence.spikes.sightings = sightings[trouble.name]
+        older = (each for each in self._states if each.step < state.step)
+        self._states = deque([*older, state] if self._enabled else [], _KEPT_STATES)
+        self._troubles.forget(after=state.step)
+        self._first_updates.clear()
+        return any(wanted[name].promotions != present[name].promotions for name in engines)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+def _divergence(trouble: Trouble) -> Incident:
+    detail = trouble.detail or f"The loss was near {trouble.usual:.4g} until step {trouble.since}."
+    if not trouble.first_batch:
+        detail += " Replays show that earlier weights do better on the same batches."
+    return Incident(kind="divergence", detail=detail, fix=_FIX)
 
 
-def _copied_containers(state: Any) -> Any:
-    return copy.deepcopy(state, {id(tensor): tensor for tensor in nests.tensors_in(state)})
-
-
-def _scale_learning_rate(guarded: GuardedModels, factor: float) -> None:
-    if factor == 1:
-        return
-    for optimizer in guarded.all_optimizers():
-        for group in optimizer.param_groups:
-            group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
-    schedulers = guarded.all_schedulers()
-    for scheduler in schedulers:
-        schedulers += vars(scheduler).get("_schedulers", [])
-        if hasattr(scheduler, "base_lrs"):
-            scheduler.base_lrs = [rate * factor for rate in scheduler.base_lrs]
+def _halt(engine: Engine, incident: Incident, outcome: str, step: int) -> NoReturn:
+    raise TrainingHalted(engine.log.add(Note(incident, "halted", outcome), step))

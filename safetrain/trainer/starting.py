@@ -130,6 +130,7 @@ class Starter:
         model_state.load(guarded, weights, state["ensemble"])
         unit.step, unit.epoch = state["step"], state["epoch"]
         self._log.totals = Totals(**attributes(state["totals"], TOTALS))
+        self._checkpointer.troubles.load_state_dict(state.get("troubles", {}))
         self._load_callbacks(state["callbacks"])
         self._load_place(state["ranks"], fast_forward=request.fast_forward)
         if state["device"] != unit.device.type:

@@ -89,7 +89,7 @@ class TrainingUnit:
             weight = self.batch_weight(batch)
             for name, value in scalars_in(values).items():
                 total, count = sums.get(name, (0.0, 0.0))
-                sums[name] = total + value * weight, count + weight
+                sums[name] = total + _weighted(value, weight), count + weight
         shares = self.gather({name: (float(total), float(count)) for name, (total, count) in sums.items()})
         pairs = {name: [share[name] for share in shares if name in share] for each in shares for name in each}
         metrics = {
@@ -106,7 +106,8 @@ class TrainingUnit:
         # Each rank searches its own batches, which it cannot do through a collective.
         alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
         with contextlib.suppress(LoneCollective), alone:
-            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in loader)
+            batches = (batch for batch in loader if self.batch_weight(batch) != 0)
+            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in batches)
             return next(filter(None, found), None)
         return None
 
@@ -177,3 +178,10 @@ class TrainingUnit:
     def incidents(self) -> list[Incident]:
         """The incidents of all Guards, oldest first."""
         return sorted((i for guard in self.guards.values() for i in guard.incidents), key=lambda i: i.step or 0)
+
+
+def _weighted(value: Any, weight: float | Tensor) -> Any:
+    """A batch with no targets has the weight 0 and the mean 0/0, and adds nothing."""
+    if isinstance(weight, Tensor):
+        return torch.where(weight == 0, 0.0, value * weight)
+    return value * weight if weight else 0.0

@@ -89,7 +89,7 @@ def test_a_burst_of_the_learning_rate_is_rolled_back(task, make, lr, length, pre
     clean = run(*task, make, lr, precision=precision)[1]
     assert run(*task, make, lr, burst, precision=precision)[1] > 3 * clean
     trainer, loss = run(*task, make, lr, burst, precision=precision, rollback=True)
-    assert loss < 1.6 * clean
+    assert loss < 2 * clean  # Up to 50 of the 260 batches are passed over.
     assert "rolled_back" in [incident.action for incident in trainer.incidents]
     assert trainer._guarded.all_optimizers()[0].param_groups[0]["lr"] == lr
     assert (trainer.step, trainer.guards["model"].promoted) == (260, [])

@@ -1,0 +1,120 @@
+"""Tells a lone huge batch or gradient from one that comes again and again, and so belongs to the data."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_HALF_MEMORY = 500  # Peaks count for 500 to 1,000 steps, about as long as Adam's second moment holds them.
+_MEMORY = 2 * _HALF_MEMORY  # What comes more rarely than this is not being learnt.
+
+_LOSS_JUMP = 20  # Losses of ordinary batches, even small ones, differ by less.
+_GRADIENT_JUMP = 10  # A smaller one adds under a tenth to Adam's second moment, and does no lasting harm.
+_GRADIENT_ALONE = 100  # This one multiplies the second moment by ten or more, whatever the loss was.
+_LOSS_ALONE = 1000  # A bounded gradient, as L1's is, hides labels that are plainly wrong.
+
+_ORDINARY_SPREAD = 5  # The largest of 50 values is within this many times their median, unless their tail is heavy.
+_WIDEST_ALLOWANCE = 100  # A median near 0 says that most batches are easy, not that anything goes.
+
+_BELIEVED_AT_ONCE = 30  # Each further factor of ten takes one more sighting, since a mistake costs more.
+_SMALLEST_ALIKE, _LARGEST_ALIKE = 0.1, 100  # An earlier spike vouches for smaller ones more than for larger ones.
+_MOST_SIGHTINGS = 32  # More than the largest finite gradient needs.
+
+
+@dataclass(frozen=True)
+class Spike:
+    """A step far above the usual ones."""
+
+    detail: str
+    in_loss: bool
+    """Otherwise only the gradient is huge."""
+    sightings: int
+    """How many like it came before."""
+    recurs: bool
+    """Whether that is enough to take it for a part of the data."""
+
+
+@dataclass
+class SpikeMemory:
+    """Owns the largest values of the last thousand steps or so, and the spikes among those steps."""
+
+    steps: int = 0
+    peak_losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """Of the last half of the memory, and of the present one."""
+    peak_norms: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    sightings: list[tuple[int, float]] = field(default_factory=list)
+    """Each spike's step and gradient norm."""
+
+    def accept(self, loss: float, norm: float) -> None:
+        """Take a step's sizes for normal ones."""
+        self.steps += 1
+        if self.steps % _HALF_MEMORY == 0:
+            self.peak_losses, self.peak_norms = [self.peak_losses[1], 0.0], [self.peak_norms[1], 0.0]
+        self.peak_losses[1], self.peak_norms[1] = max(self.peak_losses[1], abs(loss)), max(self.peak_norms[1], norm)
+
+    def restart(self, losses: Sequence[float], norms: Sequence[float]) -> None:
+        """Know of no sizes but these."""
+        self.peak_losses = [0.0, max(map(abs, losses), default=0.0)]
+        self.peak_norms = [0.0, max(norms, default=0.0)]
+
+    def examine(
+        self,
+        loss: float,
+        norm: float,
+        *,
+        losses: Sequence[float],
+        norms: Sequence[float],
+        opening_loss: float,
+        caution: float,
+        max_grad_norm: float | None,
+    ) -> Spike | None:
+        """Compare a step with the recent `losses` and `norms`. `caution` widens the limits while little is known."""
+        loss, peak_loss, peak_norm = abs(loss), max(*self.peak_losses, opening_loss), max(self.peak_norms)
+        if (loss <= _LOSS_JUMP * peak_loss and norm <= _GRADIENT_ALONE * peak_norm) or peak_norm == 0:
+            return None
+        loss_ratio = loss / max(peak_loss, _plausible(losses)) / caution if peak_loss else 0.0
+        norm_ratio = norm / max(peak_norm, _plausible(norms))
+        is_clipped = max_grad_norm is not None and max_grad_norm <= _GRADIENT_JUMP * peak_norm
+        jump = _GRADIENT_ALONE if is_clipped else _GRADIENT_JUMP
+        in_loss = loss_ratio > _LOSS_JUMP and norm_ratio > jump
+        in_loss |= loss_ratio > _LOSS_ALONE and not is_clipped
+        if not in_loss and norm_ratio <= _GRADIENT_ALONE * caution:
+            return None
+        sightings = self._sight(norm)
+        needed = 1 if is_clipped else max(1, math.ceil(math.log10(max(norm_ratio, 1) / _BELIEVED_AT_ONCE)))
+        gradient = f"gradient norm jumped to {norm:.4g} from at most {peak_norm:.4g}"
+        if in_loss := in_loss or loss > _LOSS_JUMP * peak_loss > 0:
+            detail = f"The loss jumped to {loss:.4g} from at most {peak_loss:.4g}, and the {gradient}."
+        else:
+            detail = f"The {gradient}, under an ordinary loss of size {loss:.4g}."
+        return Spike(detail, in_loss, sightings, recurs=sightings >= needed)
+
+    def _sight(self, norm: float) -> int:
+        """Note a spike, and return how many like it are remembered."""
+        earlier = [(step, size) for step, size in self.sightings if self.steps - step <= _MEMORY]
+        self.sightings = [*earlier, (self.steps, norm)][-_MOST_SIGHTINGS:]
+        return sum(_SMALLEST_ALIKE * norm <= size <= _LARGEST_ALIKE * norm for _, size in earlier)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "peak_losses": list(self.peak_losses),
+            "peak_norms": list(self.peak_norms),
+            "sightings": [list(each) for each in self.sightings],
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> SpikeMemory:
+        sightings = [(step, norm) for step, norm in state["sightings"]]
+        return cls(state["steps"], list(state["peak_losses"]), list(state["peak_norms"]), sightings)
+
+
+def _plausible(recent: Sequence[float]) -> float:
+    """How large the next value may well be: the wider the recent ones are spread, the further above the largest."""
+    sizes = [abs(value) for value in recent]
+    largest, median = max(sizes), statistics.median(sizes)
+    spread = largest / median if median else math.inf
+    return largest * min(max(spread / _ORDINARY_SPREAD, 1), _WIDEST_ALLOWANCE)

@@ -1,0 +1,61 @@
+"""The checkpoint that a run leaves when an exception or a halt ends it."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..parallel.last_words import LastWords
+from ..update.state_checks import non_finite
+from . import model_state
+from .checkpointer import Checkpointer
+from .parts import Parts
+
+
+class Rescue:
+    """Owns the way in which the ranks find out, without a hang, whether all of them have failed at the same step."""
+
+    def __init__(self, parts: Parts, checkpointer: Checkpointer) -> None:
+        self._parts, self._checkpointer = parts, checkpointer
+        self._last_words = None if checkpointer.store is None else LastWords(parts.processes.size)
+
+    def save(self) -> str | None:
+        """Write a checkpoint if the state is whole and healthy. Return what to tell the user. It never raises."""
+        if self._last_words is None:
+            return None
+        try:
+            return self._save(self._last_words)
+        except Exception as error:  # It must not hide the error that ended the run.
+            return f"The state at step {self._parts.unit.step} could not be saved: {error!r}"
+
+    def _save(self, last_words: LastWords) -> str | None:
+        unit, checkpointer = self._parts.unit, self._checkpointer
+        flaw, is_current = self._flaw(), checkpointer.is_current()
+        together = last_words.are_alike((unit.step, unit.epoch, flaw, is_current))
+        if unit.step == 0 or not (together or unit.is_main):
+            return None
+        if not together and model_state.is_divided(self._parts.guarded):
+            flaw = flaw or "Other ranks hold parts of the state, and did not answer"
+        if is_current:
+            return self._newest()
+        if flaw is not None:
+            return f"{flaw}, so step {unit.step} is not saved. {self._newest()}"
+        with contextlib.nullcontext() if together else self._parts.processes.alone():
+            checkpointer.save()
+        return self._newest() + ("" if together else " Rank 0 wrote it alone, so the epoch will start again.")
+
+    def _flaw(self) -> str | None:
+        """Found with no collective, since the model's group may have been left in the middle of one."""
+        guarded = self._parts.guarded
+        if any(engine.torn is not None for engine in guarded.engines.values()):
+            return "The state is torn"
+        statistics = [
+            each for each in guarded.whole.named_buffers() if each[0].rpartition(".")[2].startswith("running_")
+        ]
+        suspects = non_finite([*guarded.whole.named_parameters(), *statistics])
+        if any((values.isnan() | values.isposinf()).any() for _, values in suspects):  # -Inf can be a mask.
+            return "The weights are not finite"
+        return None
+
+    def _newest(self) -> str:
+        saved = [] if (store := self._checkpointer.store) is None else store.listed()
+        return f"To go on from {saved[-1][2]}, run again with resume=True." if saved else "There is no checkpoint."
