@@ -290,6 +290,54 @@ def discard_sharded_pass(unit: Any) -> None:
         whole.grad = None
 
 
+def place_in_pass(unit: Any) -> list[Any]:
+    """How far the unit has come in the present pass. Ranks that agree on all units have begun the same collectives."""
+    groups = unit._get_fsdp_state()._fsdp_param_groups
+    return [(group._training_state.name, _is_gathered(group), len(group._post_forward_indices)) for group in groups]
+
+
+def gathering_groups(units: Iterable[Any]) -> list[Any]:
+    """The groups of weights that the units gather with one collective each. The outermost units must come first."""
+    states = list({unit._get_fsdp_state(): None for unit in units})
+    for state in states:
+        state._lazy_init()  # A rank may have to join a gather before its own first forward.
+    return [group for state in states for group in state._fsdp_param_groups]
+
+
+@contextlib.contextmanager
+def announcing_gathers(groups: list[Any], announce: Callable[[int], None]) -> Iterator[None]:
+    """Calls `announce` with a group's position just before its collective, which then spans all its shards."""
+
+    def unshard(at: int, group: Any, async_op: bool = False) -> None:
+        if not _is_gathered(group):
+            announce(at)
+            group._to_sharded()
+            type(group).unshard(group, async_op)
+
+    for at, group in enumerate(groups):
+        group.unshard = functools.partial(unshard, at, group)
+    try:
+        yield
+    finally:
+        for group in groups:
+            del group.unshard
+
+
+def join_gather(group: Any) -> None:
+    """Make the group's collective for the sake of other ranks, and leave it gathered only if it was."""
+    was_gathered = _is_gathered(group)
+    group.wait_for_unshard()
+    group._to_sharded()
+    type(group).unshard(group)
+    group.wait_for_unshard()
+    if not was_gathered:
+        group._to_sharded()
+
+
+def _is_gathered(group: Any) -> bool:
+    return bool(group.is_unsharded) or group._all_gather_result is not None
+
+
 def inside_sharding() -> bool:
     """Whether the running op is one of FSDP's own, its casts of a unit's inputs and outputs included."""
     return _called_from(_FSDP)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from torch import nn
@@ -25,4 +26,9 @@ def strategy_for(models: Sequence[nn.Module]) -> Strategy:
             "fully_shard on both or on neither. A gradient penalty through a sharded model is not supported."
         )
     ddp = ddp_of(model)
+    if ddp is not None and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        raise ConfigurationError(
+            "accelerate launch asks for FSDP, and the model is wrapped in DDP, as accelerate does without a word on a "
+            "CPU. Call torch.distributed.fsdp.fully_shard on it, or launch without the FSDP config."
+        )
     return Strategy(model, others) if ddp is None else Replicated(model, others, ddp)

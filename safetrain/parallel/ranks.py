@@ -22,7 +22,7 @@ class Ranks:
     """The processes of one group, which talk through `device`. All of them make each call, in the same order."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
-        self._group, self._device = group, device
+        self.group, self._device = group, device
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
 
@@ -33,7 +33,7 @@ class Ranks:
         values: list[Any] = [None] * self.size
         # NCCL sends objects from the current device, which is the first GPU unless the user has set it.
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def any(self, flag: bool) -> bool:
@@ -48,9 +48,9 @@ class Ranks:
 
     def all_arrive_within(self, seconds: float) -> bool:
         """Whether every rank makes this call in time. It is no collective, so the others may be anywhere."""
-        if self._group is None:
+        if self.group is None:
             return True
-        store, deadline = self._group.get_group_store(), time.monotonic() + seconds
+        store, deadline = self.group.get_group_store(), time.monotonic() + seconds
         arrived = store.add(_ARRIVALS, 1)
         complete = arrived + -arrived % self.size
         while store.add(_ARRIVALS, 0) < complete:
@@ -65,7 +65,7 @@ class Ranks:
         if self.size == 1:
             return number
         shared = torch.tensor(int(number), device=self._device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self._group)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.group)
         return int(shared)
 
     def gather_on_device(self, vector: Tensor) -> Tensor:
@@ -73,18 +73,18 @@ class Ranks:
         if self.size == 1:
             return vector
         joined = vector.new_empty(self.size * len(vector))
-        dist.all_gather(list(joined.chunk(self.size)), vector, group=self._group)
+        dist.all_gather(list(joined.chunk(self.size)), vector, group=self.group)
         return joined
 
     def sum_on_device_(self, vector: Tensor) -> Tensor:
         """Add up the ranks' vectors in place, without a read from the device."""
         if self.size > 1:
-            dist.all_reduce(vector, group=self._group)
+            dist.all_reduce(vector, group=self.group)
         return vector
 
     def broadcast_(self, tensors: Iterable[Tensor], *, source: int = 0) -> None:
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor.data, group=self._group, group_src=source)
+            dist.broadcast(tensor.data, group=self.group, group_src=source)
 
 
 ALONE = Ranks()

@@ -20,8 +20,8 @@ from ..state.modules import named_state, sharded_units, unwrap
 from ..state.shards import local, mesh_of
 from .failing_together import failing_together
 from .own_gradients import GatheredGradients, OwnGradients
-from .ranks import ALONE, Ranks, all_ranks
-from .strategies import Strategy
+from .ranks import ALONE, Ranks, all_ranks, host_ranks
+from .strategies import SECONDS_TO_RAISE_TOO, Strategy
 
 
 class Sharded(Strategy):
@@ -92,6 +92,16 @@ class Sharded(Strategy):
             unit.set_requires_gradient_sync(True, recurse=False)
         with super().averaging(on), self._weightless:
             yield
+
+    def regroup(self) -> bool:
+        if not self.ranks.all_arrive_within(SECONDS_TO_RAISE_TOO):
+            return False
+        # A rank that raised a layer later has begun collectives that the others never will.
+        place = list(map(torch_private.place_in_pass, self._units))
+        if any(each != place for each in host_ranks().gather(place)):
+            return False
+        self.discard_pass()
+        return True
 
     def trying(self) -> contextlib.AbstractContextManager[None]:
         return failing_together(self.ranks) if self.ranks.size > 1 else contextlib.nullcontext()

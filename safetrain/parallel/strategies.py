@@ -30,7 +30,7 @@ _UNSUPPORTED = {
 }
 _INSTEAD = "Shard it with torch.distributed.fsdp.fully_shard (FSDP2) alone, or use DistributedDataParallel."
 # Ranks that meet the same error do so within one pass of each other. A lone error is raised this much later.
-_SECONDS_TO_RAISE_TOO = 10.0
+SECONDS_TO_RAISE_TOO = 10.0
 
 
 class Strategy:
@@ -144,7 +144,7 @@ class Replicated(Strategy):
 
     def regroup(self) -> bool:
         # A rank that did not raise is waiting in a collective of this pass, and cannot be called back.
-        if not self.ranks.all_arrive_within(_SECONDS_TO_RAISE_TOO):
+        if not self.ranks.all_arrive_within(SECONDS_TO_RAISE_TOO):
             return False
         torch_private.forget_unfinished_pass(self.ddp)
         return True

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from .. import torch_private
@@ -36,3 +37,27 @@ def part_for(model: Any, tensor: Tensor) -> Tensor:
             start = min(size, each * mesh.get_local_rank(at))
             tensor = tensor.narrow(placement.dim, start, min(each, size - start))
     return tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of it. If it is spread, that takes a collective."""
+    gathered: Tensor = tensor if mesh_of(tensor) is None else cast(Any, tensor).full_tensor()
+    return gathered
+
+
+def empty_on_host(model: Tensor, dtype: torch.dtype) -> Tensor:
+    """An unfilled tensor of `model`'s shape that is spread as `model` is, with this rank's part in host memory."""
+    return torch.empty_like(model.detach(), dtype=dtype, device="cpu")
+
+
+def fitted_to(weight: Any, value: Tensor) -> Tensor:
+    """A weight's saved value or optimizer state, which may be whole, in the form that a sharded weight needs."""
+    if mesh_of(weight) is None or mesh_of(value) is not None or value.dim() != weight.dim():
+        return value
+    if value.shape != weight.shape:  # Adafactor's rows and columns, which every rank holds whole.
+        from torch.distributed.tensor import DTensor
+
+        return DTensor.from_local(value, weight.device_mesh)
+    spread = empty_on_host(weight, value.dtype)
+    local(spread).copy_(part_for(weight, value))
+    return spread

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import importlib
+import logging
 import multiprocessing
 import os
 import sys
@@ -129,3 +130,15 @@ def _variables(error):
     shown = {name: value for name, value in frame.f_locals.items() if type(value).__module__.startswith("safetrain")}
     shown |= {name: value for name, value in frame.f_locals.items() if isinstance(value, (str, int, float))}
     return "\n".join(f"{name} = {getattr(value, 'incidents', value)!r}" for name, value in shown.items())
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    """What `caplog` would give, which a rank does not have."""
+    lines, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("safetrain").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("safetrain").removeHandler(handler)

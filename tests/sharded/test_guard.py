@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from safetrain import ConfigurationError, Guard, TrainingHalted, reproduce
+from safetrain import ConfigurationError, Guard, TrainingHalted, autocast, reproduce
 from safetrain.parallel.failing_together import FailedElsewhere, failing_together
 from safetrain.parallel.ranks import all_ranks
 from tests.helpers import Copies, Ops, assert_identical, marked_line, plain_step
@@ -346,3 +346,46 @@ def test_a_gradient_penalty_and_a_constant_loss_are_refused_before_any_update():
         guard.step(lambda model, x: loss_fn(model, x).detach(), batch(0))
     assert is_at_rest(model)
     assert_identical(whole(model.state_dict()), before)
+
+
+@on_ranks(2)
+def test_an_error_that_half_precision_raises_on_every_rank_is_mended():
+    def likelihood(model, x):
+        return -torch.distributions.Normal(model(x).float(), 1.0).log_prob(x[:, :1]).mean()
+
+    model = sharded()
+    model.blocks[0].gain = 1000.0
+    with pytest.raises(ValueError, match="loc"), autocast("fp16", models.device()):
+        likelihood(model, batch(0))
+    guard = guard_for(model, precision="fp16")
+    assert all(guard.step(likelihood, batch(number)).applied for number in range(3))
+    assert guard.promoted == ["blocks.0"]
+    assert is_at_rest(model)
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = self.inner(x)
+        position = torch.arange(3000, 3032, device=x.device).view(4, 8).to(hidden.dtype)  # here
+        return hidden * position.sin()
+
+
+@pytest.mark.parametrize("by_policy", [False, True])
+@on_ranks(2)
+def test_a_finite_loss_of_precision_is_found_and_promoted_on_all(by_policy):
+    model = models.plain()
+    model.blocks[0] = Positions().to(models.device())
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if by_policy else None)
+    for unit in (*model.blocks, model):
+        fully_shard(unit, mesh=models.mesh(), mp_policy=policy)
+    guard = guard_for(model, precision="auto" if by_policy else "bf16")
+    assert all(guard.step(loss_fn, batch(number)).applied for number in range(3))
+    (incident,) = guard.incidents
+    assert (incident.kind, incident.action, incident.line) == ("precision_loss", "promoted", marked_line(Positions))
+    assert guard.promoted == ["blocks.0"]
+    assert same_everywhere(described(guard))
+    assert is_at_rest(model)

@@ -1,0 +1,67 @@
+"""Lets each rank run a sharded model as often as it likes, as validation and generation need.
+
+Ordinarily a rank that runs one batch more than the others waits for ever for their parts of the weights. Here every
+rank says on the host what it wants next, and those that want nothing of the model hand over their parts meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import torch_private
+from ..diagnosis.unseen import is_collective
+from .ranks import Ranks
+
+_NOTHING = -1
+_NEEDS_NOT_ALL = ("send", "recv", "wait_tensor", "_wrap_tensor")  # As ops' names begin.
+_is_active = contextvars.ContextVar("is_active", default=False)
+
+
+@contextlib.contextmanager
+def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[None]:
+    """Spans forward passes without gradients. Every rank must enter it, with the units outermost first."""
+    if not units or on_host.size == 1 or _is_active.get():
+        yield
+        return
+    requests, token = _Requests(torch_private.gathering_groups(units), on_host), _is_active.set(True)
+    try:
+        # Code that meets the compiler under a dispatch mode would stay uncompiled for good.
+        eager = torch.compiler.set_stance("force_eager")
+        with eager, requests, torch_private.announcing_gathers(requests.groups, requests.serve_until):
+            yield
+        requests.serve_until(_NOTHING)
+    finally:
+        _is_active.reset(token)
+        for unit in units:
+            torch_private.discard_sharded_pass(unit)
+
+
+class _Requests(torch_private.DispatchMode):
+    """Serves the other ranks before each of the user's own collectives too, which they may not have reached yet."""
+
+    def __init__(self, groups: list[Any], on_host: Ranks) -> None:
+        super().__init__()
+        self.groups, self._on_host = groups, on_host
+
+    def serve_until(self, wanted: int) -> None:
+        """Return when all ranks are about to gather the group numbered `wanted`, or when none wants any."""
+        with torch_private.unwatched():
+            # The lowest first, so that ranks that are at different layers fall into step.
+            while (chosen := self._lowest(wanted)) != wanted:
+                torch_private.join_gather(self.groups[chosen])
+
+    def _lowest(self, wanted: int) -> int:
+        count = len(self.groups)
+        urgency = self._on_host.highest(0 if wanted == _NOTHING else count - wanted)
+        return count - urgency if urgency else _NOTHING
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_collective(op) and not torch_private.op_name(op).startswith(_NEEDS_NOT_ALL):
+            self.serve_until(_NOTHING)
+        return op(*args, **kwargs)
