@@ -1,4 +1,7 @@
-"""Every use of torch's private APIs, so that a new torch breaks one file. Each has a test."""
+"""The private APIs of torch that safetrain calls, so that a new torch breaks one file.
+
+`optim` works without the rest of safetrain, and so calls the foreach and fused kernels itself.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,7 @@ def unwatched() -> contextlib.AbstractContextManager[Any]:
 def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     """Register `kernel(op, *args, **kwargs)` by aten name, for use inside `kernels_enabled`."""
     fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    _hide_kernels_from_the_compiler()
+    never_compile(_uncompiled_call, nor_its_callees=True)
     fallback.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
     for name, kernel in kernels.items():
         packet, _, overload = name.partition(".")
@@ -94,7 +97,7 @@ def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
 def register_cuda_autocast_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     """Register `kernel(op, *args)` for ops that CUDA's autocast has no rule for. Its `op` goes on as torch would."""
     aten, key = torch.library.Library("aten", "IMPL"), torch._C._parse_dispatch_key("AutocastCUDA")
-    _hide_kernels_from_the_compiler()
+    never_compile(_uncompiled_call, nor_its_callees=True)
 
     def call(kernel: Callable[..., Any], op: Any, keys: Any, *args: Any) -> Any:
         return kernel(functools.partial(op.redispatch, keys.remove(key)), *args)
@@ -106,12 +109,13 @@ def register_cuda_autocast_kernels(kernels: dict[str, Callable[..., Any]]) -> No
     _LIBRARIES.append(aten)
 
 
-def _hide_kernels_from_the_compiler() -> None:
+def never_compile(function: Callable[..., Any], *, nor_its_callees: bool) -> None:
     """As torch.compiler.disable would, but at no cost per call."""
     from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
     from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 
-    set_code_exec_strategy(_uncompiled_call.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    callees = FrameAction.SKIP if nor_its_callees else FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, callees))
 
 
 def _uncompiled_call(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -184,6 +188,22 @@ def running_node() -> tuple[int, str] | None:
     return None if node is None else (node._sequence_nr(), node.name())
 
 
+def node_facts(node: Any) -> tuple[int, list[torch.dtype]]:
+    """An autograd node's number, and the dtypes of the gradients that it is given."""
+    return node._sequence_nr(), [each.dtype for each in node._input_metadata]
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that are entered, the innermost last."""
+    return list(torch.overrides._get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+
+
+def is_transforming() -> bool:
+    """Whether a tracer or a `torch.func` transform is running, whose tensors must not be kept."""
+    is_traced = torch.fx._symbolic_trace._is_fx_tracing_flag or torch._C._is_tracing()
+    return bool(is_traced or torch._C._are_functorch_transforms_active())
+
+
 def versions(tensors: Iterable[Tensor]) -> list[int]:
     """Counters that grow with each in-place write. Writes through `.data` and by BatchNorm are not counted."""
     return [tensor._version for tensor in tensors]
@@ -201,6 +221,11 @@ def is_view(tensor: Tensor) -> bool:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The live table of a module's buffers: reading it is far cheaper than `named_buffers`."""
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's parameters."""
+    return module._parameters
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
@@ -358,8 +383,7 @@ def calls_through(module: nn.Module, function: Callable[[Any, tuple[Any, ...], d
 
     It takes the place that `Module.compile` uses, which copies and pickles leave out.
     """
-    compiled = module._compiled_call_impl
-    call = compiled or module._call_impl
+    compiled, call = vars(module).get("_compiled_call_impl"), module_call(module)
     vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: function(call, args, kwargs)
     try:
         yield
@@ -367,6 +391,38 @@ def calls_through(module: nn.Module, function: Callable[[Any, tuple[Any, ...], d
         del vars(module)["_compiled_call_impl"]
         if compiled is not None:
             vars(module)["_compiled_call_impl"] = compiled
+
+
+def route_module_calls(route: Callable[[nn.Module], Callable[..., Any] | None] | None) -> None:
+    """Calling any module runs `route(module)` in its place, unless that is None. No module is changed. None ends it."""
+    never_compile(_Routed.__get__, nor_its_callees=True)
+    nn.Module._compiled_call_impl = route and _Routed(route)  # type: ignore[assignment]
+
+
+class _Routed:
+    """It is no property, since TorchScript compiles those."""
+
+    def __init__(self, route: Callable[[nn.Module], Any]) -> None:
+        self._route = route
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return None
+        own = vars(module).get("_compiled_call_impl")
+        return own if torch.compiler.is_dynamo_compiling() else self._route(module) or own
+
+    def __set__(self, module: nn.Module, compiled: Any) -> None:
+        vars(module)["_compiled_call_impl"] = compiled
+
+
+def module_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling `module` runs if it is not routed."""
+    return vars(module).get("_compiled_call_impl") or module._call_impl
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether DDP runs under `Join`, where a rank that is out of data only mimics DDP's own collectives."""
+    return bool(ddp._join_config.enable)
 
 
 def running_ddp() -> Any:

@@ -21,6 +21,7 @@ from ..precision.cpu_path import PRODUCT_CODE
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
+_RELAYS = ("accelerate", "accelerate.utils")
 _RECOMPUTING = os.path.join("torch", "utils", "checkpoint.py")
 _PRINTING = os.path.join("torch", "_tensor_str.py")
 _FUNCTIONAL = os.path.join("torch", "nn", "functional.py")
@@ -72,6 +73,16 @@ class Surroundings:
             return None
         kind, arguments = torch_private.function_call_in(self.function_frame)
         return None if kind.__module__.partition(".")[0] in ("torch", "safetrain") else (kind.__name__, arguments)
+
+
+def users_frame() -> FrameType:
+    """The innermost frame of the user's own code, or else the outermost. accelerate only hands calls on."""
+    frame = sys._getframe()
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(_NOT_THE_USERS) or frame.f_globals.get("__package__", "") in _RELAYS
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def familiar_name(aten_name: str) -> str:

@@ -12,7 +12,8 @@ from ..errors import ConfigurationError
 from ..precision.loss_scale import LossScale
 from ..recovery.decision import Policy
 from ..state.model_snapshot import Stateful
-from . import lightning
+from ..state.nests import as_list
+from . import lightning, plain
 from .hosted_run import HostedRun
 from .options import Options, refuse_other_options
 from .protection import Protection
@@ -37,8 +38,8 @@ def protect(
     """Keep bad updates out of a training loop that is not safetrain's, and explain them. Call it before training.
 
     Args:
-        target: A Trainer of transformers, TRL or Lightning, or the model of a plain loop.
-        optimizer: The plain loop's optimizer. A Trainer has its own.
+        target: A Trainer of transformers, TRL or Lightning, or the model of a plain loop, or a list of them.
+        optimizer: The plain loop's optimizer, or a list of them. A Trainer has its own.
         precision: "fp32", "bf16", "fp16" or "auto". By default the host's.
         output_dir: Write incidents.jsonl here. By default in the host's output folder.
 
@@ -67,6 +68,8 @@ def attach(target: Any, optimizer: Any, options: Options) -> HostedRun:
         if optimizer is not None:
             raise ConfigurationError("Lightning's Trainer gets its optimizers from configure_optimizers. Pass none.")
         return lightning.attach(target, options)
+    if (models := as_list(target)) and all(isinstance(model, nn.Module) for model in models):
+        return plain.attach(target, optimizer, options)
     raise ConfigurationError(
         f"protect cannot protect a {type(target).__name__}. Pass a Trainer of transformers, TRL or Lightning, or a "
         "model and its optimizer."

@@ -83,7 +83,7 @@ class Replays:
             finding.incident.fix = advice.LOWER_FIXED_SCALE.format(scale=scale)
         _name_foreign_precision(finding, arithmetic)
         findings = self.ranks.gather(finding)
-        rank = min(range(len(findings)), key=lambda rank: _lateness(findings[rank]))
+        rank = min(range(len(findings)), key=lambda rank: lateness(findings[rank]))
         if self.ranks.size > 1 and findings[rank].incident.kind != "not_reproduced":
             findings[rank].incident.rank = rank
         return findings[rank]
@@ -164,7 +164,7 @@ class Replays:
         return (self.swallowed_overflow if reading.healthy else self.why_failed)(arithmetic, reading.scale)
 
 
-def _lateness(finding: Finding) -> tuple[bool, bool, int]:
+def lateness(finding: Finding) -> tuple[bool, bool, int]:
     """A collective carries a fault to other ranks, in forward or in backward. It was born where it is earliest."""
     phase = finding.incident.phase
     order = _PHASES.index(phase) if phase in _PHASES else len(_PHASES)
@@ -182,8 +182,8 @@ def _name_foreign_precision(finding: Finding, arithmetic: Arithmetic) -> None:
             incident.fix = advice.REMOVE_AUTOCAST.format(dtype=name)
 
 
-def describe_promotion(before: Arithmetic, after: Arithmetic) -> str:
-    """What was promoted, and how to write that into the model."""
+def describe_promotion(before: Arithmetic, after: Arithmetic, *, batch: str = "redone") -> str:
+    """What was promoted, what became of the batch, and how to write that into the model."""
     added = [promotion for promotion in after.promotions if promotion not in before.promotions]
     parts = listed([_describe(promotion) for promotion in added])
     gathered, still_lost = _gathered_in_half(before, after), ""
@@ -201,7 +201,7 @@ def describe_promotion(before: Arithmetic, after: Arithmetic) -> str:
     else:
         permanent = advice.PERMANENT_PART.format(device=after.device.type)
     verb = "run" if len(added) > 1 else "runs"
-    done = f"From now on {parts} {verb} in fp32, and the batch was redone."
+    done = f"From now on {parts} {verb} in fp32, and the batch was {batch}."
     return f"{done}{still_lost} To make that permanent, {permanent}."
 
 

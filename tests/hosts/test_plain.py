@@ -92,7 +92,7 @@ LOOPS = {
     "accumulation": {"every": 2},
     "clipped norm": {"clip": nn.utils.clip_grad_norm_},
     "clipped values": {"clip": nn.utils.clip_grad_value_},
-    "keywords": {"loss_fn": lambda model, x, y: F.cross_entropy(model(**{"input": x}), y)},
+    "keywords": {"loss_fn": lambda model, x, y: F.cross_entropy(model(input=x), y)},
     "two calls": {"loss_fn": two_calls},
     "evaluation": {"loss_fn": with_evaluation},
     "penalty": {"loss_fn": with_penalty},

@@ -31,9 +31,8 @@ def run(python):
 
 def test_a_script_sees_what_python_would_show_it(python, run, tmp_path):
     (tmp_path / "folder").mkdir()
-    text = (
-        "import sys\nprint(sys.argv, sys.path[0], __file__, __name__, __package__, 'torch' in sys.modules, 'é')\nexit(3)"
-    )
+    text = "import sys\nprint(sys.argv, sys.path[0], __file__, __name__, __package__, 'torch' in sys.modules, 'é')"
+    text += "\nexit(3)"
     (tmp_path / "folder/show.py").write_text(text, encoding="utf-8-sig", newline="\r\n")
     command = ["folder/show.py", "-h", "--policy", "x", "--", "-m", "a b"]
     stock, ours = python(*command), run(*command)

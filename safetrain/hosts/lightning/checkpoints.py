@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import CheckpointError
 from ...parallel.ranks import all_ranks
 from ...state import nests
-from ...state.shards import mesh_of
+from ...state.shards import whole
 from . import seams
 from .protected_fit import ProtectedFit
 
@@ -55,7 +55,7 @@ class Checkpoints:
 
     def _whole(self, masters: dict[str, Any], at: int) -> dict[str, Any]:
         """Only rank 0 writes our state, and under FSDP2 or ZeRO it has only a part of the master weights."""
-        masters = nests.map_tensors(lambda each: (each.full_tensor() if mesh_of(each) else each).cpu(), masters)
+        masters = dict(nests.map_tensors(lambda each: whole(each).cpu(), masters))
         engine = self._fit.runs[at].engine if at in self._fit.runs else None
         if engine is None or not any(adapter.is_partitioned for adapter in engine.updater.adapters):
             return masters

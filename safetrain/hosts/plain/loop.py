@@ -201,8 +201,10 @@ class PlainLoop(HostedRun):
             return
         before = self._next_arithmetic or Arithmetic(verdict.half, inventory.device, inventory.paths)
         after = before.promoting(*verdict.promotions)
-        outcome = describe_promotion(before, after, batch="skipped") if after.promotions != before.promotions else None
-        self.tally.tell(Note(incident, "promoted" if outcome else "skipped", outcome or _SKIPPED), step, shared=shared)
+        note = Note(incident, "skipped", _SKIPPED)
+        if after.promotions != before.promotions:
+            note = Note(incident, "promoted", describe_promotion(before, after, batch="skipped"))
+        self.tally.tell(note, step, shared=shared)
         self._next_arithmetic, self.tally.promoted = after, [promotion.name for promotion in after.promotions]
 
     def _want_tape(self, passes: float) -> None:

@@ -49,7 +49,7 @@ class Stepper:
 
     @torch.no_grad()
     def condemn(self) -> None:
-        """Leave a NaN in a gradient. It outlasts clipping and averaging, a GradScaler sees it, and zero_grad ends it."""
+        """Leave a NaN in a gradient. It outlasts clipping and averaging, a scaler sees it, and zero_grad ends it."""
         held = ((weight, values_of(weight.grad)) for weight in self.weights)
         if found := next(((weight, values) for weight, values in held if values is not None), None):
             self._spoiled, self.failed = found[0], True

@@ -49,13 +49,13 @@ class Tape(TorchFunctionMode):
     def resume(self) -> None:
         """Beneath a mode of the script's own it could not be taken off again, so it waits for another time."""
         if self.passes_left > 0 and not torch_private.function_modes():
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
         self.is_recording = self.passes_left > 0
 
     def suspend(self) -> None:
         self.is_recording = False
         if torch_private.function_modes()[-1:] == [self]:
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
