@@ -55,12 +55,22 @@ def _compose(path: Path) -> yaml.Node | None:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = " Write Windows paths without double quotes." if "escape" in str(error.problem) else ""
-        fix = " Indent the entries of a list alike, with spaces." if "<block end>" in str(error.problem) else fix
+        fix = _fix_for(error, text)
         raise DataError(f"{path}{line}: this is not valid YAML ({error.problem}).{fix}") from None
     except (yaml.YAMLError, RecursionError):
         raise DataError(f"{path}: this is not valid YAML; it has control characters or endless nesting.") from None
     return documents[0] if len(documents) == 1 else None
+
+
+def _fix_for(error: yaml.MarkedYAMLError, text: str) -> str:
+    """Advice for the two usual mistakes, told apart by the construct in which the parser stopped."""
+    if error.context_mark is None or error.problem_mark is None:
+        return ""
+    read = text[error.context_mark.index : error.problem_mark.index]
+    if isinstance(error, yaml.scanner.ScannerError) and read.startswith('"') and "\\" in read[-2:]:
+        return " Write Windows paths without double quotes."
+    in_a_block = isinstance(error, yaml.parser.ParserError) and read and not read.startswith(("[", "{"))
+    return " Indent the entries of a list alike, with spaces." if in_a_block else ""
 
 
 def _count(node: yaml.Node, names: list[str] | None, path: Path) -> int:

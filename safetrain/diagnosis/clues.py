@@ -18,7 +18,7 @@ from .sites import Site
 HUGE_WEIGHT = 1e10
 """Leftover memory, read as floats, is nearly always beyond this. No initialiser or sound training gets near it."""
 # Normalised inputs, sound weights and their activations stay well below this.
-_LARGE = 1e3
+LARGE = 1e3
 # A derivative this large takes an ordinary gradient most of the way to fp16's limit.
 _STEEP = 1e3
 # The error of a sum of products, in roundings of its largest term.
@@ -156,8 +156,8 @@ def _is_a_square(made: Lineage) -> bool:
 
 def sources_of_size(made: Lineage) -> list[Lineage]:
     """The weights and batch entries from which large values lead, large all the way, to `made`. Largest first."""
-    reached = made.ancestry(lambda each: each is made or _LARGE <= each.peak < math.inf)
-    named = [each for each in reached if each.name is not None and _LARGE <= each.peak < math.inf]
+    reached = made.ancestry(lambda each: each is made or LARGE <= each.peak < math.inf)
+    named = [each for each in reached if each.name is not None and LARGE <= each.peak < math.inf]
     return sorted(named, key=lambda each: -each.peak)
 
 
@@ -169,7 +169,7 @@ def typical_weight(lineages: Lineages, besides: Lineage) -> float:
 
 def have_grown(lineages: Lineages, weight: Lineage) -> bool:
     """Whether the model's weights are large throughout, as after a divergence."""
-    return typical_weight(lineages, weight) >= _LARGE
+    return typical_weight(lineages, weight) >= LARGE
 
 
 def is_a_mask(values: Tensor) -> bool:
@@ -183,7 +183,7 @@ def is_a_mask(values: Tensor) -> bool:
 def raw_input(made: Lineage, entry: Lineage) -> Clue | None:
     """Whether an overflow would be gone if the batch's `entry` were about 1."""
     reach = max((parent.peak for parent in made.parents if math.isfinite(parent.peak)), default=0.0)
-    if reach > entry.peak * _LARGE and reach > entry.peak * entry.peak * 2:
+    if reach > entry.peak * LARGE and reach > entry.peak * entry.peak * 2:
         return None
     return Clue(f"{entry.name} itself reaches {entry.peak:.6g}.", advice.NORMALISE_ENTRY.format(name=entry.name))
 

@@ -146,6 +146,7 @@ class Engine:
             with self.giving_up_without_memory():
                 if (incident := checks.bad_weight()) is not None:
                     self.halt(incident, "Training halted before the step.")
+                self.tell(checks.huge_weight())
             self.tell(master_fp16_weights(self.updater, self.subject.ranks, may_mend=may_mend))
             self.updater.track_weights()
         elif audited:

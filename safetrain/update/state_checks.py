@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..diagnosis.causes import describe_non_finite, listed
+from ..diagnosis.causes import describe_non_finite, huge_weight, listed
+from ..diagnosis.clues import HUGE_WEIGHT, LARGE, is_a_mask
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import Note
 from ..diagnosis.taint import is_finite, values_of
@@ -29,18 +32,18 @@ from .updater import Updater
 _STATE_FIX = "find what wrote to the state or the file it came from."
 
 
-@torch.no_grad()
 def non_finite(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
     """Those of the named tensors that hold NaN or Inf, in one read."""
+    return [(name, values) for name, values, peak in _with_peaks(named) if not math.isfinite(peak)]
+
+
+@torch.no_grad()
+def _with_peaks(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor, float]]:
     found = [(name, values) for name, tensor in named if (values := values_of(tensor)) is not None]
     if not found:
         return []
     order, peaks = measure([values for _, values in found], math.inf, found[0][1].device)
-    return [
-        found[at]
-        for at, peak in sorted(zip(order, torch.stack(peaks).tolist(), strict=True))
-        if not math.isfinite(peak)
-    ]
+    return [(*found[at], peak) for at, peak in sorted(zip(order, torch.stack(peaks).tolist(), strict=True))]
 
 
 class StateChecks:
@@ -54,6 +57,7 @@ class StateChecks:
         self._repairs_seen: dict[int, Counter[str]] = {}
         self._moment_marks: Any = None
         self._weight_versions: list[int] | None = None
+        self._looked_for_huge_weights = False
 
     def note_update(self) -> None:
         """Remember enough to notice when something else writes to the weights or the state."""
@@ -99,6 +103,21 @@ class StateChecks:
             incident.rank = rank
             self.attribute(incident)
         return incident
+
+    def huge_weight(self) -> list[Note]:
+        """Leftover memory in a weight may fail no step, and still drown every input. This looks only once."""
+        if self._looked_for_huge_weights:
+            return []
+        self._looked_for_huge_weights, incident = True, None
+        state = named_state(self._inventory.paths)
+        weights = _with_peaks([((path, name), each) for path, name, each in state if isinstance(each, nn.Parameter)])
+        typical = statistics.median_low([peak for *_, peak in weights] or [0.0])
+        for (path, name), values, peak in weights:
+            if typical < LARGE and HUGE_WEIGHT <= peak < math.inf and not is_a_mask(values):
+                cause = huge_weight(name, peak, typical)
+                incident = incident or Incident(**vars(cause), module=path or None, tensor=name)
+        rank, incident = self._subject.ranks.first(incident)
+        return [] if incident is None else [Note(dataclasses.replace(incident, rank=rank))]
 
     def attribute(self, incident: Incident) -> None:
         """Blame the optimizer for a bad weight that nothing else has written to since the last update."""

@@ -671,3 +671,12 @@ def batch_scaled_in_place(followed, device):
 def running_away(followed, device):
     model = nn.Linear(8, 8)
     return audited(model, device, optimizer=optim.SGD(model.parameters(), 0.1 if followed else 5))
+
+
+@earns(advice.INITIALISE_WEIGHT)
+def huge_number_that_fails_no_step(followed, device):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
+    model[0].bias.data[3] = 3.3e12
+    if followed:
+        model[0].reset_parameters()
+    return audited(model, device, precision="bf16")
