@@ -23,4 +23,5 @@ rollback: false  # go back to an earlier state after a divergence
 trackers: []  # such as [tensorboard]
 compile: false  # train through torch.compile
 channels_last: false  # lay out convolutions channels-last
+fsdp: false  # under torchrun, shard the model among the processes
 device: null  # a GPU if there is one

@@ -23,6 +23,7 @@ from ..runs.run_folder import earlier_run_error, holds_a_run
 from ..state.random_state import seed_all
 from ..state.storage import write_atomically
 from ..trainer import Callback
+from ..trainer.fsdp import sharding_requested
 from ..trainer.placement import to_device
 from ..trainer.processes import Processes
 from ..trainer.trainer import Trainer, first_updates
@@ -132,7 +133,8 @@ def _build(config: DictConfig, **replaced: Any) -> tuple[Trainer, Iterable[Any],
         "guard_options": {"policy": config.policy, "save_incidents": config.save_incidents},
     }
     options |= {key: config[key] for key in _PASSED_ON_IF_SET if config[key] is not None}
-    built = call("recipe", config, _offered(config, trainer_options=options | replaced))
+    with sharding_requested(config.fsdp and config.mode == "train"):
+        built = call("recipe", config, _offered(config, trainer_options=options | replaced))
     if not isinstance(built, tuple) or len(built) not in (2, 3) or not isinstance(built[0], Trainer):
         raise ConfigurationError(f"{config.recipe._target_} must return (trainer, train_loader, val_loader).")
     return built[0], built[1], built[2] if len(built) == 3 else None

@@ -44,6 +44,7 @@ class Schema:
     trackers: list[str] = field(default_factory=list)
     compile: bool = False
     channels_last: bool = False
+    fsdp: bool = False
     device: str | None = None
     recipe: dict[str, Any] | None = None
     data: dict[str, Any] | None = None

@@ -53,16 +53,23 @@ class Checkpoints:
         """An empty folder for the checkpoint's files. It is removed again unless it has been published."""
         draft = self.folder / f".partial-{name}"
         try:
-            self._sweep()
-            draft.mkdir(parents=True)
-            yield draft
+            with self.writing(name):
+                self._sweep()
+                draft.mkdir(parents=True)
+                yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[None]:
+        """Turns a failure to write into a CheckpointError."""
+        try:
+            yield
         except (OSError, safetensors.SafetensorError) as error:
             raise CheckpointError(
                 f"The checkpoint {name} could not be written ({error}). Earlier ones are intact. "
                 f"Free some space, or check the permissions of {self.folder}."
             ) from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
     def publish(self, draft: Path, entries: Mapping[str, Any]) -> None:
         """Write the manifest, and rename the draft to `entries["name"]`.

@@ -38,5 +38,6 @@ def write(weights: Mapping[str, Tensor], values: Iterable[Tensor], path: Path, m
 
 
 def _name_of(dtype: torch.dtype) -> str:
-    ((_, entry),) = safetensors.deserialize(safetensors.torch.save({"probe": torch.zeros(1, dtype=dtype)}))
+    probe = safetensors.torch.save({"probe": torch.zeros(1, dtype=dtype)})
+    ((_, entry),) = safetensors.deserialize(probe)  # type: ignore[no-untyped-call]
     return str(entry["dtype"])

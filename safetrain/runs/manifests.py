@@ -14,7 +14,9 @@ from ..errors import CheckpointError
 FORMAT = 2
 REPLICATED = "replicated"
 """The layout in which one process writes the whole state."""
-LAYOUTS = (REPLICATED,)
+SHARDED = "sharded"
+"""The layout in which each rank writes its part of the sharded tensors."""
+LAYOUTS = (REPLICATED, SHARDED)
 FILE = "manifest.json"
 
 # Format 2 added these. Format 1 has `format`, `layout`, `step`, `files` and `sha256`.

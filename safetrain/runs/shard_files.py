@@ -6,6 +6,7 @@ The rest of the state is stored as ever, with a reference in the place of each s
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -39,9 +40,7 @@ def taken_out(tree: Any, name: str, sharded: dict[str, Tensor]) -> Any:
 
 def write(sharded: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, Any]:
     """Every rank writes its parts. All get the files' entries for the manifest, or the same OSError."""
-    import torch.distributed.checkpoint as dcp  # It takes a second to import.
-
-    numbers, size = {}, 0
+    dcp, numbers, size = _library(), {}, 0
     for key, tensor in sharded.items():
         numbers[key] = 1 + size // _FILE_BYTES
         size += tensor.numel() * tensor.element_size() // ranks.size
@@ -97,8 +96,7 @@ def put_back(tree: Any, checkpoint: Path, model_weights: Mapping[str, Tensor]) -
 
 @contextlib.contextmanager
 def _reading(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
-    import torch.distributed.checkpoint as dcp
-
+    dcp = _library()
     # torch reads whatever files it finds, and says nothing of a part that none of them holds.
     files = [str(checkpoint / name) for name in manifests.read(checkpoint)["files"] if name.startswith(_PREFIX)]
     reader = dcp.HuggingFaceStorageReader(str(checkpoint))
@@ -112,6 +110,10 @@ def _reading(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
         raise CheckpointError(
             f"The shards of {checkpoint} cannot be read ({cause}). Check that every node sees the whole folder."
         ) from error
+
+
+def _library() -> Any:
+    return importlib.import_module("torch.distributed.checkpoint")  # It takes a second to import.
 
 
 def _sharded_by_shape(weights: Mapping[str, Tensor]) -> dict[torch.Size, Tensor]:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,15 @@ from torch import Tensor, nn
 
 from ..diagnosis.causes import listed
 from ..errors import CheckpointError
-from ..state.storage import is_composite, put_together, storable, taken_apart
-from . import manifests
+from ..state.shards import local, whole
+from ..state.storage import is_composite, load_tree, put_together, storable, taken_apart
+from . import gathered_file, manifests, shard_files
 
 logger = logging.getLogger("safetrain")
 
 FILE = "model.safetensors"
+INDEX_FILE = "weights.safetensors"
+"""In a sharded checkpoint: the weights that are not sharded, and references to the others."""
 SHARED_FILES = "frozen-*.safetensors"
 _LEFT_OUT = "safetrain.left_out"  # The key in an exported file's metadata.
 _COMPOSITES = (
@@ -32,7 +35,11 @@ _COMPOSITES = (
 
 
 def digest(tensor: Tensor) -> str:
-    """A SHA-256 of a tensor's dtype, shape and values, on whatever device and in whatever memory layout."""
+    """A SHA-256 of a tensor's dtype, shape and values, on whatever device and in whatever memory layout.
+
+    Every rank must call it for a sharded tensor, which is gathered so that the number of ranks does not matter.
+    """
+    tensor = whole(tensor.detach())
     found = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if is_composite(tensor):
         parts, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
@@ -45,24 +52,46 @@ def digest(tensor: Tensor) -> str:
 def tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name that is another name of an earlier tensor, that earlier name."""
     firsts: dict[Any, str] = {}
-    for_each = {
-        name: firsts.setdefault((w.device, w.data_ptr(), w.dtype, w.shape, w.stride()), name)
-        for name, w in weights.items()
-        if type(w) in (Tensor, nn.Parameter) and w.data_ptr()
-    }
+    for_each = {name: firsts.setdefault(place, name) for name, w in weights.items() if (place := _place_of(w))}
     return {name: first for name, first in for_each.items() if name != first}
+
+
+def _place_of(weight: Tensor) -> tuple[Any, ...] | None:
+    """What two names of one tensor have in common. An empty shard is padded, so it has a storage too."""
+    part = local(weight)
+    if type(part) not in (Tensor, nn.Parameter) or not (address := part.untyped_storage().data_ptr()):
+        return None
+    return part.device, address, part.storage_offset(), weight.dtype, weight.shape, weight.stride()
 
 
 def write(weights: Mapping[str, Tensor], path: Path, *, left_out: Mapping[str, str] | None = None) -> None:
     """Write one safetensors file, which gets its name only when it is whole."""
-    partial = path.with_name(f".partial-{path.name}")
-    metadata = {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
+    metadata = _metadata(left_out)
     tensors = {name: storable(weight) for name, weight in weights.items() if not is_composite(weight)}
     if composites := {name: weight for name, weight in weights.items() if name not in tensors}:
         parts, metadata[_COMPOSITES] = taken_apart(composites, f"{_COMPOSITES}.")
         tensors |= parts
-    try:
+    with _partial(path) as partial:
         safetensors.torch.save_file(tensors, partial, metadata=metadata)
+
+
+def write_gathered(
+    weights: Mapping[str, Tensor], values: Iterable[Tensor], path: Path, *, left_out: Mapping[str, str]
+) -> None:
+    """The same for sharded weights. `values` yields each of them whole, in their order."""
+    with _partial(path) as partial:
+        gathered_file.write(weights, values, partial, _metadata(left_out))
+
+
+def _metadata(left_out: Mapping[str, str] | None) -> dict[str, str]:
+    return {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
+
+
+@contextlib.contextmanager
+def _partial(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
         manifests.flush_to_disk(partial)
         os.replace(partial, path)
     finally:
@@ -119,9 +148,15 @@ class CheckpointWeights:
                 self._files |= dict.fromkeys(digests.items(), file)
 
 
-def of_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The weights that a checkpoint has, and the digests of the frozen ones that it left out or has lost."""
-    manifest, weights = manifests.read(checkpoint), read(checkpoint / FILE)[0]
+def of_checkpoint(checkpoint: Path, model_weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The weights that a checkpoint has, and the digests of the frozen ones that it left out or has lost.
+
+    Of shards that are meant for a sharded one of `model_weights`, only this rank's part is read.
+    """
+    if (manifest := manifests.read(checkpoint))["layout"] == manifests.SHARDED:
+        weights = shard_files.put_back(load_tree(checkpoint / INDEX_FILE), checkpoint, model_weights)
+    else:
+        weights = read(checkpoint / FILE)[0]
     lacking = dict(manifest["left_out"])
     for file, digests in manifest["frozen"].items():
         weights |= _whole_weights(checkpoint.parent / file, digests)
@@ -136,7 +171,7 @@ def of_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def completed(checkpoint: Path, model_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """All of a checkpoint's weights. The model supplies the frozen ones that it lacks, if they are the same."""
-    weights, lacking = of_checkpoint(checkpoint)
+    weights, lacking = of_checkpoint(checkpoint, model_weights)
     if others := differing(lacking, model_weights):
         raise CheckpointError(
             f"{checkpoint} does not hold its frozen weights, and this model's are not the ones that it was trained "

@@ -52,12 +52,8 @@ def empty_on_host(model: Tensor, dtype: torch.dtype) -> Tensor:
 
 def fitted_to(weight: Any, value: Tensor) -> Tensor:
     """A weight's saved value or optimizer state, which may be whole, in the form that a sharded weight needs."""
-    if mesh_of(weight) is None or mesh_of(value) is not None or value.dim() != weight.dim():
+    if mesh_of(weight) is None or mesh_of(value) is not None or value.shape != weight.shape:
         return value
-    if value.shape != weight.shape:  # Adafactor's rows and columns, which every rank holds whole.
-        from torch.distributed.tensor import DTensor
-
-        return DTensor.from_local(value, weight.device_mesh)
     spread = empty_on_host(weight, value.dtype)
     local(spread).copy_(part_for(weight, value))
     return spread

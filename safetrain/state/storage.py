@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from . import nests
+from .shards import mesh_of
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -51,7 +52,7 @@ def is_composite(tensor: Tensor) -> bool:
 
 def copy_of(tensor: Tensor, device: torch.device | str) -> Tensor:
     """A copy that shares no memory. A composite's own `clone` or `to` may be missing, or leave its parts shared."""
-    if not is_composite(tensor):
+    if not is_composite(tensor) or mesh_of(tensor) is not None:
         return tensor.detach().to(device, copy=True)
     parts, *rest = _ingredients(tensor)
     kind: Any = type(tensor)

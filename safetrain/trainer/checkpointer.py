@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
-from ..runs import checkpoints, manifests, weight_files
+from ..runs import checkpoints, manifests, shard_files, weight_files
 from ..state.random_state import RandomState
-from ..state.storage import load_tree, require_storable, save_tree
-from . import model_state
+from ..state.storage import require_storable, save_tree
+from . import model_state, sharded_checkpoints
 from .feed import TrainingBatches
 from .model_state import State
 from .parts import Parts
@@ -21,7 +21,7 @@ from .trouble import Troubles
 
 
 class Checkpointer:
-    """Owns what goes into a checkpoint, and which is the best. Every rank calls each method; only rank 0 writes."""
+    """Owns what goes into a checkpoint, and which is the best. Every rank calls each method."""
 
     def __init__(self, parts: Parts, feed: TrainingBatches, log: RunLog) -> None:
         self._parts, self._feed, self._log = parts, feed, log
@@ -65,11 +65,14 @@ class Checkpointer:
     def require_savable(self) -> None:
         """State that cannot be stored should be refused now, not after hours."""
         if self.store is not None:
-            require_storable(self._state([self._own_state()], []))
+            require_storable(shard_files.taken_out(self._state([self._own_state()], []), "state", {}))
 
     def _own_state(self) -> dict[str, Any]:
         random = stored(RandomState.capture(self._unit.device), RANDOM_STATE)
-        return {"random": random, "feed": self._feed.state_dict()}
+        own = {"random": random, "feed": self._feed.state_dict()}
+        if self._guarded.sharded_units:
+            own["buffers"] = sharded_checkpoints.own_buffers(self._guarded, self._processes)
+        return own
 
     def _state(self, ranks: list[dict[str, Any]], shares: list[dict[str, Any]]) -> dict[str, Any]:
         unit = self._unit
@@ -103,21 +106,31 @@ class Checkpointer:
         shares = self._processes.gather(model_state.own_share(self._guarded)) if is_divided else []
         self._log.save_point()
         try:
-            self._processes.on_main(lambda: self._write(store, name, self._state(ranks, shares)))
+            self._write(store, name, ranks, shares)
         except BaseException:
             self._log.totals = before  # The best that exists must not be pruned.
             raise
         self.note_saved()
 
-    def _write(self, store: checkpoints.Checkpoints, name: str, state: dict[str, Any]) -> None:
-        best = self._log.totals.best_checkpoint
-        entries = {"layout": manifests.REPLICATED, "step": self._unit.step, "name": name, "best": best}
-        with store.draft(name) as draft:
-            weights, frozen = model_state.weights_of(self._guarded), model_state.frozen_names(self._guarded)
-            entries |= self._weights.write(draft, weights, frozen, self._parts.weights.left_out())
-            save_tree(state, draft / checkpoints.STATE_FILE)
-            store.publish(draft, entries)
-        store.prune(self._parts.settings.keep_checkpoints, spared=[best, *self.spared.names()])
+    def _write(self, store: checkpoints.Checkpoints, name: str, ranks: list[Any], shares: list[Any]) -> None:
+        guarded, best, left_out = self._guarded, self._log.totals.best_checkpoint, self._parts.weights.left_out
+        entries, weights = {"step": self._unit.step, "name": name, "best": best}, model_state.weights_of(guarded)
+
+        def write_whole() -> None:
+            with store.draft(name) as draft:
+                written = self._weights.write(draft, weights, model_state.frozen_names(guarded), left_out())
+                save_tree(self._state(ranks, shares), draft / checkpoints.STATE_FILE)
+                store.publish(draft, entries | written | {"layout": manifests.REPLICATED})
+
+        def prune() -> None:
+            store.prune(self._parts.settings.keep_checkpoints, spared=[best, *self.spared.names()])
+
+        if guarded.sharded_units:
+            state = self._state(ranks, shares)
+            sharded_checkpoints.write(store, entries | {"left_out": left_out()}, weights, state, self._processes)
+        else:
+            self._processes.on_main(write_whole)
+        self._processes.on_main(prune)
 
     def export_model(self) -> None:
         """Let the unit export the finished model, with the averaged weights if there are any."""
@@ -128,7 +141,10 @@ class Checkpointer:
                 with self._parts.weights.averaged():
                     self._unit.export_model(folder)
 
-        self._processes.on_main(write)
+        if self._guarded.sharded_units:  # Gathering takes every rank.
+            write()
+        else:
+            self._processes.on_main(write)
 
     def last_state(self, up_to: float) -> State | None:
         """The newest checkpoint of step `up_to` or before, for a rollback."""
@@ -136,10 +152,10 @@ class Checkpointer:
         if store is None or (path := self._processes.on_main(lambda: store.newest_whole(up_to))) is None:
             return None
         try:
-            weights = weight_files.completed(path, model_state.weights_of(self._guarded))
+            saved = sharded_checkpoints.read(path, self._guarded, self._processes)
         except CheckpointError:  # Weights that it left out as frozen have changed since.
-            weights = None
-        if self._processes.highest(weights is None) or weights is None:
+            saved = None
+        if self._processes.highest(saved is None) or saved is None:
             return None
-        state = load_tree(path / checkpoints.STATE_FILE)
+        weights, state = saved
         return state["step"], weights, state["ensemble"]

@@ -66,10 +66,10 @@ class Evidence:
             first: The update that began the trouble. If the earlier weights fail on it too, its data is the cause.
             calm: An update from before the trouble. If the present weights do as well on it, they are sound.
         """
-        updates = [latest, first and first.recalled(), calm and calm.recalled()]
-        present = [update and self._loss(update) for update in updates]
+        updates = [latest, *(None if witness is None else witness.recalled() for witness in (first, calm))]
+        present = [None if update is None else self._loss(update) for update in updates]
         with self._weights_of(state):
-            earlier = [update and self._loss(update) for update in updates]
+            earlier = [None if update is None else self._loss(update) for update in updates]
             self._loss(latest, only_to_close=True)
         on_latest, on_first, on_calm = map(_compared, present, earlier)
         if on_latest is None:  # A loss function that cannot run twice leaves only the numbers.

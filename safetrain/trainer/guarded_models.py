@@ -20,11 +20,13 @@ from ..guard import Guard, StepResult
 from ..guard.engine import Engine
 from ..guard.guard import engine_of
 from ..parallel.strategies import ddp_of, refuse_unsupported
-from ..state.modules import LossCall, unwrap
+from ..state.modules import LossCall, sharded_units, unwrap
 from ..state.nests import as_list
+from . import fsdp
 from .learning_rates import LearningRates
 from .placement import is_split, make_channels_last, place, weights_outside
 from .processes import Processes
+from .validation import ValidationFaults
 
 SOLE_NAME = "model"
 
@@ -58,11 +60,16 @@ class GuardedModels:
         self.guards: dict[str, Guard] = {}
         self.engines: dict[str, Engine] = {}
         self.epoch_schedulers: list[Any] = []
+        self._validation_faults: ValidationFaults | None = None
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
         self.latest_updates: dict[str, Update] | None = None
         """Each Guard's update in the present step, while a run wants to be able to replay them."""
         if channels_last:
             make_channels_last(self.whole)
+        if (plan := fsdp.requested_plan()) is not None:  # Before the models move, since whole ones may not fit.
+            fsdp.shard(list(self._given.values()), self.all_optimizers(), plan, processes)
+        self.sharded_units = sharded_units(self.whole)
+        """The modules that `fully_shard` gathers one by one, outermost first. Empty if nothing is sharded."""
         place(list(self.models.values()), self.all_optimizers(), processes.device)
 
     def all_optimizers(self) -> list[Any]:
@@ -97,13 +104,18 @@ class GuardedModels:
         if compile:
             model = torch.compile(model)  # type: ignore[assignment]
         self._find_unused = options.pop("find_unused_parameters", True)
-        if self._processes.size > 1 and ddp_of(model) is None:
+        if self._processes.size > 1 and ddp_of(model) is None and not sharded_units(model):
             model = self._in_ddp(model, name)
         others += as_list(options.pop("also_restore", None))
         place([model, *(each for each in others if isinstance(each, nn.Module))], [], self._processes.device)
         self.guards[name] = Guard(model, self.optimizers[name], also_restore=others, **options)
         self.engines[name] = engine_of(self.guards[name])
         self.engines[name].log.update = name if self.is_named else None
+        if self.sharded_units and (size := self.engines[name].subject.ranks.size) != self._processes.size:
+            raise ConfigurationError(
+                f"The model is sharded over {size} processes, and the Trainer sees {self._processes.size}. Start the "
+                "run with torchrun, or set RANK, LOCAL_RANK and WORLD_SIZE as it does."
+            )
 
     def _in_ddp(self, model: nn.Module, name: str) -> DistributedDataParallel:
         device = self._processes.device
@@ -161,6 +173,12 @@ class GuardedModels:
     def models_of(self, name: str) -> list[nn.Module]:
         """The model that the named Guard updates, then the others that its loss may run."""
         return self.engines[name].inventory.models
+
+    def validation_faults(self) -> ValidationFaults:
+        """What mends validation. It is the last Guard's, whose autocast is the innermost there."""
+        if self._validation_faults is None:
+            self._validation_faults = ValidationFaults(list(self.engines.values())[-1], self._processes)
+        return self._validation_faults
 
     def report(self, incident: Incident, step: int) -> None:
         """Record an incident that was found outside any update."""

@@ -232,11 +232,12 @@ class TrainingLoop:
         if not self._request.evaluates or totals.validated_at == unit.step:
             return False
         started = time.perf_counter()
-        self._processes.broadcast_(unit.model.buffers())
+        if not self._guarded.sharded_units:  # DDP does the same in each step, and FSDP does not.
+            self._processes.broadcast_(unit.model.buffers())
         if self._val_loader is not None:
             self._val_loader.compare_lengths(self._processes)
         with random_state_kept(unit.device), unit.inference():
-            metrics = {name: float(value) for name, value in unit.evaluate(self._val_loader).items()}
+            metrics = self._guarded.validation_faults().mended_as_a_whole(lambda: unit.evaluate(self._val_loader))
         if self._processes.highest(self._val_loader is not None and self._val_loader.was_cut_short):
             return False
         metrics = self._processes.gather(metrics)[0]  # Decisions that follow from them must be the same everywhere.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..diagnosis.causes import listed
 from ..errors import CheckpointError
 from ..state import nests
 from ..state.modules import module_paths
+from ..state.shards import fitted_to
 from ..state.storage import copy_of
 from ..update.families import Adapter
 from .guarded_models import GuardedModels
@@ -109,10 +111,25 @@ def _optimizer_types(guarded: GuardedModels) -> list[str]:
     ]
 
 
+def fitted(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """`weights` as the model can load them: where it is sharded and they are whole, this rank's part."""
+    if not guarded.sharded_units:
+        return weights
+    ours = weights_of(guarded)
+    return {name: fitted_to(ours[name], value) for name, value in weights.items()}
+
+
+def _fitted_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    weights = dict(zip(numbers, (w for group in optimizer.param_groups for w in group["params"]), strict=True))
+    states = {at: nests.map_tensors(functools.partial(fitted_to, weights[at]), s) for at, s in saved["state"].items()}
+    return {**saved, "state": states}
+
+
 def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     """Load the models alone, and the optimized tensors outside them."""
     _refuse(_misfits(guarded, weights))
-    guarded.whole.load_state_dict({**weights, **state["extra_state"]})
+    guarded.whole.load_state_dict({**fitted(guarded, weights), **state["extra_state"]})
     outside = weights_outside(guarded.whole, guarded.all_optimizers())
     for weight, saved in zip(outside, state["outside_weights"], strict=True):
         weight.data.copy_(saved)
@@ -126,6 +143,7 @@ def load(
     load_weights(guarded, weights, state)
     for adapter, saved in zip(_adapters(guarded), state["optimizers"], strict=True):
         optimizer = adapter.optimizer
+        saved = _fitted_state(optimizer, saved) if guarded.sharded_units else saved
         groups = adapter.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
         places = [{k: v.device for k, v in group.items() if isinstance(v, Tensor)} for group in optimizer.param_groups]
         # Copied, since load_state_dict keeps the tensors that it is given.

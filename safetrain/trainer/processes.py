@@ -22,10 +22,12 @@ class Processes:
     """Owns this process's rank and device, and the loop's exchanges with the other ranks."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
-        for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-            if _is_set(f"ACCELERATE_USE_{plugin}"):
-                raise ConfigurationError(f"The launcher asks for {plugin}, which safetrain does not support. Use DDP.")
-        no_accelerator = _is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        for plugin in ("DEEPSPEED", "MEGATRON_LM"):
+            if is_set(f"ACCELERATE_USE_{plugin}"):
+                raise ConfigurationError(
+                    f"The launcher asks for {plugin}, which safetrain does not support. Use DDP or FSDP2."
+                )
+        no_accelerator = is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
         default = torch.device("cpu" if no_accelerator else torch.accelerator.current_accelerator() or "cpu")
         wanted = torch.device(os.environ.get("ACCELERATE_TORCH_DEVICE", default) if device is None else device)
         self.size, self.rank = 1, 0
@@ -43,14 +45,14 @@ class Processes:
             )
         self.device: torch.device = torch.empty(0, device=wanted).device
         self.is_main = self.rank == 0
-        self._on_host = ALONE if self.size == 1 else host_ranks()
+        self.on_host = ALONE if self.size == 1 else host_ranks()
 
     def gather(self, value: T) -> list[T]:
-        return self._on_host.gather(value)
+        return self.on_host.gather(value)
 
     def highest(self, number: int) -> int:
         """The largest of the ranks' numbers, without touching the device."""
-        return self._on_host.highest(number)
+        return self.on_host.highest(number)
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
@@ -70,19 +72,20 @@ class Processes:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Rank 0 acts as if it were the only one, since the others have died or are stuck."""
-        before = self.size, self._on_host
-        self.size, self._on_host = 1, ALONE
+        before = self.size, self.on_host
+        self.size, self.on_host = 1, ALONE
         try:
             yield
         finally:
-            self.size, self._on_host = before
+            self.size, self.on_host = before
 
     def broadcast_(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
             all_ranks(self.device).broadcast_(tensors)
 
 
-def _is_set(variable: str) -> bool:
+def is_set(variable: str) -> bool:
+    """Whether a launcher has switched this environment variable on."""
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 

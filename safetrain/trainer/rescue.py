@@ -33,7 +33,8 @@ class Rescue:
         together = last_words.are_alike((unit.step, unit.epoch, flaw, is_current))
         if unit.step == 0 or not (together or unit.is_main):
             return None
-        if not together and model_state.is_divided(self._parts.guarded):
+        guarded = self._parts.guarded
+        if not together and (guarded.sharded_units or model_state.is_divided(guarded)):
             flaw = flaw or "Other ranks hold parts of the state, and did not answer"
         if is_current:
             return self._newest()

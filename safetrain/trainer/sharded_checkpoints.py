@@ -54,12 +54,12 @@ def write(
         processes.on_main(publish)
 
 
-def read(checkpoint: Path, guarded: GuardedModels) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read(checkpoint: Path, guarded: GuardedModels, processes: Processes) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """This rank's weights and the rest of the state, in host memory. Every rank of a sharded model must call it."""
-    ours, ranks = model_state.weights_of(guarded), guarded.ranks
+    ours = model_state.weights_of(guarded)
     weights, state = weight_files.completed(checkpoint, ours), load_tree(checkpoint / checkpoints.STATE_FILE)
     if manifests.read(checkpoint)["layout"] == manifests.SHARDED:
         state = shard_files.put_back(state, checkpoint, ours)
-        if len(state["ranks"]) == ranks.size:
-            weights |= state["ranks"][ranks.rank]["buffers"]
+        if len(state["ranks"]) == processes.size:
+            weights |= state["ranks"][processes.rank]["buffers"]
     return weights, state

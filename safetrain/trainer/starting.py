@@ -15,8 +15,7 @@ from ..errors import CheckpointError, ConfigurationError, missing_folder
 from ..runs import checkpoints, manifests, weight_files
 from ..runs.run_folder import METRICS_FILE
 from ..state.random_state import RandomState, seed_all
-from ..state.storage import load_tree
-from . import model_state
+from . import model_state, sharded_checkpoints
 from .changes import Changes
 from .checkpointer import Checkpointer
 from .declared import differences
@@ -87,7 +86,7 @@ class Starter:
             source, misfits = weights.init_from(request.init_from)
             if misfits and checkpoint is None:
                 self._warn(f"Not every weight of {source} fits this model. {misfits}")
-        if unit.is_main and unit.output_dir is not None:
+        if (unit.is_main or self._parts.guarded.sharded_units) and unit.output_dir is not None:
             weights.note_base()
         if checkpoint is not None:
             self._resume(checkpoint, request)
@@ -122,8 +121,7 @@ class Starter:
 
     def _resume(self, checkpoint: Path, request: FitRequest) -> None:
         unit, guarded = self._unit, self._parts.guarded
-        weights = weight_files.completed(checkpoint, model_state.weights_of(guarded))
-        state = load_tree(checkpoint / checkpoints.STATE_FILE)
+        weights, state = sharded_checkpoints.read(checkpoint, guarded, self._processes)
         model_state.require_fit(guarded, weights, state["ensemble"])
         changed = {key: pair for key, *pair in differences(state.get("settings", {}), self._parts.settings.stored())}
         self._follow_changes(state, changed)

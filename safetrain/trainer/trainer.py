@@ -36,7 +36,8 @@ class Trainer(TrainingUnit):
     """Trains with a Guard for each optimizer. Override `compute_loss`, or `training_step` for full control.
 
     Args:
-        model: A module, or a dict of them by name. It is moved to the device, unless it is split over several.
+        model: A module, or a dict of them by name. It is moved to the device, unless it is split over several
+            or sharded by `fully_shard`.
         optimizer: An optimizer, a list that shares one loss, or a dict of those by the models' names.
         precision: "fp32", "bf16", "fp16" or "auto".
         output_dir: The run folder. Without it nothing is written.
@@ -128,7 +129,7 @@ class Trainer(TrainingUnit):
                 output_dir=output_dir,
                 **shared,
             )
-        weights = WeightStore(guarded, save_frozen=save_frozen)
+        weights = WeightStore(guarded, processes, save_frozen=save_frozen)
         super().__init__(guarded, processes, weights, output_dir, callbacks)
         self._settings, self._declared = settings, DeclaredSettings(guarded)
         self._loop: TrainingLoop | None = None

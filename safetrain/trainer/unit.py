@@ -13,14 +13,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..diagnosis import Incident, explain
+from ..diagnosis import Incident
 from ..errors import unknown_choice
 from ..guard import StepResult
+from ..parallel.on_demand import gathering_on_demand
 from ..state import nests
 from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
 from .guarded_models import GuardedModels
-from .lockstep import LoneCollective, collectives_refused, results_in_lockstep
+from .lockstep import results_in_lockstep
 from .processes import Processes
 from .weight_store import WeightStore
 
@@ -83,33 +84,24 @@ class TrainingUnit:
         It runs on every rank with that rank's share of the loader (None if `fit` got none): in eval mode, without
         gradients, in the run's precision and with EMA weights. It does not disturb training's random numbers.
         """
-        sums: dict[str, Any] = {}
         step = functools.partial(self.validation_step, self.model)
-        for batch, values in results_in_lockstep(step, loader or (), self._processes):
+        return self._guarded.validation_faults().mended_by_batch(
+            lambda: self._means(step, loader or ()),
+            step,
+            lambda: (batch for batch in loader or () if self.batch_weight(batch) != 0),
+            self.step,
+        )
+
+    def _means(self, step: Callable[[Any], Any], loader: Any) -> dict[str, float]:
+        sums: dict[str, Any] = {}
+        for batch, values in results_in_lockstep(step, loader, self._processes):
             weight = self.batch_weight(batch)
             for name, value in scalars_in(values).items():
                 total, count = sums.get(name, (0.0, 0.0))
                 sums[name] = total + _weighted(value, weight), count + weight
         shares = self.gather({name: (float(total), float(count)) for name, (total, count) in sums.items()})
         pairs = {name: [share[name] for share in shares if name in share] for each in shares for name in each}
-        metrics = {
-            name: sum(t for t, _ in each) / (sum(c for _, c in each) or math.nan) for name, each in pairs.items()
-        }
-        if not all(map(math.isfinite, metrics.values())):
-            incidents = self.gather(self._first_fault_in(loader))
-            rank = next((rank for rank, incident in enumerate(incidents) if incident), 0)
-            if (incident := incidents[rank]) is not None:
-                self.report(dataclasses.replace(incident, rank=rank if len(incidents) > 1 else None))
-        return metrics
-
-    def _first_fault_in(self, loader: Any) -> Incident | None:
-        # Each rank searches its own batches, which it cannot do through a collective.
-        alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
-        with contextlib.suppress(LoneCollective), alone:
-            batches = (batch for batch in loader if self.batch_weight(batch) != 0)
-            found = (explain(self.validation_step, self.model, batch, precision=self.precision) for batch in batches)
-            return next(filter(None, found), None)
-        return None
+        return {name: sum(t for t, _ in each) / (sum(c for _, c in each) or math.nan) for name, each in pairs.items()}
 
     def update(
         self,
@@ -129,7 +121,8 @@ class TrainingUnit:
     def export_model(self, folder: Path) -> None:
         """Write the finished model: model.safetensors and promotions.json. Override it to call `save_pretrained`.
 
-        A run that finishes calls it with its own folder, on rank 0, while the model holds its EMA weights.
+        A run that finishes calls it with its own folder, on rank 0, while the model holds its EMA weights. For a
+        sharded model it is called on every rank, since gathering the weights takes them all.
         """
         self._weight_store.write_model(Path(folder))
         self._weight_store.write_promotions(Path(folder))
@@ -155,13 +148,17 @@ class TrainingUnit:
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
-        """Eval mode, no gradients, the run's precision with its promoted layers, and EMA weights."""
+        """Eval mode, no gradients, the run's precision with its promoted layers, and EMA weights.
+
+        For a sharded model every rank must enter it. Inside, each may run the model as often as it likes.
+        """
         modes = {module: module.training for module in self.model.modules()}
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(self._weight_store.averaged())
             for guard in self.guards.values():
                 stack.enter_context(guard.autocast())
+            stack.enter_context(gathering_on_demand(self._guarded.sharded_units, self._processes.on_host))
             self.model.eval()
             try:
                 yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from ..diagnosis.causes import listed
 from ..errors import CheckpointError
 from ..precision.exported import write_promotions
 from ..precision.promotion import LOSS_FUNCTION, Promotion
-from ..runs import checkpoints, manifests, weight_files
+from ..runs import checkpoints, gathered_file, manifests, weight_files
 from ..runs.pretrained import read_weights
-from ..state import nests
+from ..state import nests, shards
 from ..state.storage import copy_of, load_tree
-from . import model_state
+from . import model_state, sharded_checkpoints
 from .guarded_models import GuardedModels
+from .processes import Processes
 
 logger = logging.getLogger("safetrain")
 
@@ -31,8 +33,8 @@ _NAMES_SHOWN = 8  # Enough for a replaced head, which is the usual misfit.
 class WeightStore:
     """Owns the digests of the frozen base that is not saved, and the best weights of a run that has no folder."""
 
-    def __init__(self, guarded: GuardedModels, *, save_frozen: bool) -> None:
-        self._guarded = guarded
+    def __init__(self, guarded: GuardedModels, processes: Processes, *, save_frozen: bool) -> None:
+        self._guarded, self._processes = guarded, processes
         self._base: dict[str, str] | None = {} if save_frozen else None
         self._best: tuple[Mapping[str, Tensor], Mapping[str, Any]] | None = None
 
@@ -51,8 +53,8 @@ class WeightStore:
 
     def init_from(self, path: Path) -> tuple[Path, str]:
         """Load the weights that fit. Return where they were found, and those that did not fit, in words."""
-        source, theirs, lacking = read_weights(path)
         ours = model_state.weights_of(self._guarded)
+        source, theirs, lacking = read_weights(path, ours)
         shared = [name for name in theirs if name in ours]
         fitting = {n: theirs[n] for n in shared if nn.parameter.is_lazy(ours[n]) or ours[n].shape == theirs[n].shape}
         if shared and not fitting:
@@ -65,7 +67,7 @@ class WeightStore:
                 f"init_from: no weight of {source} fits this model. It has {_names(theirs, 2)}, and the model has "
                 f"{_names(ours, 2)}. Build the model as it was saved, in the same wrapper."
             )
-        self._guarded.whole.load_state_dict(fitting, strict=False)
+        self._guarded.whole.load_state_dict(model_state.fitted(self._guarded, fitting), strict=False)
         tied, other_base = weight_files.tied_names(ours), weight_files.differing(lacking, ours)
         loaded = {tied.get(name, name) for name in fitting}
         misfits = {
@@ -103,9 +105,9 @@ class WeightStore:
         if any(each["ema"] for each in state["guards"].values()):
             trained = model_state.trained_weights(self._guarded)
             with self.averaged():
-                averages = [weight.detach().to("cpu", copy=True) for weight in trained]
+                averages = [shards.local(weight).detach().to("cpu", copy=True) for weight in trained]
             for weight, average in zip(trained, averages, strict=True):
-                weight.data.copy_(average)
+                shards.local(weight.data).copy_(average)
         torch.clear_autocast_cache()
 
     def _read_best(self, folder: Path) -> tuple[dict[str, Tensor], Any] | None:
@@ -115,8 +117,8 @@ class WeightStore:
             return None
         if (damage := manifests.damage(path := store.folder / name)) is not None:
             raise CheckpointError(f"The best checkpoint, {path}, is damaged: {damage}. Restore it from a copy.")
-        weights = weight_files.completed(path, model_state.weights_of(self._guarded))
-        return weights, load_tree(path / checkpoints.STATE_FILE)["ensemble"]
+        weights, state = sharded_checkpoints.read(path, self._guarded, self._processes)
+        return weights, state["ensemble"]
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -130,11 +132,34 @@ class WeightStore:
         """Write model.safetensors. Tied weights are there under each name, as a strict `load_state_dict` wants."""
         left_out = self.left_out()
         weights = {name: each for name, each in model_state.weights_of(self._guarded).items() if name not in left_out}
+        if self._guarded.sharded_units:
+            self._write_gathered(gathered_file.in_file_order(weights), folder, left_out)
+            return
         with _export_errors(folder):
             weight_files.write(weights, folder / weight_files.FILE, left_out=left_out)
 
+    def _write_gathered(self, weights: Mapping[str, Tensor], folder: Path, left_out: Mapping[str, str]) -> None:
+        values = map(shards.whole, weights.values())
+
+        def write() -> None:
+            try:
+                with _export_errors(folder):
+                    weight_files.write_gathered(weights, values, folder / weight_files.FILE, left_out=left_out)
+            finally:
+                deque(values, maxlen=0)  # After a failure, the others still wait in the remaining gathers.
+
+        if not self._processes.is_main:
+            deque(values, maxlen=0)
+        self._processes.on_main(write)
+
     def write_promotions(self, folder: Path) -> None:
         """Write which layers run in fp32, by their paths in the exported model."""
+        if self._guarded.sharded_units:  # Every rank is here.
+            self._processes.on_main(lambda: self._write_promotions(folder))
+        else:
+            self._write_promotions(folder)
+
+    def _write_promotions(self, folder: Path) -> None:
         guarded, promotions = self._guarded, []
         exported = {module: path for path, module in model_state.paths_of(guarded).items()}
         for engine in guarded.engines.values():

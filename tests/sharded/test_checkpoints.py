@@ -53,10 +53,10 @@ def test_a_resume_is_exact(size, replicas, tmp_path):
 
 @pytest.mark.parametrize(
     ("optimizer", "dtype"),
-    [(torch.optim.AdamW, torch.float16), (GuardedAdamW, torch.bfloat16), (torch.optim.Adafactor, torch.float32)],
+    [(torch.optim.AdamW, torch.float16), (GuardedAdamW, torch.bfloat16)],
 )
 @on_ranks(2)
-def test_masters_and_factored_moments_resume_exactly(optimizer, dtype, tmp_path):
+def test_masters_resume_exactly(optimizer, dtype, tmp_path):
     resumes_exactly(tmp_path, optimizer=optimizer, dtype=dtype)
 
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
 from safetrain import ConfigurationError
-from safetrain.trainer.fsdp import plan_for
+from safetrain.trainer.fsdp import requested_plan, sharding_requested
 from tests.helpers import assert_identical, marked_line
 from tests.sharded import models
 from tests.sharded.models import is_at_rest, rank, same_everywhere, whole
@@ -123,8 +123,9 @@ def units_of(trainer):
 
 
 @on_ranks(2)
-def test_fsdp_true_shards_rank_0s_weights_as_the_user_would():
-    by_hand, on_request = program(), program(shard=False, fsdp=True, weights_seed=rank())
+def test_the_key_shards_rank_0s_weights_as_the_user_would():
+    with sharding_requested(True):
+        by_hand, on_request = program(), program(shard=False, weights_seed=rank())
     for trainer in (by_hand, on_request):
         trainer.fit(batches(20))
     assert units_of(on_request) == ["", "blocks.0", "blocks.1"]
@@ -161,7 +162,8 @@ def test_a_model_that_only_rank_0_has_loaded_reaches_every_rank():
     with torch.device("cpu" if rank() == 0 else "meta"):
         model = Tied()
     loaded = whole(model.state_dict()) if rank() == 0 else None
-    Regressor(model, torch.optim.AdamW(model.parameters()), fsdp=True, device=models.device())
+    with sharding_requested(True):
+        Regressor(model, torch.optim.AdamW(model.parameters()), device=models.device())
     divided = whole(model.state_dict())
     assert same_everywhere({name: value.tolist() for name, value in divided.items()})
     assert_identical(divided, loaded or divided)
@@ -180,7 +182,7 @@ def test_a_model_that_only_rank_0_has_loaded_reaches_every_rank():
 )
 def test_what_the_launcher_asks_for_and_would_not_get_is_refused(variables, words):
     with mock.patch.dict(os.environ, LAUNCHER | variables), pytest.raises(ConfigurationError, match=words):
-        plan_for(fsdp=False)
+        requested_plan()
 
 
 @on_ranks(2)
@@ -191,22 +193,24 @@ def test_what_cannot_be_sharded_is_refused():
 
     with_a_scalar = Tied()
     with_a_scalar.scale = nn.Parameter(torch.ones(()))
-    refused("'scale' is a scalar", with_a_scalar, fsdp=True)
-    refused("no shape yet", nn.LazyLinear(2), fsdp=True)
-    refused("channels_last", nn.Conv2d(2, 2, 2), fsdp=True, channels_last=True)
-    refused("meta device", Tied().to("meta"), fsdp=True)
+    with sharding_requested(True):
+        refused("'scale' is a scalar", with_a_scalar)
+        refused("no shape yet", nn.LazyLinear(2))
+        refused("channels_last", nn.Conv2d(2, 2, 2), channels_last=True)
+        refused("meta device", Tied().to("meta"))
     with mock.patch.dict(os.environ, LAUNCHER):
         refused("wrapped in DDP", DistributedDataParallel(Tied()))
         refused("asks for FSDP", DistributedDataParallel(Tied()), safetrain.Guard)
-        with mock.patch.dict(os.environ, FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP"):
-            with mock.patch.dict(os.environ, FSDP_TRANSFORMER_CLS_TO_WRAP="Sequental"):
-                refused("Did you mean 'Sequential'", Tied())
+        misspelt = {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP", "FSDP_TRANSFORMER_CLS_TO_WRAP": "Sequental"}
+        with mock.patch.dict(os.environ, misspelt):
+            refused("Did you mean 'Sequential'", Tied())
     with mock.patch.dict(os.environ):
         del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
         refused("the Trainer sees 1", fully_shard(Tied(), mesh=models.mesh()))
 
 
 def test_a_single_process_says_that_it_does_not_shard(caplog):
-    trainer = program(shard=False, fsdp=True)
+    with sharding_requested(True):
+        trainer = program(shard=False)
     assert "only one process" in caplog.text
     assert trainer.fit(batches(4))["steps"] == 4

@@ -1,0 +1,107 @@
+"""Validation metrics that are not finite: finding the batch and the line, and mending what precision broke."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..diagnosis.causes import listed
+from ..diagnosis.explaining import explain
+from ..diagnosis.incident import Incident
+from ..diagnosis.log import Note
+from ..guard.engine import Engine
+from ..precision.promotion import EVERYTHING, Promotion
+from ..state.random_state import random_state_kept
+from .lockstep import LoneCollective, collectives_refused
+from .processes import Processes
+
+Metrics = Mapping[str, float]
+Batches = Callable[[], Iterable[Any]]
+
+
+class ValidationFaults:
+    """Owns the names of the metrics that fp32 does not make finite. Every rank makes each call.
+
+    `engine` is the one whose autocast is entered last, so that its promotions hold.
+    """
+
+    def __init__(self, engine: Engine, processes: Processes) -> None:
+        self._engine, self._processes = engine, processes
+        self._incurable: set[str] = set()
+
+    def mended_by_batch(
+        self, means: Callable[[], Metrics], function: Callable[[Any], Any], batches: Batches, step: int
+    ) -> Metrics:
+        """The `means` of `function` over the batches, taken again for as long as a batch can be mended."""
+        engine, metrics = self._engine, self._undisturbed(means)
+        while _not_finite(metrics):
+            shares = self._processes.gather(self._faults_in(function, batches()))
+            faults = [
+                (dataclasses.replace(incident, rank=rank if len(shares) > 1 else None), cure)
+                for rank, share in enumerate(shares)
+                for incident, cure in share
+            ]
+            adopted = [engine.inference.adopt(engine.arithmetic, *fault) for fault in faults]
+            if not any(adopted):
+                if faults:
+                    engine.log.add(Note(faults[0][0], outcome="Training is not affected."), step)
+                    self._incurable |= _not_finite(metrics)
+                break
+            with engine.autocast():
+                metrics = self._undisturbed(means)
+        return metrics
+
+    def _faults_in(
+        self, function: Callable[[Any], Any], loader: Iterable[Any]
+    ) -> list[tuple[Incident, Sequence[Promotion]]]:
+        """This rank's first fault that has a cure, and its first that has none."""
+        engine, faults = self._engine, list[tuple[Incident, Sequence[Promotion]]]()
+        # Each rank searches its own batches, which it cannot do through a collective.
+        alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
+        with contextlib.suppress(LoneCollective), alone, random_state_kept(engine.inventory.device):
+            if not engine.inference.can_replay:
+                found = (explain(function, batch, precision=engine.arithmetic.name) for batch in loader)
+                return [(incident, ()) for incident in itertools.islice(filter(None, found), 1)]
+            for batch in loader:
+                if fault := engine.inference.examine(engine.arithmetic, function, batch, explain=not faults):
+                    faults.append(fault)
+                    if fault[1] or not (engine.policy.may_mend and engine.arithmetic.can_promote):
+                        break
+        return faults
+
+    def mended_as_a_whole(self, evaluate: Callable[[], Metrics]) -> Metrics:
+        """The last resort, for an `evaluate` of the user's own or one with collectives: all of it in fp32."""
+        engine, metrics = self._engine, self._undisturbed(evaluate)
+        half = engine.inference.arithmetic(engine.arithmetic)
+        if not (engine.policy.may_mend and half.can_promote):
+            return metrics
+        if not (broken := self._on_any_rank(_not_finite(metrics)) - self._incurable):
+            return metrics
+        wide = half.promoting(EVERYTHING)
+        with wide.installed(), wide.forward():
+            again = self._undisturbed(evaluate)
+        self._incurable |= self._on_any_rank(_not_finite(again) | (metrics.keys() - again.keys()))
+        if not (cured := sorted(broken - self._incurable)):
+            return metrics
+        detail = (
+            f"In validation, {listed([repr(name) for name in cured])} came out finite only in fp32. An evaluate of "
+            "your own, or one with collectives, is not traced: safetrain.explain finds the line in one batch."
+        )
+        engine.inference.adopt(engine.arithmetic, Incident(kind="unexplained", detail=detail), [EVERYTHING])
+        return again
+
+    def _undisturbed(self, evaluate: Callable[[], Metrics]) -> dict[str, float]:
+        """Every attempt draws the same random numbers."""
+        with random_state_kept(self._engine.inventory.device):
+            return {name: float(value) for name, value in evaluate().items()}
+
+    def _on_any_rank(self, names: set[str]) -> set[str]:
+        return set().union(*self._processes.gather(names))
+
+
+def _not_finite(metrics: Metrics) -> set[str]:
+    return {name for name, value in metrics.items() if not math.isfinite(value)}
