@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CheckpointError, ConfigurationError, TrainingHalted
 
 if TYPE_CHECKING:
-    from . import ops, optim
+    from . import ops, optim, report
     from .compare import compare_precisions
     from .diagnosis import Incident, explain, reproduce
     from .guard import Guard, StepResult
@@ -38,6 +38,7 @@ __all__ = [
     "ops",
     "optim",
     "protect",
+    "report",
     "reproduce",
 ]
 

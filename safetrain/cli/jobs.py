@@ -180,7 +180,8 @@ def _train(config: DictConfig, folder: Path) -> None:
     start: dict[str, Any] = {} if config.init_from is None else {"init_from": config.init_from}
     summary = trainer.fit(train_loader, val_loader, resume=config.resume, **start)
     counts = f"{summary['steps']} steps, {summary['skipped']} skipped, {summary['incidents']} incident(s)"
-    logger.info("Finished: %s. Report: %s", counts, folder / "report.html")
+    ending = "Finished" if summary["reason"] is None else "Ended with a result in doubt"
+    logger.info("%s: %s. Report: %s", ending, counts, folder / "report.html")
 
 
 def _predict(config: DictConfig, folder: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._axes import HUGE, Axis, Tick, step_ticks, value_axis
 from ._incidents import Entry
-from ._metrics import Floats, Series, Steps, role, standing, title
+from ._metrics import Floats, Series, Steps, role, title
 from ._run import Run
 from ._text import clip, number
 
@@ -58,7 +58,6 @@ class Chart:
     line: str = ""
     dots: str = ""
     spread: str = ""  # From the lowest to the highest value of each column, where `line` is their mean.
-    redone: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,8 +91,8 @@ def mark(run: Run, timeline: Timeline, shown: Iterable[Entry]) -> Marks:
 
 
 def draw(series: Series, timeline: Timeline, skipped: Steps) -> Chart:
-    keep, finite = standing(series.steps), ~np.isnan(series.values)
-    gaps = timeline.rules(np.concatenate([skipped, series.steps[keep & ~finite]]))
+    finite = ~np.isnan(series.values)
+    gaps = timeline.rules(np.concatenate([skipped, series.steps[~finite]]))
     unit = "samples/s" if role(series.name) == "samples_per_second" else ""
     chart = Chart(clip(series.name, 80), clip(title(series.name), 80), unit, gaps)
     if not finite.any():
@@ -101,12 +100,10 @@ def draw(series: Series, timeline: Timeline, skipped: Steps) -> Chart:
     values = series.values.clip(-HUGE, HUGE)
     axis = value_axis(values[finite], doublings=role(series.name) == "scale")
     chart.axis, chart.ticks, chart.caption = axis.kind, axis.ticks(), _caption(series.values)
-    reduced = _reduce(series.steps[keep], values[keep], timeline, axis)
+    reduced = _reduce(series.steps, values, timeline, axis)
     chart.line, chart.dots = _line(reduced.x, reduced.mean), _dots(reduced.x, reduced.mean)
     if (reduced.high > reduced.low).any():
         chart.spread = _spread(reduced)
-    if not keep.all():
-        chart.redone = _spread(_reduce(series.steps[~keep], values[~keep], timeline, axis))
     return chart
 
 

@@ -18,6 +18,8 @@ CURES = {
     "raised_scale": "raising the loss scale",
 }
 
+NOTED = "noted"  # Worth knowing, and no fault.
+
 _MAX_KEPT = 200
 _MAX_MARKS = 100_000
 _MAX_CONTEXT = 15
@@ -61,9 +63,14 @@ class Incidents:
     def total(self) -> int:
         return sum(self.tally.values())
 
+    @property
+    def harmless(self) -> int:
+        return sum(count for (_, action), count in self.tally.items() if action == NOTED)
+
 
 def tone(action: str) -> str:
-    return "cured" if action in CURES else {"halted": "halt", "rolled_back": "rollback"}.get(action, "uncured")
+    others = {"halted": "halt", "rolled_back": "rollback", NOTED: "healthy"}
+    return "cured" if action in CURES else others.get(action, "uncured")
 
 
 def read_incidents(path: Path) -> Incidents:
@@ -95,7 +102,7 @@ def _sort_of(row: Row) -> tuple[str, str]:
 def _mark(found: Incidents, row: Row, action: str) -> None:
     if action == "rolled_back":
         found.rollbacks += as_count(row.get("count")) or 1
-    if len(found.marks) < _MAX_MARKS or action in ("halted", "rolled_back"):
+    if (len(found.marks) < _MAX_MARKS and action != NOTED) or action in ("halted", "rolled_back"):
         steps = (as_count(row.get("step")), as_count(row.get("last_step")))
         found.marks.update((step, tone(action)) for step in steps if step is not None)
 

@@ -63,13 +63,6 @@ def title(name: str) -> str:
     return f"{_TITLES[last]}: {update}" if update else _TITLES[last]
 
 
-def standing(steps: Steps) -> NDArray[np.bool_]:
-    """False for the rows that a rollback or a resume went back over."""
-    keep = np.ones(len(steps), dtype=bool)
-    keep[:-1] = steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:]
-    return keep
-
-
 def read_metrics(path: Path) -> Metrics:
     log = Log(path, lambda row: as_count(row.get("step")) is not None)
     columns = _Columns()
@@ -80,10 +73,9 @@ def read_metrics(path: Path) -> Metrics:
         seconds = as_finite(rows[-1].get("seconds")) or seconds
         columns.add(rows, step_parts[-1])
     steps, skipped = np.concatenate(step_parts), np.concatenate(skip_parts)
-    keep = standing(steps)
     series = columns.series()
     names = len(series) + len(columns.dropped)
-    return Metrics(series, names, steps[keep], steps[keep & skipped], seconds, log.notes)
+    return Metrics(series, names, steps, steps[skipped], seconds, log.notes)
 
 
 class _Columns:

@@ -1,4 +1,4 @@
-"""Healthy, mended or halted, and why."""
+"""Healthy, mended, faulty or halted, and why."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ._incidents import CURES, Entry
+from ._incidents import CURES, NOTED, Entry
 from ._metrics import role
 from ._run import Run
 from ._text import clip, listing, plural
@@ -29,7 +29,7 @@ _MAX_ACTIONS = 12
 
 @dataclass(frozen=True)
 class Verdict:
-    word: str  # "healthy", "mended" or "halted"
+    word: str  # "healthy", "mended", "faulty" or "halted"
     caveat: str  # Stands beside the word, where the word alone would promise too much.
     tone: str
     why: list[str]
@@ -45,14 +45,17 @@ def judge(run: Run) -> Verdict:
     why = [*_state(run), *_faults(run), *doubts]
     until = {"finished": "", "interrupted": "until interrupted"}.get(run.status, "so far")
     if _faults_remain(run):
-        return Verdict("mended", "but faults remain", "uncured", why)
-    if run.incident_count or run.promoted:
-        return Verdict("mended", until, "cured", why)
+        if run.promoted or any(action in CURES for _, action in run.incidents.tally):
+            return Verdict("mended", "but faults remain", "uncured", why)
+        return Verdict("faulty", until, "uncured", why)
+    if run.incident_count > run.incidents.harmless or run.promoted:
+        return Verdict("mended", "with doubts" if doubts else until, "unsure" if doubts else "cured", why)
     if not run.steps:
         return Verdict("healthy", "but no steps are logged", "unsure", why or ["There is nothing to judge."])
     if doubts:
         return Verdict("healthy", "with doubts", "unsure", why)
-    return Verdict("healthy", until, "healthy", [*why, f"{plural(run.steps, 'step')}, none skipped, and no incident."])
+    clean = f"{plural(run.steps, 'step')}, none skipped, and no {'fault' if run.incident_count else 'incident'}."
+    return Verdict("healthy", until, "healthy", [*why, clean])
 
 
 def _final_halt(run: Run) -> Entry | None:
@@ -67,7 +70,7 @@ def _final_halt(run: Run) -> Entry | None:
 def _faults_remain(run: Run) -> bool:
     actions = {action for _, action in run.incidents.tally}
     unexplained = run.incident_count and not actions
-    return bool(actions - CURES.keys() or run.skipped or run.rollbacks or unexplained)
+    return bool(actions - {*CURES, NOTED} or run.skipped or run.rollbacks or unexplained)
 
 
 def _stop(run: Run, halt: Entry | None) -> Iterator[str]:
@@ -115,6 +118,8 @@ def _sentence(action: str, kinds: Counter[str]) -> str:
     names = listing([kind if count == 1 else f"{kind} ({count:,} incidents)" for kind, count in kinds.most_common()])
     if action in CURES:
         return f"Cured by {CURES[action]}: {names}."
+    if action == NOTED:
+        return f"Noted, and harmless: {names}."
     if action in _UNCURED:
         return _UNCURED[action].format(names)
     return f"Not known to be cured (action: {action}): {names}."
@@ -128,3 +133,5 @@ def _doubts(run: Run) -> Iterator[str]:
     holed += [name for name, value in run.results if value is None and name not in holed]
     if holed:
         yield f"Some values of {listing(holed)} are not finite."
+    if run.status == "finished" and (reason := clip(run.summary.get("reason"), 1000)):
+        yield reason

@@ -5,7 +5,7 @@ import pytest
 
 from safetrain.report._axes import value_axis
 
-from .runs import counts, incident, make_run, report, row, skipped
+from .runs import incident, make_run, report, row, skipped
 
 
 def losses(folder, values):
@@ -76,14 +76,6 @@ def test_incidents_and_rollbacks_are_marked_and_linked(tmp_path):
     assert chart.points("rollback") == [(800, 0)]
     kinds = {page[link.attrs["href"][1:]].all("h3")[0].text for link in chart.all("a")}
     assert kinds == {"forward_overflow", "divergence"}
-
-
-def test_steps_that_ran_twice_are_drawn_apart_and_counted_once(tmp_path):
-    rows = [row(0), row(1, loss=40.0), skipped(2), row(1), row(2)]
-    page = report(make_run(tmp_path, rows, status="running"))
-    assert (counts(page)["Steps"], counts(page)["Skipped"]) == ("3", "0")
-    [(x, y)] = page.chart("loss").points("redone")
-    assert x == 500 and y < min(y for _, y in page.chart("loss").points("line"))
 
 
 @pytest.mark.parametrize(

@@ -36,9 +36,20 @@ def test_a_cure_does_not_hide_a_fault_that_remains(tmp_path, action, said):
     assert "faults remain" in why and said in why
 
 
+@pytest.mark.parametrize("action", ["skipped", "reported", "rolled_back"])
+def test_nothing_is_called_mended_that_was_not(tmp_path, action):
+    word, why = verdict(tmp_path, incidents=[incident(action=action)])
+    assert word == "faulty" and "mended" not in why.lower()
+
+
+def test_a_mild_note_leaves_the_verdict_as_it_is(tmp_path):
+    word, why = verdict(tmp_path, incidents=[incident(kind="no_gradient", action="noted")])
+    assert word == "healthy" and "Noted, and harmless: no_gradient" in why
+
+
 def test_skipped_steps_without_an_incident_are_not_healthy(tmp_path):
     word, why = verdict(tmp_path, [row(0), skipped(1)])
-    assert word == "mended"
+    assert word == "faulty"
     assert "1 of 2 steps was skipped" in why
 
 
@@ -55,7 +66,7 @@ def test_a_halt_gives_its_cause_and_fix(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("status", "step", "expected"), [("running", 9, "halted"), ("running", 3, "mended"), ("finished", 9, "mended")]
+    ("status", "step", "expected"), [("running", 9, "halted"), ("running", 3, "faulty"), ("finished", 9, "faulty")]
 )
 def test_a_halt_counts_until_the_run_gets_past_it(tmp_path, status, step, expected):
     assert verdict(tmp_path, incidents=[incident(action="halted", step=step)], status=status)[0] == expected
