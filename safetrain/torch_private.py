@@ -195,7 +195,7 @@ def node_facts(node: Any) -> tuple[int, list[torch.dtype]]:
 
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s that are entered, the innermost last."""
-    return list(torch.overrides._get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+    return list(torch.overrides._get_current_function_mode_stack())
 
 
 def is_transforming() -> bool:

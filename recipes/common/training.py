@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +17,8 @@ import safetrain
 from . import checks
 from .card import ModelCard
 from .guarded import GuardedInference
+
+logger = logging.getLogger("safetrain")
 
 T = TypeVar("T")
 
@@ -32,9 +36,21 @@ class RecipeTrainer(safetrain.Trainer):
     def publish(self, picture: Image.Image) -> None:
         if self.is_main and self.output_dir is not None:
             folder = self.output_dir / "samples"
-            folder.mkdir(parents=True, exist_ok=True)
-            picture.save(folder / f"step_{self.step:08d}.png")
-            self.card.save(self.output_dir)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                picture.save(folder / f"step_{self.step:08d}.png")
+            except OSError as error:
+                logger.warning("The picture of step %d was not written (%s). Training goes on.", self.step, error)
+
+    def export_model(self, folder: Path) -> None:
+        super().export_model(folder)
+        if self.is_main:
+            try:
+                self.card.save(folder)
+            except OSError as error:
+                raise safetrain.CheckpointError(
+                    f"model.json could not be written to {folder} ({error}). Free space and resume."
+                ) from error
 
     def from_all_ranks(self, items: Iterable[T]) -> list[T]:
         return [item for share in self.gather(list(items)) for item in share]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -111,12 +111,13 @@ def _optimizer_types(guarded: GuardedModels) -> list[str]:
     ]
 
 
-def fitted(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """`weights` as the model can load them: where it is sharded and they are whole, this rank's part."""
-    if not guarded.sharded_units:
-        return weights
-    ours = weights_of(guarded)
-    return {name: fitted_to(ours[name], value) for name, value in weights.items()}
+def loadable(guarded: GuardedModels, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """`entries` as `load_state_dict` needs them. Of a whole tensor, a sharded weight gets this rank's part."""
+    state = guarded.whole.state_dict()  # It carries the modules' versions, without which they expect old keys.
+    entries = {name: fitted_to(state.get(name), value) for name, value in entries.items()}
+    state.clear()
+    state.update(entries)
+    return state
 
 
 def _fitted_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,7 +130,7 @@ def _fitted_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
 def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     """Load the models alone, and the optimized tensors outside them."""
     _refuse(_misfits(guarded, weights))
-    guarded.whole.load_state_dict({**fitted(guarded, weights), **state["extra_state"]})
+    guarded.whole.load_state_dict(loadable(guarded, {**weights, **state["extra_state"]}))
     outside = weights_outside(guarded.whole, guarded.all_optimizers())
     for weight, saved in zip(outside, state["outside_weights"], strict=True):
         weight.data.copy_(saved)
@@ -162,14 +163,29 @@ def load(
 
 def _misfits(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> list[str]:
     ours = weights_of(guarded)
-    differences = [f"{name!r} is missing" for name in ours if name not in weights]
-    differences += [f"{name!r} is not in this model" for name in weights if name not in ours]
-    differences += [
-        f"{name!r} has shape {tuple(weights[name].shape)} and not {tuple(weight.shape)}"
+    differences = {name: "is missing" for name in ours if name not in weights}
+    differences |= {name: "is not in this model" for name in weights if name not in ours}
+    differences |= {
+        name: f"has shape {tuple(weights[name].shape)} and not {tuple(weight.shape)}"
         for name, weight in ours.items()
         if name in weights and not nn.parameter.is_lazy(weight) and weights[name].shape != weight.shape
-    ]
-    return differences
+    }
+    if differences and _adapts_itself(guarded, weights, differences.keys()):
+        return []
+    return [f"{name!r} {difference}" for name, difference in differences.items()]
+
+
+def _adapts_itself(guarded: GuardedModels, weights: Mapping[str, Tensor], misfits: Collection[str]) -> bool:
+    """Whether the modules cope when they load, as quantisation's observers do by resizing. It is tried on a copy."""
+    live = guarded.whole.state_dict(keep_vars=True)
+    shared = {id(value): value for name, value in live.items() if name not in misfits}
+    try:
+        trial = copy.deepcopy(guarded.whole, shared)
+        entries = loadable(guarded, {name: weights[name] for name in misfits if name in weights})
+        missing, unexpected = trial.load_state_dict(entries, strict=False)
+    except Exception:  # Whatever the modules' own code raises, they do not cope.
+        return False
+    return not unexpected and set(missing).isdisjoint(misfits)
 
 
 def require_fit(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:

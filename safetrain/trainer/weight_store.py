@@ -67,7 +67,7 @@ class WeightStore:
                 f"init_from: no weight of {source} fits this model. It has {_names(theirs, 2)}, and the model has "
                 f"{_names(ours, 2)}. Build the model as it was saved, in the same wrapper."
             )
-        self._guarded.whole.load_state_dict(model_state.fitted(self._guarded, fitting), strict=False)
+        self._guarded.whole.load_state_dict(model_state.loadable(self._guarded, fitting), strict=False)
         tied, other_base = weight_files.tied_names(ours), weight_files.differing(lacking, ours)
         loaded = {tied.get(name, name) for name in fitting}
         misfits = {

@@ -130,8 +130,8 @@ class StateChecks:
             return
         optimizer = next(a.core for a in self._updater.adapters if any(w is inventory.weights[at] for w in a.weights))
         incident.phase = "optimizer"
-        incident.detail = f"{incident.detail} It was finite until {type(optimizer).__name__} last updated it."
-        incident.fix = "check the learning rate, eps and the optimizer's state, then go back to a checkpoint."
+        incident.detail = f"{incident.detail} {type(optimizer).__name__} made the last write that torch counted."
+        incident.fix = "check the learning rate, eps and any write through .data, then go back to a checkpoint."
         states = _plain_tensors(optimizer.state.get(inventory.weights[at], {})).items()
         broken = [name for name, value in states if not is_finite(value) or (_is_a_square(name) and (value < 0).any())]
         if self._subject.ranks.any(bool(broken)):

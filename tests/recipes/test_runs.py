@@ -189,3 +189,9 @@ def test_the_table_of_seeds_says_when_a_precision_is_outside_the_spread():
         "| | | fp16 | 0.900, 0.890 | 0.895 | -0.015 | | yes |",
         "| | | bf16 | 0.800, 0.950 | 0.875 | -0.035 | | no |",
     ]
+
+
+def test_a_picture_that_cannot_be_written_is_a_warning(tmp_path, capfd):
+    (tmp_path / "samples").write_text("a file where the folder belongs")
+    assert train_quickly("resnet_block", tmp_path, "max_steps=2", "resume=true")["status"] == "finished"
+    assert "was not written" in "".join(capfd.readouterr()) and weights(tmp_path)

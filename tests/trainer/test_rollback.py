@@ -68,6 +68,23 @@ def test_a_spike_in_the_first_batch_does_not_hide_later_ones(make, lr):
     assert [i.last_step for i in trainer.incidents if (i.kind, i.action) == ("divergence", "skipped")] == [60]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_one_huge_gradient_under_an_ordinary_loss_is_reported_and_kept_out(precision):
+    def loss_fn(model, batch):
+        logits = model(batch[0]).float()
+        return nn.functional.cross_entropy(logits, batch[1]) + batch[2] * (logits - logits.detach())[:, 0].sum()
+
+    batches = [(*batch, 0.0) for batch in labelled_batches(200, size=32)]
+    clean = run(loss_fn, batches, lr=2e-3, precision=precision)[1]
+    batches[25] = (*batches[25][:2], 1e8)
+    unprotected, damaged = run(loss_fn, batches, lr=2e-3, guard_options={"audit_every": None})
+    assert damaged > 2 * clean and "gradient norm jumped" in str(unprotected.incidents[0])
+    for options in ({"rollback": True}, {"guard_options": {"skip_spikes": True, "audit_every": None}}):
+        trainer, loss = run(loss_fn, batches, lr=2e-3, precision=precision, **options)
+        assert loss == pytest.approx(clean, rel=0.15) and trainer.guards["model"].promoted == []
+        assert [(each.action, each.step) for each in trainer.incidents] == [("skipped", 25)]
+
+
 def test_a_problem_that_one_update_solves_is_no_spike():
     model = nn.Linear(1, 1)
     guard = safetrain.Guard(model, optim.SGD(model.parameters(), lr=0.5), precision="fp32")
@@ -152,6 +169,18 @@ def test_weights_that_turn_non_finite_lead_back_to_the_last_checkpoint(at, tmp_p
     assert [row["step"] for row in read_lines(tmp_path / "metrics.jsonl")] == list(range(12))
     for file in tmp_path.rglob("model.safetensors"):
         assert all(weight.isfinite().all() for weight in safetensors.torch.load_file(file).values())
+
+
+def test_going_back_keeps_the_promotions(tmp_path):
+    class Large(nn.Module):
+        def forward(self, x):
+            factor = 1e6 if trainer.step == 6 else 1.0
+            return (x * factor).float() / factor
+
+    model = nn.Sequential(nn.Linear(8, 3), Large())
+    trainer = trainer_for(model, precision="fp16", output_dir=tmp_path, checkpoint_every=5, callbacks=[Spoil(8)])
+    summary = trainer.fit(labelled_batches(10))
+    assert (summary["rollbacks"], summary["promoted"]) == (1, ["1"])
 
 
 @pytest.mark.parametrize("at", [2, 4])
