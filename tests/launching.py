@@ -23,6 +23,8 @@ def launch(*arguments, launcher="torchrun", seconds=240, cuda=False):
             "--master-port",
             free_port(),
         ]
+    elif launcher == "accelerate with a config":
+        prefix = ["accelerate.commands.launch", "--main_process_ip=127.0.0.1", "--main_process_port", free_port()]
     else:
         prefix = ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]
         prefix += [
