@@ -353,10 +353,10 @@ def test_an_error_that_half_precision_raises_on_every_rank_is_mended():
     def likelihood(model, x):
         return -torch.distributions.Normal(model(x).float(), 1.0).log_prob(x[:, :1]).mean()
 
-    model = sharded()
-    model.blocks[0].gain = 1000.0
+    model, stock = sharded(), sharded()
+    model.blocks[0].gain = stock.blocks[0].gain = 1000.0
     with pytest.raises(ValueError, match="loc"), autocast("fp16", models.device()):
-        likelihood(model, batch(0))
+        likelihood(stock, batch(0))
     guard = guard_for(model, precision="fp16")
     assert all(guard.step(likelihood, batch(number)).applied for number in range(3))
     assert guard.promoted == ["blocks.0"]

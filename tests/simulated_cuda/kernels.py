@@ -37,7 +37,18 @@ def install():
         if has_kernel(qualified, "CPU") or name in _TAKEN_WHOLE or name.startswith("_foreach"):
             op = Op(getattr(getattr(torch.ops.aten, name), overload or "default"))
             register(qualified, functools.partial(_run, op))
+    for product in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+        for overload in (product.dtype, product.dtype_out):
+            register(overload.name(), functools.partial(_product_in_another_dtype, product))
     register("aten::record_stream", lambda tensor, stream: None)
+
+
+def _product_in_another_dtype(product, *args, out=None, **factors):
+    """Only CUDA has `out_dtype`, which gives half operands an fp32 result."""
+    *operands, dtype = args
+    with torch._C._DisableAutocast():
+        result = product(*_converted(operands, torch.float32), **factors).to(dtype)
+    return result if out is None else out.copy_(result)
 
 
 def register(qualified_name, kernel, key="CUDA", **options):

@@ -1,5 +1,6 @@
 """The functions of `torch.cuda` that a CPU build leaves out or makes raise."""
 
+import contextlib
 import types
 
 import torch
@@ -20,12 +21,13 @@ def _in_torch_cuda(function):
 def install():
     """Put the functions in place, for the life of the process."""
     vars(torch.cuda).update(_CUDA, _initialized=True)
+    vars(torch.cuda.random).update({name: each for name, each in _CUDA.items() if hasattr(torch.cuda.random, name)})
     vars(torch.cuda).update(memory_reserved=memory_allocated, max_memory_reserved=max_memory_allocated)
     vars(torch.cuda).update(dict.fromkeys(("_lazy_init", "empty_cache", "is_current_stream_capturing"), lambda: False))
     vars(torch._C).update(_cuda_getDevice=current_device, _scatter=_scatter, _gather=_gather)
     vars(torch._C).update(_broadcast_coalesced=_broadcast_coalesced)
     torch.accelerator.synchronize = lambda device=None: synchronize(device)  # The compiler wants two functions.
-    torch.UntypedStorage.__new__ = _new_storage
+    torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _new_storage, _resize_storage
 
 
 @_in_torch_cuda
@@ -139,6 +141,46 @@ def manual_seed_all(seed):
         manual_seed(seed, index)
 
 
+@_in_torch_cuda
+class Event(torch.Event):
+    """Every kernel has ended when its call returns, so there is nothing to wait for."""
+
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls, "cpu")
+
+    def record(self, stream=None):
+        pass
+
+    wait = synchronize = record
+
+    def query(self):
+        return True
+
+
+@_in_torch_cuda
+class Stream(torch.Stream):
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls, "cpu")
+
+    def wait_stream(self, other=None):
+        pass
+
+    wait_event = synchronize = wait_stream
+
+    def record_event(self, event=None):
+        return event or Event()
+
+
+@_in_torch_cuda
+def current_stream(device=None):
+    return Stream()
+
+
+@_in_torch_cuda
+def stream(stream):
+    return contextlib.nullcontext()
+
+
 def _scatter(tensor, devices, chunk_sizes, dim, streams):
     """With `_gather` and `_broadcast_coalesced`, this is what `DataParallel` needs."""
     chunks = tensor.split(chunk_sizes, dim) if chunk_sizes else tensor.chunk(len(devices), dim)
@@ -159,3 +201,14 @@ def _new_storage(cls, *args, **kwargs):
     if device is None or torch.device(device).type != "cuda":
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)
     return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _resize_storage(storage, size):
+    """FSDP frees and refills its gathered weights in this way."""
+    if (home := storage.device).type != "cuda":
+        return torch._C.StorageBase.resize_(storage, size)
+    native.library().label_storage(storage._cdata, native.HOST)
+    torch._C.StorageBase.resize_(storage, size)
+    native.library().label_storage(storage._cdata, home.index)
+    simulator.memory[home.index].hold(storage)
+    return storage
