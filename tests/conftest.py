@@ -93,6 +93,7 @@ def pytest_make_collect_report(collector):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns that off for good.
 
 
 @pytest.fixture(autouse=True)

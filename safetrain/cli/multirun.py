@@ -31,7 +31,7 @@ class JobTable:
         self._values = [[job[at].partition("=")[2] for at in swept] for job in jobs]
         self._folders = folders
         self._statuses = ["not run"] * len(jobs)
-        self._results: list[Mapping[str, Any]] = [{} for _ in jobs]
+        self._figures: list[Mapping[str, Any]] = [{} for _ in jobs]
         shared = Path(os.path.commonpath([os.path.abspath(folder / "..") for folder in folders]))
         names = itertools.chain(["multirun.csv"], (f"multirun-{number}.csv" for number in itertools.count(2)))
         self._path = next(shared / name for name in names if not (shared / name).exists())
@@ -40,7 +40,7 @@ class JobTable:
         """Note how a job ended, with the results that it left in its folder."""
         self._statuses[number] = status
         # A job that failed may not have started, and then the folder's results are an earlier job's.
-        self._results[number] = {} if status == "failed" else _results_in(self._folders[number], mode)
+        self._figures[number] = {} if status == "failed" else _results_in(self._folders[number], mode)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
@@ -62,8 +62,8 @@ class JobTable:
             logger.info("Wrote this table to %s", self._path)
 
     def _rows(self) -> list[list[Any]]:
-        names = list(dict.fromkeys(name for results in self._results for name in results))
-        jobs = enumerate(zip(self._values, self._statuses, self._results, self._folders, strict=True))
+        names = list(dict.fromkeys(name for results in self._figures for name in results))
+        jobs = enumerate(zip(self._values, self._statuses, self._figures, self._folders, strict=True))
         return [
             ["job", *self._keys, "status", *names, "folder"],
             *(

@@ -79,6 +79,7 @@ class Rehearsal:
         self.arithmetic = Arithmetic(dtype, step.inventory.device, step.inventory.paths)
         self.incidents: list[Incident] = []
         self.scale, self.applies = 1.0, True
+        self._penalty_scales: list[float] = []
 
     def at_its_best_scale(self) -> Reading:
         """A pass as the arithmetic stands. It leaves its gradients in the weights."""
@@ -107,6 +108,10 @@ class Rehearsal:
             scaler.record(self.scale)
 
     def run(self) -> None:
-        reading = self._step.run(self.arithmetic, self.scale)
+        step = self._step
+        step.options.penalty_scales = self._penalty_scales
+        reading = step.run(self.arithmetic, self.scale)
+        if not step.options.penalty_scales and step.last_pass is not None:  # As a Guard keeps them.
+            self._penalty_scales = [each.item() for each in step.last_pass.penalties.used]
         if self._optimizers is not None and reading.healthy:
             self._optimizers.step(reading)

@@ -62,6 +62,10 @@ class DeadEndWatch(Watch, torch_private.DispatchMode):
         finally:
             self._sites.stop()
 
+    def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
+        if id(shard) in self._weights:
+            self._weights[id(whole)] = self._weights[id(shard)]
+
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         site, result = self._sites.locate(torch_private.op_name(op)), op(*args, **kwargs)
         if not site.backward:

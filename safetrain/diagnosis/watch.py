@@ -118,12 +118,14 @@ class _Overflows(torch_private.DispatchMode):
             return result
         for tensor in filter(_is_fp16, nests.tensors_in(args) if self._allocated else ()):
             if tensor.untyped_storage() in self._allocated:
-                self.flags.append(tensor.isposinf().any())
+                with torch_private.unwatched():  # Another watch would take these ops for the user's.
+                    self.flags.append(tensor.isposinf().any())
         result = op(*args, **kwargs)
         # What an op puts out beside its result, such as a workspace, may be padded with anything.
         results = [result[0]] if isinstance(result, tuple) and result else result
         for output in filter(_is_fp16, nests.tensors_in(results)):
-            self.flags.append(output.isposinf().any() | (output.isneginf().any() & ~_holds_a_mask(args, output)))
+            with torch_private.unwatched():
+                self.flags.append(output.isposinf().any() | (output.isneginf().any() & ~_holds_a_mask(args, output)))
         return result
 
 

@@ -36,6 +36,7 @@ from ..update.state_checks import StateChecks
 from ..update.updater import Updater
 from .counters import Counters
 from .inference import Inference
+from .kept_scales import KeptScales
 from .reproducers import Reproducers
 
 logger = logging.getLogger("safetrain")
@@ -89,6 +90,7 @@ class Engine:
         self.log = IncidentLog(None if output_dir is None else Path(output_dir), is_main=self.subject.ranks.rank == 0)
         self.reproducers = Reproducers(self.log, save_incidents, max_saved_bytes)
         self.inference = Inference(self.subject, lambda note: self.tell([note]), may_mend=self.policy.may_mend)
+        self.penalty_scales = KeptScales()
         self.alarm: Alarm | None = None
         """What the divergence monitor made of the last step."""
         self.untried_random_state: RandomState | None = None

@@ -67,9 +67,9 @@ class GuardedStep:
         replay_is_likely = counters.steps == 0 or plan.watch is not None or plan.scale_watch is not None
         facts = Facts(engine.checks.flags(), engine.updater.learning_rates())
         thorough = counters.steps == 0 or plan.audited
-        self.step = Step(
-            engine.subject, StepOptions(counters.loss_fn_changes_batch or replay_is_likely, thorough, facts)
-        )
+        kept_scales = engine.penalty_scales.for_step(plan.updates, audited=plan.audited)
+        options = StepOptions(counters.loss_fn_changes_batch or replay_is_likely, thorough, facts, kept_scales)
+        self.step = Step(engine.subject, options)
         self._first: Pass | None = None
         self._reading = Reading(plan.scale)
         """That of the pass to apply, once it is known."""
@@ -219,6 +219,8 @@ class GuardedStep:
         else:
             updater.take_gradients()
         divisor = updater.clip(self._after_the_hook or reading, scale=1.0 if self._is_unscaled else reading.scale)
+        if (applied := self.step.last_pass) and engine.arithmetic.uses_fp16 and not self.step.options.penalty_scales:
+            engine.penalty_scales.keep(applied.penalties.used, self.step.ranks, audited=self.plan.audited)
         if watched := self.plan.audited or engine.movement.wants_the_next:
             with engine.giving_up_without_memory():
                 engine.movement.before(divisor)

@@ -41,12 +41,14 @@ def state_dict(engine: Engine) -> dict[str, Any]:
         "precision": engine.precision,
         "promotions": [{"path": each.path, "spared": each.spared} for each in engine.arithmetic.promotions],
         "loss_scale": engine.scaler.scale.state_dict(),
+        "penalty_scales": list(engine.penalty_scales.values),
         "masters": _masters(engine.updater),
         "ema": None if ema is None else ema.state_dict(),
         "counters": {key: getattr(engine.counters, attribute) for key, attribute in _COUNTERS.items()},
         "recent_skips": list(engine.counters.recent_skips),
         "audit": engine.monitors.audits.state_dict(),
         "divergence": engine.monitors.divergence.state_dict(),
+        "bad_inputs": {name: list(held) for name, held in engine.monitors.bad_inputs.items()},
         "incidents": [dataclasses.asdict(incident) for incident in engine.log.incidents],  # Its fields are public.
     }
 
@@ -85,10 +87,12 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
         ema.load_state_dict(state["ema"])
     engine.updater.track_weights()
     engine.scaler.scale.load_state_dict(state["loss_scale"])
+    engine.penalty_scales.values = list(state.get("penalty_scales", ()))
     counts = {attribute: state["counters"][key] for key, attribute in _COUNTERS.items()}
     engine.counters = dataclasses.replace(engine.counters, **counts, recent_skips=list(state["recent_skips"]))
     engine.monitors.audits.load_state_dict(state["audit"])
     engine.monitors.divergence.load_state_dict(state["divergence"])
+    engine.monitors.bad_inputs = {name: (nan, inf) for name, (nan, inf) in state.get("bad_inputs", {}).items()}
     engine.log.incidents = [from_record(record) for record in state["incidents"]]
 
 

@@ -29,7 +29,7 @@ class Jumps:
 
     def __init__(self) -> None:
         self._steps: list[tuple[Sequence[int], Sequence[float], float]] = []
-        self._level = self._noise = self._level_at_last_look = np.zeros(0)
+        self._level = self._level_before = self._noise = self._level_at_last_look = np.zeros(0)
         self._seen = self._since_look = self._wait = 0
         self._owed = False
         self.wants_a_look = False
@@ -51,35 +51,42 @@ class Jumps:
     def _judge(self, sizes: Any) -> bool:
         level, noise = np.median(sizes, axis=0), np.median(np.abs(np.diff(sizes, axis=0)), axis=0)
         if len(self._level) != len(level):
-            self._level, self._noise, self._seen = level, np.nan_to_num(noise), 0
+            self._level, self._level_before, self._noise, self._seen = level, level, np.nan_to_num(noise), 0
         if self._seen <= _SETTLED_AFTER:
             self._level_at_last_look = level
         floor = np.fmax.reduce(self._level, initial=-np.inf) + _FAINTEST
         change = np.abs(sizes[-2:] - self._level).min(0)  # One odd batch is no jump.
-        jumped = (change > _LEAST_JUMP + _DEVIATIONS * self._noise) & (self._level > floor)
+        jumped = change > _LEAST_JUMP + _DEVIATIONS * self._noise
+        # A window's median is far steadier. The last one may be halfway, if the jump came in its middle.
+        jumped |= np.fmax(abs(level - self._level), abs(level - self._level_before)) > _LEAST_JUMP + self._noise
+        jumped &= self._level > floor
         drift = (level - self._level_at_last_look)[(self._level_at_last_look > floor) & ~np.isnan(level)]
         self._owed = bool(self._owed or jumped.any() or (drift.size and np.ptp(drift) > _DRIFT))
-        self._level = np.where(np.isnan(level), self._level, level)
+        self._level_before, self._level = self._level, np.where(np.isnan(level), self._level, level)
         self._noise = self._noise + _PACE * np.nan_to_num(noise - self._noise)
         self._seen, self._since_look = self._seen + 1, self._since_look + 1
         if not self._owed or self._since_look < self._wait:
             return False
         # Each look that follows closely on another doubles the wait for the next.
         self._wait = 1 if self._since_look > 2 * _LONGEST_WAIT else min(max(2 * self._wait, 1), _LONGEST_WAIT)
-        self._owed, self._since_look, self._level_at_last_look = False, 0, self._level
+        self._owed, self._since_look = False, 0
+        self._level_before = self._level_at_last_look = self._level
         return True
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": [[list(measured), list(norms), scale] for measured, norms, scale in self._steps],
-            "levels": [_listed(each) for each in (self._level, self._noise, self._level_at_last_look)],
+            "levels": [
+                _listed(each) for each in (self._level, self._level_before, self._noise, self._level_at_last_look)
+            ],
             "windows": [self._seen, self._since_look, self._wait],
             "looks": [self._owed, self.wants_a_look],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = [tuple(each) for each in state["steps"]]
-        self._level, self._noise, self._level_at_last_look = (np.array(each, dtype=float) for each in state["levels"])
+        levels = (np.array(each, dtype=float) for each in state["levels"])
+        self._level, self._level_before, self._noise, self._level_at_last_look = levels
         self._seen, self._since_look, self._wait = state["windows"]
         self._owed, self.wants_a_look = state["looks"]
 

@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 
 from ..diagnosis.watch import Watch
+from ..ops.penalty_scales import PenaltyScales
 from ..precision.promotion import Arithmetic
 
 
 class Pass:
     """Owns the loss, metrics and outputs of one pass. Each micro-batch calls `forward`, then `backward`."""
 
-    def __init__(self, arithmetic: Arithmetic, scale: float, watches: Sequence[Watch] = ()) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, scale: float, watches: Sequence[Watch] = (), penalty_scales: Sequence[float] = ()
+    ) -> None:
         self.arithmetic, self.scale, self.watches = arithmetic, scale, watches
+        self.penalties = PenaltyScales(penalty_scales)
         self.losses: list[Tensor] = []
         """Each micro-batch's part of the loss, detached."""
         self.metrics: dict[str, Any] = {}
@@ -38,6 +42,7 @@ class Pass:
             if torch.is_autocast_enabled(device_type):  # One that was left around the step would reach backward too.
                 stack.enter_context(torch.autocast(device_type, enabled=False))
             stack.enter_context(self.arithmetic.installed())
+            stack.enter_context(self.penalties)
             for watch in self.watches:
                 stack.enter_context(watch.running())
             self._is_running = True

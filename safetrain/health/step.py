@@ -89,6 +89,8 @@ class StepOptions:
     thorough: bool = False
     """Look for state that forward changes and the snapshot does not know of."""
     facts: Facts = field(default_factory=Facts)
+    penalty_scales: Sequence[float] = ()
+    """What the loss's gradient penalties chose in an earlier step. They choose anew if that fails."""
 
 
 class Step:
@@ -137,7 +139,7 @@ class Step:
             if not self.options.thorough and not self.unrestorable:
                 self.subject.snapshot.probe()
         self._dirty = True
-        self.last_pass = Pass(arithmetic, scale, list(filter(None, watches)))
+        self.last_pass = Pass(arithmetic, scale, list(filter(None, watches)), self.options.penalty_scales)
         self.first_pass = self.first_pass or self.last_pass
         return self.last_pass
 
@@ -178,9 +180,15 @@ class Step:
         else:
             reading = Reading(pass_.scale, raised=True, error=error)
         self.unrestorable += self.subject.snapshot.unrestorable()
-        if isinstance(error, StartOver) or (not reading.healthy and self.ranks.any(self.leave_out_empty())):
+        if isinstance(error, StartOver) or (not reading.healthy and self._may_work_now(reading)):
             return self.run(pass_.arithmetic, pass_.scale, *pass_.watches)
         return reading
+
+    def _may_work_now(self, failed: Reading) -> bool:
+        """Drop what may have failed the pass and is no fault. Return whether there was any."""
+        if scale_may_be_stale := bool(self.options.penalty_scales) and not failed.forward_healthy:
+            self.options.penalty_scales = ()
+        return self.ranks.any(self.leave_out_empty()) or scale_may_be_stale
 
     def trial(self, arithmetic: Arithmetic, scale: float, watch: Watch | None = None) -> Reading:
         """A pass to learn from, whose errors only make the reading unhealthy. If it can, it averages nothing."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from ._dtypes import autocasting, widen
 from ._loss_reduction import reduce_loss
 from ._reductions import binary_scale
+from .penalty_scales import kept_or
 from .vectors import norm
 
 # The outer backward pass through the inner one runs at (outer scale / inner scale). So the inner scale is
@@ -33,8 +34,8 @@ def gradient_penalty(
     """`mean((|gradient of critic| - 1) ** 2)` at points between `real` and `fake`, in fp32 or wider.
 
     Multiply it by your own weight and add it to the loss; nothing else needs scaling. In fp16, two trial
-    backward passes choose the inner pass's scale on the device. Where the critic's gradient is 0, the penalty
-    is 1 and its derivative 0. No gradient reaches `real` or `fake`.
+    backward passes choose the inner pass's scale on the device, and a Guard keeps it for the next steps. Where
+    the critic's gradient is 0, the penalty is 1 and its derivative 0. No gradient reaches `real` or `fake`.
 
     Args:
         critic: Maps a batch to scores. It is called once. Several scores for a sample are summed.
@@ -83,7 +84,7 @@ def _penalty(critic: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     in_fp16 = _runs_in_fp16(scores, points)
     # A backward op must run in the dtype of its forward op, which autocast would override.
     with torch.autocast(points.device.type, enabled=False) if autocasting(points) else nullcontext():
-        scale = _choose_scale(scores, points) if in_fp16 else scores.new_ones(())
+        scale = kept_or(lambda: _choose_scale(scores, points), points.device) if in_fp16 else scores.new_ones(())
         gradient = _gradient(scores, points, scale, create_graph=training)
         lengths = norm(gradient.unsqueeze(-1).flatten(1), dim=1)
         return reduce_loss((lengths - 1).square(), "mean")

@@ -35,7 +35,7 @@ class AuditWatch(Watch):
 
     @property
     def parts(self) -> list[Watch]:
-        # The inner of two dispatch modes does not see the ops that the outer one adds.
+        # The first is entered first, so the others do not see the ops that it adds.
         return [part for part in (self.rounding, self.ranges, self.reach) if part is not None]
 
     def before_pass(self) -> None:

@@ -33,7 +33,7 @@ class Monitors:
     audits: AuditMemory = field(default_factory=AuditMemory)
     divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
     bad_inputs: dict[str, Spoilage] = field(default_factory=dict)
-    """What each batch entry held when it failed a step. It only saves replays, so it is not stored."""
+    """What each batch entry held when it failed a step."""
 
 
 def decide(step: Step, first: Reading, plan: Plan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> Decision:
@@ -63,7 +63,11 @@ class _Decider:
 
     def _fit_to_apply(self, first: Reading) -> Reading | None:
         """The reading whose gradients are to be applied, or None with the reason among the notes."""
-        reading: Reading | None = self._at_a_good_scale(first)
+        reading: Reading | None
+        if not first.healthy and (known := self._known_fault(first)) is not None:
+            reading = self._with_new_random_numbers(known) or self._skip(known, self._lowest_scale)
+        else:
+            reading = self._at_a_good_scale(first)
         if reading and isinstance(reading.error, torch.OutOfMemoryError):
             reading = self._without_promotions(reading.error)
         if reading and not reading.healthy:
@@ -73,6 +77,21 @@ class _Decider:
         if reading and self._plan.watch is not None:
             reading = self._audited(reading)
         return reading and self._unless_a_spike(reading)
+
+    @property
+    def _skipped(self) -> list[Incident]:
+        return [incident for incident in self._plan.known if incident.action == "skipped"]
+
+    @property
+    def _lowest_scale(self) -> float:
+        return self._scaler.floor if self._arithmetic.uses_fp16 else 1.0
+
+    def _known_fault(self, failed: Reading) -> Incident | None:
+        # An error is always traced in full: a known fault in the same batch says nothing about it.
+        if failed.raised or not self._skipped:
+            return None
+        replays, bad_inputs = Replays(self._step, self._scaler), self._monitors.bad_inputs
+        return replays.recurrence(self._skipped, bad_inputs, self._arithmetic, may_mend=self._policy.may_mend)
 
     def _at_a_good_scale(self, first: Reading) -> Reading:
         if self._plan.scale_watch is not None:
@@ -108,19 +127,13 @@ class _Decider:
 
     def _recovered(self, failed: Reading) -> Reading | None:
         replays, may_mend, before = Replays(self._step, self._scaler), self._policy.may_mend, self._arithmetic
-        skipped = [incident for incident in self._plan.known if incident.action == "skipped"]
-        # An error is always traced in full: a known fault in the same batch says nothing about it.
         finding = self._why_raised(replays, failed.error, failed.scale) if failed.error is not None else None
-        if finding is not None:
-            known = find(skipped, finding.incident, "skipped") and finding.incident
-        else:
-            known = replays.recurrence(skipped, self._monitors.bad_inputs, before, failed.scale) if skipped else None
-        if known:
-            if redrawn := self._with_new_random_numbers(known):
+        if finding is not None and find(self._skipped, finding.incident, "skipped"):
+            if redrawn := self._with_new_random_numbers(finding.incident):
                 return redrawn
             # The same line can fail for want of precision this time.
             if not (may_mend and replays.fp32_would_cure(before)):
-                return self._skip(known, failed.scale)
+                return self._skip(finding.incident, failed.scale)
         finding = finding or replays.why_failed(before, failed.scale)
         incident = finding.incident
         if incident.kind == "bad_parameter":

@@ -25,6 +25,8 @@ from ..diagnosis.explaining import batch_names
 from ..diagnosis.incident import Incident, site_of
 from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import Tracer
+from ..diagnosis.twins import TwinWatch
+from ..diagnosis.watch import Watch
 from ..health.reading import Reading
 from ..health.step import Step
 from ..parallel.failing_together import FailedElsewhere
@@ -104,25 +106,41 @@ class Replays:
         return {name: (bool(v.isnan().any()), bool(v.isinf().any())) for name, v in spoiled if v is not None}
 
     def recurrence(
-        self, known: Sequence[Incident], bad_inputs: Mapping[str, Spoilage], arithmetic: Arithmetic, scale: float
+        self, known: Sequence[Incident], bad_inputs: Mapping[str, Spoilage], arithmetic: Arithmetic, *, may_mend: bool
     ) -> Incident | None:
-        """The known fault that this failure repeats. Only the lines of those faults are examined."""
+        """The known fault that this failure repeats, if neither a lower loss scale nor a permitted promotion cures it.
+
+        One pass answers all that, and only the lines of the known faults are examined in it.
+        """
         suspects = {incident.tensor: at for at, incident in enumerate(known) if incident.kind == "bad_input"}
         # An entry may always hold harmless NaN for missing labels, and have failed on an Inf.
         held = self.spoilage() if suspects else {}
-        bad = (suspects[name] for name in held if name in suspects and held[name] == bad_inputs.get(name))
+        bad = (suspects[name] for name in held if name in suspects and held[name] == bad_inputs.get(name, held[name]))
         _, at = self.ranks.first(next(bad, None))
-        lines = {(incident.file, incident.line) for incident in known if incident.op}
-        if at is None and lines:
-            tracer = Tracer(self.inventory.paths, self.inputs, only=lines)
-            self.step.trial(arithmetic, scale, tracer)
-            findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
-            born = {site_of(finding.incident) for finding in findings if finding is not None}
-            _, at = self.ranks.first(next((at for at, each in enumerate(known) if site_of(each) in born), None))
+        widest = arithmetic.promoting(EVERYTHING) if may_mend and arithmetic.can_promote else arithmetic
+        if at is not None:
+            at = None if arithmetic.half_dtypes and self._at_the_floor(widest).healthy else at
+        elif any(incident.op for incident in known):
+            reading, at = self._known_line(known, widest)
+            if reading.raised and widest is not arithmetic:  # Some kernel needs half precision.
+                at = self._known_line(known, arithmetic)[1]
         return None if at is None else dataclasses.replace(known[at], count=1, saved_to=None)
 
+    def _known_line(self, known: Sequence[Incident], arithmetic: Arithmetic) -> tuple[Reading, int | None]:
+        lines = {(incident.file, incident.line) for incident in known if incident.op}
+        tracer = Tracer(self.inventory.paths, self.inputs, only=lines)
+        if (reading := self._at_the_floor(arithmetic, tracer)).healthy:
+            return reading, None
+        findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
+        born = {site_of(finding.incident) for finding in findings if finding is not None}
+        return reading, self.ranks.first(next((at for at, each in enumerate(known) if site_of(each) in born), None))[1]
+
+    def _at_the_floor(self, arithmetic: Arithmetic, watch: Watch | None = None) -> Reading:
+        """A step that fails at the lowest loss scale fails at all of them."""
+        return self.step.trial(arithmetic, self.scaler.floor if arithmetic.uses_fp16 else 1.0, watch)
+
     def fp32_would_cure(self, arithmetic: Arithmetic) -> bool:
-        return arithmetic.can_promote and self.trial(arithmetic.promoting(EVERYTHING)).healthy
+        return arithmetic.can_promote and self._at_the_floor(arithmetic.promoting(EVERYTHING)).healthy
 
     def cure(
         self, arithmetic: Arithmetic, finding: Finding, remaining: Callable[[Arithmetic], Finding | None]
@@ -132,10 +150,13 @@ class Replays:
         may_be_half = arithmetic.can_promote or finding.dtype in HALF or finding.is_guess
         if not finding.cures or not may_be_half or EVERYTHING in arithmetic.promotions:
             return None
-        in_fp32 = self.trial(all_fp32 := arithmetic.promoting(EVERYTHING))
+        twins = TwinWatch(self.inventory.paths, finding)
+        in_fp32 = self._at_the_floor(all_fp32 := arithmetic.promoting(EVERYTHING), twins if twins.paths else None)
         if not (fp32_works := in_fp32.healthy) and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
             return None
         seen, candidates = {finding.place}, list(finding.cures)
+        beyond = set().union(*self.ranks.gather(twins.beyond_fp16())) if twins.paths else set()
+        candidates[0] += tuple(Promotion(path) for path in twins.paths if path in beyond)
         for _ in range(_MOST_TRIALS):
             if not candidates:
                 break

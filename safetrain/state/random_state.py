@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -59,7 +60,10 @@ class RandomState:
         return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator, gpus)
 
     def equals(self, other: RandomState) -> bool:
-        return repr(nests.map_tensors(Tensor.tolist, self)) == repr(nests.map_tensors(Tensor.tolist, other))
+        tensors = nests.tensors_in([self.cpu, self.accelerator, self.gpus])
+        others = nests.tensors_in([other.cpu, other.accelerator, other.gpus])
+        same_in_torch = len(tensors) == len(others) and all(map(torch.equal, tensors, others))
+        return same_in_torch and self.python == other.python and pickle.dumps(self.numpy) == pickle.dumps(other.numpy)
 
     def restore(self, device: torch.device) -> None:
         torch.set_rng_state(self.cpu)

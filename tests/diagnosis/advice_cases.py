@@ -619,7 +619,7 @@ def unused_parameter(followed, device):
     return audited(model, device)
 
 
-@earns("give it to the optimizer")
+@earns("give them to the optimizer")
 def layer_in_no_optimizer(followed, device):
     model = two_layers()
     return audited(model, device, optimizer=optim.SGD((model if followed else model[1]).parameters(), 1e-2))

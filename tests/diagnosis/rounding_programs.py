@@ -400,7 +400,7 @@ class StoredSchedule(Program):
     def build(self):
         self.net = mlp(4, 4)
         self.to(self.half_dtype) if self.fixed else None
-        self.register_buffer("kept", torch.linspace(0.995, 0.95, 50) ** (1 / self.further))
+        self.register_buffer("kept", torch.linspace(0.9975, 0.95, 50) ** (1 / self.further))
         self.float() if self.fixed else self.to(self.half_dtype).net.float()
 
     def batch(self):

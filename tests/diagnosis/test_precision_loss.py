@@ -58,7 +58,7 @@ def distance(found, exact):
 def test_a_loss_is_blamed_on_its_line_and_mended_and_its_fix_works(program, precision):
     exact = gradient(built(program, precision, fixed=True))
     wrong, fixed = (distance(gradient(built(program, precision, f), HALVES[precision]), exact) for f in (False, True))
-    assert wrong > 2 * fixed
+    assert not wrong <= 2 * fixed  # It may be NaN.
 
     guard = trained(built(program, precision), precision)
     assert [(i.kind, i.action, i.line) for i in guard.incidents] == [

@@ -3,6 +3,7 @@ import torch
 
 from safetrain_recipes.resnet_block.block import RestyleBlock
 from safetrain_recipes.resnet_block.model import ResNet
+from tests.recipes.runs import incidents, train
 
 
 def test_the_source_sets_the_statistics_of_the_target():
@@ -47,3 +48,10 @@ def test_stacked_blocks_follow_the_chosen_stage_and_all_learn(block_after, shape
     assert logits.shape == (3, 5) and seen == [shape] * 3
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
     assert all(branch.block.encoder[0].weight.grad.any() for branch in model.custom)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_chance_cancellations_in_its_statistics_raise_no_alarm_in_bf16(seed, tmp_path, device):
+    train("resnet_block", tmp_path, "precision=bf16", "max_steps=5", f"seed={seed}", f"device={device}")
+    assert incidents(tmp_path) == []

@@ -7,18 +7,18 @@ import torch
 from torch import nn
 
 import safetrain
-from tests.trainer.schedules import SCHEDULES, STEPS, network
+from tests.trainer.schedules import SCHEDULES, network
 
 SEEDS = (0, 1, 2)
-# A run's end is the median of these steps' test losses. A single one depends on how recent the last odd batch is.
-JUDGED = range(STEPS - 42, STEPS + 1, 7)
+# The end is the median test loss at these distances from it. One alone depends on how recent the last odd batch is.
+JUDGED = range(0, 43, 7)
 
 
 def setup(schedule, seed):
     torch.manual_seed(seed)
     model = network()
     optimizer = schedule.optimizer(model.parameters(), lr=schedule.lr)
-    batches = [schedule.batch(step) for step in range(STEPS)]
+    batches = [schedule.batch(step) for step in range(schedule.steps)]
     return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.rate), batches, schedule.test_batch()
 
 
@@ -33,7 +33,7 @@ def plain_loop(schedule, seed):
             nn.utils.clip_grad_norm_(model.parameters(), schedule.max_grad_norm)
         optimizer.step()
         scheduler.step()
-        if step in JUDGED:
+        if schedule.steps - step in JUDGED:
             losses.append(schedule.loss(model, test).item())
     return untrained, statistics.median(losses)
 
@@ -45,7 +45,7 @@ def with_rollback(schedule, seed):
 
     class Judge(safetrain.Callback):
         def on_step_end(self, trainer, row):
-            if trainer.step in JUDGED:
+            if schedule.steps - trainer.step in JUDGED:
                 losses.append(schedule.loss(model, test).item())
 
     losses = []

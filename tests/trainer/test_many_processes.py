@@ -97,7 +97,6 @@ def test_what_is_known_to_go_wrong_is_refused(job):
     first, second = job("refusals")
     assert_identical(first, second)
     assert "static_graph=False" in first["static"]
-    assert "sharded" in first["sharded"]
     assert "find_unused_parameters=True" in first["penalty"]
 
 

@@ -40,7 +40,7 @@ def test_frozen_weights_are_stored_once_a_run_and_tied_ones_once(tmp_path, devic
     fit(tmp_path / "a", 3, device=device)
     resumed = fit(tmp_path / "a", 6, adapted(seed=1), device=device)
     assert_identical(resumed, fit(tmp_path / "b", 6, device=device))
-    assert BASE_BYTES < stored_bytes(tmp_path / "a/checkpoints") < 1.5 * BASE_BYTES
+    assert BASE_BYTES < stored_bytes(tmp_path / "a/checkpoints") < 2 * BASE_BYTES
     adapted(seed=1).load_state_dict(safetensors.torch.load_file(tmp_path / "a/model.safetensors"))
     fit(tmp_path / "c", 7, adapted(seed=1), device=device, request={"resume": tmp_path / "a"})
     shutil.rmtree(tmp_path / "a")

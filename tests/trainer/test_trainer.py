@@ -223,7 +223,7 @@ def test_a_loader_that_runs_dry_ends_the_run_with_a_warning(caplog):
     [
         ({"precision": "fp16"}, {"ACCELERATE_MIXED_PRECISION": "bf16"}, "Make them agree"),
         ({"accumulate": 2}, {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}, "Make them agree"),
-        ({}, {"ACCELERATE_USE_FSDP": "true"}, "Use DDP"),
+        ({}, {"ACCELERATE_USE_FSDP": "true"}, "fsdp_version to 2"),
         ({"max_steps": 0}, {}, "above 0"),
         ({"best": "accuracy"}, {}, "which way is better"),
         ({"best": "min:loss"}, {}, "val_loader"),

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn, optim
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -173,7 +172,6 @@ def refusals(rank, folder):
     trainer.fit(labelled_batches(6))
     return {
         "static": message(DDP(classifier(), static_graph=True)),
-        "sharded": message(fully_shard(classifier())),
         "penalty": message(DDP(critic), penalty_only),
         "trained on the penalty": dict(trainer.model.named_parameters()),
     }

@@ -30,11 +30,13 @@ _SPOILED, _MAIN_CAUSE = 0.15, 2 / 3
 """It is not waited for if the suspect's own result is this far off, and causes this much of it."""
 _SPOILED_WAVE, _FELT = 0.1, 0.004
 """Attention starts out even, so positions whose sines are this far off need only be felt, at bf16's own rounding."""
+_MATERIAL_IF_SOUND = 3 * MATERIAL
+"""Any difference cancels in a few elements by chance, and if its result is sound as a whole, that must do more harm."""
 _MOST_GAIN = 4
 """A trial rounds the operands once, and the step many times. More error than this many times that has other causes."""
 _SHARE = 1 / 3
 """A suspect must cause this much of half precision's error, or the network merely amplifies whatever is rounded."""
-_RUINED, _SHARE_IF_RUINED = 0.5, 0.1
+_RUINED, _SHARE_IF_RUINED = 0.5, 0.05
 """Less will do if half of its own result is error, since backward then cancels too."""
 _COSTLY = 0.01
 """Any rounding can flip a choice between near ties, and with it the gradient. A wrong choice also changes the loss."""
@@ -118,10 +120,12 @@ class _Inquiry:
         effects = self._effects(suspect, alone)
         share = _SHARE_IF_RUINED if local_error > _RUINED else _SHARE
         blamed = {name: error for name, error in errors.items() if effects.get(name, 0.0) > share * error}
+        is_sound_difference = suspect.decides is not None and local_error < _NOTICEABLE
+        material = _MATERIAL_IF_SOUND if is_sound_difference else MATERIAL
         harmed = {
             name: error
             for name, error in blamed.items()
-            if (error > MATERIAL and effects[name] > MATERIAL / 2)
+            if (error > material and effects[name] > material / 2)
             or ((is_wave or local_error > _SPOILED) and error > least and effects[name] > _MAIN_CAUSE * error)
         }
         if not harmed:

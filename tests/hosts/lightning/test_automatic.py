@@ -275,6 +275,9 @@ def test_the_sanity_check_does_not_trip_on_an_overflow_that_the_first_step_mends
 
 @pytest.mark.slow
 def test_a_compiled_module_is_mended_and_skips(tmp_path):
-    module = torch.compile(Overflowing(), backend="aot_eager")
+    class Compilable(Overflowing):
+        log = torch.compiler.disable(Overflowing.log)  # The compiler fails on Lightning's own.
+
+    module = torch.compile(Compilable(), backend="aot_eager")
     ours = fit(tmp_path, module, batches(6, bad=[4]), val=batches(1), protect={"precision": "fp16"})
     assert (ours.protection.promoted, ours.protection.skipped, ours.rows[-1]["rows"]) == (["net.2"], 1, 80)

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from tests.helpers import is_finite
@@ -51,6 +52,8 @@ def test_on_two_devices(output_on, simulator, scenario):
 def test_spawned_ranks_tell_the_first_process_what_happened(tmp_path, monkeypatch):
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}.items():
         monkeypatch.setenv(name, value)
+    # Some kernels refuse what torch's default way of sharing tensors asks of them.
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_system")
     settings = {"strategy": DDPStrategy(start_method="spawn"), "devices": 2, "protect": {"precision": "fp16"}}
     ours = fit(tmp_path, Overflowing(), batches(3, bad=[1]), **settings)
     assert (ours.protection.skipped, ours.protection.promoted, is_finite(ours.module)) == (1, ["net.2"], True)
