@@ -143,7 +143,7 @@ def _require_shardable(models: Sequence[nn.Module], plan: ShardingPlan, processe
         }
         if not any(problems.values()):
             problems["is a scalar. Give it the shape (1,)"] = weight.dim() == 0
-            problems["is not contiguous. Leave out channels_last"] = not weight.is_contiguous()
+            problems["is not contiguous. Leave it in torch.contiguous_format"] = not weight.is_contiguous()
         if problem := next((problem for problem, applies in problems.items() if applies), None):
             raise ConfigurationError(f"The model cannot be sharded: {name!r} {problem}.")
     if processes.gather(any(weight.is_meta for _, weight in named))[0]:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,6 +28,8 @@ from .learning_rates import LearningRates
 from .placement import is_split, make_channels_last, place, weights_outside
 from .processes import Processes
 from .validation import ValidationFaults
+
+logger = logging.getLogger("safetrain")
 
 SOLE_NAME = "model"
 
@@ -64,12 +67,14 @@ class GuardedModels:
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
         self.latest_updates: dict[str, Update] | None = None
         """Each Guard's update in the present step, while a run wants to be able to replay them."""
-        if channels_last:
-            make_channels_last(self.whole)
         if (plan := fsdp.requested_plan()) is not None:  # Before the models move, since whole ones may not fit.
             fsdp.shard(list(self._given.values()), self.all_optimizers(), plan, processes)
         self.sharded_units = sharded_units(self.whole)
         """The modules that `fully_shard` gathers one by one, outermost first. Empty if nothing is sharded."""
+        if channels_last and not self.sharded_units:
+            make_channels_last(self.whole)
+        elif channels_last and processes.is_main:
+            logger.warning("channels_last is left out, since FSDP can shard only contiguous weights.")
         place(list(self.models.values()), self.all_optimizers(), processes.device)
 
     def all_optimizers(self) -> list[Any]:

@@ -196,7 +196,7 @@ def test_what_cannot_be_sharded_is_refused():
     with sharding_requested(True):
         refused("'scale' is a scalar", with_a_scalar)
         refused("no shape yet", nn.LazyLinear(2))
-        refused("channels_last", nn.Conv2d(2, 2, 2), channels_last=True)
+        refused("contiguous", nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last))
         refused("meta device", Tied().to("meta"))
     with mock.patch.dict(os.environ, LAUNCHER):
         refused("wrapped in DDP", DistributedDataParallel(Tied()))
