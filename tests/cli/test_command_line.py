@@ -161,6 +161,7 @@ def test_benchmark_mode_measures_every_update_of_a_step(run, tmp_path):
         pytest.param("accelerate", "wgan_gp,yolo", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.slow
 def test_launchers_run_the_recipes_on_two_ranks(launcher, recipes, tmp_path):
     arguments = "-m", "safetrain", "--multirun", f"+recipe={recipes}", "max_steps=3", f"output_dir={tmp_path}"
     status, output = launch(*arguments, launcher=launcher)

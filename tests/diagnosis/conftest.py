@@ -15,7 +15,10 @@ CONSTRUCTORS = _device._device_constructors()
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     if not marks & {"gpu", "cpu_only", "long"} and not {"device", "simulator"} & set(metafunc.fixturenames):
-        devices = [pytest.param(None, id=pytest.HIDDEN_PARAM), pytest.param("cuda", marks=pytest.mark.gpu)]
+        devices = [
+            pytest.param(None, id=pytest.HIDDEN_PARAM),
+            pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow]),
+        ]
         metafunc.parametrize("default_device", devices, indirect=True)
 
 

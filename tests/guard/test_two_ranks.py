@@ -6,6 +6,8 @@ import torch
 from tests.helpers import assert_identical, classifier
 from tests.launching import launch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -25,6 +25,8 @@ from tests.sharded.ranks import Job, on_ranks, run, warnings_logged
 from tests.sharded.test_guard import LAYOUTS
 from tests.sharded.trainers import Tied, batches, is_sharded, learned, program
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("stored")
 STEP_4 = "checkpoints/step-00000004"
 

@@ -17,6 +17,8 @@ from tests.sharded import models
 from tests.sharded.models import Block, batch, is_at_rest, loss_fn, rank, same_everywhere, sharded, whole
 from tests.sharded.ranks import Job, on_ranks
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = [
     (2, None),
     (2, 2),

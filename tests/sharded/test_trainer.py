@@ -20,6 +20,8 @@ from tests.sharded.ranks import on_ranks
 from tests.sharded.test_guard import LAYOUTS
 from tests.sharded.trainers import Regressor, Tied, batches, is_sharded, learned, program
 
+pytestmark = pytest.mark.slow
+
 LAUNCHER = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 
 

@@ -11,6 +11,8 @@ from tests.sharded.models import batch, is_at_rest, loss_fn, plain, rank, same_e
 from tests.sharded.ranks import on_ranks
 from tests.sharded.test_guard import LAYOUTS, described
 
+pytestmark = pytest.mark.slow
+
 
 def same_batch(number):
     """On two ranks its mean gradient has the bits of one process's."""

@@ -10,6 +10,8 @@ from tests.launching import launch
 from tests.trainer.test_trainer import trainer_for
 from tests.trainer.two_ranks import samples
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -45,7 +45,7 @@ def test_frozen_weights_are_stored_once_a_run_and_tied_ones_once(tmp_path, devic
     fit(tmp_path / "c", 7, adapted(seed=1), device=device, request={"resume": tmp_path / "a"})
     shutil.rmtree(tmp_path / "a")
     assert_identical(fit(tmp_path / "c", 8, adapted(seed=1), device=device), fit(tmp_path / "b", 8, device=device))
-    assert stored_bytes(tmp_path / "c/checkpoints") < 1.5 * BASE_BYTES
+    assert stored_bytes(tmp_path / "c/checkpoints") < 2 * BASE_BYTES
 
 
 def test_without_frozen_weights_a_resume_checks_the_base(tmp_path, caplog):

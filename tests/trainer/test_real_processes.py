@@ -11,6 +11,8 @@ from safetrain import ConfigurationError
 from tests.trainer.long_run import train
 from tests.trainer.test_resume import saved_steps, timeless
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -94,7 +94,12 @@ def timeless(folder):
 @pytest.mark.parametrize(
     ("build", "loader", "every"),
     [
-        *[(full_featured, loader, every) for loader in LOADERS for every in (4, 6)],
+        *[(full_featured, loader, 4) for loader in ("shuffled", "stateful")],
+        *[
+            pytest.param(full_featured, loader, 4, marks=pytest.mark.slow)
+            for loader in ("workers", "persistent", "generator")
+        ],
+        *[pytest.param(full_featured, loader, 6, marks=pytest.mark.slow) for loader in LOADERS],
         (lambda **options: gan(precision="fp16", **options)[0], "shuffled", 4),
         (half_weights, "shuffled", 5),
         (lambda **options: trainer_for(best="min:loss", **options), "stateful", 99),

@@ -93,7 +93,7 @@ def test_a_problem_that_one_update_solves_is_no_spike():
     assert guard.incidents == []
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("length", [1, 5, 20])
 @pytest.mark.parametrize(
     ("task", "make", "lr"), [("mse", optim.Adam, 1e-2), ("mse", optim.SGD, 0.1), ("ce", optim.Adam, 1e-2)]

@@ -7,6 +7,8 @@ import safetrain
 
 from .programs import Regressor, is_finite, llama, points, same_weights, steps, t5, texts, trainer
 
+pytestmark = pytest.mark.slow
+
 SAVING = {"save_strategy": "steps", "save_steps": 3}
 
 

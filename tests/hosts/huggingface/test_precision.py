@@ -54,6 +54,7 @@ def test_the_model_runs_in_the_hosts_precision_and_the_loss_code_in_fp32(tmp_pat
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_an_overflow_is_mended_for_training_evaluation_and_generation(tmp_path, device, checkpointing):
     settings = {"device": device, "max_steps": 2, "learning_rate": 1e-4, "activation_checkpointing": checkpointing}
     exact = seq2seq(tmp_path, t5(overflows=True), **settings)
