@@ -28,6 +28,7 @@ _BOTH_KEYS: Any = torch._C.DispatchKeySet(_SPARE_KEY).add(_CPU_AUTOCAST_KEY)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FSDP = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp", "_fully_shard", "_fsdp_")
 _FSDP_TRANSPORT = (f"{_FSDP}param", f"{_FSDP}collectives")
+_VERSION = attrgetter("_version")
 _LIBRARIES: list[torch.library.Library] = []  # A registration lasts as long as its library.
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
@@ -206,7 +207,7 @@ def is_transforming() -> bool:
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
     """Counters that grow with each in-place write. Writes through `.data` and by BatchNorm are not counted."""
-    return [tensor._version for tensor in tensors]
+    return list(map(_VERSION, tensors))
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:

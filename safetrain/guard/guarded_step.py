@@ -23,7 +23,7 @@ from ..recovery.decision import Decision, Failure
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
 from ..state.random_state import RandomState
-from ..update.uninterrupted import uninterrupted
+from ..update.uninterrupted import Uninterrupted
 from .engine import Engine
 from .result import StepResult
 
@@ -117,9 +117,11 @@ class GuardedStep:
         hosts_random_state = RandomState.capture(device) if self._hosted else None
         decision = self._first_decision(known_cause)
         if decision.applies:
-            self._save_failures(decision)
+            if decision.notes:
+                self._save_failures(decision)
             self._reading = step.current or step.run(decision.arithmetic, decision.reading.scale)
-            decision = self._after_hook(decision)
+            if engine.before_update is not None:
+                decision = self._after_hook(decision, engine.before_update)
         if not decision.applies:
             step.abandon(decision.arithmetic)
             self._save_failures(decision)
@@ -127,7 +129,9 @@ class GuardedStep:
             hosts_random_state.restore(device)
         engine.counters.loss_fn_changes_batch |= step.batch_changed
         engine.alarm, engine.untried_random_state = decision.alarm, decision.untried_random_state
-        engine.tell(self._admitting_what_stays(decision), self._number)
+        stands = step.last_pass is step.first_pass and decision.applies
+        if notes := decision.notes if stands else self._admitting_what_stays(decision):
+            engine.tell(notes, self._number)
         engine.arithmetic = decision.arithmetic
         if not decision.applies:
             self._count_skip()
@@ -137,7 +141,8 @@ class GuardedStep:
 
     def _first_decision(self, known_cause: Callable[[Reading], Incident | None] | None) -> Decision:
         engine, step, plan = self._engine, self.step, self.plan
-        step.options.facts.samples = nests.sample_count(step.batches)
+        if engine.monitors.divergence.has_little_history:  # Only then does it count.
+            step.options.facts.samples = nests.sample_count(step.batches)
         try:
             if self._first is None:
                 first = step.run(plan.arithmetic, plan.scale, plan.watch, plan.scale_watch)
@@ -156,14 +161,12 @@ class GuardedStep:
                     self._engine.checks.attribute(note.incident)
                 self._engine.reproducers.save(note, self.step, self._number)
 
-    def _after_hook(self, decision: Decision) -> Decision:
+    def _after_hook(self, decision: Decision, hook: Callable[[dict[str, torch.Tensor]], None]) -> Decision:
         """Show the unscaled gradients to `before_update`, and check them again: a write need leave no trace."""
         engine = self._engine
-        if engine.before_update is None:
-            return decision
         self._unscale_for_the_optimizers()
         named = zip(engine.inventory.names, engine.updater.gradients(), strict=True)
-        engine.before_update({name: gradient for name, gradient in named if gradient is not None})
+        hook({name: gradient for name, gradient in named if gradient is not None})
         self._after_the_hook = self.step.check_gradients(engine.updater.gradients())
         if self._after_the_hook.healthy:
             return decision
@@ -175,8 +178,6 @@ class GuardedStep:
     def _admitting_what_stays(self, decision: Decision) -> Sequence[Note]:
         """The decision's notes, and the truth about tensors that forward changed and that were not put back."""
         step = self.step
-        if step.last_pass is step.first_pass and decision.applies:
-            return decision.notes
         if not (names := sorted(set().union(*step.ranks.gather(step.unrestorable)))):
             return decision.notes
         detail = f"Forward itself changes {listed([repr(name) for name in names], most=3)}, of which there was no copy."
@@ -224,7 +225,7 @@ class GuardedStep:
         if watched := self.plan.audited or engine.movement.wants_the_next:
             with engine.giving_up_without_memory():
                 engine.movement.before(divisor)
-        with uninterrupted():
+        with Uninterrupted():
             self.step.commit()
             try:
                 updater.move_weights(divisor, step_optimizers)

@@ -52,7 +52,7 @@ class _WeightedMean:
         if index in self._empty:
             loss = subject.strategy.weightless(loss)
         source = getattr(self._loss_fn, "__code__", type(self._loss_fn))
-        shares = {name: self._share_of(value, index) for name, value in metrics.items()}
+        shares = {name: self._share_of(value, index) for name, value in metrics.items()} if metrics else None
         pass_.backward(loss, functools.partial(subject.backward, source=source), shares)
         pass_.outputs += outputs
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..diagnosis.watch import Watch
 from ..ops.penalty_scales import PenaltyScales
+from ..precision.autocasting import NOTHING
 from ..precision.promotion import Arithmetic
 
 
@@ -31,20 +32,20 @@ class Pass:
         for watch in watches:
             watch.before_pass()
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> contextlib.AbstractContextManager[None]:
         """Installs the promotions and the watches. It may span the whole pass, or else each half enters it."""
+        arithmetic = self.arithmetic
         if self._is_running:
-            yield
-            return
-        device_type = self.arithmetic.device.type
-        with contextlib.ExitStack() as stack:
-            if torch.is_autocast_enabled(device_type):  # One that was left around the step would reach backward too.
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-            stack.enter_context(self.arithmetic.installed())
-            stack.enter_context(self.penalties)
-            for watch in self.watches:
-                stack.enter_context(watch.running())
+            return NOTHING
+        # One that was left around the step would reach backward too.
+        is_in_autocast = torch.is_autocast_enabled(arithmetic.device_type)
+        if is_in_autocast or self.watches or arithmetic.promotions:
+            return self._with_everything(is_in_autocast)
+        return self._with_arithmetic() if arithmetic.half_dtypes else NOTHING
+
+    @contextlib.contextmanager
+    def _with_arithmetic(self) -> Iterator[None]:
+        with self.arithmetic.installed(), self.penalties:
             self._is_running = True
             try:
                 yield
@@ -52,10 +53,24 @@ class Pass:
                 self._is_running = False
 
     @contextlib.contextmanager
-    def forward(self) -> Iterator[None]:
+    def _with_everything(self, is_in_autocast: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if is_in_autocast:
+                stack.enter_context(torch.autocast(self.arithmetic.device_type, enabled=False))
+            stack.enter_context(self._with_arithmetic())
+            for watch in self.watches:
+                stack.enter_context(watch.running())
+            yield
+
+    def forward(self) -> contextlib.AbstractContextManager[Any]:
         """Spans the computing of one micro-batch's loss."""
         torch.clear_autocast_cache()  # Inside another autocast block, it would keep the casts of the last pass.
-        with self.running(), self.arithmetic.forward():
+        running = self.running()
+        return self.arithmetic.forward() if running is NOTHING else self._forward_in(running)
+
+    @contextlib.contextmanager
+    def _forward_in(self, running: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+        with running, self.arithmetic.forward():
             yield
 
     def backward(
@@ -72,5 +87,5 @@ class Pass:
             if loss.requires_grad:
                 differentiate(loss if self.scale == 1 else loss * self.scale)
         self.losses.append(loss.detach())
-        for name, part in (metrics or {}).items():
+        for name, part in metrics.items() if metrics else ():
             self.metrics[name] = self.metrics[name] + part if name in self.metrics else part

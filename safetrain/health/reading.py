@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from ..precision.cpu_path import HALF
 from ..state.shards import local
 from ..state.tensors import by_kind
 
+_LAYOUT = operator.attrgetter("layout")
 _DWARFS = 10  # Ordinary batches' losses differ by less.
 _SAME_NORM = 1e-5  # Averaged gradients are identical, but their norms may be summed in another order.
 
@@ -68,7 +70,7 @@ class Reading:
 
     @property
     def healthy(self) -> bool:
-        return self.forward_healthy and self.grad_norm < TOO_LARGE_TO_SQUARE
+        return self.buffers_finite and math.isfinite(self.loss) and self.grad_norm < TOO_LARGE_TO_SQUARE
 
     @property
     def outlying_rank(self) -> int | None:
@@ -78,7 +80,7 @@ class Reading:
 
     def scaled_norm_on_device(self) -> Tensor:
         """The norm of all gradients by the ops of torch's `clip_grad_norm_`, its collective too, so with its bits."""
-        norms = torch.stack(list(self.scaled_norms_on_device))
+        norms = torch.stack(list(self.scaled_norms_on_device)).detach()
         if self.shards.size > 1:
             norms = self.shards.sum_on_device_(norms**2) ** 0.5
         norm: Tensor = torch.linalg.vector_norm(norms)
@@ -99,7 +101,6 @@ def measure(tensors: list[Tensor], order: float, device: torch.device) -> tuple[
     return groups[0] if len(groups) == 1 else [index for group in groups for index in group], norms
 
 
-@torch.no_grad()
 def read(
     *,
     scale: float,
@@ -113,57 +114,80 @@ def read(
     shards: Ranks = ALONE,
 ) -> Reading:
     """What `ranks` make of a pass together. Each gradient is divided among `shards`, which are some or all of them."""
-    present = [at for at, gradient in enumerate(gradients) if gradient is not None]
-    dense = [local(g) if g.layout is torch.strided else _values(g) for g in gradients if g is not None]
+    present: Sequence[int] = range(len(gradients))
+    dense: Any = gradients
+    if set(map(type, gradients)) != {Tensor} or set(map(_LAYOUT, dense)) != {torch.strided}:
+        present = [at for at, gradient in enumerate(gradients) if gradient is not None]
+        dense = [local(g) if g.layout is torch.strided else _values(g) for g in gradients if g is not None]
     order, norms = measure(dense, 2.0, device)
     peaks = measure(buffers, math.inf, device)[1] if buffers else []
-    scalars = [*metrics.values(), *facts.learning_rates]
-    on_device = [at for at, value in enumerate(scalars) if isinstance(value, Tensor) and value.is_cpu == loss.is_cpu]
-    others: list[Any] = [loss, *facts.state_flags, *(scalars[at] for at in on_device)]
-    vector = torch.stack(norms + peaks + [each.to(device).reshape(()) for each in others])
+    scalars, others, on_device = [*metrics.values(), *facts.learning_rates], [loss, *facts.state_flags], []
+    for at, value in enumerate(scalars):
+        if isinstance(value, Tensor) and value.is_cpu == loss.is_cpu:
+            on_device.append(at)
+            others.append(value)
+    vector = torch.stack([*norms, *peaks, *(_scalar_on(device, each) for each in others)])
     first_peak, at_loss = len(norms), len(norms) + len(peaks)
     first_scalar = at_loss + 1 + len(facts.state_flags)
-    parts = slice(first_peak), slice(first_peak, at_loss), slice(at_loss, at_loss + 1), slice(at_loss + 1, first_scalar)
-    if ranks.size > 1:
-        rates = [_as_tensor(rate, device) for rate in _largest_rates(facts.learning_rates)]
-        own = [
-            torch.linalg.vector_norm(vector[parts[0]]),
-            *(vector[part].sum(dtype=torch.float64) for part in parts[1:]),
-            torch.stack(rates).max(),
-            _as_tensor(facts.restless, device),
-            _as_tensor(facts.samples, device),
-        ]
-        if shards.size > 1:
-            whole_norms, everyone = _with_whole_norms(vector[parts[0]], torch.stack(own[1:]), ranks, shards)
-            values = torch.cat([whole_norms, vector[first_peak:], everyone]).tolist()
-        else:
-            values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
-        shared = (values[len(vector) + at :: len(own)] for at in range(len(own)))
-        totals, peak_sums, losses, flags, highest_rates, restless, samples = shared
-        _require_same_gradients(totals)
-    else:
-        values = vector.tolist()
-        totals, peak_sums, losses, flags = [math.hypot(*values[parts[0]])], *(values[part] for part in parts[1:])
-        highest_rates, restless, samples = [], [facts.restless], [facts.samples]
-    for at, value in zip(on_device, values[first_scalar:], strict=False):
-        scalars[at] = value
-    numbers = [float(value) for value in scalars]
-    return Reading(
-        scale=scale,
-        loss=sum(losses) / ranks.size,
-        grad_norm=(totals[0] if math.isfinite(sum(totals)) else sum(totals)) / scale,
-        buffers_finite=math.isfinite(sum(peak_sums)),
-        state_suspect=any(flags),
-        learning_rate=max(highest_rates or numbers[len(metrics) :], default=1.0),
-        restless=any(restless),
-        samples=int(min(samples)),
-        measured=[present[index] for index in order],
-        scaled_norms=values[:first_peak],
-        rank_losses=losses,
+    reading = Reading(
+        scale,
+        restless=facts.restless,
+        samples=facts.samples,
+        measured=present if isinstance(order, range) else [present[index] for index in order],
         scaled_norms_on_device=norms,
         shards=shards,
-        metrics=dict(zip(metrics, numbers, strict=False)),
     )
+    # All that can be done before the read is, since the device idles from here until the update.
+    if ranks.size > 1:
+        values = _read_together(reading, vector.detach(), (first_peak, at_loss, first_scalar), facts, ranks)
+    else:
+        values = vector.tolist()
+        reading.loss, reading.rank_losses = values[at_loss], values[at_loss : at_loss + 1]
+        reading.grad_norm = math.hypot(*values[:first_peak]) / scale
+        reading.buffers_finite = math.isfinite(sum(values[first_peak:at_loss]))
+        reading.state_suspect = any(values[at_loss + 1 : first_scalar])
+    reading.scaled_norms = values[:first_peak]
+    for at, value in zip(on_device, values[first_scalar:], strict=False):
+        scalars[at] = value
+    numbers = list(map(float, scalars))
+    if metrics:
+        reading.metrics = dict(zip(metrics, numbers, strict=False))
+    if ranks.size == 1:
+        reading.learning_rate = max(numbers[len(metrics) :], default=1.0)
+    return reading
+
+
+def _scalar_on(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor if tensor.device == device and not tensor.dim() else tensor.to(device).reshape(())
+
+
+def _read_together(
+    reading: Reading, vector: Tensor, starts: tuple[int, int, int], facts: Facts, ranks: Ranks
+) -> list[float]:
+    """Fill in what the ranks share, through one collective. Return `vector`, with the norms of whole gradients."""
+    (first_peak, at_loss, first_scalar), device = starts, vector.device
+    summed = vector[first_peak:at_loss], vector[at_loss], vector[at_loss + 1 : first_scalar]
+    own = [
+        torch.linalg.vector_norm(vector[:first_peak]),
+        *(part.sum(dtype=torch.float64) for part in summed),
+        torch.stack([_as_tensor(rate, device) for rate in _largest_rates(facts.learning_rates)]).max(),
+        _as_tensor(facts.restless, device),
+        _as_tensor(facts.samples, device),
+    ]
+    values: list[float]
+    if reading.shards.size > 1:
+        whole_norms, everyone = _with_whole_norms(vector[:first_peak], torch.stack(own[1:]), ranks, reading.shards)
+        values = torch.cat([whole_norms, vector[first_peak:], everyone]).tolist()
+    else:
+        values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
+    shared = (values[len(vector) + at :: len(own)] for at in range(len(own)))
+    totals, peak_sums, losses, flags, highest_rates, restless, samples = shared
+    _require_same_gradients(totals)
+    reading.loss, reading.rank_losses = sum(losses) / ranks.size, losses
+    reading.grad_norm = (totals[0] if math.isfinite(sum(totals)) else sum(totals)) / reading.scale
+    reading.buffers_finite, reading.state_suspect = math.isfinite(sum(peak_sums)), any(flags)
+    reading.learning_rate, reading.restless, reading.samples = max(highest_rates), any(restless), int(min(samples))
+    return values
 
 
 def _with_whole_norms(norms: Tensor, own: Tensor, ranks: Ranks, shards: Ranks) -> tuple[Tensor, Tensor]:
@@ -187,7 +211,7 @@ def _largest_rates(rates: Sequence[Tensor | float]) -> list[Tensor | float]:
 def _as_tensor(value: Tensor | float, device: torch.device) -> Tensor:
     # A number is filled in by a kernel, since an upload would wait for the device.
     if isinstance(value, Tensor):
-        return value.to(device, torch.float64).reshape(())
+        return value.detach().to(device, torch.float64).reshape(())
     return torch.full((), value, dtype=torch.float64, device=device)
 
 

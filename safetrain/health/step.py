@@ -6,7 +6,8 @@ import contextlib
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +18,7 @@ from ..diagnosis.watch import Watch, needs_the_compiler, uncompiled
 from ..parallel.choosing import strategy_for
 from ..parallel.own_gradients import OwnGradients
 from ..parallel.ranks import ALONE, Ranks
+from ..precision.autocasting import NOTHING
 from ..precision.promotion import Arithmetic
 from ..state.devices import is_lost
 from ..state.inventory import Inventory
@@ -31,6 +33,9 @@ logger = logging.getLogger("safetrain")
 
 Run = Callable[[Pass, Any], Any]
 """Runs one micro-batch in a pass: its loss inside `Pass.forward`, then `Pass.backward`."""
+
+
+_BATCH_CHANGED, _GRADIENT = attrgetter("snapshot.changed"), attrgetter("grad")
 
 
 class BatchSpoiled(Exception):
@@ -117,7 +122,7 @@ class Step:
 
     def add(self, data: Any, run: Run, *, own_random_state: bool = False) -> None:
         """Record a micro-batch before it first runs. A loader may draw random numbers between two of them."""
-        snapshot = BatchSnapshot([data], copy=self.options.copy_batches)
+        snapshot = BatchSnapshot(data, copy=self.options.copy_batches)
         later = own_random_state and self._micro_batches
         random_state = RandomState.capture(self.inventory.device) if later else None
         self._micro_batches.append(_MicroBatch(data, run, snapshot, random_state))
@@ -128,7 +133,7 @@ class Step:
 
     @property
     def batch_changed(self) -> bool:
-        return any(each.snapshot.changed for each in self._micro_batches)
+        return any(map(_BATCH_CHANGED, self._micro_batches))
 
     def new_pass(self, arithmetic: Arithmetic, scale: float, *watches: Watch | None) -> Pass:
         """Go back to the start, for a pass that the caller runs and then gives to `check`."""
@@ -146,8 +151,11 @@ class Step:
     def run(self, arithmetic: Arithmetic, scale: float, *watches: Watch | None) -> Reading:
         """A pass whose gradients can be applied."""
         pass_ = self.new_pass(arithmetic, scale, *watches if self.subject.can_be_watched else ())
-        with self.catching(pass_):
+        try:
             self._run_all(pass_, averaged=True)
+        except Exception as error:
+            if not self._keep(error, pass_):
+                raise
         return self.check(pass_)
 
     @contextlib.contextmanager
@@ -156,15 +164,20 @@ class Step:
         try:
             yield
         except Exception as error:
-            promoted = bool(pass_.arithmetic.promotions)
-            ours = isinstance(error, StartOver) or (promoted and isinstance(error, torch.OutOfMemoryError))
-            # Several ranks start over only if all of them raised, and they are unlikely to for the other reasons.
-            alone = self.ranks.size == 1 and (ours or _is_unwatchable(pass_, error))
-            curable = (alone or may_be_numerical(error)) and not is_lost(self.inventory.device)
-            if not (curable and self.subject.strategy.regroup()):
+            if not self._keep(error, pass_):
                 raise
-            traceback.clear_frames(error.__traceback__)  # They hold the whole graph.
-            pass_.error = pass_.error or error
+
+    def _keep(self, error: Exception, pass_: Pass) -> bool:
+        promoted = bool(pass_.arithmetic.promotions)
+        ours = isinstance(error, StartOver) or (promoted and isinstance(error, torch.OutOfMemoryError))
+        # Several ranks start over only if all of them raised, and they are unlikely to for the other reasons.
+        alone = self.ranks.size == 1 and (ours or _is_unwatchable(pass_, error))
+        curable = (alone or may_be_numerical(error)) and not is_lost(self.inventory.device)
+        if not (curable and self.subject.strategy.regroup()):
+            return False
+        traceback.clear_frames(error.__traceback__)  # They hold the whole graph.
+        pass_.error = pass_.error or error
+        return True
 
     def check(self, pass_: Pass) -> Reading:
         """The health of a pass that has run, with its gradients averaged over the ranks."""
@@ -255,7 +268,7 @@ class Step:
         self.rewind()
 
     def _run_all(self, pass_: Pass, *, averaged: bool) -> None:
-        with torch.enable_grad(), pass_.running():
+        with NOTHING if torch.is_grad_enabled() else torch.enable_grad(), pass_.running():
             for each in self._micro_batches:
                 if each.random_state is not None:
                     each.random_state.restore(self.inventory.device)
@@ -265,14 +278,15 @@ class Step:
     def _read(self, pass_: Pass, ranks: Ranks) -> Reading:
         subject, device = self.subject, self.inventory.device
         restless = subject.backward.reaches_other_weights or self.inventory.has_rival
+        self.options.facts.restless |= restless
         first, *later = pass_.losses or [torch.zeros((), device=device)]
         reading = read(
             scale=pass_.scale,
             loss=sum(later, first),
-            gradients=[weight.grad for weight in self.inventory.weights],
+            gradients=list(map(_GRADIENT, self.inventory.weights)),
             buffers=subject.snapshot.checked_buffers(),
             metrics=pass_.metrics,
-            facts=replace(self.options.facts, restless=True) if restless else self.options.facts,
+            facts=self.options.facts,
             ranks=ranks,
             device=device,
             shards=subject.strategy.shards,

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import torch_private
 from ..diagnosis.watch import Watch
 from ..errors import ConfigurationError
+from ..precision.autocasting import NOTHING
 from ..state.inventory import Inventory
 from ..state.modules import LossCall, sharded_units, unwrap, wrappers
 from ..state.shards import mesh_of
@@ -91,7 +92,7 @@ class Strategy:
 
     def averaging(self, on: bool) -> contextlib.AbstractContextManager[None]:
         """Spans a micro-batch. With `on`, its backward averages the gradients over the ranks."""
-        return _without_sync(self._other_ddps) if self._other_ddps else contextlib.nullcontext()
+        return _without_sync(self._other_ddps) if self._other_ddps else NOTHING
 
     def loss_of(self, compute: Callable[[nn.Module], Tensor]) -> Tensor:
         """Call `compute` with the model that a loss function is to see."""

@@ -15,6 +15,7 @@ logger = logging.getLogger("safetrain")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "fp64"}
+NOTHING = contextlib.nullcontext()
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
@@ -59,7 +60,7 @@ def kernels(device: torch.device, *, half: bool) -> contextlib.AbstractContextMa
         return cpu_path.enabled()
     if half and device.type == "cuda":
         return recurrent.kept_out_of_fp16()
-    return contextlib.nullcontext()
+    return NOTHING
 
 
 def casting(dtype: torch.dtype, device: torch.device) -> torch.autocast:

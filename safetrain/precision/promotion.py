@@ -17,7 +17,7 @@ from .. import torch_private
 from ..errors import CheckpointError
 from ..state import nests
 from ..state.modules import weight_dtypes
-from .autocasting import NAMES, casting, kernels
+from .autocasting import NAMES, NOTHING, casting, kernels
 from .cpu_path import HALF
 
 LOSS_FUNCTION = "<loss function>"
@@ -61,6 +61,7 @@ class Arithmetic:
         self._weight_dtypes = weight_dtypes(paths)
         used = {dtype}.union(*self._weight_dtypes.values())
         self.half_dtypes = [half for half in HALF if half in used]
+        self.uses_fp16, self.device_type = torch.float16 in self.half_dtypes, device.type
         # Half weights cannot take a promoted part's fp32 output without autocast.
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
@@ -75,10 +76,6 @@ class Arithmetic:
         return NAMES[self.dtype]
 
     @property
-    def uses_fp16(self) -> bool:
-        return torch.float16 in self.half_dtypes
-
-    @property
     def can_promote(self) -> bool:
         return bool(self.half_dtypes) and EVERYTHING not in self.promotions
 
@@ -89,14 +86,17 @@ class Arithmetic:
                 promotions = [old for old in promotions if not new.covers(old)] + [new]
         return Arithmetic(self.dtype, self.device, self.paths, promotions)
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> contextlib.AbstractContextManager[None]:
         """Spans forward and backward, since activation checkpointing runs forward again."""
+        return self._with_promotions() if self.promotions else kernels(self.device, half=bool(self.half_dtypes))
+
+    @contextlib.contextmanager
+    def _with_promotions(self) -> Iterator[None]:
         replaced = [(module, vars(module).get("forward")) for module in self._forwards]
         for module, forward in self._forwards.items():
             vars(module)["forward"] = forward
         try:
-            compiling = torch_private.compiling_backward_without_autocast if self.promotions else contextlib.nullcontext
+            compiling = torch_private.compiling_backward_without_autocast
             with kernels(self.device, half=bool(self.half_dtypes)), compiling(), contextlib.ExitStack() as stack:
                 for unit in self._promoted_units:
                     stack.enter_context(torch_private.without_boundary_casts(unit))
@@ -107,16 +107,17 @@ class Arithmetic:
                 if original is not None:
                     vars(module)["forward"] = original
 
-    @contextlib.contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self) -> contextlib.AbstractContextManager[Any]:
         """Spans one call of the loss function, inside `installed`."""
         if self._loss_in_fp32:
-            with casting(torch.float32, self.device), _Widen(self.device, self._spares):
-                yield
-        elif self._cast_dtype != torch.float32 or torch.is_autocast_enabled(self.device.type):
-            with casting(self._cast_dtype, self.device):
-                yield
-        else:
+            return self._in_fp32()
+        if self._cast_dtype != torch.float32 or torch.is_autocast_enabled(self.device_type):
+            return casting(self._cast_dtype, self.device)
+        return NOTHING
+
+    @contextlib.contextmanager
+    def _in_fp32(self) -> Iterator[None]:
+        with casting(torch.float32, self.device), _Widen(self.device, self._spares):
             yield
 
     def is_promoted(self, path: str) -> bool:

@@ -64,6 +64,9 @@ class _Decider:
     def _fit_to_apply(self, first: Reading) -> Reading | None:
         """The reading whose gradients are to be applied, or None with the reason among the notes."""
         reading: Reading | None
+        plan = self._plan
+        if first.healthy and first.measured and plan.watch is None and plan.scale_watch is None:
+            return self._unless_a_spike(first)
         if not first.healthy and (known := self._known_fault(first)) is not None:
             reading = self._with_new_random_numbers(known) or self._skip(known, self._lowest_scale)
         else:

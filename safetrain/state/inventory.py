@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
 from .modules import module_paths, named_state
+
+_IS_TRAINED, _KIND = attrgetter("requires_grad"), attrgetter("device", "dtype", "__class__")
 
 
 class Inventory:
@@ -44,8 +47,8 @@ class Inventory:
         return list(module_paths(self.models).values()) != self.modules
 
     def _trainable(self) -> list[Tensor]:
-        return [weight for weight in self._parameters() if weight.requires_grad]
+        return list(filter(_IS_TRAINED, self._parameters()))
 
 
 def _signature(weights: list[Tensor]) -> tuple[Any, ...]:
-    return list(map(id, weights)), [(w.device, w.dtype, type(w)) for w in (*weights[:1], *weights[-1:])]
+    return list(map(id, weights)), list(map(_KIND, weights[:1] + weights[-1:]))

@@ -91,7 +91,7 @@ class ModelSnapshot:
                     self._uncopied[name] = tensor
         self._copies.capture(copied)
         self._versions = torch_private.versions(copied), copied
-        self._states = [copy.deepcopy(each.state_dict()) for each in self._objects]
+        self._states = [copy.deepcopy(each.state_dict()) for each in self._objects] if self._objects else []
         self._marks: tuple[dict[str, Any], list[Tensor]] | None = None
         if thorough:
             self.probe()
@@ -156,16 +156,12 @@ class ModelSnapshot:
 
     def checked_buffers(self) -> list[Tensor]:
         """The buffers that a healthy pass leaves finite."""
-        excused, modules = self.excused, self._inventory.modules
-        return [
-            buffer
-            for at, name, buffer in self.buffers.live()
-            if buffer is not None
-            and buffer.is_floating_point()
-            and is_dense(buffer)
-            and buffer.numel()
-            and not (excused and (id(modules[at]), name) in excused)
-        ]
+        checked = [buffer for buffer in self.buffers.dense() if buffer.is_floating_point() and buffer.numel()]
+        if not self.excused:
+            return checked
+        live, modules = self.buffers.live(), self._inventory.modules
+        wanted = {id(buffer) for at, name, buffer in live if (id(modules[at]), name) not in self.excused}
+        return [buffer for buffer in checked if id(buffer) in wanted]
 
     def excuse_masks(self) -> bool:
         """Stop checking buffers that forward filled with -Inf and nothing worse. Return whether there were any."""

@@ -24,12 +24,15 @@ class _NumpyState:
 
     def __init__(self) -> None:
         self._last: tuple[bytes, Any] = (b"", None)
+        self._bits: Any = None
 
     def __call__(self) -> Any:
         bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(bits) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
-        raw, (last_raw, state) = ctypes.string_at(bits.ctypes.state_address, self._RAW_BYTES), self._last
+        if bits is not self._bits:
+            self._bits, self._view = bits, (ctypes.c_char * self._RAW_BYTES).from_address(bits.ctypes.state_address)
+        raw, (last_raw, state) = self._view.raw, self._last
         # A spare normal number is held outside the raw state.
         if raw != last_raw or state["has_gauss"]:
             state = np.random.get_state(legacy=False)
@@ -40,7 +43,7 @@ class _NumpyState:
 _numpy_state = _NumpyState()
 
 
-@dataclass(frozen=True)
+@dataclass
 class RandomState:
     """The global generators of torch, Python and NumPy, and those of the accelerators."""
 

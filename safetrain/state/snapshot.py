@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import marshal
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class TensorCopies:
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
 
     def capture(self, tensors: list[Tensor]) -> None:
+        if not (tensors or self._groups):
+            return
         layout = [(id(tensor), tensor.data_ptr(), tensor.shape) for tensor in tensors]
         if layout != self._layout:
             groups = [[tensors[index] for index in group] for group in by_kind(tensors)]
@@ -57,16 +60,27 @@ class BufferSnapshot:
         self._tables = [torch_private.own_buffers(module) for module in self._modules]
         self._bound: list[tuple[int, str, Tensor | None]] = []
         self._unborn: set[int] = set()
+        self._sorted: tuple[list[Tensor | None], list[Tensor]] = [], []
         self.copies = TensorCopies()
 
     def live(self) -> list[tuple[int, str, Tensor | None]]:
         """Each buffer as it is bound now: its module's position, its name, the tensor."""
         return [(at, name, buffer) for at, table in enumerate(self._tables) if table for name, buffer in table.items()]
 
+    def dense(self) -> list[Tensor]:
+        """Those that are bound now and whose values lie plainly in memory."""
+        buffers = [buffer for table in filter(None, self._tables) for buffer in table.values()]
+        earlier = self._sorted[0]
+        # A lazy buffer becomes dense in place. Any other stays what it is.
+        if self._unborn or len(buffers) != len(earlier) or not all(map(operator.is_, buffers, earlier)):
+            self._sorted = buffers, [buffer for buffer in buffers if is_dense(buffer) and buffer is not None]
+        return self._sorted[1]
+
     def capture(self) -> None:
-        self._bound = self.live()
-        self._unborn = {at for at, _, buffer in self._bound if isinstance(buffer, nn.UninitializedBuffer)}
-        self.copies.capture([buffer for _, _, buffer in self._bound if is_dense(buffer) and buffer is not None])
+        self._bound = self.live() if any(self._tables) else []
+        self.copies.capture(dense := self.dense())
+        others = self._bound if len(dense) < len(self._bound) else ()
+        self._unborn = {at for at, _, buffer in others if isinstance(buffer, nn.UninitializedBuffer)}
 
     def restore(self) -> None:
         for at, name, buffer in self._bound:
@@ -90,7 +104,7 @@ class BatchSnapshot:
     Undoing a change to a tensor takes `copy`, and so does even noticing one to a NumPy array.
     """
 
-    def __init__(self, batches: Sequence[Any], *, copy: bool) -> None:
+    def __init__(self, batches: Any, *, copy: bool) -> None:
         self._containers: list[tuple[Any, list[tuple[Any, Any]]]] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[tuple[Any, Any]] = []
@@ -122,9 +136,8 @@ class BatchSnapshot:
 
     @property
     def changed(self) -> bool:
-        return (
-            self._was_changed or torch_private.versions(self._tensors) != self._versions or bool(self._changed_arrays())
-        )
+        is_written = self._was_changed or torch_private.versions(self._tensors) != self._versions
+        return is_written or bool(self._arrays and self._changed_arrays())
 
     @property
     def spoiled(self) -> bool:

@@ -65,8 +65,9 @@ class StateChecks:
         self._weight_versions = torch_private.versions(self._inventory.weights)
 
     def _current_moment_marks(self) -> Any:
-        states = (state for optimizer in self._plain_adams for state in optimizer.state.values())
-        moments = [state["exp_avg_sq"] for state in states if "exp_avg_sq" in state]
+        moments: list[Tensor] = []
+        for optimizer in self._plain_adams:
+            moments += [state["exp_avg_sq"] for state in optimizer.state.values() if "exp_avg_sq" in state]
         return list(map(id, moments)), torch_private.versions(moments)
 
     def state_was_loaded(self) -> bool:
@@ -82,8 +83,7 @@ class StateChecks:
 
     def flags(self) -> list[Tensor]:
         """Scalars on the device that are not 0 if a guarded optimizer's state is damaged."""
-        probes = [adapter.state_flag() for adapter in self._updater.adapters]
-        return [probe for probe in probes if probe is not None]
+        return [probe for adapter in self._updater.adapters if (probe := adapter.state_flag()) is not None]
 
     def bad_weight(self) -> Incident | None:
         """The first weight or running statistic that makes training pointless, as agreed by the ranks."""

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which costs ten times the calls.
 import signal
 import threading
-from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 # Those whose handlers raise: Ctrl-C, a scheduler's stop, a time limit, and the death of a loader's worker.
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
+_SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+class Uninterrupted:
     """Signal handlers run after the block and not inside it. A second Ctrl-C gets through, in case it hangs."""
-    if threading.current_thread() is not threading.main_thread():  # Handlers run only there.
-        yield
-        return
-    handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
-    held: dict[int, FrameType | None] = {}
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in held:
-            handlers[number](number, held.pop(number))
-        held[number] = frame
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._held: dict[int, FrameType | None] = {}
 
-    try:
-        for number in handlers:
-            signal.signal(number, hold)
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number, frame in held.items():
-            handlers[number](number, frame)
+    def __enter__(self) -> None:
+        if threading.get_ident() != threading.main_thread().ident:  # Handlers run only there.
+            return
+        try:
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._hold)
+        except BaseException:  # One came before its handler was replaced.
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            _signal.signal(number, handler)
+        for number, frame in self._held.items():
+            self._handlers[number](number, frame)
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self._held:
+            self._handlers[number](number, self._held.pop(number))
+        self._held[number] = frame

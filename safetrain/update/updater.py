@@ -53,8 +53,9 @@ class Updater:
         self._max_grad_norm = max_grad_norm
 
     def learning_rates(self) -> list[Tensor | float]:
-        rates = (group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups)
-        return [rate for rate in rates if rate is not None]
+        return [
+            rate for each in self.optimizers for group in each.param_groups if (rate := group.get("lr")) is not None
+        ]
 
     def track_weights(self) -> None:
         """Follow changes to the inventory and the masters."""
@@ -69,17 +70,20 @@ class Updater:
 
     def take_gradients(self) -> None:
         """Give the masters their weights' gradients."""
-        self.masters.take_gradients()
+        if self.masters.of:
+            self.masters.take_gradients()
 
     def gradients(self) -> list[Tensor | None]:
         """The gradient that the optimizer will see, for each weight."""
         masters = self.masters.of
         return [(masters.get(weight, weight) if masters else weight).grad for weight in self.inventory.weights]
 
-    @torch.no_grad()
     def multiply_gradients(self, factor: float | Tensor) -> None:
-        if not isinstance(factor, Tensor) and factor == 1:
-            return
+        if isinstance(factor, Tensor) or factor != 1:
+            self._multiply_gradients(factor)
+
+    @torch.no_grad()
+    def _multiply_gradients(self, factor: float | Tensor) -> None:
         gradients = self.gradients()
         dense = [local(each) for each in gradients if each is not None and each.layout == torch.strided]
         for group in by_kind(dense):
@@ -102,20 +106,27 @@ class Updater:
 
     def move_weights(self, divisor: Tensor | None = None, step: Callable[[], Any] | None = None) -> None:
         """Step the optimizers, or call `step` to do so. If this raises, the state is torn."""
-        masters = self.masters
-        with contextlib.ExitStack() as stack:
-            for adapter in self.adapters if masters.of else ():
-                stack.enter_context(adapter.around_the_update(functools.partial(masters.updated_by, adapter)))
-            if step is not None:
-                step()
-            for adapter in self.adapters if step is None else ():
-                adapter.step(divisor)
-        masters.release_gradients()
+        if (masters := self.masters).of:
+            with contextlib.ExitStack() as stack:
+                for adapter in self.adapters:
+                    stack.enter_context(adapter.around_the_update(functools.partial(masters.updated_by, adapter)))
+                self._step(divisor, step)
+            masters.release_gradients()
+        else:
+            self._step(divisor, step)
         torch.clear_autocast_cache()  # An autocast block of the user's around the loop would keep the old weights.
+
+    def _step(self, divisor: Tensor | None, step: Callable[[], Any] | None) -> None:
+        if step is not None:
+            step()
+        for adapter in self.adapters if step is None else ():
+            adapter.step(divisor)
 
     def follow(self) -> None:
         """Advance the schedulers and the EMA. If one of them raises, the others still advance."""
-        if self.ema is None and not self.schedulers:
+        if self.ema is None and len(self.schedulers) <= 1:
+            for scheduler in self.schedulers:
+                scheduler.step()
             return
         with contextlib.ExitStack() as remaining:
             if self.ema is not None:
