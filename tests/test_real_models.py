@@ -59,15 +59,18 @@ def assert_quiet(model, batches, precision):
     assert guard.incidents == []
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_distilgpt2_is_quiet(transformers, precision):
-    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("distilbert/distilgpt2", "fp16"), ("distilbert/distilgpt2", "bf16"), ("HuggingFaceTB/SmolLM2-135M", "bf16")],
+)
+def test_a_language_model_is_quiet(transformers, name, precision):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
     lines = [line for line in safetrain.Guard.__doc__.splitlines() if len(line) > 60]
     batches = [tokenizer(lines[at % 4 :: 4][:2], padding=True, return_tensors="pt") for at in range(13)]
     for batch in batches:
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    assert_quiet(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), batches, precision)
+    assert_quiet(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), batches, precision)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import importlib.util
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -28,7 +29,8 @@ def announce(message: str, *, always: bool) -> None:
     """Log news that is no warning. Python hides such messages by default, so with `always` they are then printed."""
     logger.info("%s", printable(message))
     if always and not (logger.isEnabledFor(logging.INFO) and logger.hasHandlers()):
-        print(printable(message), file=sys.stderr)
+        with contextlib.suppress(OSError):  # The progress display warns of that.
+            print(printable(message), file=sys.stderr)
 
 
 class ProgressDisplay:
@@ -42,6 +44,7 @@ class ProgressDisplay:
         self._latest: dict[str, Any] = {}
         self._skipped = 0
         self._bar: Progress | None = None
+        self._has_warned = False
         # In a notebook, rich draws the bar with ipywidgets.
         if importlib.util.find_spec("ipywidgets") if self._console.is_jupyter else self._console.is_terminal:
             # On a narrow terminal the text wraps, and the bar and the count keep their width.
@@ -63,18 +66,31 @@ class ProgressDisplay:
             self._show()
 
     def say(self, text: str) -> None:
-        self._console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        with self._writing():
+            self._console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Standard error may be a file on a full disk, or a terminal that has been closed."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("Progress could not be written to standard error (%s). Training goes on.", error)
 
     def close(self) -> None:
         if self._latest and self._latest["step"] + 1 != self._shown_step:
             self._show()
         if self._bar:
-            self._bar.stop()
+            with self._writing():
+                self._bar.stop()
 
     def _show(self) -> None:
         self._shown_at, self._shown_step = time.monotonic(), self._latest["step"] + 1
         if self._bar:
-            self._bar.update(self._task, completed=self._shown_step, description=self._status(), refresh=True)
+            with self._writing():
+                self._bar.update(self._task, completed=self._shown_step, description=self._status(), refresh=True)
         else:
             self.say(f"step {self._shown_step}/{self._total or '?'}  {self._status()}")
 

@@ -1,6 +1,9 @@
 """However a run ends, its last healthy weights are on disk, and the log tells the truth."""
 
+import errno
+import io
 import math
+import sys
 import warnings
 
 import pytest
@@ -82,6 +85,16 @@ def test_a_lasting_fault_that_the_weights_did_not_cause_halts_with_its_own_kind(
         trainer.fit(labelled_batches(200))
     assert halt.value.incident.kind == "forward_overflow" and checkpoints(tmp_path)
     assert cross_entropy(trainer.model.eval(), labelled_batches(1, size=500)[0]) < 0.5
+
+
+def test_progress_that_cannot_be_written_is_a_warning(monkeypatch, caplog):
+    class Full(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sys, "stderr", Full())
+    assert trainer_for(progress=True).fit(labelled_batches(3), labelled_batches(1))["status"] == "finished"
+    assert caplog.text.count("Progress could not be written") == 1
 
 
 def test_a_typo_in_best_is_found_before_the_first_step():
