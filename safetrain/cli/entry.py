@@ -90,7 +90,7 @@ flags:
 class _CurrentStderr(logging.Handler):
     # Looked up for each record, since the progress bar replaces it while it is drawn.
     def emit(self, record: logging.LogRecord) -> None:
-        sys.stderr.write(f"{self.format(record)}\n")
+        logging.StreamHandler(sys.stderr).emit(record)
 
 
 @contextlib.contextmanager
