@@ -265,6 +265,17 @@ def is_sharded_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def may_gather_weights() -> bool:
+    """Whether FSDP can be at work in this process."""
+    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether someone else decides what autograd keeps, or has forbidden that."""
+    autograd: Any = torch._C._autograd
+    return not autograd._saved_tensors_hooks_is_enabled() or bool(autograd._top_saved_tensors_default_hooks(False))
+
+
 def can_discard_sharded_pass(unit: nn.Module) -> bool:
     return hasattr(unit, "reset_iter_state")
 

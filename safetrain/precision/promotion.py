@@ -19,6 +19,7 @@ from ..state import nests
 from ..state.modules import weight_dtypes
 from .autocasting import NAMES, NOTHING, casting, kernels
 from .cpu_path import HALF
+from .rewidening import widened_again_in_backward
 
 LOSS_FUNCTION = "<loss function>"
 
@@ -217,7 +218,8 @@ class _Widen(TorchFunctionMode):
         if treatment in ("half", "bfloat16"):
             return args[0].float()
         wide = [_widened_argument(value) for value in args]
-        result = func(*wide, **{key: _widened_argument(value) for key, value in kwargs.items()})
+        with widened_again_in_backward(args, wide):
+            result = func(*wide, **{key: _widened_argument(value) for key, value in kwargs.items()})
         if treatment == "batch_norm":  # It updates its statistics, and was given copies.
             for statistic, updated in zip(args[1:], wide[1:], strict=True):
                 if isinstance(statistic, Tensor) and statistic is not updated:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from safetrain import ConfigurationError, Guard, TrainingHalted, autocast, reproduce
+from safetrain import ConfigurationError, Guard, TrainingHalted, autocast, reproduce, torch_private
+from safetrain.guard.guard import engine_of
 from safetrain.parallel.failing_together import FailedElsewhere, failing_together
 from safetrain.parallel.ranks import all_ranks
+from safetrain.precision.promotion import EVERYTHING
 from tests.helpers import Copies, Ops, assert_identical, marked_line, plain_step
 from tests.sharded import models
 from tests.sharded.models import Block, batch, is_at_rest, loss_fn, rank, same_everywhere, sharded, whole
@@ -391,3 +394,24 @@ def test_a_finite_loss_of_precision_is_found_and_promoted_on_all(by_policy):
     assert guard.promoted == ["blocks.0"]
     assert same_everywhere(described(guard))
     assert is_at_rest(model)
+
+
+@on_ranks(2)
+def test_a_pass_in_fp32_keeps_no_widened_weight_until_backward():
+    model, alive = sharded(torch.bfloat16), []
+    arithmetic = engine_of(guard_for(model)).arithmetic.promoting(EVERYTHING)
+
+    class Widenings(torch_private.DispatchMode):
+        def on_op(self, op, args, kwargs):
+            result = op(*args, **kwargs)
+            if torch_private.op_name(op) == "_to_copy" and isinstance(args[0], nn.Parameter):
+                alive.append(weakref.ref(result.untyped_storage()))
+            return result
+
+    with arithmetic.installed():
+        with arithmetic.forward(), Widenings():
+            loss = loss_fn(model.eval(), batch(0))
+        assert alive and not any(storage() is not None for storage in alive)
+        loss.backward()
+    loss_fn((exact := sharded()).eval(), batch(0)).backward()
+    torch.testing.assert_close(whole(model.stem.weight.grad), whole(exact.stem.weight.grad), rtol=0.05, atol=0.02)
