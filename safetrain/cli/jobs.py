@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..compare.comparing import compare_updates
 from ..compare.rehearsal import Update
 from ..errors import ConfigurationError, TrainingHalted, missing_folder
+from ..parallel.leaving import LEAVING
 from ..precision import exported
 from ..precision.autocasting import default_device, resolve_precision
 from ..runs.run_folder import earlier_run_error, holds_a_run
@@ -98,8 +99,10 @@ def _assign_folders(configs: list[DictConfig], *, multirun: bool) -> None:
 
 def _run(config: DictConfig) -> str:
     seed_all(config.seed)
+    job = {"train": _train, "predict": _predict, "benchmark": _benchmark}[config.mode]
     try:
-        {"train": _train, "predict": _predict, "benchmark": _benchmark}[config.mode](config, Path(config.output_dir))
+        with LEAVING.work():
+            job(config, Path(config.output_dir))
     except TrainingHalted:  # Its incident has been logged.
         return "halted"
     return "finished"

@@ -11,6 +11,7 @@ import torch
 from accelerate import PartialState
 
 from ..errors import ConfigurationError
+from ..parallel.leaving import LEAVING
 from ..parallel.ranks import ALONE, all_ranks, host_ranks
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Processes:
         self.size, self.rank = 1, 0
         # accelerate's state is one per process and keeps its first device, so a run that is alone leaves it unset.
         if any(variable in os.environ for variable in _SIGNS_OF_A_LAUNCHER):
+            LEAVING.started_the_group |= torch.distributed.is_available() and not torch.distributed.is_initialized()
             # Without cpu=True, each process on a machine with no GPU would think itself the only one.
             state = PartialState(cpu=wanted.type == "cpu")
             self.size, self.rank = state.num_processes, state.process_index

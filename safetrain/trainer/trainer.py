@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
 from ..guard import Guard
+from ..parallel.leaving import LEAVING
 from ..state.nests import as_list
 from .callbacks import Callback
 from .declared import DeclaredSettings
@@ -168,7 +169,8 @@ class Trainer(TrainingUnit):
         parts = Parts(self, self._guarded, self._processes, self._settings, self._weight_store, self._declared)
         self._loop = TrainingLoop(parts, request)
         try:
-            return self._loop.run()
+            with LEAVING.work():
+                return self._loop.run()
         finally:
             self._loop = None
 
