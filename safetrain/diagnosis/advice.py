@@ -29,6 +29,7 @@ MASK_BEFORE_EXP = "mask before the exp: x.masked_fill(hidden, -torch.inf).exp().
 MASK_THE_INPUT = "mask the input of {op} too: give it torch.where(used, x, 1.0) in place of x."
 UNMASK_ONE = "leave each row one unmasked entry, or use safetrain.ops.masked_softmax."
 SELECT_THE_INFINITY = "select with torch.where instead of multiplying an infinity by 0, or mask with a finite number."
+SMALLER_CONSTANT = "use a smaller constant, or compute this in float64, with .double() on the tensor."
 FINITE_CONSTANT = "use a finite number in its place."
 
 # Rounding that ends at a pole, or outside a domain.

@@ -207,7 +207,16 @@ def _examine_elements(birth: Birth) -> _Values:
         return _Values(False, words, Clue("", advice.SELECT_THE_INFINITY))
     if at_pole or math.isnan(exact):
         return _Values(False, words)
-    return _Values(True, words, _overflowing_mask(birth, numbers))
+    return _Values(True, words, _overflowing_mask(birth, numbers) or _too_large_a_constant(birth))
+
+
+def _too_large_a_constant(birth: Birth) -> Clue | None:
+    """A Python number is rounded to fp32 first, so the result is lost even where the exact one would fit."""
+    limit = torch.finfo(torch.promote_types(birth.output.dtype, torch.float32)).max
+    for arg in birth.args:
+        if isinstance(arg, float) and limit < abs(arg) < math.inf:
+            return Clue(f"The constant {arg:.6g} does not fit fp32, so it counts as Inf.", advice.SMALLER_CONSTANT)
+    return None
 
 
 def _overflowing_mask(birth: Birth, numbers: list[float]) -> Clue | None:

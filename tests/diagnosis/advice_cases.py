@@ -239,6 +239,16 @@ def zero_times_infinity(x, followed):
     return attention(torch.where(hidden, -torch.inf, x) if followed else x + hidden.float() * -torch.inf)
 
 
+@after_a_layer(advice.SMALLER_CONSTANT)
+def constant_beyond_fp32(x, followed):
+    return (x.double() if followed else x) * 1e-20 * 1e39 * 1e-19
+
+
+@after_a_layer(advice.SMALLER_CONSTANT, "fp16")
+def constant_that_fp32_would_not_cure(x, followed):
+    return x * 1e-3 * (1e2 if followed else 1e39)
+
+
 @after_a_layer(advice.FINITE_CONSTANT)
 def infinite_constant(x, followed):
     return x.masked_fill(last_columns(x), -1e4 if followed else -torch.inf)
