@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import traceback
@@ -83,6 +84,17 @@ def users_frame() -> FrameType:
     ):
         frame = frame.f_back
     return frame
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables, read without keeping their values alive."""
+    variables = frame.f_locals
+    copy = dict(variables)
+    # Before Python 3.13 a function keeps this snapshot until it returns, and with it one step's tensors. It is
+    # also what locals() gives, so it is emptied only if the frame, this variable and the call are all that hold it.
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) == 3:
+        variables.clear()
+    return copy
 
 
 def familiar_name(aten_name: str) -> str:

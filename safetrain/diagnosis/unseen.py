@@ -24,7 +24,7 @@ from . import advice
 from .causes import describe_non_finite
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
-from .sites import Site, SiteFinder
+from .sites import Site, SiteFinder, variables_of
 from .spreading import Call, Sources
 from .taint import Labels, is_finite, values_of
 
@@ -191,4 +191,4 @@ def _has_unwritten(values: Tensor) -> bool:
 
 def _tensors_of(frame: FrameType | None) -> list[Tensor]:
     """The tensors among a frame's variables. A kernel's inputs are among those of the code that launches it."""
-    return [] if frame is None else [value for value in frame.f_locals.values() if isinstance(value, Tensor)]
+    return [] if frame is None else [value for value in variables_of(frame).values() if isinstance(value, Tensor)]

@@ -530,3 +530,24 @@ def test_compiled(how):
     state, graphs, protection = run([*batches, poisoned(batches[0])], True)
     assert_identical(state, stock[0])
     assert (graphs, protection.skipped) == (1, 1)
+
+
+@pytest.mark.parametrize("keeps_its_locals", [False, True])
+def test_naming_a_bad_input_leaves_the_loops_variables_alone(keeps_its_locals):
+    def loop(model, optimizer):
+        settings, outputs = locals() if keeps_its_locals else None, []
+        for x, y in labelled_batches(4):
+            x = x * torch.nan if len(outputs) == 1 else x
+            logits = model(x)
+            outputs.append(weakref.ref(logits))
+            F.cross_entropy(logits, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        gc.collect()
+        return settings, outputs[1]() is None
+
+    model, optimizer = fresh()
+    protection = safetrain.protect(model, optimizer)
+    settings, is_freed = loop(model, optimizer)
+    assert [(incident.kind, incident.tensor) for incident in protection.incidents] == [("bad_input", "x")]
+    assert settings["optimizer"] is optimizer if keeps_its_locals else is_freed

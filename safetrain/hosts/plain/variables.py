@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...diagnosis.sites import users_frame
+from ...diagnosis.sites import users_frame, variables_of
 from ...state import nests
 from ...state.tensors import is_dense
 
@@ -21,7 +21,7 @@ def variable_names(tensors: Sequence[Tensor]) -> dict[int, str]:
     names: dict[int, str] = {}
     frame: Any = users_frame()
     for _ in range(_FRAMES):
-        found = [pair for name, value in list(frame.f_locals.items()) for pair in _reachable(name, value, _DEPTH)]
+        found = [pair for name, value in variables_of(frame).items() for pair in _reachable(name, value, _DEPTH)]
         # Not data[7], which would be another name, and so another incident, each time.
         for name, tensor in sorted(found, key=lambda pair: pair[0].count("[")):
             if is_dense(tensor) and (key := wanted.get(_identity(tensor))) is not None:
