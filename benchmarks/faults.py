@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import inspect
 import io
 import logging
@@ -137,6 +138,8 @@ def outcome(fault: Fault, contestant: Contestant, device: torch.device) -> str:
         except (RuntimeError, ValueError):
             traceback.print_exc()
             stopped = True
+        del optimizer
+        gc.collect()  # A protected loop gives its summary when its optimizer is gone.
     x = torch.randn(1000, 8)
     logits = copy.deepcopy(model).float().cpu().eval()(x)
     usable = logits.isfinite().all() and (logits.argmax(1) == x[:, :4].argmax(1)).float().mean() > 0.85
