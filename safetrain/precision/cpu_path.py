@@ -28,11 +28,14 @@ _CONVERT: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
 }
 _PLAIN = frozenset({int, float, bool, type(None)})
 
-LOWER = """
+# Even with fp16 hardware, oneDNN may compute their weights' gradients in a plain loop that is far slower than fp32.
+CONVOLUTIONS = """
     _convolution _convolution.deprecated convolution conv1d conv2d conv3d conv1d.padding conv2d.padding
-    conv3d.padding conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input prelu
-    addmm addmv addr addbmm baddbmm bmm mm mv matmul einsum linear linalg_vecdot chain_matmul linalg_multi_dot
-    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
+    conv3d.padding conv_transpose1d conv_transpose2d.input conv_transpose3d.input
+"""
+LOWER = """
+    conv_tbc prelu addmm addmv addr addbmm baddbmm bmm mm mv matmul einsum linear linalg_vecdot chain_matmul
+    linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
 """
 # cuDNN runs these in half precision. oneDNN cannot train all of them in it, even with the hardware.
 RECURRENT = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
@@ -81,7 +84,8 @@ def enabled() -> contextlib.AbstractContextManager[None]:
 def _register() -> None:
     policies: list[tuple[str, Callable[..., Any]]] = [
         (LOWER, _lower),
-        (RECURRENT, functools.partial(_lower, always_in_fp32=True)),
+        (CONVOLUTIONS, functools.partial(_lower, always_widened=(torch.float16,))),
+        (RECURRENT, functools.partial(_lower, always_widened=HALF)),
         (" ".join(filter(torch_private.has_cuda_autocast_policy, FP32.split())), _fp32),  # It grows with torch.
         (FP32_UNLESS_DTYPE_GIVEN, _fp32_unless_dtype_given),
         (WIDEST, _widest),
@@ -112,14 +116,16 @@ def _dtypes(args: Any) -> set[torch.dtype]:
     return found
 
 
-def _lower(op: Any, *args: Any, always_in_fp32: bool = False, **kwargs: Any) -> Any:
+def _lower(op: Any, *args: Any, always_widened: tuple[torch.dtype, ...] = (), **kwargs: Any) -> Any:
     if torch.is_autocast_enabled("cpu"):
         args = _cast(args, torch.get_autocast_dtype("cpu"))
     elif getattr(args[0], "dtype", None) is torch.float32:  # Every product of backward comes this way.
         return torch_private.call_uncast(op, args, kwargs)
     dtypes = _dtypes(args)
     dtype = dtypes.pop() if len(dtypes) == 1 else None
-    if dtype not in HALF or dtype is None or (torch_private.cpu_has_hardware_for(dtype) and not always_in_fp32):
+    if dtype not in HALF or dtype is None:
+        return torch_private.call_uncast(op, args, kwargs)
+    if dtype not in always_widened and torch_private.cpu_has_hardware_for(dtype):
         return torch_private.call_uncast(op, args, kwargs)
     return _cast(torch_private.call_uncast(op, _cast(args, torch.float32), kwargs), dtype)
 

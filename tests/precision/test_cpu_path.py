@@ -85,6 +85,7 @@ def test_ops_get_the_dtypes_that_cuda_gives_them(precision, dtype):
 
 def test_every_op_with_a_cuda_policy_is_listed():
     lists = [cpu_path.LOWER, cpu_path.FP32, cpu_path.FP32_UNLESS_DTYPE_GIVEN, cpu_path.WIDEST, "binary_cross_entropy"]
+    lists.append(cpu_path.CONVOLUTIONS)
     with_policy = {
         name.removeprefix("aten::")
         for name in torch._C._dispatch_get_all_op_names()
@@ -101,6 +102,7 @@ def test_every_op_that_only_the_cpu_casts_is_listed():
         for key in ("AutocastCPU", "AutocastCUDA")
     )
     listed = [cpu_path.KEPT, cpu_path.WIDENED_ONLY_HERE, cpu_path.LOWER, cpu_path.FP32, "cross_entropy_loss"]
+    listed.append(cpu_path.CONVOLUTIONS)
     promoting = "cat stack index_copy"
     inside_other_ops = """_addmm_activation _native_multi_head_attention mkldnn_rnn_layer grid_sampler_2d
         grid_sampler_3d _grid_sampler_2d_cpu_fallback multilabel_margin_loss_forward"""
@@ -187,6 +189,17 @@ def test_products_run_in_fp32_through_double_backward_and_match_stock_autocast()
     ours, our_dtypes = penalty_gradient(safetrain.autocast("fp16", "cpu"))
     assert (stock_dtypes, our_dtypes) == ({torch.float16}, {torch.float32})
     torch.testing.assert_close(ours, stock, rtol=2e-2, atol=2e-3)
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(("precision", "computed_in"), [("fp16", torch.float32), ("bf16", torch.bfloat16)])
+def test_convolutions_use_the_hardware_only_for_bf16(layer, precision, computed_in, monkeypatch):
+    monkeypatch.setattr(torch_private, "cpu_has_hardware_for", lambda dtype: True)
+    with ProductDtypes() as products:
+        with safetrain.autocast(precision, "cpu"):
+            output = layer(2, 2, 3)(torch.randn(1, 2, 4, 4))
+        output.sum().backward()
+    assert (products.seen, output.element_size()) == ({computed_in}, 2)
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
