@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 import types
@@ -33,17 +34,37 @@ _LIBRARIES: list[torch.library.Library] = []  # A registration lasts as long as 
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 """The code of the stack frame whose `self` is the module being called."""
-FUNCTION_CALL_CODES = (
-    torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
-    torch.autograd.function.BackwardCFunction.apply.__code__,
-)
-"""The codes of the stack frames that call a custom autograd function's forward and backward."""
+_BACKWARD_CALL_CODE = torch.autograd.function.BackwardCFunction.apply.__code__
+# From torch 2.14 on, `apply` is C++ and leaves no frame, so the function's own `forward` stands in for it.
+_FORWARD_CALL_CODE = getattr(torch.autograd.Function.apply, "__code__", None)
+
+
+def is_function_call(code: types.CodeType) -> bool:
+    """Whether a stack frame with this code marks a custom autograd function's forward or backward."""
+    if code is _BACKWARD_CALL_CODE or code is _FORWARD_CALL_CODE:
+        return True
+    return _FORWARD_CALL_CODE is None and code.co_name == "forward" and _function_with_forward(code) is not None
 
 
 def function_call_in(frame: types.FrameType) -> tuple[type, tuple[Any, ...]]:
     """The autograd function that such a frame calls, and its inputs or the gradients of its outputs."""
-    names = frame.f_locals
-    return names["cls"] if "cls" in names else names["self"]._forward_cls, names["args"]
+    names, rest, _, values = inspect.getargvalues(frame)
+    given = [*(values.get(name) for name in names), *values.get(rest or "", ())]
+    if given and isinstance(given[0], torch.autograd.function.BackwardCFunction):
+        return given[0]._forward_cls, tuple(given[1:])  # type: ignore[attr-defined]
+    if frame.f_code is _FORWARD_CALL_CODE:
+        return values["cls"], tuple(given[1:])
+    return _function_with_forward(frame.f_code) or torch.autograd.Function, tuple(given)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function_with_forward(code: types.CodeType) -> type | None:
+    kinds = torch.autograd.Function.__subclasses__()
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) == code:
+            return kind
+        kinds.extend(kind.__subclasses__())
+    return None
 
 
 class DispatchMode(TorchDispatchMode):
@@ -199,10 +220,31 @@ def function_modes() -> list[Any]:
     return list(torch.overrides._get_current_function_mode_stack())
 
 
+@contextlib.contextmanager
+def backward_seen_by_function_modes() -> Iterator[None]:
+    """In older torch, such as 2.9, function modes see `Tensor.backward` but not `torch.autograd.backward`."""
+    stock = torch.autograd.backward
+    if "has_torch_function" in inspect.unwrap(stock).__code__.co_names:
+        yield
+        return
+
+    @functools.wraps(stock)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(backward, (), tensors, *args, **kwargs)
+        return stock(tensors, *args, **kwargs)
+
+    torch.autograd.backward = backward
+    try:
+        yield
+    finally:
+        torch.autograd.backward = stock
+
+
 def is_transforming() -> bool:
     """Whether a tracer or a `torch.func` transform is running, whose tensors must not be kept."""
-    is_traced = torch.fx._symbolic_trace._is_fx_tracing_flag or torch._C._is_tracing()
-    return bool(is_traced or torch._C._are_functorch_transforms_active())
+    by_fx = torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_compiling()
+    return bool(by_fx or torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:

@@ -87,22 +87,55 @@ def test_a_scheduler_believes_that_a_marked_optimizer_has_stepped():
         torch.optim.lr_scheduler.StepLR(fresh, 1).step()
 
 
-def test_the_stack_shows_which_autograd_function_runs_and_what_it_was_given():
-    def caller():
-        frame = sys._getframe()
-        while frame.f_code not in torch_private.FUNCTION_CALL_CODES:
-            frame = frame.f_back
-        return torch_private.function_call_in(frame)
+def running_function():
+    frame = sys._getframe()
+    while not torch_private.is_function_call(frame.f_code):
+        frame = frame.f_back
+    return torch_private.function_call_in(frame)
 
+
+@pytest.fixture(params=["as installed", "without a frame for apply"])
+def either_torch(request, monkeypatch):
+    if request.param != "as installed":
+        monkeypatch.setattr(torch_private, "_FORWARD_CALL_CODE", None)
+
+
+def test_the_stack_shows_which_autograd_function_runs_and_what_it_was_given(either_torch):
     class Noting(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return seen.append(caller()) or x.clone()
+            return seen.append(running_function()) or x.clone()
 
         @staticmethod
         def backward(ctx, gradient):
-            return seen.append(caller()) or gradient
+            return seen.append(running_function()) or gradient
 
     seen = []
     Noting.apply(torch.tensor(2.0, requires_grad=True)).backward(torch.tensor(3.0))
     assert [(kind, arguments[0].item()) for kind, arguments in seen] == [(Noting, 2.0), (Noting, 3.0)]
+
+
+def test_the_stack_shows_functions_that_are_decorated_inherited_or_given_no_context(either_torch):
+    class Decorated(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu")
+        def forward(ctx, *inputs):
+            return seen.append(running_function()) or inputs[0].clone()
+
+    class Inheriting(Decorated):
+        pass
+
+    class WithoutContext(Decorated):
+        @staticmethod
+        def forward(x):
+            return seen.append(running_function()) or x.clone()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+    seen, x, kinds = [], torch.tensor(2.0), [Decorated, Inheriting, WithoutContext]
+    for kind in kinds:
+        kind.apply(x)
+    assert [(kind.__name__, given) for kind, given in seen] == [(kind.__name__, (x,)) for kind in kinds]
+    assert not torch_private.is_function_call(torch.nn.Linear.forward.__code__)

@@ -13,6 +13,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from .. import torch_private
 from ..errors import CheckpointError
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
 from ..precision.promotion import EVERYTHING, Arithmetic, Promotion
@@ -66,7 +67,14 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
         """One call. Its gradients outlast it only if it is healthy, and is to `keep` them."""
         outcome, backward = Outcome(), BackwardCalls(device, watch.before_backward)
         try:
-            with random_state_kept(device), arithmetic.installed(), watch.running(), backward, arithmetic.forward():
+            with (
+                random_state_kept(device),
+                arithmetic.installed(),
+                watch.running(),
+                torch_private.backward_seen_by_function_modes(),
+                backward,
+                arithmetic.forward(),
+            ):
                 outcome.results = call()
         except BadGradients as bad:
             outcome.results, outcome.gradients = [*bad.losses], bad.gradients

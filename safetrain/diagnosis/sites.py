@@ -188,7 +188,7 @@ class SiteFinder:
                     file, line, around.user_frame = code.co_filename, frame_line, frame
             elif code.co_name == "__format__" or code.co_filename.endswith(_PRINTING):
                 around.printing = True
-            elif not in_a_module and around.function_frame is None and code in torch_private.FUNCTION_CALL_CODES:
+            if not in_a_module and around.function_frame is None and torch_private.is_function_call(code):
                 around.function_frame = frame
         return Site(familiar_name(aten_name), file, line, tuple(reversed(modules)), number=self._ops_seen), around
 

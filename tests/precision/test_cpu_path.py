@@ -66,7 +66,7 @@ def cuda_policy(dtype):
     torch.set_autocast_enabled("cuda", True)
     torch.set_autocast_dtype("cuda", dtype)
     try:
-        with FakeTensorMode():
+        with torch.backends.cudnn.flags(enabled=False), FakeTensorMode():  # cuDNN would ask for a driver.
             yield
     finally:
         torch.set_autocast_enabled("cuda", False)
@@ -103,7 +103,7 @@ def test_every_op_that_only_the_cpu_casts_is_listed():
     )
     listed = [cpu_path.KEPT, cpu_path.WIDENED_ONLY_HERE, cpu_path.LOWER, cpu_path.FP32, "cross_entropy_loss"]
     listed.append(cpu_path.CONVOLUTIONS)
-    promoting = "cat stack index_copy"
+    promoting = "cat stack index_copy index_copy.dimname"
     inside_other_ops = """_addmm_activation _native_multi_head_attention mkldnn_rnn_layer grid_sampler_2d
         grid_sampler_3d _grid_sampler_2d_cpu_fallback multilabel_margin_loss_forward"""
     known = " ".join([*listed, promoting, inside_other_ops, "fake_quantize_per_tensor_affine"]).split()
