@@ -25,6 +25,7 @@ class LastObject:
 
 def exit_before_gloo_has_freed_its_tensor():
     """What a busy machine does now and then, made certain by keeping the GIL."""
+    time.sleep(0.5)  # A thread that still needs the GIL for an earlier collective would never get to this one.
     sys.setswitchinterval(100)
     values = np.ones(3)
     dist.all_reduce(torch.from_numpy(values), async_op=True)
