@@ -51,6 +51,7 @@ class Updater:
         self.optimizers = [adapter.optimizer for adapter in adapters]
         self.masters = MasterWeights(adapters)
         self._max_grad_norm = max_grad_norm
+        self._divisor: tuple[Any, Tensor | None] = None, None
 
     def learning_rates(self) -> list[Tensor | float]:
         return [
@@ -100,9 +101,16 @@ class Updater:
             norm = reading.scaled_norm_on_device() / reading.scale
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
         if scale != 1 and all(adapter.unscales_in_kernel for adapter in self.adapters):
-            return torch.ones((), dtype=torch.float32, device=self.inventory.device).div_(factor)
+            return self._inverse_of(factor)
         self.multiply_gradients(factor)
         return None
+
+    def _inverse_of(self, factor: float | Tensor) -> Tensor | None:
+        # The scale seldom changes, and the device is idle until the update, so a number's inverse is kept.
+        key = None if isinstance(factor, Tensor) else (factor, self.inventory.device)
+        if key is None or key != self._divisor[0]:
+            self._divisor = key, torch.ones((), dtype=torch.float32, device=self.inventory.device).div_(factor)
+        return self._divisor[1]
 
     def move_weights(self, divisor: Tensor | None = None, step: Callable[[], Any] | None = None) -> None:
         """Step the optimizers, or call `step` to do so. If this raises, the state is torn."""
