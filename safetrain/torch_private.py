@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # An autocast key that CPU and CUDA tensors never carry, and that ranks above the CPU's. Kernels registered for it
@@ -481,7 +482,7 @@ def is_joining(ddp: Any) -> bool:
 
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward is running, or None."""
-    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return DistributedDataParallel._active_ddp_module
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

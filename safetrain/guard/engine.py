@@ -74,10 +74,10 @@ class Engine:
                 "load_state_dict."
             )
         refuse_unsupported(model)
-        adapters = adapt(as_list(optimizer))
+        adapters = adapt(optimizers := as_list(optimizer))
         self.subject = Subject(
             [model, *(each for each in others if isinstance(each, nn.Module))],
-            lambda: [weight for adapter in adapters for weight in adapter.weights],
+            lambda: [weight for each in optimizers for group in each.param_groups for weight in group["params"]],
             [each for each in others if not isinstance(each, nn.Module)],
         )
         self.inventory = inventory = self.subject.inventory
@@ -122,9 +122,11 @@ class Engine:
         if self.torn is not None:
             raise TrainingHalted(self.torn)
         self.subject.strategy.settle()
-        counters, audits, every = self.counters, self.monitors.audits, self.policy.audit_every
-        audited = audits.is_due(counters.updates, every)
-        self._inspect(audited)
+        counters, audits, every, checks = self.counters, self.monitors.audits, self.policy.audit_every, self.checks
+        audited = audits.is_due(updates := counters.updates, every)
+        fresh, loaded = self._needs_inspection or self.inventory.has_changed(), checks.state_was_loaded()
+        if fresh or loaded or audited or checks.moments_were_written():
+            self._inspect(fresh=fresh, loaded=loaded, audited=audited)
         arithmetic, self.alarm = self.arithmetic, None
         return Plan(
             arithmetic=arithmetic,
@@ -132,16 +134,15 @@ class Engine:
             audited=audited,
             watch=None if every is None else audits.watch(audited, arithmetic, self.inventory),
             scale_watch=RangeWatch(gradients=True) if arithmetic.uses_fp16 and not self.scaler.found else None,
-            updates=counters.updates,
+            updates=updates,
             known=self.log.incidents,
             repeats_random_numbers=rewinds_random_state and counters.skipped_in_a_row > 0,
             untried_random_state=self.untried_random_state,
         )
 
-    def _inspect(self, audited: bool) -> None:
+    def _inspect(self, *, fresh: bool, loaded: bool, audited: bool) -> None:
         """The checks that are too dear for every step."""
         checks, may_mend = self.checks, self.policy.may_mend
-        fresh, loaded = self._needs_inspection or self.inventory.has_changed(), checks.state_was_loaded()
         if fresh or (audited and self.inventory.modules_changed()):
             self._take_inventory()
         if fresh or loaded:
@@ -158,9 +159,8 @@ class Engine:
                     self.tell([Note(incident, outcome="Training will halt if it reaches the loss.")])
                 else:
                     self.tell(checks.check_ranks_agree(may_mend=may_mend))
-        if fresh or loaded or audited or checks.moments_were_written():
-            with self.giving_up_without_memory():
-                self.tell(checks.check_optimizers(may_mend=may_mend))
+        with self.giving_up_without_memory():
+            self.tell(checks.check_optimizers(may_mend=may_mend))
         self._needs_inspection = False
 
     def _take_inventory(self) -> None:

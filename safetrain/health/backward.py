@@ -38,7 +38,7 @@ class Backward:
     def survey_again(self) -> None:
         self._surveyed.clear()
 
-    def __call__(self, loss: Tensor, source: Any) -> None:
+    def run(self, source: Any, loss: Tensor) -> None:
         """`source` identifies the loss function, whose graph is surveyed once."""
         if source not in self._surveyed or (self._reaches_other_leaves and not self._can_start_over):
             self._surveyed.add(source)

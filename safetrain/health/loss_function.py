@@ -31,30 +31,32 @@ class _WeightedMean:
     """Owns each micro-batch's share of the loss."""
 
     def __init__(self, step: Step, loss_fn: LossFunction, count: int, weights: Weights | None) -> None:
-        self._subject, self._loss_fn, self._count = step.subject, loss_fn, count
+        self._strategy, self._loss_fn, self._count = step.subject.strategy, loss_fn, count
+        self._differentiate = functools.partial(step.subject.backward.run, getattr(loss_fn, "__code__", type(loss_fn)))
         self._shares = _shares(weights, count, step)
         # A micro-batch with no targets has the weight 0, the loss 0/0, and 0 times Inf as its gradient.
-        known = [] if weights is None or isinstance(weights, Tensor) else weights
-        self._empty = {at for at, weight in enumerate(known) if not isinstance(weight, Tensor) and weight == 0}
+        self._empty: set[int] = set()
+        if weights is not None and not isinstance(weights, Tensor):
+            self._empty = {at for at, weight in enumerate(weights) if not isinstance(weight, Tensor) and weight == 0}
 
     def run(self, index: int, pass_: Pass, batch: Any) -> None:
-        subject, metrics, outputs = self._subject, {}, []
+        strategy, metrics, outputs = self._strategy, None, None
 
         def compute(model: nn.Module) -> Tensor:
-            loss, others = split_loss(result := self._loss_fn(model, batch))
-            metrics.update(others)
-            outputs.append(outputs_of(result))
+            nonlocal metrics, outputs
+            loss, metrics = split_loss(result := self._loss_fn(model, batch))
+            outputs = None if result is loss else outputs_of(result)
             return loss
 
         with pass_.forward():
-            loss = subject.strategy.loss_of(compute)
-        loss = self._share_of(loss if loss.element_size() >= 4 else loss.float(), index)
+            loss = strategy.loss_of(compute)
+        if self._count > 1 or self._shares is not None:
+            loss = self._share_of(loss if loss.element_size() >= 4 else loss.float(), index)
+            metrics = {name: self._share_of(value, index) for name, value in (metrics or {}).items()}
         if index in self._empty:
-            loss = subject.strategy.weightless(loss)
-        source = getattr(self._loss_fn, "__code__", type(self._loss_fn))
-        shares = {name: self._share_of(value, index) for name, value in metrics.items()} if metrics else None
-        pass_.backward(loss, functools.partial(subject.backward, source=source), shares)
-        pass_.outputs += outputs
+            loss = strategy.weightless(loss)
+        pass_.backward(loss, self._differentiate, metrics)
+        pass_.outputs.append(outputs)
 
     def leave_out_empty(self) -> bool:
         """Weights on the device are read only once the step has failed."""
@@ -64,7 +66,7 @@ class _WeightedMean:
 
     def _share_of(self, value: Any, index: int) -> Any:
         if self._shares is None:
-            return value if self._count == 1 else value / self._count
+            return value / self._count
         share = self._shares[index]
         return torch.where(share == 0, 0.0, value * share)
 

@@ -24,7 +24,7 @@ _DWARFS = 10  # Ordinary batches' losses differ by less.
 _SAME_NORM = 1e-5  # Averaged gradients are identical, but their norms may be summed in another order.
 
 
-@dataclass
+@dataclass(slots=True)
 class Facts:
     """What one rank knows of a step by itself. No decision may use it until a `Reading` has shared it."""
 
@@ -36,7 +36,7 @@ class Facts:
     samples: int = 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Reading:
     """What one pass came to. Up to `rank_losses`, it is the same on all ranks."""
 

@@ -79,7 +79,7 @@ class Subject:
             weight.grad = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _MicroBatch:
     data: Any
     run: Run
@@ -87,7 +87,7 @@ class _MicroBatch:
     random_state: RandomState | None
 
 
-@dataclass
+@dataclass(slots=True)
 class StepOptions:
     copy_batches: bool = False
     """Copy the batches' tensors, in case the loss function changes them in place."""

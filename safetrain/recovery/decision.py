@@ -37,7 +37,7 @@ class Policy:
         return self.name == "mend"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Plan:
     """How a step's first pass is run, and what is known of the steps before it."""
 
@@ -64,7 +64,7 @@ class Failure(Note):
     scale: float = 1.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Decision:
     """What becomes of a step. Any redoing is over: if it `applies`, the weights hold the gradients of `reading`."""
 

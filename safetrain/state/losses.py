@@ -14,22 +14,26 @@ from . import nests
 
 def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor | float]]:
     """The scalar loss, and the other scalars to log."""
+    others: dict[str, Tensor | float] = {}
     if isinstance(result, Tensor):
         loss: Any = result
+    elif isinstance(result, Mapping):
+        loss, others = result.get("loss"), scalars_in(result)
+        others.pop("loss", None)
+        if "outputs" in others and getattr(result["outputs"], "shape", None):  # The predictions for a batch of one.
+            del others["outputs"]
     else:
-        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+        loss = getattr(result, "loss", None)
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
         raise ConfigurationError(
             f"The loss function returned a {type(result).__name__} with no floating-point loss tensor. Return a "
             "scalar tensor, a mapping with 'loss', or an object with .loss (a transformers model needs labels)."
         )
+    if not loss.dim():
+        return loss, others
     if loss.numel() != 1:
         raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to a scalar, as .mean() does.")
-    others = scalars_in(result) if isinstance(result, Mapping) else {}
-    others.pop("loss", None)
-    if "outputs" in others and getattr(result["outputs"], "shape", None):  # The predictions for a batch of one.
-        del others["outputs"]
-    return loss.reshape(()) if loss.dim() else loss, others
+    return loss.reshape(()), others
 
 
 def outputs_of(result: Any) -> Any:

@@ -69,6 +69,8 @@ class BufferSnapshot:
 
     def dense(self) -> list[Tensor]:
         """Those that are bound now and whose values lie plainly in memory."""
+        if not any(self._tables):
+            return []
         buffers = [buffer for table in filter(None, self._tables) for buffer in table.values()]
         earlier = self._sorted[0]
         # A lazy buffer becomes dense in place. Any other stays what it is.
@@ -77,7 +79,9 @@ class BufferSnapshot:
         return self._sorted[1]
 
     def capture(self) -> None:
-        self._bound = self.live() if any(self._tables) else []
+        if not (self._bound or any(self._tables)):
+            return
+        self._bound = self.live()
         self.copies.capture(dense := self.dense())
         others = self._bound if len(dense) < len(self._bound) else ()
         self._unborn = {at for at, _, buffer in others if isinstance(buffer, nn.UninitializedBuffer)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ from ..state.shards import local
 from .families import Adapter
 from .updater import Updater
 
+_STATE = operator.attrgetter("state")
 _STATE_FIX = "find what wrote to the state or the file it came from."
 
 
@@ -51,9 +53,9 @@ class StateChecks:
 
     def __init__(self, subject: Subject, updater: Updater) -> None:
         self._subject, self._inventory, self._updater = subject, subject.inventory, updater
-        cores = [adapter.core for adapter in updater.adapters]
+        self._cores = cores = [adapter.core for adapter in updater.adapters]
         self._plain_adams = [core for core in cores if not isinstance(core, GuardedAdam) and "betas" in core.defaults]
-        self._states: list[Any] = []
+        self._states: list[Any] = [None] * len(cores)
         self._repairs_seen: dict[int, Counter[str]] = {}
         self._moment_marks: Any = None
         self._weight_versions: list[int] | None = None
@@ -72,8 +74,8 @@ class StateChecks:
 
     def state_was_loaded(self) -> bool:
         """True once after each `optimizer.load_state_dict`, and at the start."""
-        before, self._states = self._states, [adapter.core.state for adapter in self._updater.adapters]
-        return list(map(id, before)) != list(map(id, self._states))
+        before, self._states = self._states, list(map(_STATE, self._cores))
+        return any(map(operator.is_not, before, self._states))
 
     def moments_were_written(self) -> bool:
         # One rank's write cannot be agreed on without a collective on every step, so ranks wait for the audit.

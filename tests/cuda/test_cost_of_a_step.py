@@ -83,6 +83,20 @@ def test_half_precision_weights(simulator, precision, weights):
     assert_cheap(simulator, precision, "adamw", weights=weights, **EVERYTHING)
 
 
+def test_nothing_is_launched_between_the_read_and_a_fused_update(simulator, monkeypatch):
+    model, x, counts = tower(2), torch.randn(16, 4, device="cuda"), []
+    optimizer = OPTIMIZERS["fused adamw"](model.parameters())
+    guard, read = Guard(model, optimizer, precision="fp16"), torch.Tensor.tolist
+    for _ in range(WARM_UP):
+        guard.step(loss_fn, x)
+    optimizer.register_step_pre_hook(lambda *_: counts.append(len(cost.launches)))
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: (read(self), counts.append(len(cost.launches)))[0])
+    with simulator.counting() as cost:
+        guard.step(loss_fn, x)
+    after_the_read, before_the_update = counts
+    assert after_the_read == before_the_update > 0
+
+
 def test_a_loop_over_the_weights_would_be_noticed(simulator, monkeypatch):
     monkeypatch.setitem(OPTIMIZERS, "looping", lambda weights: optim.SGD(weights, 1e-2, foreach=False))
     with pytest.raises(AssertionError, match="add_"):

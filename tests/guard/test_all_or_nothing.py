@@ -163,9 +163,13 @@ def test_an_unlucky_random_draw_does_not_return_for_ever():
     assert [incident.action for incident in guard.incidents] == ["skipped", "redrawn"]
 
 
-def test_numpys_state_is_captured_after_every_kind_of_draw():
+@pytest.mark.parametrize(
+    ("uniform", "normal"), [(np.random.rand, np.random.randn), (random.random, lambda: random.gauss(0, 1))]
+)
+def test_the_state_is_captured_after_every_kind_of_draw(uniform, normal):
+    """Normal numbers come in pairs, and taking the second leaves the generator itself as it was."""
     cpu = torch.device("cpu")
-    for draw in [np.random.rand, np.random.randn] * 4:
+    for draw in [uniform, normal, normal, normal] * 4:
         state = RandomState.capture(cpu)
         first = draw()
         state.restore(cpu)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
-from safetrain import ConfigurationError, Guard
+from safetrain import ConfigurationError, Guard, LossScale
 from safetrain.optim import GuardedAdamW
 from tests.helpers import (
     Copies,
@@ -108,10 +108,11 @@ def test_clipping_and_the_hook_see_unscaled_gradients():
 def test_a_fused_adam_unscales_and_clips_like_the_others(clip, device):
     def moments(fused):
         model = classifier(noisy=False).to(device)
-        optimizer = optim.AdamW(model.parameters(), fused=fused)
-        Guard(model, optimizer, precision="fp16", max_grad_norm=clip).step(
-            cross_entropy, labelled_batches(1, device=device)[0]
-        )
+        optimizer = optim.AdamW(model.parameters(), lr=0.0, fused=fused)
+        scale = LossScale(initial=4.0, growth_interval=2)
+        guard = Guard(model, optimizer, precision="fp16", max_grad_norm=clip, loss_scale=scale)
+        scales = {guard.step(cross_entropy, batch).scale for batch in labelled_batches(5, device=device)}
+        assert len(scales) > 1
         assert not hasattr(optimizer, "grad_scale")
         return [state["exp_avg"] for state in optimizer.state.values()]
 
