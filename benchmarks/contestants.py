@@ -1,6 +1,6 @@
 """Ways to train a model. Each returns a function that trains on some batches.
 
-All do the same work: fused AdamW, no clipping, and no gradients for a GAN's other network.
+All do the same work: fused AdamW, no clipping, no gradients for a GAN's other network, and a kept penalty scale.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def hand_written(
     protected: bool = False,
 ) -> Train:
     """Autocast and a GradScaler, with no read from the device. On a GPU, safetrain's autocast is torch's own."""
-    kind, wanted = _device(model).type, _wanted(work, model)
+    kind, wanted, work = _device(model).type, _wanted(work, model), work.keeping_penalty_scales(precision)
     if protected:
         safetrain.protect(model, optimizer)
     scaler = torch.amp.GradScaler(kind, init_scale=256.0 if anomaly else 2.0**12, enabled=precision == "fp16")
@@ -90,6 +90,7 @@ def with_accelerate(work: Workload, model: nn.Module, optimizer: Any, precision:
     AcceleratorState._reset_state(reset_partial_state=True)  # It allows one precision per process.
     accelerator = Accelerator(mixed_precision=precision.replace("fp32", "no"), cpu=_device(model).type == "cpu")
     (model, optimizer), wanted = accelerator.prepare(model, optimizer), _wanted(work, model)
+    work = work.keeping_penalty_scales(precision)
 
     def train(batches: Iterable[Any]) -> None:
         for batch in batches:
@@ -110,7 +111,7 @@ def with_lightning(
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    device, wanted = _device(model), _wanted(work, model)
+    device, wanted, work = _device(model), _wanted(work, model), work.keeping_penalty_scales(precision)
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
@@ -146,6 +147,8 @@ def with_transformers(
 ) -> Train:
     """With no logs, checkpoints or progress bar."""
     import transformers
+
+    work = work.keeping_penalty_scales(precision)
 
     class Module(nn.Module):
         def __init__(self) -> None:

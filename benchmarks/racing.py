@@ -2,7 +2,7 @@
 
 Pairing neighbouring turns cancels the machine's drift. A process to itself gives each contestant the heap and the
 global state that it has in a user's run. Where a process's memory happens to lie moves its speed too, so every round
-starts fresh ones, and the interval is taken over the rounds.
+starts fresh ones with their heaps laid out at random, and the interval is taken over the rounds.
 """
 
 from __future__ import annotations
@@ -11,24 +11,28 @@ import contextlib
 import logging
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from safetrain.compare.meters import synchronize
 
+from . import heaps
 from .contestants import Contestant, enter
 from .workloads import Workload, catalogue
 
 WARM_UP_STEPS = 5  # Covers the search for the loss scale and the first audits.
 TURN_SECONDS = 0.04
+DEFAULT, KEEPING = "default", "keeps memory"
 _PRELOADED = ["benchmarks.contestants", "torch._dynamo", "safetrain.trainer.trainer", "sklearn.datasets"]
+_PRELOADED += ["hydra", "chardet", "lxml.etree", "PIL.Image", "benchmarks.racing"]
 _PRELOADED += ["lightning", "transformers.trainer"]  # One that is not installed is passed over.
 
 Times = dict[str, list[list[float]]]
@@ -43,12 +47,22 @@ class Plan:
     rounds: int
     only: list[str] | None
 
+    @property
+    def allocators(self) -> list[str]:
+        return [DEFAULT, KEEPING] if self.device.type == "cpu" and heaps.CAN_KEEP_MEMORY else [DEFAULT]
+
     def names(self, usual: Sequence[str] | None = None) -> list[str]:
         return self.only or list(usual or catalogue(full=False))
 
     def workload(self, name: str) -> Workload:
         torch.manual_seed(0)
         return catalogue(full=self.device.type != "cpu")[name](self.device)
+
+
+class _Turn(NamedTuple):
+    untimed: int
+    timed: int
+    keeps_memory: bool = False
 
 
 class _Turns:
@@ -61,29 +75,50 @@ class _Turns:
         return 10**6
 
     def __iter__(self) -> Iterator[Any]:
-        yield from [self._batch] * WARM_UP_STEPS
-        steps = 1
-        while steps:
-            yield self._batch  # Not timed: the last contestant's threads are still spinning, and the caches are its.
+        self._referee.send(0.0)
+        while True:
+            turn: _Turn = self._referee.recv()
+            if turn.keeps_memory:
+                heaps.keep_memory()
+            yield from [self._batch] * turn.untimed
             synchronize(self._device)
             started = time.perf_counter()
-            yield from [self._batch] * steps
+            yield from [self._batch] * turn.timed
             synchronize(self._device)
-            self._referee.send((time.perf_counter() - started) / steps)
-            steps = self._referee.recv()
-        os._exit(0)  # No loop's way of ending is part of the race.
+            self._referee.send((time.perf_counter() - started) / turn.timed)
 
 
 def _run(contestant: Contestant, precision: str, plan: Plan, workload: str, folder: str, referee: Connection) -> None:
+    _held = heaps.scatter()
     tempfile.tempdir = folder
     logging.getLogger("safetrain").setLevel(logging.ERROR)
     work = plan.workload(workload)
     enter(contestant, work, precision)(_Turns(work.batch, plan.device, referee))
 
 
+class _Runner:
+    """A contestant's process. It is suspended between its turns, or its idle threads would spin through the others'."""
+
+    def __init__(self, process: psutil.Process, pipe: Connection) -> None:
+        self._process, self._pipe = process, pipe
+
+    def answer(self) -> float:
+        seconds: float = self._pipe.recv()
+        self._process.suspend()
+        return seconds
+
+    def take(self, turn: _Turn) -> float:
+        """The seconds of each timed step."""
+        self._pipe.send(turn)
+        self._process.resume()
+        return self.answer()
+
+
 @contextlib.contextmanager
-def _started(*arguments: Any) -> Iterator[Connection]:
+def _started(*arguments: Any) -> Iterator[_Runner]:
     method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    # Left free, two threads of a resumed process can wake on one core. This process has read the setting already.
+    os.environ.setdefault("OMP_PROC_BIND", "true")
     context = multiprocessing.get_context(method)
     context.set_forkserver_preload(_PRELOADED)
     ours, theirs = context.Pipe()
@@ -91,27 +126,36 @@ def _started(*arguments: Any) -> Iterator[Connection]:
         (process := context.Process(target=_run, args=(*arguments, folder, theirs))).start()
         theirs.close()  # Then a contestant that dies ends the race, with its own traceback.
         try:
-            yield ours
-            ours.send(0)
-            process.join()
+            yield _Runner(psutil.Process(process.pid), ours)
         finally:
-            process.kill()
+            process.kill()  # No loop's way of ending is part of the race.
+            process.join()
 
 
-def race(entries: Mapping[str, tuple[Contestant, str]], workload: str, plan: Plan, *, turns: int = 8) -> Times:
-    """`entries` gives each name its contestant and precision."""
-    times: Times = {name: [] for name in entries}
+def race(
+    entries: Mapping[str, tuple[Contestant, str]], workload: str, plan: Plan, *, turns: int = 8
+) -> dict[str, Times]:
+    """The times under each of the plan's allocators. `entries` gives each name its contestant and precision."""
+    times: dict[str, Times] = {allocator: {name: [] for name in entries} for allocator in plan.allocators}
     for _ in range(plan.rounds):
         with contextlib.ExitStack() as stack:
-            pipes, steps = {}, {}
-            for name, entry in entries.items():  # One at a time, or they would slow each other's warm-up.
-                pipes[name] = stack.enter_context(_started(*entry, plan, workload))
-                steps[name] = max(1, round(TURN_SECONDS / pipes[name].recv()))
-                times[name].append([])
-            for name in in_turns(list(entries), turns):
-                pipes[name].send(steps[name])
-                times[name][-1].append(pipes[name].recv())
+            runners = {name: stack.enter_context(_started(*entry, plan, workload)) for name, entry in entries.items()}
+            for runner in runners.values():
+                runner.answer()
+            for allocator, own in times.items():
+                for name, seconds in _heat(runners, turns, keeps_memory=allocator == KEEPING).items():
+                    own[name].append(seconds)
     return times
+
+
+def _heat(runners: Mapping[str, _Runner], turns: int, *, keeps_memory: bool) -> dict[str, list[float]]:
+    usual, seconds = {}, defaultdict(list)
+    for name, runner in runners.items():
+        steps = max(1, round(TURN_SECONDS / runner.take(_Turn(1 if keeps_memory else WARM_UP_STEPS, 1, keeps_memory))))
+        usual[name] = _Turn(untimed=int(steps > 2), timed=steps)  # A short step feels that the caches were another's.
+    for name in in_turns(list(runners), turns):
+        seconds[name].append(runners[name].take(usual[name]))
+    return seconds
 
 
 def race_here(calls: Mapping[str, Callable[[], float]], rounds: int, turns: int = 6) -> Times:
@@ -135,6 +179,5 @@ def in_turns(names: list[str], turns: int) -> Iterator[str]:
 
 
 def ratios(times: Times, top: str, bottom: str) -> list[float]:
-    """For each round, the median over its pairs of turns."""
-    rounds = zip(times[top], times[bottom], strict=True)
-    return [statistics.median(a / b for a, b in zip(*pair, strict=True)) for pair in rounds]
+    """For each round, the ratio of the totals. A median would hide what is paid only in some steps."""
+    return [sum(a) / sum(b) for a, b in zip(times[top], times[bottom], strict=True)]

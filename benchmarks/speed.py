@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
+from dataclasses import replace
 from functools import partial
 
 from safetrain.recovery.decision import Policy
 
 from .contestants import hand_written, installed, norm_only, with_guard, without_tf32
-from .racing import Plan, race, ratios
-from .tables import interval, milliseconds, print_header, print_row, ratio
+from .racing import DEFAULT, Plan, race, ratios
+from .tables import milliseconds, print_header, print_row, ratio, ratio_interval
 
 _FEW_WORKLOADS = ("mlp", "transformer", "conv_net", "wgan_gp")
+_SHORT_STEPS = "mlp"
 _HOSTS = {
     "hand-written": "protected loop",
     "transformers": "protected transformers",
@@ -20,47 +23,64 @@ _HOSTS = {
 
 
 def guard(plan: Plan) -> None:
-    """A turn's median leaves the audits out, so they are timed apart and added at their share of the steps."""
-    columns = "Workload", "Precision", "Step, ms", "Norms alone", "An audited step", "Guard, audits included"
-    print_header("Time relative to the hand-written loop", *columns)
-    for name in plan.names():
-        for precision in ("fp32", "fp16"):
-            contestants = {"hand": hand_written, "Guard": with_guard}
-            contestants |= {"norms": norm_only} if precision == "fp32" else {}
-            times = race({key: (each, precision) for key, each in contestants.items()}, name, plan)
-            pair = {"hand": (hand_written, precision), "audit": (partial(with_guard, audit_every=1), precision)}
-            audit = statistics.mean(ratios(race(pair, name, Plan(plan.device, 1, None), turns=3), "audit", "hand"))
-            total = [each + (audit - each) / Policy().audit_every for each in ratios(times, "Guard", "hand")]
-            norms = ratio(times, "norms", "hand") if "norms" in times else ""
-            print_row(name, precision, milliseconds(times["hand"]), norms, f"{audit:.1f}", interval(total))
+    """A round ends before the next audit is due, so audits are timed apart and added at their share of the steps."""
+    columns = [f"{who}, {allocator}" for allocator in plan.allocators for who in ("Norms alone", "Guard")]
+    print_header("Time relative to the hand-written loop", "Workload", "Precision", "Step, ms", "Audit", *columns)
+    long_steps: dict[str, list[list[float]]] = {column: [] for column in columns}
+    for name, precision in itertools.product(plan.names(), ("fp32", "fp16")):
+        contestants = {"hand": hand_written, "Guard": with_guard}
+        contestants |= {"Norms alone": norm_only} if precision == "fp32" else {}
+        raced = race({key: (each, precision) for key, each in contestants.items()}, name, plan)
+        audit, cells = _audited_step(name, precision, plan), {}
+        for allocator, times in raced.items():
+            steps = ratios(times, "Guard", "hand")
+            cells[f"Guard, {allocator}"] = [each + (audit - each) / Policy().audit_every for each in steps]
+            if "Norms alone" in times:
+                cells[f"Norms alone, {allocator}"] = ratios(times, "Norms alone", "hand")
+        for column in cells if name != _SHORT_STEPS else ():
+            long_steps[column].append(cells[column])
+        figures = (ratio_interval(cells[column]) if column in cells else "" for column in columns)
+        print_row(name, precision, milliseconds(raced[DEFAULT]["hand"]), f"{audit:.1f}", *figures)
+    if all(long_steps.values()):
+        means = (list(map(statistics.geometric_mean, zip(*rows, strict=True))) for rows in long_steps.values())
+        print_row(f"All but {_SHORT_STEPS}", "", "", "", *map(ratio_interval, means))
+
+
+def _audited_step(workload: str, precision: str, plan: Plan) -> float:
+    pair = {"hand": (hand_written, precision), "audit": (partial(with_guard, audit_every=1), precision)}
+    return ratios(race(pair, workload, replace(plan, rounds=1), turns=3)[DEFAULT], "audit", "hand")[0]
 
 
 def peers(plan: Plan) -> None:
     # On a CPU accelerate turns fp16 into fp32 and Lightning turns it into bf16, so only fp32 is the same for all.
     precision = "fp32" if plan.device.type == "cpu" else "fp16"
-    others = installed("accelerate", "Lightning", "transformers", "anomaly mode", "Trainer")
-    contestants = {"hand": hand_written, "hand-written again": hand_written, **others}
-    print_header(f"Time relative to the hand-written loop, {precision}", "Workload", *list(contestants)[1:])
+    others = {"hand-written again": hand_written}
+    others |= installed("accelerate", "Lightning", "transformers", "anomaly mode", "Trainer")
+    entries = {key: (each, precision) for key, each in {"hand": hand_written, **others}.items()}
+    print_header(f"Time relative to the hand-written loop, {precision}", "Workload", "Allocator", *others)
     for name in plan.names(_FEW_WORKLOADS):
-        times = race({key: (each, precision) for key, each in contestants.items()}, name, plan, turns=6)
-        print_row(name, *(ratio(times, key, "hand", 2) for key in list(contestants)[1:]))
+        for allocator, times in race(entries, name, plan, turns=4).items():
+            print_row(name, allocator, *(ratio(times, key, "hand", 2) for key in others))
 
 
 def hosts(plan: Plan) -> None:
     precision = "fp32" if plan.device.type == "cpu" else "fp16"
     pairs = {stock: installed(stock, protected) for stock, protected in _HOSTS.items() if installed(stock)}
-    print_header(f"With protect / without, {precision}", "Workload", *pairs)
+    entries = {key: (each, precision) for pair in pairs.values() for key, each in pair.items()}
+    print_header(f"With protect / without, {precision}", "Workload", "Allocator", *pairs)
     for name in plan.names(("transformer", "conv_net")):
-        times = race({key: (each, precision) for pair in pairs.values() for key, each in pair.items()}, name, plan)
-        print_row(name, *(ratio(times, _HOSTS[stock], stock) for stock in pairs))
+        for allocator, times in race(entries, name, plan).items():
+            print_row(name, allocator, *(ratio(times, _HOSTS[stock], stock) for stock in pairs))
 
 
 def precisions(plan: Plan) -> None:
-    columns = "Workload", "fp32 step, ms", "fp16 / fp32", "bf16 / fp32"
+    columns = "Workload", "Allocator", "fp32 step, ms", "fp16 / fp32", "bf16 / fp32"
     print_header("Half precision in a Guard, TF32 off", *columns)
+    entries = {each: (without_tf32, each) for each in ("fp32", "fp16", "bf16")}
     for name in plan.names(_FEW_WORKLOADS):
-        times = race({each: (without_tf32, each) for each in ("fp32", "fp16", "bf16")}, name, plan, turns=6)
-        print_row(name, milliseconds(times["fp32"]), ratio(times, "fp16", "fp32", 2), ratio(times, "bf16", "fp32", 2))
+        for allocator, times in race(entries, name, plan, turns=4).items():
+            halves = (ratio(times, each, "fp32", 2) for each in ("fp16", "bf16"))
+            print_row(name, allocator, milliseconds(times["fp32"]), *halves)
 
 
 def stock_autocast(plan: Plan) -> None:
@@ -73,5 +93,5 @@ def stock_autocast(plan: Plan) -> None:
         "ours": (hand_written, "fp16"),
     }
     for name in plan.names(["mlp"]):
-        times = race(entries, name, plan, turns=3)
+        times = race(entries, name, plan, turns=2)[DEFAULT]
         print_row(name, ratio(times, "stock", "fp32", 1), ratio(times, "ours", "fp32", 2))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,9 @@ from torch import Tensor, nn
 
 from safetrain.cli.composing import Configs
 from safetrain.cli.jobs import first_step
+from safetrain.guard.kept_scales import KeptScales
+from safetrain.ops.penalty_scales import PenaltyScales
+from safetrain.parallel.ranks import ALONE
 
 # The recipes' default batches make steps of about 10 ms, and the targets are for 20 ms or more.
 _BATCH_SIZES = {"wgan_gp": 768, "yolo": 64, "resnet_block": 256, "diffusion_unet": 256}
@@ -33,6 +37,22 @@ class Workload:
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         result = self.loss_fn(model, batch)
         return result if isinstance(result, Tensor) else result["loss"]
+
+    def keeping_penalty_scales(self, precision: str) -> Workload:
+        """A GAN that chooses its penalty's scale no more often than in a Guard, since that takes two more passes."""
+        if not self.others or precision != "fp16":
+            return self
+        kept, calls = KeptScales(), itertools.count()
+
+        def loss_fn(model: nn.Module, batch: Any) -> Any:
+            scales = PenaltyScales(known := kept.for_step(next(calls), audited=False))
+            with scales:
+                result = self.loss_fn(model, batch)
+            if not known:
+                kept.keep(scales.used, ALONE, audited=False)
+            return result
+
+        return replace(self, loss_fn=loss_fn)
 
 
 def classify(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
