@@ -20,8 +20,11 @@ from accelerate.state import AcceleratorState
 from torch import nn
 
 import safetrain
+from safetrain.guard.guard import engine_of
+from safetrain.recovery.audit_plan import FIRST_AUDITS
+from safetrain.recovery.decision import Policy
 
-from .workloads import Workload
+from .workloads import Workload, any_update
 
 Train = Callable[[Iterable[Any]], Any]
 Contestant = Callable[[Workload, nn.Module, Any, str], Train]
@@ -148,7 +151,7 @@ def with_transformers(
     """With no logs, checkpoints or progress bar."""
     import transformers
 
-    work = work.keeping_penalty_scales(precision)
+    wanted, work = _wanted(work, model), work.keeping_penalty_scales(precision)
 
     class Module(nn.Module):
         def __init__(self) -> None:
@@ -170,6 +173,14 @@ def with_transformers(
             def get_train_dataloader(self) -> Any:
                 return Named()
 
+            def training_step(self, *args: Any, **kwargs: Any) -> Any:
+                # Here, since protect puts a backward of its own in place as training starts.
+                backward = self.accelerator.backward
+                self.accelerator.backward = partial(backward, inputs=wanted) if wanted else backward
+                loss = super().training_step(*args, **kwargs)
+                self.accelerator.backward = backward
+                return loss
+
         AcceleratorState._reset_state(reset_partial_state=True)
         quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         options = {"use_cpu": _device(model).type == "cpu", "max_grad_norm": 0.0, "num_train_epochs": 1}
@@ -182,8 +193,6 @@ def with_transformers(
                 Module(), arguments, optimizers=(optimizer, transformers.get_constant_schedule(optimizer))
             )
             trainer.remove_callback(transformers.PrinterCallback)
-            if work.others:
-                trainer.accelerator.backward = partial(trainer.accelerator.backward, inputs=_wanted(work, model))
             if protected:
                 safetrain.protect(trainer)
             trainer.train()
@@ -191,8 +200,15 @@ def with_transformers(
     return train
 
 
-def with_guard(work: Workload, model: nn.Module, optimizer: Any, precision: str, **options: Any) -> Train:
+def with_guard(
+    work: Workload, model: nn.Module, optimizer: Any, precision: str, *, in_mid_run: bool = False, **options: Any
+) -> Train:
+    """`in_mid_run` passes over the first 500 updates, whose extra audits are paid once however long a run is."""
     guard = safetrain.Guard(model, optimizer, precision=precision, also_restore=work.others, **options)
+    if in_mid_run:
+        for _ in range(FIRST_AUDITS[-1] + 1):
+            guard.step(work.loss, work.batch)
+        engine_of(guard).counters.steps = Policy().audit_every + any_update()
 
     def train(batches: Iterable[Any]) -> None:
         for batch in batches:
@@ -204,7 +220,7 @@ def with_guard(work: Workload, model: nn.Module, optimizer: Any, precision: str,
 def without_tf32(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
     """The Guard, with an fp32 that is true fp32."""
     torch.backends.cudnn.allow_tf32 = False
-    return with_guard(work, model, optimizer, precision)
+    return with_guard(work, model, optimizer, precision, in_mid_run=True)
 
 
 def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:

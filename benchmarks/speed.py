@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import statistics
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +13,6 @@ from .racing import DEFAULT, Plan, race, ratios
 from .tables import milliseconds, print_header, print_row, ratio, ratio_interval
 
 _FEW_WORKLOADS = ("mlp", "transformer", "conv_net", "wgan_gp")
-_SHORT_STEPS = "mlp"
 _HOSTS = {
     "hand-written": "protected loop",
     "transformers": "protected transformers",
@@ -26,9 +24,8 @@ def guard(plan: Plan) -> None:
     """A round ends before the next audit is due, so audits are timed apart and added at their share of the steps."""
     columns = [f"{who}, {allocator}" for allocator in plan.allocators for who in ("Norms alone", "Guard")]
     print_header("Time relative to the hand-written loop", "Workload", "Precision", "Step, ms", "Audit", *columns)
-    long_steps: dict[str, list[list[float]]] = {column: [] for column in columns}
     for name, precision in itertools.product(plan.names(), ("fp32", "fp16")):
-        contestants = {"hand": hand_written, "Guard": with_guard}
+        contestants = {"hand": hand_written, "Guard": partial(with_guard, in_mid_run=True)}
         contestants |= {"Norms alone": norm_only} if precision == "fp32" else {}
         raced = race({key: (each, precision) for key, each in contestants.items()}, name, plan)
         audit, cells = _audited_step(name, precision, plan), {}
@@ -37,13 +34,8 @@ def guard(plan: Plan) -> None:
             cells[f"Guard, {allocator}"] = [each + (audit - each) / Policy().audit_every for each in steps]
             if "Norms alone" in times:
                 cells[f"Norms alone, {allocator}"] = ratios(times, "Norms alone", "hand")
-        for column in cells if name != _SHORT_STEPS else ():
-            long_steps[column].append(cells[column])
         figures = (ratio_interval(cells[column]) if column in cells else "" for column in columns)
         print_row(name, precision, milliseconds(raced[DEFAULT]["hand"]), f"{audit:.1f}", *figures)
-    if all(long_steps.values()):
-        means = (list(map(statistics.geometric_mean, zip(*rows, strict=True))) for rows in long_steps.values())
-        print_row(f"All but {_SHORT_STEPS}", "", "", "", *map(ratio_interval, means))
 
 
 def _audited_step(workload: str, precision: str, plan: Plan) -> float:

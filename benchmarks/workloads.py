@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,11 @@ _BATCH_SIZES = {"wgan_gp": 768, "yolo": 64, "resnet_block": 256, "diffusion_unet
 _FULL_BATCH_SIZES = {"wgan_gp": 64, "yolo": 16, "resnet_block": 128, "diffusion_unet": 64}
 
 
+def any_update() -> int:
+    """Where a short round begins, so that work which is done every few updates is timed at its true share."""
+    return 1 + secrets.randbelow(64)
+
+
 @dataclass(frozen=True)
 class Workload:
     model: nn.Module
@@ -42,7 +48,7 @@ class Workload:
         """A GAN that chooses its penalty's scale no more often than in a Guard, since that takes two more passes."""
         if not self.others or precision != "fp16":
             return self
-        kept, calls = KeptScales(), itertools.count()
+        kept, calls = KeptScales(), itertools.count(any_update())
 
         def loss_fn(model: nn.Module, batch: Any) -> Any:
             scales = PenaltyScales(known := kept.for_step(next(calls), audited=False))
