@@ -117,8 +117,6 @@ class _Runner:
 @contextlib.contextmanager
 def _started(*arguments: Any) -> Iterator[_Runner]:
     method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-    # Left free, two threads of a resumed process can wake on one core. This process has read the setting already.
-    os.environ.setdefault("OMP_PROC_BIND", "true")
     context = multiprocessing.get_context(method)
     context.set_forkserver_preload(_PRELOADED)
     ours, theirs = context.Pipe()
@@ -137,6 +135,9 @@ def race(
 ) -> dict[str, Times]:
     """The times under each of the plan's allocators. `entries` gives each name its contestant and precision."""
     times: dict[str, Times] = {allocator: {name: [] for name in entries} for allocator in plan.allocators}
+    if plan.device.type == "cpu":
+        # Left free, two threads of a resumed process can wake on one core. Only new processes read the setting.
+        os.environ.setdefault("OMP_PROC_BIND", "true")
     for _ in range(plan.rounds):
         with contextlib.ExitStack() as stack:
             runners = {name: stack.enter_context(_started(*entry, plan, workload)) for name, entry in entries.items()}
