@@ -4,6 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RECIPE ?= wgan_gp
 # What the `gpu` tests run on: any, simulated or real. tests/conftest.py explains them.
 CUDA ?= any
+# What test-torch installs in place of the pinned torch and torchao. By default the newest, as a user's pip picks.
+TORCH ?= torch
+OTHER := .venv/other-torch
 
 # Two passes, because a device would become the default of the tests that are written for the CPU.
 define test_with
@@ -11,7 +14,7 @@ define test_with
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "gpu and $(1)" --cuda=$(CUDA) -rfEs
 endef
 
-.PHONY: run test test-all test-long lint wheel-check benchmark gpu-prepare gpu
+.PHONY: run test test-all test-long test-torch lint wheel-check benchmark gpu-prepare gpu
 
 run: .venv/has-package
 	$(BIN)/python -m safetrain +recipe=$(RECIPE)
@@ -24,6 +27,12 @@ test-all: .venv/has-test
 
 test-long: .venv/has-test .venv/has-long
 	$(BIN)/python -m pytest -m long
+
+test-torch:
+	$(PYTHON) -m venv --clear $(OTHER)
+	grep -vE '^(torch|torchao)==' constraints.txt > $(OTHER)/constraints.txt
+	$(OTHER)/bin/python -m pip install --quiet --constraint $(OTHER)/constraints.txt $(TORCH) --editable ".[test]"
+	CUDA_VISIBLE_DEVICES= $(OTHER)/bin/python -m pytest -n 2 --dist loadfile -m "not gpu and not slow and not long"
 
 lint: .venv/has-test
 	$(BIN)/ruff check .

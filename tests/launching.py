@@ -7,6 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
+CAN_SHARD = torch.__version__ >= "2.13"
+WHY_NOT_SHARDED = "safetrain refuses sharded models on this torch"
+needs_sharding = pytest.mark.skipif(not CAN_SHARD, reason=WHY_NOT_SHARDED)
+
 
 def free_port():
     with socket.socket() as probe:

@@ -62,7 +62,8 @@ def test_low_bit_adams(name, uncompiled):
 
 @pytest.mark.parametrize("form", ["int8", "nf4"])
 def test_quantised_frozen_weights(form, uncompiled):
-    quantization = pytest.importorskip("torchao.quantization")
+    pytest.importorskip("torchao", minversion="0.18")  # Older ones keep NF4 elsewhere.
+    from torchao import quantization
 
     class Nf4Linear(nn.Linear):
         def forward(self, x):

@@ -20,12 +20,13 @@ from safetrain import CheckpointError
 from safetrain.optim import GuardedAdamW
 from safetrain.runs import gathered_file, manifests, shard_files
 from tests.helpers import assert_identical, read_lines
+from tests.launching import needs_sharding
 from tests.sharded.models import rank, whole
 from tests.sharded.ranks import Job, on_ranks, run, warnings_logged
 from tests.sharded.test_guard import LAYOUTS
 from tests.sharded.trainers import Tied, batches, is_sharded, learned, program
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_sharding]
 
 STORED = Path(__file__).with_name("stored")
 STEP_4 = "checkpoints/step-00000004"

@@ -16,11 +16,12 @@ from safetrain.parallel.failing_together import FailedElsewhere, failing_togethe
 from safetrain.parallel.ranks import all_ranks
 from safetrain.precision.promotion import EVERYTHING
 from tests.helpers import Copies, Ops, assert_identical, marked_line, plain_step
+from tests.launching import needs_sharding
 from tests.sharded import models
 from tests.sharded.models import Block, batch, is_at_rest, loss_fn, rank, same_everywhere, sharded, whole
 from tests.sharded.ranks import Job, on_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_sharding]
 
 LAYOUTS = [
     (2, None),

@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 
 from tests.helpers import read_lines
-from tests.launching import launch
+from tests.launching import launch, needs_sharding
 from tests.recipes.runs import QUICK, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_sharding]
 
 
 def layout(folder):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from tests.launching import needs_sharding
 from tests.sharded import test_checkpoints, test_guard, test_trainer
 from tests.sharded.ranks import Job
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, needs_sharding]
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,14 @@ import safetrain
 from safetrain import ConfigurationError
 from safetrain.trainer.fsdp import requested_plan, sharding_requested
 from tests.helpers import assert_identical, marked_line
+from tests.launching import needs_sharding
 from tests.sharded import models
 from tests.sharded.models import is_at_rest, rank, same_everywhere, whole
 from tests.sharded.ranks import on_ranks
 from tests.sharded.test_guard import LAYOUTS
 from tests.sharded.trainers import Regressor, Tied, batches, is_sharded, learned, program
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_sharding]
 
 LAUNCHER = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 

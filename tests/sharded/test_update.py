@@ -7,11 +7,12 @@ from torch.distributed.tensor import DTensor
 from safetrain import Guard
 from safetrain.optim import GuardedAdamW
 from tests.helpers import assert_identical, plain_step
+from tests.launching import needs_sharding
 from tests.sharded.models import batch, is_at_rest, loss_fn, plain, rank, same_everywhere, sharded, whole
 from tests.sharded.ranks import on_ranks
 from tests.sharded.test_guard import LAYOUTS, described
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_sharding]
 
 
 def same_batch(number):

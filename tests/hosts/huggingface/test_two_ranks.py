@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.launching import launch
+from tests.launching import CAN_SHARD, WHY_NOT_SHARDED, launch
 
 pytestmark = pytest.mark.slow
 
@@ -27,9 +27,12 @@ def job(request, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     folder, program = tmp_path_factory.mktemp("two_ranks"), "tests.hosts.huggingface.two_ranks"
-    _, output = launch("-m", program, folder, request.param, *SCENARIOS, cuda=request.param == "cuda", seconds=480)
+    scenarios = [name for name in SCENARIOS if CAN_SHARD or not name.startswith("sharded")]
+    _, output = launch("-m", program, folder, request.param, *scenarios, cuda=request.param == "cuda", seconds=480)
 
     def result(name):
+        if name not in scenarios and name in SCENARIOS:
+            pytest.skip(WHY_NOT_SHARDED)
         files = [folder / f"{name}-{rank}.pt" for rank in (0, 1)]
         assert all(file.exists() for file in files), output[-9000:]
         first, second = map(torch.load, files)

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from tests.helpers import is_finite
-from tests.launching import free_port, launch
+from tests.launching import CAN_SHARD, free_port, launch, needs_sharding
 
 from .models import Overflowing, batches, fit
 
@@ -33,13 +33,13 @@ FSDP = [
 def output_on(tmp_path_factory):
     @functools.cache
     def output(device):
-        folder, scenarios = tmp_path_factory.mktemp("ranks"), DDP + FSDP if device == "cpu" else DDP
+        folder, scenarios = tmp_path_factory.mktemp("ranks"), DDP + FSDP if device == "cpu" and CAN_SHARD else DDP
         return launch("-m", "tests.hosts.lightning.ranks", folder, device, *scenarios, cuda=device == "cuda")[1]
 
     return output
 
 
-@pytest.mark.parametrize("scenario", DDP + FSDP)
+@pytest.mark.parametrize("scenario", DDP + [pytest.param(each, marks=needs_sharding) for each in FSDP])
 def test_on_the_cpu(output_on, scenario):
     assert output_on("cpu").count(f"passed {scenario}") == 2, output_on("cpu")
 
