@@ -74,10 +74,10 @@ class Engine:
                 "load_state_dict."
             )
         refuse_unsupported(model)
-        adapters = adapt(optimizers := as_list(optimizer))
+        adapters = adapt(as_list(optimizer))
         self.subject = Subject(
             [model, *(each for each in others if isinstance(each, nn.Module))],
-            lambda: [weight for each in optimizers for group in each.param_groups for weight in group["params"]],
+            lambda: [weight for adapter in adapters for weight in adapter.weights],
             [each for each in others if not isinstance(each, nn.Module)],
         )
         self.inventory = inventory = self.subject.inventory

@@ -133,7 +133,7 @@ class DivergenceWatch:
     def observe(self, loss: float, norm: float, lr: float, *, restless: bool) -> Alarm | None:
         """Judge a step before it is applied. `restless` is for a loss with no steady level, such as a GAN's."""
         self.lr, self.restless = lr, restless
-        alarm = self._spoiled_start(loss, norm) if len(self.losses) == 2 and not restless else None
+        alarm = None if restless else self._spoiled_start(loss, norm)
         if alarm is None and self.seen >= (_RESTLESS_BASELINE if restless else 1):
             setback = self._setback(loss, norm)
             restless |= self.signed or loss < 0
@@ -160,6 +160,8 @@ class DivergenceWatch:
 
     def _spoiled_start(self, loss: float, norm: float) -> Alarm | None:
         """The first batch has nothing to be compared with until two more have been seen."""
+        if len(self.losses) != 2:
+            return None
         (first, second), (first_norm, second_norm) = self.losses, self.norms
         usual, usual_norm = max(second, loss), max(second_norm, norm)
         if not (0 < usual < _SAME_LEVEL * min(second, loss) and first_norm > _FIRST_GRADIENT * usual_norm):

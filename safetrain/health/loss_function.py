@@ -45,7 +45,7 @@ class _WeightedMean:
         def compute(model: nn.Module) -> Tensor:
             nonlocal metrics, outputs
             loss, metrics = split_loss(result := self._loss_fn(model, batch))
-            outputs = None if result is loss else outputs_of(result)
+            outputs = outputs_of(result)
             return loss
 
         with pass_.forward():

@@ -156,9 +156,7 @@ class ModelSnapshot:
 
     def checked_buffers(self) -> list[Tensor]:
         """The buffers that a healthy pass leaves finite."""
-        if not (dense := self.buffers.dense()):
-            return dense
-        checked = [buffer for buffer in dense if buffer.is_floating_point() and buffer.numel()]
+        checked = [buffer for buffer in self.buffers.dense() if buffer.is_floating_point() and buffer.numel()]
         if not self.excused:
             return checked
         live, modules = self.buffers.live(), self._inventory.modules

@@ -79,7 +79,7 @@ class RandomState:
         accelerator = None if kind == "cpu" else torch.get_device_module(device).get_rng_state(device)
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         gpus = [torch.cuda.get_rng_state(index) for index in range(count)] if count > (kind == "cuda") else []
-        return cls(torch.default_generator.get_state(), _python_state(), _numpy_state(), accelerator, gpus)
+        return cls(torch.get_rng_state(), _python_state(), _numpy_state(), accelerator, gpus)
 
     def equals(self, other: RandomState) -> bool:
         tensors = nests.tensors_in([self.cpu, self.accelerator, self.gpus])
