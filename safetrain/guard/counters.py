@@ -16,6 +16,8 @@ class Counters:
     steps: int = 0
     skipped: int = 0
     redone: int = 0
+    dropped: float = 0.0
+    """The micro-batches that applied steps left out, as fractions of their step."""
     skipped_in_a_row: int = 0
     loss_fn_changes_batch: bool = False
     recent_skips: list[bool] = field(default_factory=list)
@@ -24,8 +26,14 @@ class Counters:
     def updates(self) -> int:
         return self.steps - self.skipped
 
-    def count(self, *, applied: bool) -> None:
+    @property
+    def share_left_out(self) -> float:
+        """The share of the data that was in skipped steps or dropped micro-batches."""
+        return (self.skipped + self.dropped) / max(self.steps, 1)
+
+    def count(self, *, applied: bool, dropped: float = 0.0) -> None:
         self.steps += 1
+        self.dropped += dropped
         self.skipped += not applied
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         self.recent_skips.append(not applied)

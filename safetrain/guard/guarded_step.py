@@ -23,6 +23,7 @@ from ..recovery.decision import Decision, Failure
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
 from ..state.random_state import RandomState
+from ..update.half_weights import make_room
 from ..update.uninterrupted import Uninterrupted
 from .engine import Engine
 from .result import StepResult
@@ -69,6 +70,7 @@ class GuardedStep:
         thorough = counters.steps == 0 or plan.audited
         kept_scales = engine.penalty_scales.for_step(plan.updates, audited=plan.audited)
         options = StepOptions(counters.loss_fn_changes_batch or replay_is_likely, thorough, facts, kept_scales)
+        options.can_make_room = bool(engine.updater.masters.of)
         self.step = Step(engine.subject, options)
         self._first: Pass | None = None
         self._reading = Reading(plan.scale)
@@ -148,11 +150,23 @@ class GuardedStep:
                 first = step.run(plan.arithmetic, plan.scale, plan.watch, plan.scale_watch)
             else:
                 first = step.check(self._first)
+            first = self._within_memory(first)
         except BatchSpoiled:
             return Decision(False, Reading(plan.scale), plan.arithmetic, [Note(spoiled_batch(), "skipped", SKIPPED)])
         if known_cause is not None and (incident := known_cause(first)) is not None:
             return Decision(False, first, plan.arithmetic, [Note(incident, "skipped", SKIPPED)])
         return decide(step, first, plan, engine.policy, engine.scaler, engine.monitors)
+
+    def _within_memory(self, reading: Reading) -> Reading:
+        """A mend must not cost the run, so master weights give way to a pass that does not fit beside them."""
+        engine, step, plan = self._engine, self.step, self.plan
+        while step.options.can_make_room and isinstance(reading.error, torch.OutOfMemoryError):
+            step.rewind()
+            notes = make_room(engine.updater, step.ranks)
+            engine.tell(notes, self._number)
+            step.options.can_make_room = bool(notes)
+            reading = step.run(plan.arithmetic, plan.scale, plan.watch, plan.scale_watch)
+        return reading
 
     def _save_failures(self, decision: Decision) -> None:
         for note in decision.notes:

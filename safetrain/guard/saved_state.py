@@ -7,16 +7,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..diagnosis.incident import from_record
 from ..errors import CheckpointError
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.cpu_path import HALF
 from ..precision.promotion import Arithmetic, Promotion
-from ..state.shards import local, part_for, spread_like
-from ..update.updater import Updater
+from ..update.saved_masters import load_masters, saved_masters
 from .engine import Engine
 
 logger = logging.getLogger("safetrain")
@@ -42,28 +37,16 @@ def state_dict(engine: Engine) -> dict[str, Any]:
         "promotions": [{"path": each.path, "spared": each.spared} for each in engine.arithmetic.promotions],
         "loss_scale": engine.scaler.scale.state_dict(),
         "penalty_scales": list(engine.penalty_scales.values),
-        "masters": _masters(engine.updater),
+        "masters": saved_masters(engine.updater),
         "ema": None if ema is None else ema.state_dict(),
         "counters": {key: getattr(engine.counters, attribute) for key, attribute in _COUNTERS.items()},
+        "dropped": engine.counters.dropped,
         "recent_skips": list(engine.counters.recent_skips),
         "audit": engine.monitors.audits.state_dict(),
         "divergence": engine.monitors.divergence.state_dict(),
         "bad_inputs": {name: list(held) for name, held in engine.monitors.bad_inputs.items()},
         "incidents": [dataclasses.asdict(incident) for incident in engine.log.incidents],  # Its fields are public.
     }
-
-
-def _masters(updater: Updater) -> dict[str, Any]:
-    # The optimizer's state is kept here too, since its own load_state_dict rounds it to the weights' dtype.
-    return {
-        name: {"weight": updater.masters.of[weight], "state": dict(_optimizer_state(updater, weight))}
-        for name, weight in zip(updater.inventory.names, updater.inventory.weights, strict=True)
-        if weight in updater.masters.of
-    }
-
-
-def _optimizer_state(updater: Updater, weight: Tensor) -> dict[str, Any]:
-    return next((each.core.state[weight] for each in updater.adapters if weight in each.core.state), {})
 
 
 def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
@@ -82,7 +65,7 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     promotions = [Promotion(p["path"], tuple(p["spared"])) for p in state["promotions"] if precision == saved_in]
     dtype = DTYPES[precision] if adopts else engine.arithmetic.dtype
     engine.arithmetic = Arithmetic(dtype, inventory.device, inventory.paths, promotions)
-    _load_masters(engine.updater, state["masters"])
+    load_masters(engine.updater, state["masters"])
     if (ema := engine.updater.ema) is not None and state["ema"] is not None:
         ema.load_state_dict(state["ema"])
     engine.updater.track_weights()
@@ -90,26 +73,8 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     engine.penalty_scales.values = list(state.get("penalty_scales", ()))
     counts = {attribute: state["counters"][key] for key, attribute in _COUNTERS.items()}
     engine.counters = dataclasses.replace(engine.counters, **counts, recent_skips=list(state["recent_skips"]))
+    engine.counters.dropped = state.get("dropped", 0.0)
     engine.monitors.audits.load_state_dict(state["audit"])
     engine.monitors.divergence.load_state_dict(state["divergence"])
     engine.monitors.bad_inputs = {name: (nan, inf) for name, (nan, inf) in state.get("bad_inputs", {}).items()}
     engine.log.incidents = [from_record(record) for record in state["incidents"]]
-
-
-@torch.no_grad()
-def _load_masters(updater: Updater, saved: Mapping[str, Any]) -> None:
-    weights = dict(zip(updater.inventory.names, updater.inventory.weights, strict=True))
-    for name, entry in saved.items():
-        if name in weights and weights[name].shape != entry["weight"].shape:
-            raise CheckpointError(f"The saved master of {name!r} has another shape. Load it into the same model.")
-    mastered = {name: weight for name, weight in weights.items() if name in saved and weight.dtype in HALF}
-    updater.masters.add(list(mastered.values()))
-    for name, weight in mastered.items():
-        if weight not in updater.masters.of:  # Another rank updates it.
-            continue
-        local(updater.masters.of[weight]).copy_(part_for(weight, saved[name]["weight"]))
-        state = _optimizer_state(updater, weight)
-        for key, value in saved[name]["state"].items():
-            if isinstance(value, Tensor) and key in state:
-                part = part_for(state[key], value).to(state[key].device, copy=True)
-                state[key] = spread_like(state[key], part)

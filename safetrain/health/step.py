@@ -96,6 +96,8 @@ class StepOptions:
     facts: Facts = field(default_factory=Facts)
     penalty_scales: Sequence[float] = ()
     """What the loss's gradient penalties chose in an earlier step. They choose anew if that fails."""
+    can_make_room: bool = False
+    """Whether a mend holds memory that can be given back if a pass runs out of it."""
 
 
 class Step:
@@ -168,8 +170,8 @@ class Step:
                 raise
 
     def _keep(self, error: Exception, pass_: Pass) -> bool:
-        promoted = bool(pass_.arithmetic.promotions)
-        ours = isinstance(error, StartOver) or (promoted and isinstance(error, torch.OutOfMemoryError))
+        is_mended = self.options.can_make_room or bool(pass_.arithmetic.promotions)
+        ours = isinstance(error, StartOver) or (is_mended and isinstance(error, torch.OutOfMemoryError))
         # Several ranks start over only if all of them raised, and they are unlikely to for the other reasons.
         alone = self.ranks.size == 1 and (ours or _is_unwatchable(pass_, error))
         curable = (alone or may_be_numerical(error)) and not is_lost(self.inventory.device)

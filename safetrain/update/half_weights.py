@@ -58,6 +58,18 @@ def master_what_fits(updater: Updater, ranks: Ranks, incident: Incident, weights
     return notes
 
 
+def make_room(updater: Updater, ranks: Ranks) -> list[Note]:
+    """Give back memory after a pass ran out of it. No note means that there is none left to give."""
+    if not ranks.any(bool(updater.masters.of)):
+        return []
+    updater.masters.remove()
+    updater.track_weights()
+    detail = "With master weights, the step ran out of memory."
+    incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=_WITHOUT_MEMORY)
+    outcome = "The master weights were taken back, so small updates round away again. The batch was redone."
+    return [Note(incident, outcome=outcome)]
+
+
 def _added(updater: Updater, ranks: Ranks, weights: list[Tensor]) -> bool:
     """Whether every rank had room for the masters, beside what the coming steps will need."""
     elements: Counter[torch.device] = Counter()
