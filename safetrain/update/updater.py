@@ -53,6 +53,10 @@ class Updater:
         self._max_grad_norm = max_grad_norm
         self._divisor: tuple[Any, Tensor | None] = None, None
 
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._max_grad_norm
+
     def learning_rates(self) -> list[Tensor | float]:
         return [
             rate for each in self.optimizers for group in each.param_groups if (rate := group.get("lr")) is not None
@@ -94,10 +98,15 @@ class Updater:
             if gradient is not None and gradient.layout != torch.strided:
                 self.masters.of.get(weight, weight).grad = gradient * factor
 
-    def clip(self, reading: Reading, *, scale: float) -> Tensor | None:
-        """Clip the gradients and rid them of their `scale`, or return what the kernels must divide them by."""
+    def clip(self, reading: Reading, *, scale: float, limit: float | None = None) -> Tensor | None:
+        """Clip the gradients and rid them of their `scale`, or return what the kernels must divide them by.
+
+        Their norm is held to the smaller of `limit` and `max_grad_norm`.
+        """
         factor: float | Tensor = 1 / scale
-        if (limit := self._max_grad_norm) is not None and reading.grad_norm + _CLIP_EPS > _NEARLY * limit:
+        if self._max_grad_norm is not None:
+            limit = self._max_grad_norm if limit is None else min(limit, self._max_grad_norm)
+        if limit is not None and reading.grad_norm + _CLIP_EPS > _NEARLY * limit:
             norm = reading.scaled_norm_on_device() / reading.scale
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
         if scale != 1 and all(adapter.unscales_in_kernel for adapter in self.adapters):
