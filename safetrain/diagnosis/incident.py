@@ -37,6 +37,8 @@ class Incident:
     """The text of that line."""
     tensor: str | None = None
     """The batch entry, weight or buffer at fault."""
+    micro_batch: int | None = None
+    """The position in the step, from 0, of the micro-batch in which the fault was first seen, if there are several."""
     detail: str | None = None
     """The values."""
     fix: str | None = None
