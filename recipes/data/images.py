@@ -57,6 +57,10 @@ class ImageFiles(Samples[tuple[Tensor, T]]):
         path, target = self.files[index]
         return read_image(path, self.size, self.channels), target if isinstance(target, int) else torch.tensor(target)
 
+    def file_of(self, index: int) -> str:
+        """The Trainer names it in an incident."""
+        return self.files[index][0]
+
 
 class Frame(NamedTuple):
     """An image's upright size, and the EXIF orientation that makes it upright."""

@@ -51,7 +51,10 @@ class Loader:
         self._workers = whole_number("workers", workers, 0)
         self._shuffle, self._drop_last = shuffle, drop_last
         self._seed = seed % 2**64  # NumPy refuses negative seeds
-        self._transform, self._collate = transform, collate or default_collate
+        self._transform = transform
+        self.collate_fn = collate or default_collate
+        self.last_batch_indices: list[int] | None = None
+        """The data set's indices of the batch that was handed out last. The Trainer names them in an incident."""
         self._rank, self._world_size, self._even = 0, 1, True
         self._epoch = self._position = 0
         self._resuming = False
@@ -65,7 +68,9 @@ class Loader:
         if not self._resuming:
             self._position = 0
         self._resuming = False
-        return self._counting(self._batches_from(self._position))
+        count = len(self.dataset)
+        order = _generator(_ORDER, self._seed, self._epoch).permutation(count) if self._shuffle else np.arange(count)
+        return self._counting(self._batches_from(self._position, order), self._position, order)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the transforms' random numbers. A position loaded for this epoch is kept."""
@@ -103,16 +108,16 @@ class Loader:
     def _joined_size(self) -> int:
         return self.batch_size * self._world_size
 
-    def _counting(self, batches: Iterable[Any]) -> Iterator[Any]:
-        for batch in batches:
+    def _counting(self, batches: Iterable[Any], first: int, order: NDArray[np.integer]) -> Iterator[Any]:
+        for number, batch in enumerate(batches, start=first):
+            positions = self._positions(number)
+            self.last_batch_indices = order[positions.start : positions.stop].tolist()
             self._position += 1
             yield batch
 
-    def _batches_from(self, first: int) -> Iterable[Any]:
-        count = len(self.dataset)
-        order = _generator(_ORDER, self._seed, self._epoch).permutation(count) if self._shuffle else np.arange(count)
+    def _batches_from(self, first: int, order: NDArray[np.integer]) -> Iterable[Any]:
         return DataLoader(
-            _Epoch(self.dataset, order, self._seed, self._epoch, self._transform, self._collate),
+            _Epoch(self.dataset, order, self._seed, self._epoch, self._transform, self.collate_fn),
             batch_size=None,
             sampler=(self._positions(batch) for batch in range(first, len(self))),
             collate_fn=_unchanged,

@@ -6,13 +6,33 @@ import dataclasses
 import json
 import linecache
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..state.storage import write_atomically
 
 _CONTEXT_LINES = 3
+# An incident is written again at each repeat, and is part of every checkpoint.
+_MOST_RECORDS = 100
+_MOST_INDICES = 4096
+_SHOWN_RECORDS = 4
+_SHOWN_INDICES = 64
+_SHOWN_FILES = 8
+
+
+class SampleRecord(TypedDict):
+    """The samples of one batch in which a fault showed."""
+
+    step: int | None
+    rank: int | None
+    dataset: str
+    """What to index, such as "train_loader.dataset". Each Subset adds a ".dataset"."""
+    indices: list[int | str]
+    files: list[str] | None
+    """The file of each index, if the data set has a `file_of` method."""
+    exact: bool
+    """True if each of these is at fault. False if they are the whole batch."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -54,6 +74,8 @@ class Incident:
     last_step: int | None = None
     saved_to: str | None = None
     """The file to give to `safetrain.reproduce`."""
+    samples: list[SampleRecord] | None = None
+    """Where to find the samples in a Trainer's data set, for the first occurrence and for repeats on other samples."""
 
     def __post_init__(self) -> None:
         if self.source is None and self.file and self.line:
@@ -63,7 +85,8 @@ class Incident:
         location = f"{_short_path(self.file)}:{self.line}   {self.source or ''}".rstrip() if self.file else None
         saved = f"Saved for safetrain.reproduce: {self.saved_to}" if self.saved_to else None
         repeats = f"Seen {self.count} times, last at step {self.last_step}." if self.count > 1 else None
-        lines = (location, self.detail, self.fix and f"Fix: {self.fix}", self.outcome, saved, repeats)
+        samples = _describe_samples(self.samples or [], self.step)
+        lines = (location, self.detail, *samples, self.fix and f"Fix: {self.fix}", self.outcome, saved, repeats)
         return "\n  ".join([self._headline(), *(line for line in lines if line)])
 
     def _headline(self) -> str:
@@ -77,6 +100,45 @@ class Incident:
         if self.rank is not None:
             headline += f", on rank {self.rank}"
         return headline if self.step is None else f"step {self.step}: {headline}"
+
+
+def add_samples(incident: Incident, records: list[SampleRecord], step: int) -> None:
+    """Add the records that name other samples than those so far, while there is room."""
+    kept = list(incident.samples or [])
+    for record in records:
+        if len(kept) >= _MOST_RECORDS or sum(len(each["indices"]) for each in kept) >= _MOST_INDICES:
+            break
+        # Each epoch brings the same samples again.
+        same_data = [each for each in kept if each["dataset"] == record["dataset"]]
+        at_fault = {index for each in same_data if each["exact"] for index in each["indices"]}
+        is_known = at_fault.issuperset(record["indices"])
+        if not is_known and not any(each["indices"] == record["indices"] for each in same_data):
+            kept.append(record if record["step"] is not None else {**record, "step": step})
+    incident.samples = kept or None
+
+
+def _describe_samples(records: list[SampleRecord], first_step: int | None) -> list[str]:
+    lines = []
+    for record in records[:_SHOWN_RECORDS]:
+        indices = record["indices"]
+        subject = "At fault" if record["exact"] else "The batch held"
+        if record["step"] != first_step:
+            subject += f", at step {record['step']}"
+        if record["rank"] is not None:
+            subject += f", on rank {record['rank']}"
+        noun = "index" if len(indices) == 1 else "indices"
+        line = f"{subject}: {noun} {_first_of(indices, _SHOWN_INDICES)} of {record['dataset']}"
+        if record["files"]:
+            line += f" ({_first_of(record['files'], _SHOWN_FILES)})"
+        lines.append(f"{line}.")
+    if len(records) > _SHOWN_RECORDS:
+        lines.append(f"The incident's `samples` lists those of {len(records) - _SHOWN_RECORDS} more batches.")
+    return lines
+
+
+def _first_of(items: Sequence[int | str], most: int) -> str:
+    shown = ", ".join(map(repr, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
 def site_of(incident: Incident) -> tuple[Any, ...]:

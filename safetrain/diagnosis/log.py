@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .incident import Incident, site_of, write_records
+from .incident import Incident, SampleRecord, add_samples, site_of, write_records
 
 logger = logging.getLogger("safetrain")
 
@@ -45,14 +45,20 @@ class IncidentLog:
         """The optimizer's name, where there are several."""
         self.postscript: Callable[[Incident], str] | None = None
         """What the loop has to add to a new incident's outcome."""
+        self.find_samples: Callable[[Incident, str], list[SampleRecord]] | None = None
+        """The samples behind an incident and its action, where the loop knows its data set."""
         self.listeners: list[Callable[[Incident], None]] = []
 
     def add(self, note: Note, step: int) -> Incident:
         incident = note.incident
         known = find(self.incidents, incident, note.action) if note.counted else None
+        records = self._samples_behind(note)
         if known is not None:
             known.count, known.last_step = known.count + 1, step
+            add_samples(known, records, step)
         else:
+            incident.samples = None
+            add_samples(incident, records, step)
             incident.step = incident.last_step = step
             incident.action, incident.outcome, incident.update = note.action, note.outcome, self.update
             if self.postscript is not None:
@@ -65,6 +71,13 @@ class IncidentLog:
         for listener in self.listeners if known is None else ():
             listener(incident)
         return self.latest
+
+    def _samples_behind(self, note: Note) -> list[SampleRecord]:
+        # A halt after many skips repeats the logged incident, with the samples of all of them.
+        is_summary = note.action == "halted" and note.incident.step is not None
+        if self.find_samples is None or is_summary:
+            return note.incident.samples or []
+        return self.find_samples(note.incident, note.action)
 
     def _write(self, incident: Incident) -> None:
         if self.folder is None or not self._is_main:

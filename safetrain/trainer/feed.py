@@ -15,7 +15,7 @@ from ..errors import CheckpointError
 from ..state import nests
 from ..state.random_state import RandomState, seed_all
 from ..state.storage import require_storable
-from .placement import to_device
+from .indices import IndexedBatch, IndexedLoader, batches_in_use
 from .processes import Processes
 from .progress import announce
 from .sharding import generators_of, length_of, reshuffle, samplers_of, share_of
@@ -33,7 +33,7 @@ class TrainingBatches:
         self._loader, self._processes = loader, processes
         self._share = share_of(loader, processes, even=True) if shard else loader
         self._keeper = _state_keeper(loader, self._share)
-        self._batches: Iterator[Any] = iter(())
+        self._batches: Iterator[IndexedBatch] = iter(())
         self._epoch_start: dict[str, Any] = {}
         self.epoch = self.position = self._samples = self._first_size = 0
         self.exhausted = False
@@ -57,7 +57,7 @@ class TrainingBatches:
         if loader_state is not None:
             self._keeper.load_state_dict(loader_state)
         reshuffle(self._share)
-        self._batches = iter(self._share)
+        self._batches = iter(IndexedLoader(self._share))
 
     def take(self, count: int, stopping: Callable[[], bool]) -> list[Any] | None:
         """As many batches as every rank has, up to `count`: fewer at the end of the epoch, then none.
@@ -84,16 +84,20 @@ class TrainingBatches:
                 self._processes.rank,
             )
         self.exhausted = fewest < count
-        for batch in batches[:fewest]:
-            self._count(batch)
-        return [to_device(batch, self._processes.device) for batch in batches[:fewest]]
+        for indexed in batches[:fewest]:
+            self._count(indexed.batch)
+        taken = [indexed.on(self._processes.device) for indexed in batches[:fewest]]
+        batches_in_use.set(taken)
+        return [indexed.batch for indexed in taken]
 
     def note_used(self) -> None:
         """What `take` gave has been trained on."""
         self._before_taking = None
+        batches_in_use.set(())
 
     def give_back(self) -> None:
         """After an error: the place to save is that of the first batch which was not trained on."""
+        batches_in_use.set(())
         if self._before_taking is not None or self.exhausted:
             self._keeper = None  # The loader's own state is ahead of that place.
         self.position, self._samples = self._before_taking or (self.position, self._samples)
@@ -193,7 +197,7 @@ class TrainingBatches:
 
     def _pass_over_one(self, count: int) -> None:
         try:
-            self._count(next(self._batches))
+            self._count(next(self._batches).batch)
         except StopIteration:
             raise CheckpointError(f"The loader ended before batch {count}. Resume with the same data.") from None
 

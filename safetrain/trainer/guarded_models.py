@@ -27,6 +27,7 @@ from . import fsdp
 from .learning_rates import LearningRates
 from .placement import is_split, make_channels_last, place, weights_outside
 from .processes import Processes
+from .samples import samples_of_update
 from .validation import ValidationFaults
 
 logger = logging.getLogger("safetrain")
@@ -160,7 +161,12 @@ class GuardedModels:
         if self.latest_updates is not None:
             self.latest_updates[name] = Update(name, loss_fn, batches, weights, step)
         self.engines[name].step_number, rates = step, LearningRates(self.optimizers[name])
-        result = self.guards[name].step(loss_fn, *batches, weights=weights)
+        log = self.engines[name].log
+        log.find_samples = functools.partial(samples_of_update, batches, self._processes)
+        try:
+            result = self.guards[name].step(loss_fn, *batches, weights=weights)
+        finally:
+            log.find_samples = None
         self._on_update(name, result, rates.logged())
         return result
 

@@ -13,8 +13,8 @@ from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from ..state.random_state import RandomState, random_state_kept, seed_all
+from .indices import IndexedLoader, batches_in_use
 from .lockstep import collectives_refused
-from .placement import to_device
 from .processes import Processes
 
 _CARRIED_OVER = (
@@ -57,7 +57,7 @@ def share_of(loader: Any, processes: Processes, *, even: bool) -> Any:
     for generator in generators_of(loader):
         generator.set_state(processes.gather(generator.get_state())[0])
     if not can_rebuild or loader.batch_sampler is None:
-        return _InStep(_Dealt(loader, processes, even=even), processes)
+        return _InStep(_Dealt(IndexedLoader(loader), processes, even=even), processes)
     # A DistributedSampler repeats samples to fill the ranks, which would bias validation.
     batches = loader.batch_sampler
     if sharded_already:
@@ -146,14 +146,22 @@ class OnDevice:
         return len(self._share)
 
     def __iter__(self) -> Iterator[Any]:
+        outer = batches_in_use.get()
+        moved = None
         try:
-            for index, batch in enumerate(self._share):
+            for index, indexed in enumerate(IndexedLoader(self._share)):
                 with collectives_refused() if index >= self._common_length else contextlib.nullcontext():
-                    yield to_device(batch, self._device)
+                    moved = indexed.on(self._device)
+                    batches_in_use.set([moved])
+                    yield moved.batch
         except RuntimeError:
             if not self._stopping():
                 raise
             self.was_cut_short = True  # The stop signal killed the loader's workers.
+        finally:
+            # A generator that was left early may be closed much later, when other batches are in use.
+            if any(each is moved for each in batches_in_use.get()):
+                batches_in_use.set(outer)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..diagnosis.causes import listed
 from ..diagnosis.explaining import explain
-from ..diagnosis.incident import Incident
+from ..diagnosis.incident import Incident, site_of
 from ..diagnosis.log import Note
 from ..guard.engine import Engine
 from ..precision.promotion import EVERYTHING, Promotion
 from ..state.random_state import random_state_kept
 from .lockstep import LoneCollective, collectives_refused
 from .processes import Processes
+from .samples import own_samples
 
 Metrics = Mapping[str, float]
 Batches = Callable[[], Iterable[Any]]
+
+_MOST_TRACED = 10  # Batches on each rank, in each validation. A trace costs many forward passes.
 
 
 class ValidationFaults:
@@ -48,7 +50,8 @@ class ValidationFaults:
             adopted = [engine.inference.adopt(engine.arithmetic, *fault) for fault in faults]
             if not any(adopted):
                 if faults:
-                    engine.log.add(Note(faults[0][0], outcome="Training is not affected."), step)
+                    incident = _with_samples_of_repeats([incident for incident, _ in faults])
+                    engine.log.add(Note(incident, outcome="Training is not affected."), step)
                     self._incurable |= _not_finite(metrics)
                 break
             with engine.autocast():
@@ -58,20 +61,32 @@ class ValidationFaults:
     def _faults_in(
         self, function: Callable[[Any], Any], loader: Iterable[Any]
     ) -> list[tuple[Incident, Sequence[Promotion]]]:
-        """This rank's first fault that has a cure, and its first that has none."""
+        """This rank's first faults that have no cure, with their samples, up to its first that has one."""
         engine, faults = self._engine, list[tuple[Incident, Sequence[Promotion]]]()
         # Each rank searches its own batches, which it cannot do through a collective.
         alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
         with contextlib.suppress(LoneCollective), alone, random_state_kept(engine.inventory.device):
-            if not engine.inference.can_replay:
-                found = (explain(function, batch, precision=engine.arithmetic.name) for batch in loader)
-                return [(incident, ()) for incident in itertools.islice(filter(None, found), 1)]
+            may_cure = engine.inference.can_replay and engine.policy.may_mend and engine.arithmetic.can_promote
             for batch in loader:
-                if fault := engine.inference.examine(engine.arithmetic, function, batch, explain=not faults):
-                    faults.append(fault)
-                    if fault[1] or not (engine.policy.may_mend and engine.arithmetic.can_promote):
-                        break
+                fault = self._fault_in(function, batch, trace=len(faults) < _MOST_TRACED)
+                if fault is None:
+                    continue
+                faults.append(fault)
+                incident, cure = fault
+                records = own_samples(incident, [batch], "val_loader", self._processes)
+                incident.samples = [record for record in records if record["exact"] or not cure] or None
+                if cure or (len(faults) >= _MOST_TRACED and not may_cure):
+                    break
         return faults
+
+    def _fault_in(
+        self, function: Callable[[Any], Any], batch: Any, *, trace: bool
+    ) -> tuple[Incident, Sequence[Promotion]] | None:
+        engine = self._engine
+        if engine.inference.can_replay:
+            return engine.inference.examine(engine.arithmetic, function, batch, explain=trace)
+        incident = explain(function, batch, precision=engine.arithmetic.name)
+        return None if incident is None else (incident, ())
 
     def mended_as_a_whole(self, evaluate: Callable[[], Metrics]) -> Metrics:
         """The last resort, for an `evaluate` of the user's own or one with collectives: all of it in fp32."""
@@ -101,6 +116,13 @@ class ValidationFaults:
 
     def _on_any_rank(self, names: set[str]) -> set[str]:
         return set().union(*self._processes.gather(names))
+
+
+def _with_samples_of_repeats(incidents: list[Incident]) -> Incident:
+    """The first incident, with the samples of all that are the same fault."""
+    repeats = [each for each in incidents if site_of(each) == site_of(incidents[0])]
+    records = [record for each in repeats for record in each.samples or ()]
+    return dataclasses.replace(incidents[0], samples=records or None)
 
 
 def _not_finite(metrics: Metrics) -> set[str]:
