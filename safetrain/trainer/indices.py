@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from .. import torch_private
 from ..state import nests
 from .placement import to_device
 
@@ -32,7 +33,8 @@ class IndexedBatch:
         batch = to_device(self.batch, device)
         if self.indices is None:
             return IndexedBatch(batch)
-        versions = [(tensor, _write_count(tensor)) for tensor in nests.tensors_in(batch)]
+        tensors = nests.tensors_in(batch)
+        versions = list(zip(tensors, torch_private.versions(tensors), strict=True))
         return IndexedBatch(batch, self.indices, self.loader, versions)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -40,7 +42,8 @@ class IndexedBatch:
 
     def has_a_row_for_each_index(self, tensor: Tensor) -> bool:
         """Only torch's collate function is known not to sort, filter or join. A write since may have moved rows."""
-        is_unchanged = any(tensor is own and _write_count(own) == version for own, version in self._versions)
+        (now,) = torch_private.versions([tensor])
+        is_unchanged = any(tensor is own and version == now for own, version in self._versions)
         is_stacked = getattr(self.loader, "collate_fn", None) is default_collate
         return is_unchanged and is_stacked and not tensor.is_nested and tensor.shape[:1] == (len(self.indices or ()),)
 
@@ -136,7 +139,3 @@ def _copied(indices: Any) -> list[Any] | None:
         return list(indices)
     is_on_host = isinstance(indices, np.ndarray) or (isinstance(indices, Tensor) and indices.is_cpu)
     return indices.tolist() if is_on_host and indices.ndim == 1 else None
-
-
-def _write_count(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
