@@ -17,6 +17,7 @@ from .errors import DataError
 MAX_IDX_BYTES = 2**30
 
 _UNSIGNED_BYTES = 0x08
+_BLANK_IMAGES = 16  # No data set ends in so many black images.
 
 
 def open_unpacked(path: Path) -> BufferedIOBase:
@@ -34,6 +35,9 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
             body = file.read(math.prod(shape))
             if len(body) != math.prod(shape) or file.read(1):
                 raise EOFError("its length is not what its header says")
+            # Unpacked files have no checksum. Labels may well end in a run of class 0, so only images are judged.
+            if dimensions == 3 and body.endswith(bytes(min(_BLANK_IMAGES * math.prod(shape[1:]), len(body) + 1))):
+                raise EOFError("it ends in zeros, as an unfinished download does")
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"{path}: the file is damaged or cannot be read ({error}). Replace it.") from None
     return np.frombuffer(body, dtype=np.uint8).reshape(shape)

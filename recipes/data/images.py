@@ -36,9 +36,12 @@ def read_image(path: str | os.PathLike[str], size: int, channels: int) -> Tensor
     with _opened(Path(path)) as file:
         # A JPEG can be decoded at a fraction of its size, which is most of the cost of a photo.
         file.draft(None, (4 * size, 4 * size))
-        image = _upright(_eight_bit(file).convert("L" if channels == 1 else "RGB"), _orientation(file))
+        image = _decoded(file)
+        if image.mode != "F":
+            image = image.convert("L" if channels == 1 else "RGB")
+        image = _upright(image, _orientation(file))
     pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR), dtype=np.float32)
-    planes = np.ascontiguousarray(pixels.reshape(size, size, channels).transpose(2, 0, 1))
+    planes = np.broadcast_to(pixels.reshape(size, size, -1).transpose(2, 0, 1), (channels, size, size)).copy()
     return torch.from_numpy(planes / np.float32(127.5) - np.float32(1))
 
 
@@ -75,7 +78,7 @@ def check_image(path: Path, scan: Scan) -> Frame:
     with _opened(path) as file:
         width, height = file.size
         file.draft(None, (1, 1))
-        _note_losses(file, _eight_bit(file), path, scan)
+        _note_losses(file, _decoded(file), path, scan)
         if file.format == "TIFF":  # Pillow turns these itself while it loads them
             width, height = file.size
         turn = _orientation(file)
@@ -92,7 +95,7 @@ def _note_losses(file: Image.Image, decoded: Image.Image, path: Path, scan: Scan
     # These formats have no end marker that would settle it.
     zeros = bytes(max(_FEWEST_ZEROS, file.width * file.height // _PIXELS_PER_ZERO))
     if file.format in ("WEBP", "AVIF") and _ends_in(path, zeros):
-        scan.note("Images that end in zeros, and may be unfinished downloads", path)
+        raise ValueError("it ends in zeros, as an unfinished download does; if it looks whole, save it as PNG")
 
 
 def _ends_in(path: Path, ending: bytes) -> bool:
@@ -149,7 +152,8 @@ def _upright(image: Image.Image, turn: int) -> Image.Image:
     return image
 
 
-def _eight_bit(file: Image.Image) -> Image.Image:
+def _decoded(file: Image.Image) -> Image.Image:
+    """The pixels, from 0 to 255. Those of more than eight bits stay floats, so that no level is lost."""
     file.load()
     if file.mode == "F" or file.mode.startswith("I"):
         return _from_deep_grey(file)
@@ -164,4 +168,4 @@ def _from_deep_grey(file: Image.Image) -> Image.Image:
     values = np.asarray(file, dtype=np.float32)
     if not (values.min() >= 0 and values.max() <= white):
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and must lie from 0 to {white}")
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+    return Image.fromarray(values * np.float32(255) / np.float32(white))

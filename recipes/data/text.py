@@ -8,40 +8,42 @@ from pathlib import Path
 
 import chardet
 
-from .errors import DataError, log, quoted
+from .errors import DataError, quoted
 
 MB = 2**20
 MAX_ANNOTATION_BYTES = 4 * MB
 MAX_LIST_BYTES = 128 * MB
 # One single-byte encoding only: a short list of names is too little to tell them apart by.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_END_OF_FILE = b"\x1a"  # Windows' `copy` adds it when it joins files.
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
     """The file's content, unless it is larger than `limit`."""
     try:
         if not path.is_file():
-            raise DataError(f"{path}: this is not a file.")
+            raise DataError(f"{path}: this is {'a link to no file' if path.is_symlink() else 'not a file'}.")
         if path.stat().st_size > limit:
             raise DataError(f"{path}: the file is larger than {limit // MB} MB, the limit for its kind.")
-        return path.read_bytes()
+        return path.read_bytes().removesuffix(_END_OF_FILE)
     except OSError as error:
         raise DataError(f"{path}: the file cannot be read ({error.strerror}).") from None
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The file's text, without byte order marks and with plain newlines."""
+    """The file's text, with plain newlines and without invisible characters."""
     raw = read_bytes(path, limit)
-    # Files joined with `cat` or `copy` have marks in the middle and Ctrl-Z at the end.
-    found = chardet.detect(raw.rstrip(b"\x1a"), include_encodings=_ENCODINGS, max_bytes=limit, compat_names=False)
-    text = visible(raw.decode(found["encoding"], errors="replace")).rstrip("\x1a") if found["encoding"] else None
+    encoding = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=limit, compat_names=False)["encoding"]
+    try:
+        text = raw.decode(encoding) if encoding else None
+    except UnicodeDecodeError:
+        text = None
+    # No text has zero bytes. A crash or an unfinished download leaves them in place of what was lost.
     if text is None or "\0" in text:
-        raise DataError(f"{path}: the file is not text in a known encoding. Save it as plain UTF-8.")
-    if found["encoding"] == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.", path)
-    elif "\ufffd" in text:
-        log.warning("%s, line %d has a damaged character.", path, text.count("\n", 0, text.index("\ufffd")) + 1)
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        raise DataError(
+            f"{path}: the file is damaged, or is not text in a known encoding. Restore it, or save it as plain UTF-8."
+        )
+    return re.sub(r"\r{1,2}\n|\r", "\n", visible(text))
 
 
 def read_lines(path: Path, limit: int) -> list[tuple[int, str]]:

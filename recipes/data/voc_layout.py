@@ -41,7 +41,7 @@ def find_pairs(root: Path, scan: Scan) -> tuple[list[Pair], list[Pair]]:
         names = examples(folder.name for folder in years)
         raise DataError(f"{root} holds whole data sets ({names}). Name one: data.root={years[0]}")
     images, xmls = _kind_folders(root)
-    if sets := _image_sets(root):
+    if sets := _image_sets(root, scan):
         return _by_sets(_match(images, xmls, scan), sets, scan)
     if folders := split_folders(images):
         return _by_folders(folders, images, xmls, scan)
@@ -113,12 +113,15 @@ def _adopt(xml: Path, pairs: dict[str, Pair], by_name: dict[str, list[str]], sca
     raise DataError(f"{xml}: there is no image for it, by its name or by its <filename> {quoted(annotation.filename)}.")
 
 
-def _image_sets(root: Path) -> tuple[Path, Path | None] | None:
+def _image_sets(root: Path, scan: Scan) -> tuple[Path, Path | None] | None:
     folder = Finder().find(root, "ImageSets/Main") or child(root, "ImageSets") or root
 
     def first_filled(*names: str) -> Path | None:
-        files = (child(folder, f"{name}.txt") for name in names)
-        return next((file for file in files if file and read_lines(file, MAX_LIST_BYTES)), None)
+        for file in filter(None, (child(folder, f"{name}.txt") for name in names)):
+            if read_lines(file, MAX_LIST_BYTES):
+                return file
+            scan.note("Lists that name no image, and are not used", file)
+        return None
 
     val = first_filled(*VAL_NAMES)
     # Without a validation list, trainval is all for training.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -64,7 +63,7 @@ class Annotation:
 
 
 def read_annotation(path: Path) -> Annotation | None:
-    """None if the file is some other kind of XML. An empty file is a background."""
+    """None if the file is some other kind of XML."""
     root = _parse(path)
     if root.tag != "annotation" and root.find("object/bndbox") is None:
         return None
@@ -73,12 +72,17 @@ def read_annotation(path: Path) -> Annotation | None:
 
 
 def _parse(path: Path) -> Element:
-    raw = read_bytes(path, MAX_ANNOTATION_BYTES).rstrip(b"\x1a")
-    body = raw.lstrip(codecs.BOM_UTF8 + b" \t\r\n")  # XML allows nothing before its declaration
+    raw = read_bytes(path, MAX_ANNOTATION_BYTES)
+    if b"<" not in raw:
+        raise DataError(
+            f"{path}: the file is {'not XML' if raw else 'empty'}, as after a failed export or copy. Restore it, or "
+            "write <annotation/> if its image has no objects."
+        )
+    body = raw.lstrip()  # XML allows nothing before its declaration
     skipped_lines = raw.count(b"\n", 0, len(raw) - len(body))
     parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
-        root = etree.fromstring(body or b"<annotation/>", parser)
+        root = etree.fromstring(body, parser)
     except etree.XMLSyntaxError as error:
         line = (error.lineno or 1) + skipped_lines
         has_ampersand = b"&" in b"".join(raw.split(b"\n")[line - 1 : line])

@@ -58,6 +58,8 @@ def _checked(pairs: list[Pair], classes: Classes, scan: Scan, keypoints: bool) -
             files.append(annotated(image, objects, scan))
             if label is None:
                 scan.note("Images with no label file, used as background", image)
+            elif not objects:  # That is how the format marks a background, but a failed export looks the same.
+                scan.note("Empty label files, whose images are used as background", label)
     return files
 
 

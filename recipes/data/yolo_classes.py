@@ -131,4 +131,6 @@ def _read_list(file: Path | None) -> ClassList | None:
         if any(lines) and not all(lines):
             log.warning("%s has blank lines, which do not count when the classes are numbered.", file)
         names = [line for line in lines if line]
+        if not names:
+            log.warning("%s is empty, so it is not used as a list of classes.", file)
     return ClassList(names, str(file)) if names else None

@@ -184,7 +184,11 @@ class _Search:
         return inside if inside != places and self._finder.first(names, inside) else places
 
     def _label_for(self, image: Path) -> Path | None:
-        return self._finder.first(_label_names(image), self._label_folders(image.parent))
+        names = _label_names(image)
+        folders = self._label_folders(image.parent)
+        # A broken link stands for labels that are lost, and not for a background. Reading it says so.
+        links = (folder / name for name in names for folder in folders if os.path.islink(folder / name))
+        return self._finder.first(names, folders) or next(links, None)
 
     def _distinct(self, pairs: list[Pair]) -> list[Pair]:
         by_image: dict[str, Pair] = {}

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from safetrain_recipes.data import DataError, FashionMnist, download, fashion_mnist
+from safetrain_recipes.data.idx import read_idx
 
 from .helpers import write
 
@@ -141,3 +142,11 @@ def test_the_real_files():
     assert all(download.is_intact(DEBIAN / f"{name}.gz", sha256) for name, sha256 in fashion_mnist.SHA256.items())
     splits = FashionMnist(root=DEBIAN).images()
     assert (len(splits.train), len(splits.val), splits.train[0][1]) == (60_000, 10_000, 9)
+
+
+def test_images_that_end_in_zeros_are_refused(tmp_path):
+    pixels = np.ones((40, 28, 28))
+    pixels[20:] = 0
+    (tmp_path / "images").write_bytes(idx(pixels))
+    with pytest.raises(DataError, match="ends in zeros"):
+        read_idx(tmp_path / "images", 3)

@@ -34,7 +34,8 @@ def deep(dtype, white):
 )
 def test_every_mode_reads_like_plain_rgb(tmp_path, name, image, channels):
     result = read_image(save(tmp_path / name, image), 8, channels)
-    assert torch.equal(result, read_image(save(tmp_path / "clean.png"), 8, channels))
+    one_level = 2 / 255 if image.mode[0] in "IF" else 0  # These are not rounded to eight bits.
+    torch.testing.assert_close(result, read_image(save(tmp_path / "clean.png"), 8, channels), rtol=0, atol=one_level)
     assert (result.shape, result.dtype, result.min(), result.max()) == ((channels, 8, 8), torch.float32, -1, 1)
 
 
@@ -120,12 +121,18 @@ def test_zeros_after_a_whole_jpeg_are_harmless(tmp_path, trailer):
     assert torch.equal(read_image(padded, 8, 3), read_image(whole, 8, 3))
 
 
-def test_a_webp_that_ends_in_zeros_is_told_and_a_flat_one_is_not(tmp_path, caplog):
+def test_a_webp_that_ends_in_zeros_is_refused_and_a_flat_one_is_not(tmp_path):
     raw = save(tmp_path / "cut.webp", noise()).read_bytes()
     write(tmp_path / "cut.webp", raw[: len(raw) // 2].ljust(len(raw), b"\0"))
     save(tmp_path / "flat.webp", Image.new("RGB", (2000, 2000)))
-    ImageFolder(root=tmp_path).images(labelled=False)
-    assert f"unfinished downloads: 1 ({tmp_path / 'cut.webp'})" in caplog.text
+    with pytest.raises(DataError, match=r"1 sample cannot be used:\n.*cut\.webp: .*ends in zeros"):
+        ImageFolder(root=tmp_path).images(labelled=False)
+
+
+def test_twelve_bit_data_keeps_its_levels(tmp_path):
+    levels = np.arange(4096, dtype="<u2").reshape(64, 64)
+    image = read_image(save(tmp_path / "a.png", Image.fromarray(levels)), 64, 3)
+    assert image.shape == (3, 64, 64) and len(image.unique()) == 4096
 
 
 def test_metadata_that_cannot_be_written_back_does_not_stop_the_turn(tmp_path):

@@ -85,7 +85,34 @@ def test_bad_xml_is_named_or_skipped(tmp_path, content, message):
     assert (splits.skipped, sorted(boxes_by_stem(splits))) == (1, ["b", "c"])
 
 
-@pytest.mark.parametrize("content", ["", "<annotation/>", None])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        " \r\n",
+        "\ufeff",
+        "\n".encode("utf-16"),
+        bytes(300),
+        '<?xml version="1.0"?>\n',
+        XML[:60],
+        XML[:60] + "\0" * 99,
+    ],
+    ids=["empty", "white space", "mark", "utf-16", "zeros", "declaration", "cut off", "ends in zeros"],
+)
+def test_a_lost_annotation_is_no_background(tmp_path, content):
+    with pytest.raises(DataError, match=r"a\.xml"):
+        with_xml(tmp_path, content)
+    splits = read(tmp_path, skip_bad=True)
+    assert (splits.skipped, sorted(boxes_by_stem(splits))) == (1, ["b", "c"])
+
+
+def test_an_empty_list_of_a_split_is_named(tmp_path, caplog):
+    write(fill(tmp_path) / "ImageSets/Main/train.txt", "a\nb\nc")
+    empty = write(tmp_path / "ImageSets/Main/val.txt", "")
+    assert len(read(tmp_path).val) == 1 and str(empty) in caplog.text
+
+
+@pytest.mark.parametrize("content", ["<annotation/>", None])
 def test_backgrounds(tmp_path, content):
     save(fill(tmp_path) / "JPEGImages" / "d.png")
     if content is not None:

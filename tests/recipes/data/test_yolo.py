@@ -230,17 +230,43 @@ def test_validation_has_a_box_even_among_many_backgrounds(tmp_path):
 @pytest.mark.parametrize(
     "names", [["#", "$", "%", "&"], ["ä", "ö", "ü"], ["a “b”", "thé"], ["€", "£", "¥"], ["°", "±", "µ"]]
 )
-def test_class_names_in_each_encoding(tmp_path, caplog, names, encoding):
+def test_class_names_in_each_encoding(tmp_path, names, encoding):
     raw = ("\ufeff" * ("mark" in encoding) + "\n".join(names)).encode(encoding.split()[0])
     write(fill(tmp_path, "{kind}") / "classes.txt", raw)
     assert read(tmp_path).classes == names
-    assert ("not UTF-8" in caplog.text) == (encoding == "cp1252" and not raw.isascii())
 
 
-def test_a_damaged_class_list_is_named(tmp_path, caplog):
-    write(fill(tmp_path, "{kind}") / "classes.txt", "cat\ndog".encode("utf-16")[:-1])
-    read(tmp_path)
-    assert "classes.txt, line 2 has a damaged character" in caplog.text
-    write(tmp_path / "classes.txt", b"cat\ndog\n" * 200 + bytes(3))
-    with pytest.raises(DataError, match="not text in a known encoding"):
+@pytest.mark.parametrize(
+    "content", ["cat\ndog".encode("utf-16")[:-1], b"cat\ndog\n" * 200 + bytes(3)], ids=["cut off", "zeros"]
+)
+def test_a_damaged_class_list_is_refused(tmp_path, content):
+    write(fill(tmp_path, "{kind}") / "classes.txt", content)
+    with pytest.raises(DataError, match=r"classes\.txt: the file is damaged"):
+        read(tmp_path)
+
+
+def test_an_empty_class_list_is_named(tmp_path, caplog):
+    write(fill(tmp_path, "{kind}") / "classes.txt", "")
+    assert read(tmp_path).classes == ["0", "1"]
+    assert "classes.txt is empty" in caplog.text
+
+
+@pytest.mark.parametrize("content", ["", " \r\n", "\ufeff", "".encode("utf-16")])
+def test_an_empty_label_file_is_a_background_and_is_named(tmp_path, caplog, content):
+    assert boxes_by_stem(with_labels(tmp_path, content))["a"] == []
+    assert f"used as background: 1 ({tmp_path / 'labels/train/a.txt'})" in caplog.text
+
+
+@pytest.mark.parametrize("content", [bytes(1), bytes(38), LABELS.encode()[:18] + bytes(20), LABELS[:10]])
+def test_a_lost_label_file_is_no_background(tmp_path, content):
+    with pytest.raises(DataError, match=r"a\.txt"):
+        with_labels(tmp_path, content)
+
+
+def test_a_broken_link_is_no_background(tmp_path):
+    with_labels(tmp_path, LABELS)
+    label = tmp_path / "labels/train/a.txt"
+    label.unlink()
+    label.symlink_to(tmp_path / "gone.txt")
+    with pytest.raises(DataError, match=r"a\.txt: this is a link to no file"):
         read(tmp_path)
