@@ -33,7 +33,8 @@ class IndexedBatch:
         batch = to_device(self.batch, device)
         if self.indices is None:
             return IndexedBatch(batch)
-        tensors = nests.tensors_in(batch)
+        # A tensor from inference mode has no version counter.
+        tensors = [tensor for tensor in nests.tensors_in(batch) if not tensor.is_inference()]
         versions = list(zip(tensors, torch_private.versions(tensors), strict=True))
         return IndexedBatch(batch, self.indices, self.loader, versions)
 
@@ -42,8 +43,7 @@ class IndexedBatch:
 
     def has_a_row_for_each_index(self, tensor: Tensor) -> bool:
         """Only torch's collate function is known not to sort, filter or join. A write since may have moved rows."""
-        (now,) = torch_private.versions([tensor])
-        is_unchanged = any(tensor is own and version == now for own, version in self._versions)
+        is_unchanged = any(tensor is own and torch_private.versions([own]) == [then] for own, then in self._versions)
         is_stacked = getattr(self.loader, "collate_fn", None) is default_collate
         return is_unchanged and is_stacked and not tensor.is_nested and tensor.shape[:1] == (len(self.indices or ()),)
 

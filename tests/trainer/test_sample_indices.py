@@ -228,6 +228,16 @@ def test_validation_names_its_own_samples():
     assert {record["dataset"] for record in records} == {"val_loader.dataset"}
 
 
+def test_validation_may_run_in_inference_mode():
+    class Inferring(Regressor):
+        @torch.inference_mode()
+        def evaluate(self, loader):
+            return {"batches": len(list(loader))}
+
+    summary = trainer_for(Inferring).fit(DataLoader(Numbered(), BATCH), DataLoader(Numbered(), BATCH))
+    assert summary["metrics"] == {"batches": SIZE // BATCH}
+
+
 def test_the_recipes_name_the_file(tmp_path, caplog):
     for number in range(20):
         (tmp_path / str(number % 2)).mkdir(exist_ok=True)
