@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -31,6 +32,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FSDP = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp", "_fully_shard", "_fsdp_")
 _FSDP_TRANSPORT = (f"{_FSDP}param", f"{_FSDP}collectives")
 _VERSION = attrgetter("_version")
+_DTYPE = attrgetter("dtype")
+_COMPILED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _LIBRARIES: list[torch.library.Library] = []  # A registration lasts as long as its library.
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
@@ -205,6 +208,10 @@ def newest_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def running_node() -> tuple[int, str] | None:
     """The number and name of the autograd node whose backward is running."""
     node: Any = torch._C._current_autograd_node()
@@ -278,12 +285,40 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
-    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (TorchScript)
+    original = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (TorchScript)
+    if original is not None:
+        _COMPILED.add(original)
+    return original
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it was compiled in place, or was found in a wrapper, to which nothing leads back from it."""
+    in_place = hasattr(vars(module).get("_compiled_call_impl"), "_torchdynamo_orig_callable")
+    return in_place or module in _COMPILED or compiled_original(module) is not None
 
 
 def mark_as_stepped(optimizer: Any) -> None:
     """Tell its schedulers that it has made a step, which its state dict does not record."""
     optimizer._opt_called = True
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether other code runs with its step: a hook, or a replacement of `step` that is no scheduler's."""
+    module: Any = sys.modules["torch.optim.optimizer"]
+    step = vars(optimizer).get("step")
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    if step is not None and not is_schedulers:
+        return True
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+
+
+@contextlib.contextmanager
+def inside_step_hooks(optimizer: Any, before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Step hooks that run closer to the step than any others."""
+    with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after) as handle:
+        optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+        yield
 
 
 def expect_backward_from(ddp: Any, loss: Tensor, *, forward_ran: bool) -> None:
@@ -494,6 +529,19 @@ def foreach_norm(tensors: list[Tensor], order: float = 2.0, dtype: torch.dtype |
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
-foreach_copy_ = torch._foreach_copy_
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One call for each pair of dtypes: older CUDA kernels take every tensor of a list for the dtype of its first."""
+    if len(set(map(_DTYPE, targets))) == 1 == len(set(map(_DTYPE, sources))):
+        torch._foreach_copy_(targets, sources)
+        return
+    groups: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        group = groups.setdefault((target.dtype, source.dtype), ([], []))
+        group[0].append(target)
+        group[1].append(source)
+    for group in groups.values():
+        torch._foreach_copy_(*group)
+
+
 foreach_mul_ = torch._foreach_mul_
 foreach_lerp_ = torch._foreach_lerp_

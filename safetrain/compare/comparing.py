@@ -18,6 +18,7 @@ from ..errors import ConfigurationError, require_positive
 from ..health.loss_function import LossFunction, add_batches
 from ..health.reading import Reading
 from ..health.step import Step, StepOptions, Subject
+from ..precision import tf32
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.promotion import EVERYTHING
 from ..state import nests
@@ -87,8 +88,8 @@ def compare_updates(updates: Sequence[Update], *, seconds: float = 3.0) -> Compa
         results = {name: _measurement(trials, name, [samples / each for each in times[name]]) for name in names}
     timed = "Forward, backward and the optimizer" if updates[0].optimizers else "Forward and backward"
     timed += f" of {len(updates)} updates" if len(updates) > 1 else ""
-    hardware, tf32 = meters.describe_hardware(device), meters.describe_tf32(device)
-    return Comparison(results, hardware, tf32, str(torch.__version__), notes, timed)
+    hardware = meters.describe_hardware(device)
+    return Comparison(results, hardware, meters.describe_tf32(device), str(torch.__version__), notes, timed)
 
 
 @contextlib.contextmanager
@@ -152,8 +153,9 @@ class _Trial:
         exact = Rehearsal(self.step, torch.float32).arithmetic
         if exact.half_dtypes:  # Frozen half-precision parts compute in fp32 too.
             exact = exact.promoting(EVERYTHING)
-        self.step.trial(exact, 1.0, self.ranges)
-        self.step.run(exact, 1.0)
+        with tf32.turned_off():
+            self.step.trial(exact, 1.0, self.ranges)
+            self.step.run(exact, 1.0)
         return [weight.grad for weight in self.step.inventory.weights]
 
     def _distance(self, reading: Reading, reference: list[Tensor | None]) -> float | None:

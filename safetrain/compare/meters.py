@@ -17,11 +17,9 @@ from .. import torch_private
 from ..diagnosis.taint import values_of
 from ..diagnosis.watch import Watch, uncompiled
 from ..precision.autocasting import emulates_bf16
+from ..precision.tf32 import has_tf32
 from ..state import nests
 from ..state.tensors import is_dense
-
-# TF32, like bf16, came with Ampere.
-_FIRST_CAPABILITY_WITH_TF32 = (8, 0)
 
 
 def synchronize(device: torch.device) -> None:
@@ -123,7 +121,7 @@ def describe_hardware(device: torch.device) -> str:
 
 def describe_tf32(device: torch.device) -> str:
     """Which fp32 ops round their operands to TF32 on `device`, which makes the fp32 row faster and less exact."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY_WITH_TF32:
+    if not has_tf32(device):
         return "not used on this device"
     backends: Any = torch.backends
     settings = {

@@ -79,8 +79,9 @@ class Update:
             torch._foreach_add_(self._views["step"], 1)
         self._run_kernel(weights)
         staged = [(p, weight) for p, weight in zip(parts, weights, strict=True) if weight is not p]
-        if staged:
-            torch._foreach_copy_([p for p, _ in staged], [weight for _, weight in staged])
+        for dtype in {p.dtype for p, _ in staged}:  # Older CUDA kernels take all targets for the dtype of the first.
+            alike = [(p, weight) for p, weight in staged if p.dtype is dtype]
+            torch._foreach_copy_([p for p, _ in alike], [weight for _, weight in alike])
         self.slab.note_update()
 
     def _weights(self, parts: list[Tensor]) -> list[Tensor]:

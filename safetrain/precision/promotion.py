@@ -17,11 +17,14 @@ from .. import torch_private
 from ..errors import CheckpointError
 from ..state import nests
 from ..state.modules import weight_dtypes
+from . import tf32
 from .autocasting import NAMES, NOTHING, casting, kernels
 from .cpu_path import HALF
 from .rewidening import widened_again_in_backward
 
 LOSS_FUNCTION = "<loss function>"
+_traced_models: set[str] = set()
+"""The models of which torch.compile has traced a part in fp32, as it does inside a compiled loss function."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Arithmetic:
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
         self._spares = any(promotion.spared for promotion in promotions)
+        self._model_key = str(id(paths.get("")))
+        self._is_compiled = bool(promotions) and any(map(torch_private.is_compiled, paths.values()))
         # Built once, so that a compiled model sees the same functions on every step.
         self._forwards = self._replacement_forwards()
         self._promoted_units = [paths[path] for path in (paths if promotions else ()) if self._is_promoted_unit(path)]
@@ -99,6 +104,9 @@ class Arithmetic:
         try:
             compiling = torch_private.compiling_backward_without_autocast
             with kernels(self.device, half=bool(self.half_dtypes)), compiling(), contextlib.ExitStack() as stack:
+                # A compiled graph cannot switch TF32 off for some of its ops.
+                is_compiled = self._is_compiled or self._model_key in _traced_models
+                stack.enter_context(tf32.around_pass(off_throughout=is_compiled or EVERYTHING in self.promotions))
                 for unit in self._promoted_units:
                     stack.enter_context(torch_private.without_boundary_casts(unit))
                 yield
@@ -118,7 +126,7 @@ class Arithmetic:
 
     @contextlib.contextmanager
     def _in_fp32(self) -> Iterator[None]:
-        with casting(torch.float32, self.device), _Widen(self.device, self._spares):
+        with tf32.turned_off(), casting(torch.float32, self.device), _Widen(self.device, self._spares, tf32.NewNodes()):
             yield
 
     def is_promoted(self, path: str) -> bool:
@@ -142,30 +150,51 @@ class Arithmetic:
         ]
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
         modules = {self.paths[path]: dtype for path, dtype in dtypes.items()}
-        return {module: _Forward(module, dtype, self.device, self._spares) for module, dtype in modules.items()}
+        return {
+            module: _Forward(module, dtype, self.device, self._spares, self._model_key)
+            for module, dtype in modules.items()
+        }
 
 
 class _Forward:
     """Stands in for the `forward` of a promoted module, or of one that a promoted module spares."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype, device: torch.device, spares: bool) -> None:
+    def __init__(
+        self, module: nn.Module, dtype: torch.dtype, device: torch.device, spares: bool, model_key: str
+    ) -> None:
+        self._model_key = model_key
         self._module, self._dtype, self._device, self._spares = module, dtype, device, spares
         self._own: Any = vars(module).get("forward")
         self._own = self._own._own if isinstance(self._own, _Forward) else self._own
         self._forward = self._own or types.MethodType(type(module).forward, module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            _note_traced(self._model_key)
+            return self._call(args, kwargs, None)
+        nodes = tf32.NewNodes()
+        with tf32.turned_off() if self._dtype == torch.float32 else tf32.users_setting():
+            output = self._call(args, kwargs, nodes)
+            nodes.follow_forward(output)
+        return output
+
+    def _call(self, args: Any, kwargs: Any, nodes: tf32.NewNodes | None) -> Any:
         if self._dtype != torch.float32:
             with casting(self._dtype, self._device):
                 output = self._forward(*args, **kwargs)
             return nests.map_tensors(_widened, output)
         args, kwargs = nests.map_tensors(_widened, (args, kwargs))
-        with casting(torch.float32, self._device), _Widen(self._device, self._spares):
+        with casting(torch.float32, self._device), _Widen(self._device, self._spares, nodes):
             return self._forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or pickled in mid-step gets its own plain forward.
         return functools.partial, (self._own,) if self._own else (type(self._module).forward, self._module)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note_traced(model_key: str) -> None:
+    _traced_models.add(model_key)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -199,8 +228,9 @@ class _Widen(TorchFunctionMode):
     If the step `spares` any module, an autocast may be that module's, and is left on.
     """
 
-    def __init__(self, device: torch.device, spares: bool) -> None:
+    def __init__(self, device: torch.device, spares: bool, nodes: tf32.NewNodes | None) -> None:
         super().__init__()
+        self._nodes = nodes
         self._device_type, self._spares = device.type, spares
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -224,4 +254,6 @@ class _Widen(TorchFunctionMode):
             for statistic, updated in zip(args[1:], wide[1:], strict=True):
                 if isinstance(statistic, Tensor) and statistic is not updated:
                     statistic.data.copy_(updated)
+        if not torch.compiler.is_compiling() and self._nodes is not None:
+            self._nodes.follow_forward(result)  # Op by op, since not every result is among the part's outputs.
         return result

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
+from ...precision import tf32
 from ...precision.cpu_path import HALF
 from ...state import nests
 from ..sites import Site, SiteFinder
@@ -73,7 +74,8 @@ class Call:
         """The op's result from fp32 copies of its arguments."""
         args = nests.map_tensors(lambda t: t.to(torch.float32, copy=True) if t.dtype in HALF else t, self.args)
         wide = {"dtype": torch.float32} if self.kwargs.get("dtype") in HALF else {}
-        return self.op(*args, **self.kwargs | wide)
+        with tf32.turned_off():
+            return self.op(*args, **self.kwargs | wide)
 
     def sample_result(self, position: int = 0) -> Sample:
         """A sample of one of the op's results, to be taken once it has run."""
