@@ -13,6 +13,7 @@ from .. import torch_private
 from ..errors import CheckpointError, ConfigurationError
 from ..state.shards import local, part_for, spread_like
 from ..state.tensors import by_kind
+from .masters import MasterWeights
 
 
 class Ema:
@@ -26,18 +27,36 @@ class Ema:
         self.averages: dict[str, Tensor] = {}
         self._weights: dict[str, Tensor] = {}
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+        self._masters: MasterWeights | None = None
+        self._of_masters: dict[Tensor, Tensor] = {}
+        """This rank's part of the average of each weight that has a master."""
 
-    def track(self, weights: Mapping[str, Tensor], masters: Mapping[Tensor, Tensor]) -> None:
+    def track(self, weights: Mapping[str, Tensor], masters: MasterWeights) -> None:
         self._weights |= weights
-        sources = [masters.get(weight, weight) for weight in self._weights.values()]
-        for name, source in zip(self._weights, sources, strict=True):
-            average = self.averages.get(name)
-            wide = torch.promote_types(source.dtype, torch.float32)
-            # Until the first update the weights may still be loaded or initialised.
-            start = local(source).detach() if average is None or not self.updates else part_for(source, average)
-            self.averages[name] = spread_like(source, torch.empty_like(local(source), dtype=wide).copy_(start))
-        averages, sources = [local(self.averages[name]) for name in self._weights], list(map(local, sources))
+        self._masters = masters
+        self._of_masters = {}
+        averages, sources = [], []
+        for name, weight in self._weights.items():
+            average = self._average_for(name, weight)
+            self.averages[name] = spread_like(weight, average)
+            if weight in masters.of:
+                self._of_masters[weight] = average
+            else:
+                averages.append(average)
+                sources.append(local(weight))
         self._groups = [([averages[i] for i in group], [sources[i] for i in group]) for group in by_kind(sources)]
+
+    def _average_for(self, name: str, weight: Tensor) -> Tensor:
+        """This rank's part. One that is in place is kept, since this also runs when memory is short."""
+        own = local(weight).detach()
+        wide = torch.promote_types(own.dtype, torch.float32)
+        if name not in self.averages or not self.updates:  # Until then the weights may still be loaded or initialised.
+            return torch.empty_like(own, dtype=wide).copy_(own)
+        average = part_for(weight, self.averages[name])
+        is_in_place = (average.device, average.dtype, average.stride()) == (own.device, wide, own.stride())
+        if is_in_place and not torch_private.is_view(average):
+            return average
+        return torch.empty_like(own, dtype=wide).copy_(average)
 
     @torch.no_grad()
     def update(self) -> None:
@@ -49,6 +68,9 @@ class Ema:
                 torch_private.foreach_copy_(widened, sources)
                 sources = widened
             torch_private.foreach_lerp_(averages, sources, 1 - decay)
+        if self._masters is not None and self._of_masters:
+            for averages, sources in self._masters.beside(self._of_masters):
+                torch_private.foreach_lerp_(averages, sources, 1 - decay)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,30 @@ Context = Callable[[], contextlib.AbstractContextManager[None]]
 # What torchao, optimi, torchdistx and others call the options that keep small updates from rounding away.
 _KEEPS_SMALL_UPDATES = re.compile("stochastic_round|kahan|compensated")
 
+# Exact classes, since a subclass may add a global norm or a counter. No element's update depends on another's.
+_ELEMENTWISE = {
+    torch.optim.Adadelta,
+    torch.optim.Adagrad,
+    torch.optim.Adam,
+    torch.optim.Adamax,
+    torch.optim.AdamW,
+    torch.optim.ASGD,
+    torch.optim.NAdam,
+    torch.optim.RAdam,
+    torch.optim.RMSprop,
+    torch.optim.Rprop,
+    torch.optim.SGD,
+}
+# By package and class name. No tensor's update depends on another's.
+_TENSORWISE = {
+    ("torch", "Adafactor"),
+    ("torch", "Muon"),
+    ("transformers", "Adafactor"),
+    *(("torchao", f"{name}{bits}") for name in ("Adam", "AdamW") for bits in ("8bit", "4bit", "Fp8")),
+}
+# Wrappers that leave the arithmetic to the optimizer inside.
+_PASSING_THROUGH = {"AcceleratedOptimizer", "LightningOptimizer"}
+
 
 class Adapter:
     """Any optimizer that follows `torch.optim`'s interface. Subclasses know more about theirs.
@@ -36,6 +61,23 @@ class Adapter:
         self.holders = _nested(optimizer)
         """Each optimizer that refers to the weights, outermost first."""
         self.core = self.holders[-1]
+
+    @functools.cached_property
+    def is_separable(self) -> bool:
+        """Whether its step is known to give the same result if it is made for a few tensors at a time."""
+        kind = type(self.core)
+        known = kind in _ELEMENTWISE or (kind.__module__.partition(".")[0], kind.__name__) in _TENSORWISE
+        return known and len(self.computing) == 1
+
+    @property
+    def computing(self) -> list[Any]:
+        """The `holders`, less the wrappers that only pass calls on."""
+        return [holder for holder in self.holders if holder is self.core or not _is_a(holder, _PASSING_THROUGH)]
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether that holds for parts of a tensor too."""
+        return self.is_separable and type(self.core) in _ELEMENTWISE
 
     @property
     def weights(self) -> list[Tensor]:
@@ -211,5 +253,9 @@ def _nested(optimizer: Any) -> list[Any]:
 
 
 def _is_zero(optimizer: Any) -> bool:
-    # By name, since importing it is slow and needs a build with torch.distributed.
-    return any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__)
+    return _is_a(optimizer, {"ZeroRedundancyOptimizer"})
+
+
+def _is_a(optimizer: Any, class_names: set[str]) -> bool:
+    # By name, since importing them is slow and needs packages that may be missing.
+    return any(base.__name__ in class_names for base in type(optimizer).__mro__)

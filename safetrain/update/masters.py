@@ -1,141 +1,424 @@
-"""fp32 master copies of half-precision weights, for any optimizer."""
+"""fp32 masters of half-precision weights, for any optimizer.
+
+Between updates a master is its weight and a 16-bit remainder. It exists in fp32 only while the optimizer works on it:
+a block at a time where the optimizer's step is separable, and all at once where it may not be.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import enum
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..precision.cpu_path import HALF
-from ..state.shards import local, mesh_of, spread_like
+from ..state.shards import empty_on_host, local, mesh_of, spread_like
 from ..state.tensors import by_kind
 from .families import Adapter
+from .remainders import Block, Rows, join, select
+from .state_dtypes import StateDtypes
 
-_BLOCK = 2**25  # Elements. Large enough to keep a GPU busy, and small enough that temporaries hardly count.
+# A block is this share of the weights, so that its fp32 copies take less than half-precision gradients save.
+_BLOCKS = 16
+_SMALLEST_BLOCK = 2**14
+_LARGEST_BLOCK = 2**25  # Elements. Enough to keep a GPU busy.
+_BLOCK_BYTES = 20  # For each element in a block: its master, its gradient, and three temporaries.
+_WIDENED_BYTES = 8  # And two moments, if they are stored in bf16.
+_AT_ONCE_BYTES = 8  # For each element: a temporary, and its master and its gradient in 32 bits where they took 16.
+_MOST_COPIED_ON_DEVICE = 2**20  # Elements.
 
 
-class _Block:
-    """The masters of some weights that share a device and dtype, in one allocation. They are sharded as those are."""
+class Level(enum.IntEnum):
+    """How much masters may keep between updates. It falls when a step does not fit beside them."""
 
-    def __init__(self, weights: list[Tensor]) -> None:
-        self.weights = weights
-        self._layouts = [(w.shape, torch.empty_like(w, device="meta").stride()) for w in map(local, weights)]
-        self._sizes = [shape.numel() for shape, _ in self._layouts]
-        self._values = torch.empty(sum(self._sizes), dtype=torch.float32, device=weights[0].device)
-        self.masters = self._views(self._values)
-        _copy(self.masters, weights)
-
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        rows = zip(self.weights, flat.split(self._sizes), self._layouts, strict=True)
-        return [spread_like(weight, piece.as_strided(*layout).detach()) for weight, piece, layout in rows]
-
-    def adopt_outside_writes(self) -> list[Tensor]:
-        """Return scratch memory in the masters' shapes."""
-        # Compared by value: a load or a clamp through `.data` leaves no other trace.
-        views = self._views(scratch := torch.empty_like(self._values))
-        _copy(views, self.weights)
-        torch.where(self._values.to(self.weights[0].dtype) == scratch, self._values, scratch, out=self._values)
-        return views
+    FULL = 2
+    BF16_STATE = 1
+    """An elementwise optimizer's state is stored in bf16, and widened for each update."""
+    NO_REMAINDERS = 0
+    """Only weights that cannot do without are still updated in fp32, and the result is rounded."""
 
 
 class MasterWeights:
-    """Owns fp32 copies of half weights, which the optimizers update while `param_groups` keep the user's parameters."""
+    """Lets the optimizers update half weights in fp32, while `param_groups` keep the user's parameters."""
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
         self._adapters = adapters
-        self._blocks: list[_Block] = []
-        self.of: dict[Tensor, Tensor] = {}
-        self._lent = False
+        self._blocks: dict[Block, Adapter] = {}
+        self._places: dict[Tensor, tuple[Block, int]] = {}
+        self._placeholders: dict[Tensor, Tensor] = {}
         self._standing_in: set[Adapter] = set()
+        self.of: dict[Tensor, Tensor] = {}
+        """The tensor that takes each weight's place in its optimizer. It has values only during an update."""
+        self.dtypes = StateDtypes()
+        self.level = Level.FULL
+        self.factor: float | Tensor | None = None
+        """What the gradients are to be multiplied by, once they are in fp32."""
+
+    # Which weights have masters, and what they keep.
 
     @torch.no_grad()
-    def add(self, weights: Sequence[Tensor], *, spare_bytes: dict[torch.device, int] | None = None) -> None:
-        """Give masters and fp32 state to those that this rank updates, or to none if memory runs out.
-
-        That much memory must be left over on each device too.
-        """
-        own = {weight for adapter in self._adapters for weight in adapter.own_weights}
-        weights = [weight for weight in weights if weight in own and weight not in self.of]
-        blocks = [_Block(group) for group in _in_blocks(weights)]
-        try:
-            self._cast_state(weights, lambda _: torch.float32)
-            ballast = [torch.empty(n, dtype=torch.uint8, device=device) for device, n in (spare_bytes or {}).items()]
-        except torch.OutOfMemoryError:
-            blocks.clear()
-            self._cast_state(weights, lambda weight: weight.dtype)
-            raise
-        del ballast
-        if blocks and not self._blocks:
+    def add(self, weights: Sequence[Tensor]) -> None:
+        """Give masters to those that this rank updates. If memory runs out, `remove` them."""
+        if not self._blocks and weights:
             self._follow_mode_changes()
-        self._blocks += blocks
-        self.of.update(pair for block in blocks for pair in zip(block.weights, block.masters, strict=True))
+        for adapter in self._adapters:
+            own = set(adapter.own_weights)
+            new = [weight for weight in weights if weight in own and weight not in self.of]
+            limit = min(max(sum(weight.numel() for weight in own) // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+            for members in _in_blocks(new, limit):
+                parts = -(-members[0].numel() // limit) if adapter.is_elementwise else 1
+                self._add_block(Block(members, max(parts, 1)), adapter)
 
-    def remove(self, keeping: Collection[Tensor] = ()) -> None:
-        """Take away the masters, but for those of an earlier `add`."""
-        weights = [weight for weight in self.of if weight not in keeping]
-        self.of = {weight: master for weight, master in self.of.items() if weight in keeping}
-        self._blocks = [block for block in self._blocks if block.weights[0] in self.of]
-        self._cast_state(weights, lambda weight: weight.dtype)
-
-    def widen_state(self) -> None:
-        """Make the optimizers' state fp32 again, after it was loaded in the weights' dtype."""
-        self._cast_state(list(self.of), lambda _: torch.float32)
-
-    def _cast_state(self, weights: list[Tensor], dtype_for: Callable[[Tensor], torch.dtype]) -> None:
-        for optimizer in (holder for adapter in self._adapters for holder in adapter.holders):
-            for weight in weights:
-                state, dtype = optimizer.state.get(weight, {}), dtype_for(weight)
-                for key, value in state.items():
-                    # Counters are fp32 whatever the weights are. What another class stores is its own business.
-                    is_plain = type(value) is Tensor or mesh_of(value) is not None
-                    if is_plain and (value.dtype in HALF or (value.dim() and value.shape == weight.shape)):
-                        state[key] = value.to(dtype) if value.is_floating_point() else value
+    def _add_block(self, block: Block, adapter: Adapter) -> None:
+        zero = torch.zeros((), dtype=torch.float32, device=block.device)
+        self._blocks[block] = adapter
+        for at, weight in enumerate(block.weights):
+            self.dtypes.remember(adapter, weight)
+            self._places[weight] = block, at
+            self._placeholders[weight] = zero.expand(local(weight).shape)
+            self.of[weight] = spread_like(weight, self._placeholders[weight].detach())
+        if self.level > Level.NO_REMAINDERS:
+            block.allocate()
+        self._store_state(block)
 
     @torch.no_grad()
-    def take_gradients(self) -> None:
-        """Move the weights' gradients to their masters, where they can be unscaled without underflow."""
+    def remove(self, weights: Sequence[Tensor]) -> None:
+        """Take away the masters of these weights, and of those that share a block with them."""
+        blocks = dict.fromkeys(self._places[weight][0] for weight in weights if weight in self.of)
+        for block in blocks:
+            block.release()
+        for block in blocks:
+            adapter = self._blocks.pop(block)
+            for weight in block.weights:
+                gradient = self.gradient_holder(weight).grad
+                weight.grad = None if gradient is None else gradient.to(weight.dtype)
+                self.dtypes.narrow(adapter, weight, weight.dtype)
+                del self.of[weight], self._places[weight], self._placeholders[weight], self.dtypes.was_half[weight]
+
+    def frees_memory_at(self, level: Level) -> bool:
+        if level is Level.BF16_STATE:
+            return any(adapter.is_elementwise and self._state_bytes(block) for block, adapter in self._blocks.items())
+        return bool(self._blocks)
+
+    def lower_to(self, level: Level) -> None:
+        self.level = level
+        if level is Level.NO_REMAINDERS:
+            for block in self._blocks:
+                block.release()
+            self.remove([block.weights[0] for block in self._blocks if self._can_do_without(block)])
+        self.restore_state_dtypes()
+
+    def _can_do_without(self, block: Block) -> bool:
+        adapter = self._blocks[block]
+        if block.dtype == torch.float16 and adapter.divides_by_eps:
+            return False
+        return all(self.dtypes.can_narrow(adapter, weight) for weight in block.weights)
+
+    def move_remainders_to_host(self) -> bool:
+        """Free memory without changing any result, as one rank may do alone. False if there was none to free."""
+        moved = False
         for block in self._blocks:
-            targets, sources = [], []
-            for weight, master, slot in zip(block.weights, block.masters, block.adopt_outside_writes(), strict=True):
-                gradient, weight.grad = weight.grad, None
-                if gradient is None or gradient.is_sparse:
-                    master.grad = None if gradient is None else gradient.float()
-                else:
-                    master.grad = slot
-                    targets.append(slot)
-                    sources.append(gradient)
-            if targets:
-                _copy(targets, sources)
+            if block.remainders is not None and block.remainders.device.type != "cpu":
+                block.remainders = block.remainders.cpu()
+                moved = True
+        return moved
+
+    def restore_state_dtypes(self) -> None:
+        """Needed after the optimizers' state was loaded, which casts it to the weights' dtype."""
+        for block in self._blocks:
+            self._store_state(block)
+
+    def _store_state(self, block: Block) -> None:
+        adapter = self._blocks[block]
+        for weight in block.weights:
+            if self._state_dtype(adapter) == torch.float32:
+                self.dtypes.widen(adapter, weight)
+            else:
+                self.dtypes.narrow(adapter, weight, torch.bfloat16)
+
+    def _state_dtype(self, adapter: Adapter) -> torch.dtype:
+        return torch.bfloat16 if self.level < Level.FULL and adapter.is_elementwise else torch.float32
+
+    # What they cost on this rank.
+
+    def remainder_bytes(self) -> int:
+        return sum(block.remainders.nbytes for block in self._blocks if block.remainders is not None)
+
+    def state_bytes(self) -> int:
+        """What the optimizers' state takes more than it would beside half weights."""
+        return sum(map(self._state_bytes, self._blocks))
+
+    def _state_bytes(self, block: Block) -> int:
+        return sum(self.dtypes.added_bytes(self._blocks[block], weight) for weight in block.weights)
+
+    def unstarted(self) -> list[tuple[Adapter, Tensor]]:
+        """The weights for which the optimizer has made no state yet."""
+        pairs = ((adapter, weight) for block, adapter in self._blocks.items() for weight in block.weights)
+        return [(adapter, weight) for adapter, weight in pairs if not adapter.core.state.get(weight)]
+
+    def update_bytes(self, *, shows_gradients: bool = False) -> Counter[torch.device]:
+        """An estimate of what an update takes for a moment. fp16 gradients that others are shown become fp32."""
+        largest: Counter[torch.device] = Counter()
+        at_once: Counter[torch.device] = Counter()
+        shows_gradients = shows_gradients or self.hooks_see_gradients
+        each = _BLOCK_BYTES if self.level is Level.FULL else _BLOCK_BYTES + _WIDENED_BYTES
+        for block, adapter in self._blocks.items():
+            if not adapter.is_separable:
+                at_once[block.device] += _AT_ONCE_BYTES * block.size
+                continue
+            largest[block.device] = max(largest[block.device], each * block.span(block.parts[0]).stop)
+            if shows_gradients and block.dtype == torch.float16:
+                at_once[block.device] += 2 * block.size
+        return largest + at_once
+
+    # Their values.
+
+    def sampled(self, weight: Tensor, sample: Callable[[Tensor], Tensor]) -> Tensor:
+        """Those elements of a weight's master that `sample` picks, or of the weight if it has none."""
+        block, at = self._places.get(weight, (None, 0))
+        if block is None or block.remainders is None:
+            return sample(weight)
+        rounded = sample(weight).float()
+        remainder = sample(block.views(block.remainders)[at]).to(block.device)
+        return join(rounded, remainder, block.dtype, out=torch.empty_like(rounded))
+
+    def beside(self, tensors: Mapping[Tensor, Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """A block at a time: parts of `tensors`, which are shaped as their weights, and the same of the masters."""
+        for block in self._blocks:
+            for rows in block.parts:
+                masters = block.views(block.read(rows, block.empty(rows)), rows)
+                yield select([tensors[weight] for weight in block.weights], rows), masters
+
+    @torch.no_grad()
+    def copies(self) -> dict[Tensor, Tensor]:
+        """All masters in fp32. Many go to host memory, unless they are shards, which a collective may gather."""
+        is_sharded = any(mesh_of(weight) is not None for weight in self.of)
+        if is_sharded or sum(block.size for block in self._blocks) <= _MOST_COPIED_ON_DEVICE:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._copied_into({w: torch.empty_like(w.detach(), dtype=torch.float32) for w in self.of})
+        return self._copied_into({weight: empty_on_host(weight, torch.float32) for weight in self.of})
+
+    def _copied_into(self, copies: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        for targets, masters in self.beside(copies):
+            torch_private.foreach_copy_(targets, masters)
+        return copies
+
+    @torch.no_grad()
+    def load(self, saved: Mapping[Tensor, Tensor]) -> None:
+        """`saved` has this rank's part of every master."""
+        for block in self._blocks:
+            block.load([saved[weight] for weight in block.weights])
+
+    # Their gradients. These stay in the weights' dtype for as long as they can.
+
+    def gradient_holder(self, weight: Tensor) -> Tensor:
+        """The tensor whose `.grad` is the weight's gradient."""
+        master = self.of.get(weight)
+        return weight if master is None or master.grad is None else master
+
+    @property
+    def hooks_see_gradients(self) -> bool:
+        """Whether step hooks run while the weights themselves are in an optimizer, and so need true gradients."""
+        return any(adapter.is_separable and torch_private.has_step_hooks(adapter.core) for adapter in self._adapters)
+
+    def forget_gradients(self) -> None:
+        self.factor = None
+        for master in self.of.values():
+            master.grad = None
+
+    @torch.no_grad()
+    def widen_fp16_gradients(self) -> None:
+        for block in self._blocks:
+            gradients = (weight.grad for weight in block.weights)
+            if block.dtype == torch.float16 and any(g is not None and g.dtype == block.dtype for g in gradients):
+                self._give_gradients(block, block.empty(None))
+                _drop_gradients(block.weights)
 
     @torch.no_grad()
     def lend_gradients(self) -> None:
-        """Show the masters' gradients on their weights, where a host's clipping looks for them.
-
-        They stay in fp32, since without the loss scale they would underflow in fp16.
-        """
+        """Show widened gradients on their weights, where a host's clipping and step hooks look for them."""
         for weight, master in self.of.items():
-            if (gradient := master.grad) is None:
-                continue
-            if type(gradient) is Tensor and not gradient.is_sparse:
-                weight.grad = lent = weight.data  # torch checks the dtype only here.
-                lent.data = gradient
-            else:
-                weight.grad = gradient.to(weight.dtype)
-        self._lent = True
+            gradient = master.grad
+            if gradient is not None:
+                _set_gradient(weight, gradient)
+                master.grad = None
 
     def take_back_gradients(self) -> None:
-        if self._lent:
-            self._lent = False
-            self.take_gradients()
+        for weight, master in self.of.items():
+            if weight.grad is not None and weight.grad.dtype == torch.float32:
+                master.grad = weight.grad
+                weight.grad = None
+
+    def with_factor(self, gradient: Tensor) -> Tensor:
+        """Multiply an fp32 copy of a gradient by `factor`, in place."""
+        if self.factor is None:
+            return gradient
+        return gradient.mul_(self.factor.to(gradient.device) if isinstance(self.factor, Tensor) else self.factor)
+
+    def _give_gradients(self, block: Block, flat: Tensor) -> None:
+        """Put fp32 copies of the gradients, times `factor`, into `flat` and on the masters."""
+        targets, sources, sparse = [], [], []
+        for weight, slot in zip(block.weights, block.views(flat), strict=True):
+            gradient = self.gradient_holder(weight).grad
+            if gradient is not None and gradient.is_sparse:
+                sparse.append((weight, gradient.to(torch.float32, copy=True)))
+            elif gradient is not None:
+                self.of[weight].grad = spread_like(weight, slot)
+                targets.append(slot)
+                sources.append(local(gradient))
+        torch_private.foreach_copy_(targets, sources)
+        self.with_factor(flat)
+        for weight, gradient in sparse:
+            self.of[weight].grad = self.with_factor(gradient)
+
+    # Their update.
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Spans the optimizers' steps, whoever calls them. Each is called once, with its hooks and its closure."""
+        try:
+            if self.hooks_see_gradients:
+                self._lend_to_hooks()
+            with contextlib.ExitStack() as stack:
+                for adapter in dict.fromkeys(self._blocks.values()):
+                    if adapter.is_separable:
+                        stack.enter_context(self._in_blocks_before_step(adapter))
+                    else:
+                        stack.enter_context(adapter.around_the_update(functools.partial(self._at_once, adapter)))
+                yield
+        finally:
+            self.forget_gradients()
+            _drop_gradients(list(self.of))
+
+    def _lend_to_hooks(self) -> None:
+        """A gradient that had to be rounded to be shown also stays with its master, and that one is applied."""
+        for weight, master in self.of.items():
+            gradient = master.grad
+            if gradient is not None:
+                _set_gradient(weight, gradient)
+                master.grad = None if _can_be_shown(gradient) else gradient
+
+    def _blocks_of(self, adapter: Adapter) -> list[Block]:
+        return [block for block, owner in self._blocks.items() if owner is adapter]
+
+    def _in_blocks_before_step(self, adapter: Adapter) -> contextlib.AbstractContextManager[None]:
+        """The step itself then finds no gradient on these weights, and updates the others."""
+        keeps_gradients = torch_private.has_step_hooks(adapter.core)
+        hidden: list[tuple[Tensor, Tensor]] = []
+
+        @torch.no_grad()
+        def update(*_: Any) -> None:
+            groups = {weight: group for group in adapter.core.param_groups for weight in group["params"]}
+            for block in self._blocks_of(adapter):
+                if keeps_gradients:
+                    hidden.extend((weight, weight.grad) for weight in block.weights if weight.grad is not None)
+                self._update_block(block, groups)
+                _drop_gradients([*block.weights, *(self.of[weight] for weight in block.weights)])
+
+        def show_gradients(*_: Any) -> None:
+            for weight, gradient in hidden:
+                _set_gradient(weight, gradient)
+
+        return torch_private.inside_step_hooks(adapter.core, torch.compiler.disable(update), show_gradients)
+
+    def _update_block(self, block: Block, groups: Mapping[Tensor, dict[str, Any]]) -> None:
+        adapter = self._blocks[block]
+        gradients = {weight: self.gradient_holder(weight).grad for weight in block.weights if weight in groups}
+        active = {weight: gradient for weight, gradient in gradients.items() if gradient is not None}
+        if not active:
+            return
+        first = next(iter(active))
+        if len(block.parts) > 1 and not active[first].is_sparse:
+            self._update_in_rows(block, groups[first], active[first])
+            return
+        stores_narrow = self._state_dtype(adapter) != torch.float32
+        for weight in active if stores_narrow else ():
+            self.dtypes.widen(adapter, weight)
+        scratch = block.empty(None)
+        masters = block.read(None, scratch)
+        self._give_gradients(block, scratch)
+        with self._holding(block, masters):
+            _step_alone(adapter.core, [(self.of[w], groups[w], adapter.core.state[w]) for w in active])
+        block.write(None, masters, scratch)
+        if stores_narrow:
+            self._store_state(block)
+
+    def _update_in_rows(self, block: Block, group: dict[str, Any], gradient: Tensor) -> None:
+        adapter = self._blocks[block]
+        weight = block.weights[0]
+        state = adapter.core.state[weight]
+        before = dict(state)  # Each part starts from the same step count.
+        for rows in block.parts:
+            scratch = block.empty(rows)
+            masters = block.read(rows, scratch)
+            master = block.views(masters, rows)[0]
+            master.grad = self.with_factor(block.views(scratch, rows)[0].copy_(local(gradient)[rows]))
+            part = {key: _rows_of_state(value, rows) for key, value in before.items()}
+            _step_alone(adapter.core, [(master, group, part)])
+            for key, value in part.items():
+                if not _is_per_element(value):
+                    state[key] = value
+                    continue
+                if state.get(key) is None:
+                    state[key] = torch.empty_like(weight.detach(), dtype=self._state_dtype(adapter))
+                stored = local(state[key])[rows]
+                if stored.data_ptr() != value.data_ptr():
+                    stored.copy_(value)
+            block.write(rows, masters, scratch)
+            del master, masters, scratch, part  # Before the next part is allocated.
+
+    @contextlib.contextmanager
+    def _holding(self, block: Block, masters: Tensor) -> Iterator[None]:
+        # The same tensors stand in at every update, since an optimizer may know them by identity.
+        for weight, values in zip(block.weights, block.views(masters), strict=True):
+            local(self.of[weight]).data = values
+        try:
+            yield
+        finally:
+            for weight in block.weights:
+                local(self.of[weight]).data = self._placeholders[weight]
+
+    @contextlib.contextmanager
+    def _at_once(self, adapter: Adapter, *, with_gradients: bool = True) -> Iterator[None]:
+        """All of an optimizer's masters stand in, with their values, and the weights follow them afterwards."""
+        with contextlib.ExitStack() as stack:
+            for block in self._blocks_of(adapter):
+                stack.enter_context(self._whole(block, with_gradients=with_gradients))
+            stack.enter_context(self.standing_in(adapter))
+            yield
+
+    @contextlib.contextmanager
+    def _whole(self, block: Block, *, with_gradients: bool) -> Iterator[None]:
+        with torch.no_grad():
+            scratch = block.empty(None)
+            masters = block.read(None, scratch)
+            if with_gradients:
+                self._give_gradients(block, scratch)
+                _drop_gradients(block.weights)
+        del scratch
+        had_remainders = block.remainders is not None
+        block.release()  # The masters hold them now.
+        try:
+            with self._holding(block, masters):
+                yield
+        finally:
+            with torch.no_grad():
+                if with_gradients:
+                    _drop_gradients([self.of[weight] for weight in block.weights])
+                if had_remainders:
+                    block.allocate()
+                block.write(None, masters, block.empty(None))
 
     @contextlib.contextmanager
     def standing_in(self, adapter: Adapter) -> Iterator[None]:
-        """Put the masters in the weights' places in one optimizer."""
+        """Put the masters in the weights' places in one optimizer. By itself, this gives them no values."""
         if not self.of or adapter in self._standing_in:
             yield
             return
@@ -147,48 +430,84 @@ class MasterWeights:
             self._standing_in.remove(adapter)
             _substitute(adapter.holders, {master: weight for weight, master in self.of.items()})
 
-    @contextlib.contextmanager
-    def updated_by(self, adapter: Adapter) -> Iterator[None]:
-        """As `standing_in`, and the weights follow their masters afterwards."""
-        with self.standing_in(adapter):
-            yield
-        with torch.no_grad():
-            for block in self._blocks:
-                _copy(block.weights, block.masters)
-
-    def release_gradients(self) -> None:
-        for master in self.of.values():
-            master.grad = None
-
     def _follow_mode_changes(self) -> None:
         """A schedule-free optimizer's `eval` and `train` move the weights by its state, which is now fp32."""
         for adapter in self._adapters:
-            for holder, name in ((holder, name) for holder in adapter.holders for name in ("train", "eval")):
-                if callable(method := getattr(type(holder), name, None)):
-                    vars(holder)[name] = functools.partial(self._with_masters, adapter, method, holder)
+            for holder in adapter.computing:
+                for name in ("train", "eval"):
+                    method = getattr(type(holder), name, None)
+                    if callable(method):
+                        vars(holder)[name] = functools.partial(self._with_masters, adapter, method, holder)
 
-    @torch.no_grad()
     def _with_masters(self, adapter: Adapter, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if adapter in self._standing_in:
+        # transformers calls `train` before every micro-batch, when there is nothing to change.
+        mode = adapter.core.param_groups[0].get("train_mode")
+        if adapter in self._standing_in or mode is (getattr(method, "__name__", None) == "train"):
             return method(*args, **kwargs)
-        for block in self._blocks:
-            block.adopt_outside_writes()
-        with self.updated_by(adapter):
+        with torch.no_grad(), self._at_once(adapter, with_gradients=False):
             return method(*args, **kwargs)
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch_private.foreach_copy_(list(map(local, targets)), list(map(local, sources)))
+def _step_alone(optimizer: Any, members: Sequence[tuple[Tensor, dict[str, Any], dict[str, Any]]]) -> None:
+    """The optimizer's arithmetic, with no hooks, on just these tensors. Each comes with its group and its state."""
+    groups: dict[int, dict[str, Any]] = {}
+    for tensor, group, _ in members:
+        if id(group) not in groups:
+            groups[id(group)] = group | {"params": []}
+        groups[id(group)]["params"].append(tensor)
+    own_groups = optimizer.param_groups
+    own_state = optimizer.state
+    optimizer.param_groups = list(groups.values())
+    optimizer.state = defaultdict(dict, {tensor: state for tensor, _, state in members})
+    try:
+        inspect.unwrap(type(optimizer).step)(optimizer)
+    finally:
+        optimizer.param_groups = own_groups
+        optimizer.state = own_state
 
 
-def _in_blocks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    for group in by_kind(weights) if weights else ():
-        block, size = [], 0
-        for at in group:
-            block.append(weights[at])
-            if (size := size + local(weights[at]).numel()) >= _BLOCK or at == group[-1]:
+def _is_per_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _rows_of_state(value: Any, rows: Rows) -> Any:
+    if _is_per_element(value):
+        return local(value)[rows].float()
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+
+def _can_be_shown(gradient: Tensor) -> bool:
+    """Whether it can be the `.grad` of a weight of another dtype."""
+    return type(gradient) is Tensor and not gradient.is_sparse
+
+
+def _set_gradient(weight: Tensor, gradient: Tensor) -> None:
+    if gradient.dtype != weight.dtype and _can_be_shown(gradient):
+        shown = weight.data
+        weight.grad = shown  # torch checks the dtype only here.
+        shown.data = gradient
+    else:
+        weight.grad = gradient.to(weight.dtype)
+
+
+def _drop_gradients(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.grad = None
+
+
+def _in_blocks(weights: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Sizes are those of whole tensors, so that all ranks of a sharded model make the same blocks."""
+    for group in by_kind(weights):
+        block: list[Tensor] = []
+        size = 0
+        for weight in (weights[at] for at in group):
+            if block and size + weight.numel() > limit:
                 yield block
-                block, size = [], 0
+                block = []
+                size = 0
+            block.append(weight)
+            size += weight.numel()
+        yield block
 
 
 def _substitute(optimizers: Sequence[Any], replacements: dict[Tensor, Tensor]) -> None:

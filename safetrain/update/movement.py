@@ -13,7 +13,8 @@ from ..diagnosis.log import Note
 from ..parallel.ranks import Ranks
 from ..state.shards import local
 from ..state.tensors import is_dense
-from .half_weights import KEEP_IN_FP32, master_what_fits
+from .half_weights import KEEP_IN_FP32, master_what_fits, passes_need, without_room
+from .masters import Level
 from .updater import Updater
 
 _SAMPLED = 4096  # Elements of each weight: enough for a share to within a percent or two, and next to no memory.
@@ -51,6 +52,7 @@ class MovementCheck:
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
         self._samples: list[_Sample] = []
+        self._passes_need: dict[torch.device, int] = {}
         self._idle_updates = 0
         self._may_add_masters = True
         self.wants_the_next = False
@@ -60,15 +62,19 @@ class MovementCheck:
     def before(self, divisor: Tensor | None) -> None:
         """Call with the clipped gradients, and what the kernels are still to divide them by."""
         updater, self._samples = self._updater, []
+        self._passes_need = passes_need(updater)  # Read now, so that the optimizer's temporaries do not count.
         groups = {
             weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
         }
         for at, (weight, gradient) in enumerate(zip(updater.inventory.weights, updater.gradients(), strict=True)):
             if gradient is None or not is_dense(own := local(weight)) or not own.is_floating_point() or not own.numel():
                 continue
-            group, stored = groups[weight], updater.masters.of.get(weight, weight)
-            rate, values = 1.0 if group.get("lr") is None else group["lr"], _sample(stored)
+            group = groups[weight]
+            rate = 1.0 if group.get("lr") is None else group["lr"]
+            values = updater.masters.sampled(weight, _sample)
             push = _sample(local(gradient).to_dense()).float().abs()
+            if weight in updater.masters.of:
+                push = updater.masters.with_factor(push)
             push = (push if divisor is None else push / divisor.to(weight.device)).clamp_(max=1.0) * rate
             due = (push > _PLAINLY * torch.finfo(torch.float32).eps * values.abs()).any()
             self._samples.append(_Sample(at, values, push > 0, due))
@@ -79,7 +85,7 @@ class MovementCheck:
         rows = []
         for sample in samples:
             weight = inventory.weights[sample.at]
-            same = _sample(updater.masters.of.get(weight, weight)) == sample.values
+            same = updater.masters.sampled(weight, _sample) == sample.values
             share = (same & sample.pushed).sum() / sample.pushed.sum().clamp(min=1)
             rows.append(torch.stack([share, ~same.all(), sample.due]).to(inventory.device))
         read = list(zip(samples, torch.stack(rows).tolist() if rows else [], strict=True))
@@ -117,8 +123,11 @@ class MovementCheck:
         incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32, **where)
         if not may_mend:
             return [Note(incident)]
+        if self._updater.masters.level is not Level.FULL:
+            return [without_room(incident, len(stuck))]
         self.wants_the_next = True  # An optimizer that keeps its own list of the weights would not see the masters.
-        return master_what_fits(self._updater, ranks, incident, [inventory.weights[at] for at in sorted(stuck)])
+        weights = [inventory.weights[at] for at in sorted(stuck)]
+        return master_what_fits(self._updater, ranks, incident, weights, self._passes_need)
 
     def _idle(self, *, had_masters: bool) -> Note:
         updater, self._idle_updates = self._updater, 0
@@ -130,7 +139,7 @@ class MovementCheck:
         if not had_masters:
             return Note(incident)
         self._may_add_masters, incident.fix = False, KEEP_IN_FP32
-        updater.masters.remove()
+        updater.masters.remove(list(updater.masters.of))
         updater.track_weights()
         return Note(incident, outcome="It may not see the master weights, so they were taken away again.")
 

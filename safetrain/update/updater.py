@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,38 +64,28 @@ class Updater:
     def track_weights(self) -> None:
         """Follow changes to the inventory and the masters."""
         inventory = self.inventory
-        self.masters.widen_state()
+        self.masters.restore_state_dtypes()
         if self.ema is not None:
             # Averaged weights need BatchNorm statistics that are averaged too.
             own = named_state(module_paths(inventory.models[:1]))
             statistics = [(name, each) for _, name, each in own if name.endswith(("running_mean", "running_var"))]
             named = [*zip(inventory.names, inventory.weights, strict=True), *statistics]
-            self.ema.track({name: w for name, w in named if not torch.nn.parameter.is_lazy(w)}, self.masters.of)
+            self.ema.track({name: w for name, w in named if not torch.nn.parameter.is_lazy(w)}, self.masters)
 
     def take_gradients(self) -> None:
-        """Give the masters their weights' gradients."""
-        if self.masters.of:
-            self.masters.take_gradients()
+        """Begin an update with the gradients that are in the weights' `.grad`."""
+        self.masters.forget_gradients()
 
     def gradients(self) -> list[Tensor | None]:
-        """The gradient that the optimizer will see, for each weight."""
-        masters = self.masters.of
-        return [(masters.get(weight, weight) if masters else weight).grad for weight in self.inventory.weights]
+        """Each weight's gradient. After `clip`, that of a weight with a master still lacks `masters.factor`."""
+        holders = map(self.masters.gradient_holder, self.inventory.weights) if self.masters.of else None
+        return [holder.grad for holder in holders or self.inventory.weights]
 
     def multiply_gradients(self, factor: float | Tensor) -> None:
-        if isinstance(factor, Tensor) or factor != 1:
-            self._multiply_gradients(factor)
-
-    @torch.no_grad()
-    def _multiply_gradients(self, factor: float | Tensor) -> None:
-        gradients = self.gradients()
-        dense = [local(each) for each in gradients if each is not None and each.layout == torch.strided]
-        for group in by_kind(dense):
-            members = [dense[index] for index in group]
-            torch_private.foreach_mul_(members, factor.to(members[0].device) if isinstance(factor, Tensor) else factor)
-        for weight, gradient in zip(self.inventory.weights, gradients, strict=True):
-            if gradient is not None and gradient.layout != torch.strided:
-                self.masters.of.get(weight, weight).grad = gradient * factor
+        """Those of fp16 weights with masters become fp32 first, since they would underflow without the loss scale."""
+        self.masters.widen_fp16_gradients()
+        if _is_needed(factor):
+            _multiply_gradients(list(map(self.masters.gradient_holder, self.inventory.weights)), factor)
 
     def clip(self, reading: Reading, *, scale: float, limit: float | None = None) -> Tensor | None:
         """Clip the gradients and rid them of their `scale`, or return what the kernels must divide them by.
@@ -111,7 +100,15 @@ class Updater:
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
         if scale != 1 and all(adapter.unscales_in_kernel for adapter in self.adapters):
             return self._inverse_of(factor)
-        self.multiply_gradients(factor)
+        if not _is_needed(factor):
+            return None
+        if not self.masters.of:
+            _multiply_gradients(self.inventory.weights, factor)
+        elif self.masters.hooks_see_gradients:
+            self.multiply_gradients(factor)
+        else:
+            _multiply_gradients([weight for weight in self.inventory.weights if weight not in self.masters.of], factor)
+            self.masters.factor = factor
         return None
 
     def _inverse_of(self, factor: float | Tensor) -> Tensor | None:
@@ -123,12 +120,9 @@ class Updater:
 
     def move_weights(self, divisor: Tensor | None = None, step: Callable[[], Any] | None = None) -> None:
         """Step the optimizers, or call `step` to do so. If this raises, the state is torn."""
-        if (masters := self.masters).of:
-            with contextlib.ExitStack() as stack:
-                for adapter in self.adapters:
-                    stack.enter_context(adapter.around_the_update(functools.partial(masters.updated_by, adapter)))
+        if self.masters.of:
+            with self.masters.updating():
                 self._step(divisor, step)
-            masters.release_gradients()
         else:
             self._step(divisor, step)
         torch.clear_autocast_cache()  # An autocast block of the user's around the loop would keep the old weights.
@@ -150,3 +144,21 @@ class Updater:
                 remaining.callback(self.ema.update)
             for scheduler in reversed(self.schedulers):
                 remaining.callback(scheduler.step)
+
+
+def _is_needed(factor: float | Tensor) -> bool:
+    return isinstance(factor, Tensor) or factor != 1
+
+
+@torch.no_grad()
+def _multiply_gradients(holders: Sequence[Tensor], factor: float | Tensor) -> None:
+    dense = []
+    for holder in holders:
+        gradient = holder.grad
+        if gradient is not None and gradient.layout == torch.strided:
+            dense.append(local(gradient))
+        elif gradient is not None:
+            holder.grad = gradient * factor
+    for group in by_kind(dense):
+        members = [dense[index] for index in group]
+        torch_private.foreach_mul_(members, factor.to(members[0].device) if isinstance(factor, Tensor) else factor)

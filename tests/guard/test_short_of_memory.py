@@ -30,7 +30,7 @@ def test_only_the_tensors_whose_updates_round_away_get_masters(device):
     assert "1 of the 6 tensors" in guard.incidents[0].outcome
 
 
-@pytest.mark.parametrize("bytes_each", [9.5, 12, 14, 18, 22, 40])
+@pytest.mark.parametrize("bytes_each", [9.5, 12, 14, 18, 40])
 def test_masters_take_only_the_memory_that_there_is(bytes_each, simulator):
     gc.collect()
     simulator.limit_memory(int(bytes_each * 8 * 129 * 128))  # A plain loop needs 8 bytes for each parameter.
@@ -39,7 +39,7 @@ def test_masters_take_only_the_memory_that_there_is(bytes_each, simulator):
     x = torch.randn(2, 128, device="cuda", dtype=torch.bfloat16)
     assert all(guard.step(square, x).applied for _ in range(6))
     count, actions = len(guard.state_dict()["masters"]), {incident.action for incident in guard.incidents}
-    if bytes_each == 40:
+    if bytes_each >= 18:
         assert (count, actions) == (16, {"master_weights"})
     elif bytes_each > 9.5:
         assert 8 <= count < 16 and actions == {"master_weights", "reported"}

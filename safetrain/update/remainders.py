@@ -1,0 +1,155 @@
+"""An fp32 master stored as its half-precision weight and 16 more bits, the remainder.
+
+A master comes back exactly, with two exceptions. One that lies just halfway between two bf16 numbers may be off by its
+last bit, and one below 2**-16 beside an fp16 weight is kept to 2**-40.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..state.shards import local
+
+Rows = slice | None
+"""Some rows of a block's only weight, or else the whole block."""
+
+_INT16 = torch.iinfo(torch.int16)
+_FP16 = torch.finfo(torch.float16)
+_FP16_STEPS = 2.0**26  # A rounding error is at most 2**-11 of an fp16 weight, which then fills 16 bits.
+_STRETCH = 2**24  # Elements that are converted at once, which bounds the temporaries.
+_CPU_STRETCH = 2**17  # Few enough to stay in the cache from one op to the next.
+
+
+def join(rounded: Tensor, remainder: Tensor, dtype: torch.dtype, *, out: Tensor) -> Tensor:
+    """The masters of weights of `dtype`, whose values `rounded` holds in fp32."""
+    if dtype == torch.bfloat16:
+        torch.add(rounded.view(torch.int32), remainder, out=out.view(torch.int32))
+    else:
+        torch.abs(rounded, out=out).clamp_(_FP16.tiny, _FP16.max).mul_(remainder)
+        torch.add(rounded, out, alpha=1 / _FP16_STEPS, out=out)
+    return _held_to(rounded, out, dtype)
+
+
+def _held_to(rounded: Tensor, masters: Tensor, dtype: torch.dtype) -> Tensor:
+    # Something else may have written to a weight, and that wins.
+    return torch.where(masters.to(dtype) == rounded, masters, rounded, out=masters)
+
+
+def split(masters: Tensor, rounded: Tensor, dtype: torch.dtype, *, out: Tensor) -> None:
+    """The inverse of `join`. It overwrites `masters` and `rounded`."""
+    if dtype == torch.bfloat16:
+        out.copy_(masters.view(torch.int32).sub_(rounded.view(torch.int32)).clamp_(max=_INT16.max))
+    else:
+        masters.sub_(rounded).div_(rounded.abs_().clamp_(min=_FP16.tiny))
+        out.copy_(masters.mul_(_FP16_STEPS).round_().clamp_(-_INT16.max, _INT16.max))
+
+
+class Block:
+    """The remainders of this rank's part of some weights that share a device and a dtype, in one allocation.
+
+    A block holds several small weights, or a single large one that can be read and written some rows at a time.
+    """
+
+    def __init__(self, weights: list[Tensor], parts: int) -> None:
+        self.weights = weights
+        self.dtype = weights[0].dtype
+        self.device = weights[0].device
+        self._layouts = [(w.shape, torch.empty_like(w, device="meta").stride()) for w in map(local, weights)]
+        self._sizes = [shape.numel() for shape, _ in self._layouts]
+        self.size = sum(self._sizes)
+        self.parts = self._in_rows(parts)
+        self.remainders: Tensor | None = None
+        self._loaded: tuple[Tensor, Tensor] | None = None
+        """The positions and values of loaded masters that a remainder cannot hold, until their next update."""
+
+    def _in_rows(self, parts: int) -> Sequence[Rows]:
+        shape, strides = self._layouts[0]
+        if parts == 1 or not self.size or shape[0] * strides[0] != self.size:
+            return [None]
+        each = -(-shape[0] // parts)
+        return [slice(start, min(start + each, shape[0])) for start in range(0, shape[0], each)]
+
+    def allocate(self) -> None:
+        self.remainders = torch.zeros(self.size, dtype=torch.int16, device=self.device)
+
+    def release(self) -> None:
+        self.remainders = None
+        self._loaded = None
+
+    def span(self, rows: Rows) -> slice:
+        """Where those rows lie among the block's elements."""
+        if rows is None:
+            return slice(0, self.size)
+        row_size = self._layouts[0][1][0]
+        return slice(rows.start * row_size, rows.stop * row_size)
+
+    def empty(self, rows: Rows) -> Tensor:
+        span = self.span(rows)
+        return torch.empty(span.stop - span.start, dtype=torch.float32, device=self.device)
+
+    def views(self, flat: Tensor, rows: Rows = None) -> list[Tensor]:
+        """A flat tensor in the shapes and strides of the weights."""
+        if rows is not None:
+            shape, strides = self._layouts[0]
+            return [flat.as_strided((rows.stop - rows.start, *shape[1:]), strides)]
+        return [piece.as_strided(*layout) for piece, layout in zip(flat.split(self._sizes), self._layouts, strict=True)]
+
+    def read(self, rows: Rows, scratch: Tensor) -> Tensor:
+        """The masters, flat. `scratch` comes from `empty`."""
+        masters = self.empty(rows)
+        if self.remainders is None:
+            torch_private.foreach_copy_(self.views(masters, rows), select(self.weights, rows))
+            return masters
+        torch_private.foreach_copy_(self.views(scratch, rows), select(self.weights, rows))
+        span = self.span(rows)
+        for rounded, remainder, out in self._stretches(scratch, self.remainders[span], masters):
+            join(rounded, remainder.to(self.device), self.dtype, out=out)
+        if self._loaded is not None:
+            positions, values = self._loaded
+            inside = (positions >= span.start) & (positions < span.stop)
+            positions = positions[inside] - span.start
+            masters[positions] = _held_to(scratch[positions], values[inside], self.dtype)
+        return masters
+
+    def write(self, rows: Rows, masters: Tensor, scratch: Tensor) -> None:
+        """Round flat masters into the weights, and keep their remainders. Both tensors are overwritten."""
+        weights = select(self.weights, rows)
+        torch_private.foreach_copy_(weights, self.views(masters, rows))
+        span = self.span(rows)
+        if self.remainders is not None:
+            torch_private.foreach_copy_(self.views(scratch, rows), weights)
+            for exact, rounded, out in self._stretches(masters, scratch, self.remainders[span]):
+                split(exact, rounded, self.dtype, out=out)
+        if span.stop == self.size:
+            self._loaded = None
+
+    def load(self, saved: Sequence[Tensor]) -> None:
+        """Take the remainders of saved masters. The weights are left alone, and may be loaded before or after."""
+        if self.remainders is None:
+            return
+        positions, values = [], []
+        for rows in self.parts:
+            masters, span = self.empty(rows), self.span(rows)
+            for view, source in zip(self.views(masters, rows), select(saved, rows), strict=True):
+                view.copy_(source)
+            rounded = masters.to(self.dtype).float()
+            remainders = self.remainders[span]
+            split(masters.clone(), rounded.clone(), self.dtype, out=remainders)
+            kept = join(rounded, remainders.to(self.device), self.dtype, out=self.empty(rows))
+            inexact = (kept != masters).nonzero().flatten()
+            positions.append(inexact + span.start)
+            values.append(masters[inexact])
+        self._loaded = (torch.cat(positions), torch.cat(values)) if any(map(len, positions)) else None
+
+    def _stretches(self, *flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        length = _CPU_STRETCH if self.device.type == "cpu" else _STRETCH
+        return zip(*(flat.split(length) for flat in flats), strict=True)
+
+
+def select(tensors: Sequence[Tensor], rows: Rows) -> list[Tensor]:
+    """Those rows of this rank's part of each tensor."""
+    return [local(each) if rows is None else local(each)[rows] for each in tensors]
