@@ -358,3 +358,31 @@ def test_no_foreach_copy_mixes_dtypes(monkeypatch):
     with guard.ema_weights():
         assert all(torch.equal(w, averages[name].to(w.dtype)) for name, w in model.named_parameters())
     assert mixed and not any(mixed)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_remainders_in_host_memory_give_the_same_results(dtype, simulator):
+    ends = []
+    for moves in (False, True):
+        model = net(dtype, "cuda")
+        guard = with_all_masters(model, optim.AdamW(model.parameters(), 1e-5), ema_decay=0.9)
+        for step, x in enumerate(batches(5, "cuda")):
+            if moves and step == 2:
+                assert guard._engine.updater.masters.move_remainders_to_host()
+            guard.step(square, x)
+        ends.append(state_of(model, guard))
+    assert_identical(*ends)
+
+
+def test_the_masters_of_a_large_model_are_saved_to_host_memory_and_load_from_there(simulator):
+    def build():
+        model = nn.Sequential(nn.Linear(200, 6000)).to("cuda", torch.float16)
+        optimizer = optim.AdamW(model.parameters(), 1e-5)
+        return model, optimizer, Guard(model, optimizer, precision="fp32")
+
+    owners, twins = build(), build()
+    owners[2].step(square, batches(1, "cuda")[0])
+    assert {master.device.type for master in masters_of(owners[2])} == {"cpu"}
+    for twin, state in zip(twins, state_of(*owners), strict=True):
+        twin.load_state_dict(state)
+    assert_identical(masters_of(twins[2]), masters_of(owners[2]))
