@@ -25,7 +25,7 @@ def saved_masters(updater: Updater) -> dict[str, Any]:
             continue
         # The optimizer's state is kept here too, since its own load_state_dict rounds it to the weights' dtype.
         saved[name] = {"weight": masters[weight], "state": dict(adapters[weight].core.state.get(weight, {}))}
-        if not adapters[weight].is_elementwise:
+        if not updater.masters.dtypes.is_as_usual(adapters[weight], weight):
             saved[name]["was_half"] = dict(updater.masters.dtypes.was_half[weight])
     return saved
 

@@ -49,8 +49,13 @@ class StateDtypes:
     def narrow(self, adapter: Adapter, weight: Tensor, dtype: torch.dtype) -> None:
         """Cast the entries that the optimizer would keep in the weight's dtype."""
         for state, key in float_entries(adapter, weight):
-            if key not in _COUNTERS if adapter.is_elementwise else self.was_half[weight].get(key, False):
+            if self.was_half[weight].get(key, adapter.is_elementwise and key not in _COUNTERS):
                 _narrow(state, key, dtype)
+
+    def is_as_usual(self, adapter: Adapter, weight: Tensor) -> bool:
+        """Whether `narrow` would do the same without what was remembered, which then need not be saved."""
+        known = self.was_half[weight]
+        return adapter.is_elementwise and all(was_half or key in _COUNTERS for key, was_half in known.items())
 
     def can_narrow(self, adapter: Adapter, weight: Tensor) -> bool:
         """Whether it is known what the optimizer needs its state in, once the weight has no master."""

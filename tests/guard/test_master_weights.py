@@ -323,6 +323,16 @@ def test_state_that_was_fp32_is_never_narrowed(dtype, resumed):
     assert owners[2].step(square, data[1]).applied
 
 
+def test_fp32_state_that_the_user_gave_to_torchs_optimizer_stays():
+    model = net(torch.bfloat16)
+    optimizer = optim.SGD(model.parameters(), 1e-5, momentum=0.9)
+    for weight in model.parameters():
+        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight, dtype=torch.float32)
+    guard = Guard(model, optimizer)
+    guard.step(square, batches(1)[0])
+    assert give_way(guard) and not masters_of(guard) and state_dtypes(optimizer) == {torch.float32}
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_saved_masters_load_before_or_after_their_weights(dtype):
     def build():
