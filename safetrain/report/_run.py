@@ -16,7 +16,7 @@ _FORMAT = 1
 _RUN_FILES = ("summary.json", "metrics.jsonl", "incidents.jsonl", "config.yaml")
 HOSTED_LOGS = "safetrain-logs"
 """Where `protect` keeps the summary and the metrics: the host's folder may have files of those names already."""
-_ENDED = ("finished", "halted", "interrupted", "failed")
+_ENDED = ("finished", "diverged", "data_left_out", "halted", "interrupted", "failed")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,18 @@ class Run:
     @property
     def rollbacks(self) -> int:
         return max(self.incidents.rollbacks, as_count(self.summary.get("rollbacks")) or 0)
+
+    @property
+    def share_left_out(self) -> float:
+        return as_finite(self.summary.get("share_left_out")) or 0.0
+
+    @property
+    def exported_step(self) -> int | None:
+        return as_count(self.summary.get("exported_step"))
+
+    @property
+    def best_score(self) -> float | None:
+        return as_finite(self.summary.get("best_score"))
 
     @property
     def seconds(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Healthy, mended, faulty or halted, and why."""
+"""Healthy, mended, faulty, diverged or halted, and why."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ._text import clip, listing, plural
 
 _UNCURED = {
     "skipped": "Skipped, not cured: {}. The weights were kept safe, but the cause is still there.",
+    "dropped": "Dropped, not cured: {}. Only the bad micro-batches were left out, but the cause is still there.",
+    "capped": "Capped, not cured: {}. Each spike was scaled down to an ordinary size, but its cause is still there.",
     "reported": "Reported, not cured: {}. Training went on with the fault.",
     "rolled_back": "Rolled back, not cured: {}. Training went back to an earlier state, and the fault may return.",
     "halted": "Halted earlier and resumed since: {}.",
@@ -20,6 +22,8 @@ _UNCURED = {
 _STATES = {
     "finished": "",
     "halted": "",
+    "diverged": "The run diverged",
+    "data_left_out": "The run left out a large share of its data",
     "failed": "The run failed on an exception",
     "interrupted": "The run was interrupted before its end",
     "running": "The run is still live, or was killed before it could say otherwise",
@@ -29,7 +33,7 @@ _MAX_ACTIONS = 12
 
 @dataclass(frozen=True)
 class Verdict:
-    word: str  # "healthy", "mended", "faulty" or "halted"
+    word: str  # "healthy", "mended", "faulty", "diverged" or "halted"
     caveat: str  # Stands beside the word, where the word alone would promise too much.
     tone: str
     why: list[str]
@@ -43,6 +47,10 @@ def judge(run: Run) -> Verdict:
         return Verdict("halted", caveat, "halt", [*_stop(run, halt), *_faults(run, ignore="halted")], halt)
     doubts = list(_doubts(run))
     why = [*_state(run), *_faults(run), *doubts]
+    if run.status == "diverged":
+        return Verdict("diverged", "", "halt", why)
+    if run.status == "data_left_out":
+        return Verdict("faulty", f"with {run.share_left_out:.0%} of the data left out", "uncured", why)
     until = {"finished": "", "interrupted": "until interrupted"}.get(run.status, "so far")
     if _faults_remain(run):
         if run.promoted or any(action in CURES for _, action in run.incidents.tally):
@@ -101,11 +109,15 @@ def _faults(run: Run, ignore: str = "") -> Iterator[str]:
     kinds: dict[str, Counter[str]] = {}
     for (kind, action), count in run.incidents.tally.items():
         if action != ignore:
-            kinds.setdefault(action, Counter())[kind] = count
+            # A spike that was capped has the kind of a divergence, and is none.
+            name = "spike" if (kind, action) == ("divergence", "capped") else kind
+            kinds.setdefault(action, Counter())[name] = count
     for action in sorted(kinds, key=lambda action: (action not in _UNCURED, action not in CURES))[:_MAX_ACTIONS]:
         yield _sentence(action, kinds[action])
     if run.skipped:
         yield f"{run.skipped:,} of {plural(run.steps, 'step')} {'was' if run.skipped == 1 else 'were'} skipped."
+    if "dropped" in kinds and run.share_left_out:
+        yield f"In all, {run.share_left_out:.1%} of the data was left out."
     if run.rollbacks and "rolled_back" not in kinds:
         yield f"The run had {plural(run.rollbacks, 'rollback')}."
     if run.promoted:

@@ -14,7 +14,7 @@ def test_a_clean_run_is_healthy(tmp_path):
     assert "10 steps, none skipped, and no incident" in why
 
 
-@pytest.mark.parametrize("action", ["promoted", "master_weights", "repaired", "raised_scale"])
+@pytest.mark.parametrize("action", ["promoted", "master_weights", "repaired", "raised_scale", "replaced"])
 def test_a_cure_mends(tmp_path, action):
     word, why = verdict(tmp_path, incidents=[incident(action=action)])
     assert word == "mended"
@@ -25,6 +25,7 @@ def test_a_cure_mends(tmp_path, action):
     ("action", "said"),
     [
         ("skipped", "Skipped, not cured: bad_input"),
+        ("dropped", "Dropped, not cured: bad_input"),
         ("reported", "Reported, not cured: bad_input"),
         ("rolled_back", "Rolled back, not cured: bad_input"),
         ("from_the_future", "Not known to be cured (action: from_the_future): bad_input"),
@@ -103,3 +104,21 @@ def test_validation_that_is_not_finite_raises_doubt(tmp_path):
 def test_an_incident_that_is_cut_short_raises_doubt(tmp_path):
     (make_run(tmp_path) / "incidents.jsonl").write_text('{"step": 3, "ki')
     assert "may hold incidents" in report(tmp_path)["verdict"].text
+
+
+def test_a_capped_spike_is_no_divergence(tmp_path):
+    word, why = verdict(tmp_path, incidents=[incident(kind="divergence", action="capped")])
+    assert word == "faulty" and "Capped, not cured: spike" in why and "diverge" not in why
+
+
+def test_dropped_micro_batches_are_counted_as_data(tmp_path):
+    _, why = verdict(tmp_path, incidents=[incident(kind="bad_input", action="dropped")], share_left_out=0.05)
+    assert "5.0% of the data was left out" in why
+
+
+@pytest.mark.parametrize(
+    ("status", "expected", "said"), [("diverged", "diverged", "run diverged"), ("data_left_out", "faulty", "40%")]
+)
+def test_a_cure_does_not_hide_how_the_run_ended(tmp_path, status, expected, said):
+    word, why = verdict(tmp_path, incidents=[incident()], status=status, reason="Because.", share_left_out=0.4)
+    assert word == expected and said in why and "Because." in why
