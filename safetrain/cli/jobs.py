@@ -20,7 +20,8 @@ from ..errors import ConfigurationError, TrainingHalted, missing_folder
 from ..parallel.leaving import LEAVING
 from ..precision import exported
 from ..precision.autocasting import default_device, resolve_precision
-from ..runs.run_folder import earlier_run_error, holds_a_run
+from ..runs.endings import DATA_LEFT_OUT, DIVERGED, FINISHED
+from ..runs.run_folder import earlier_run_error, holds_a_run, read_summary
 from ..state.random_state import seed_all
 from ..state.storage import write_atomically
 from ..trainer import Callback
@@ -39,7 +40,7 @@ _PASSED_ON = "precision max_steps validate_every checkpoint_every keep_checkpoin
 
 # Passed on only when set, since a recipe may give these to its Trainer itself.
 _PASSED_ON_IF_SET = ("max_epochs", "accumulate", "best")
-_EXIT_STATUS = {"finished": 0, "halted": 1}
+_EXIT_STATUS = {FINISHED: 0, DATA_LEFT_OUT: 0, DIVERGED: 1, "halted": 1}
 
 
 def run_job(config: DictConfig) -> int:
@@ -99,13 +100,15 @@ def _assign_folders(configs: list[DictConfig], *, multirun: bool) -> None:
 
 def _run(config: DictConfig) -> str:
     seed_all(config.seed)
-    job = {"train": _train, "predict": _predict, "benchmark": _benchmark}[config.mode]
+    folder = Path(config.output_dir)
     try:
         with LEAVING.work():
-            job(config, Path(config.output_dir))
+            if config.mode == "train":
+                return _train(config, folder)
+            {"predict": _predict, "benchmark": _benchmark}[config.mode](config, folder)
     except TrainingHalted:  # Its incident has been logged.
         return "halted"
-    return "finished"
+    return FINISHED
 
 
 def _device(config: DictConfig) -> torch.device | None:
@@ -171,7 +174,8 @@ class _SaveConfig(Callback):
             logger.info("This run changes %s. The earlier settings are in %s.", ", ".join(changed), kept.name)
 
 
-def _train(config: DictConfig, folder: Path) -> None:
+def _train(config: DictConfig, folder: Path) -> str:
+    """Return the run's status."""
     trainer, train_loader, val_loader = _build(config)
     if trainer.output_dir is None:
         raise ConfigurationError(f"{config.recipe._target_} must take trainer_options, and pass them to its Trainer.")
@@ -183,8 +187,13 @@ def _train(config: DictConfig, folder: Path) -> None:
     start: dict[str, Any] = {} if config.init_from is None else {"init_from": config.init_from}
     summary = trainer.fit(train_loader, val_loader, resume=config.resume, **start)
     counts = f"{summary['steps']} steps, {summary['skipped']} skipped, {summary['incidents']} incident(s)"
-    ending = "Finished" if summary["reason"] is None else "Ended with a result in doubt"
-    logger.info("%s: %s. Report: %s", ending, counts, folder / "report.html")
+    endings = {
+        DIVERGED: "Diverged",
+        DATA_LEFT_OUT: f"Ended with {summary['share_left_out']:.0%} of the data left out",
+        FINISHED: "Finished" if summary["reason"] is None else "Ended with a result in doubt",
+    }
+    logger.info("%s: %s. Report: %s", endings[summary["status"]], counts, folder / "report.html")
+    return str(summary["status"])
 
 
 def _predict(config: DictConfig, folder: Path) -> None:
@@ -192,6 +201,8 @@ def _predict(config: DictConfig, folder: Path) -> None:
         raise ConfigurationError("This recipe cannot predict. Give its config a `predict` node with a _target_.")
     # An export_model of the user's own may write no model.safetensors, and the first release wrote no promotions.
     if not any((folder / name).is_file() for name in ("model.safetensors", exported.FILE)):
+        if (summary := read_summary(folder)).get("diverged_at") is not None:
+            raise ConfigurationError(f"{folder} holds no model, since its run diverged. {summary['reason']}")
         raise ConfigurationError(f"{folder} holds no finished run. Train it to the end first, with resume=true.")
     device = _device(config) or default_device()
     precision = resolve_precision(config.precision, device)

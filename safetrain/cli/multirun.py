@@ -81,7 +81,10 @@ def _results_in(folder: Path, mode: str) -> dict[str, Any]:
         summary = json.loads((folder / "summary.json").read_bytes())
     except (OSError, ValueError):
         return {}
-    return {key: summary[key] for key in _TOTALS} | {f"val/{name}": each for name, each in summary["metrics"].items()}
+    figures = {key: summary[key] for key in _TOTALS}
+    if summary.get("best_step") is not None:  # The exported model's, while the others are the last validation's.
+        figures |= {key: summary[key] for key in ("best_step", "best_score")}
+    return figures | {f"val/{name}": each for name, each in summary["metrics"].items()}
 
 
 def _shown(cell: Any) -> str:

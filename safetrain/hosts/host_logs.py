@@ -6,10 +6,10 @@ import contextlib
 import time
 from pathlib import Path
 
-from ..errors import TrainingHalted
 from ..guard.engine import Engine
 from ..recovery.decision import Decision
 from ..report import HOSTED_LOGS
+from ..runs.endings import Ending
 from ..runs.run_folder import SUMMARY_FORMAT, RunLogs
 
 
@@ -42,13 +42,8 @@ class HostLogs:
     def save_point(self) -> None:
         self._write("running", None)
 
-    def end(self, error: BaseException | None) -> None:
-        if error is None:
-            self._write("finished", None)
-        elif isinstance(error, TrainingHalted):
-            self._write("halted", str(error))
-        else:
-            self._write("failed" if isinstance(error, Exception) else "interrupted", repr(error))
+    def end(self, ending: Ending) -> None:
+        self._write(ending.status, ending.reason)
 
     def _write(self, status: str, reason: str | None) -> None:
         engine = self._engine
@@ -63,6 +58,7 @@ class HostLogs:
                 "world_size": engine.subject.ranks.size,
                 "steps": max(self._steps, engine.counters.steps),
                 "skipped": engine.counters.skipped,
+                "share_left_out": engine.counters.share_left_out,
                 "seconds": round(time.perf_counter() - self._began, 3),
                 "promoted": [promotion.name for promotion in engine.arithmetic.promotions],
                 "incidents": len(engine.log.incidents),

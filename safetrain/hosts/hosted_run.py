@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +15,19 @@ from ..diagnosis.incident import Incident
 from ..diagnosis.log import UNTOUCHED
 from ..guard.engine import Engine
 from ..recovery.decision import Decision
+from ..runs.endings import Ending, ending_by, ending_of
+from ..runs.loss_trend import LossTrend
 from ..state.nests import as_list
 from .host_logs import HostLogs
 from .options import Options
 from .refusals import refuse_foreign_updates
 
+logger = logging.getLogger("safetrain")
+
 # Bad batches do not come this many in a row by chance. Fewer only hold the host's rotation of checkpoints back.
 _A_RUN_OF_SKIPS = 5
+# By engine, since Lightning's fit lends the engine of its first optimizer's run.
+_TRENDS: weakref.WeakKeyDictionary[Engine, LossTrend] = weakref.WeakKeyDictionary()
 
 
 class HostedRun:
@@ -34,6 +42,9 @@ class HostedRun:
         self.engine: Engine | None = None
         self._logs: HostLogs | None = None
         self._saved_after, self._saves_of_these_weights = -1, 0
+        self._saves_since_the_rise = 0
+        self._has_a_sound_checkpoint = False
+        self._has_news = False
 
     @property
     def incidents(self) -> list[Incident]:
@@ -74,18 +85,34 @@ class HostedRun:
 
     def open_logs(self, step: int) -> None:
         """Begin the logs that the report draws. Training is about to take `step`, so later lines are dropped."""
+        self._has_a_sound_checkpoint |= step > 0  # The one that it resumes from.
         if (engine := self.engine) is not None and engine.log.folder is not None and engine.subject.ranks.rank == 0:
             self._logs = HostLogs(engine, engine.log.folder, step)
 
     def log_step(self, step: int, decision: Decision) -> None:
+        if self.engine is not None:
+            trend = _trend_of(self.engine)
+            trend.observe(step, decision.reading.loss)
+            trend.heed_alarm(step, self.engine)
+            self._has_news = True
         if self._logs is not None:
             self._logs.add(step, decision)
 
     def end(self, error: BaseException | None = None) -> None:
         """Training is over, because of `error` if there is one."""
+        ending = self.ending() if error is None else ending_by(error)
         logs, self._logs = self._logs, None
         if logs is not None:
-            logs.end(error)
+            logs.end(ending)
+        if self._has_news and ending.last_line and self.engine is not None and self.engine.subject.ranks.rank == 0:
+            logger.warning("%s", ending.last_line)
+        self._has_news = False
+
+    def ending(self) -> Ending:
+        """How the run ends, if it has taken all its steps."""
+        if self.engine is None:
+            return ending_of([], None)
+        return ending_of([self.engine.counters], _trend_of(self.engine).diverged_at)
 
     def before_checkpoint(self, keeps: int | None) -> bool:
         """Halt if the state is not fit to save. Say whether the host may delete all but its last `keeps` checkpoints.
@@ -97,6 +124,7 @@ class HostedRun:
             return True
         if (incident := engine.unhealthy()) is not None:
             engine.halt(incident, "Training halted before the checkpoint, so the earlier ones are kept.")
+        self._keep_a_checkpoint_from_before_a_divergence(engine, keeps)
         if self._logs is not None:
             self._logs.save_point()
         counters, latest = engine.counters, engine.log.latest
@@ -111,3 +139,22 @@ class HostedRun:
             )
             engine.halt(dataclasses.replace(latest, count=1), outcome)
         return skips >= _A_RUN_OF_SKIPS
+
+    def _keep_a_checkpoint_from_before_a_divergence(self, engine: Engine, keeps: int | None) -> None:
+        """Halt where this checkpoint of a wreck would replace the last sound one."""
+        trend = _trend_of(engine)
+        self._saves_since_the_rise = 0 if trend.since is None else self._saves_since_the_rise + 1
+        if trend.since is None:
+            self._has_a_sound_checkpoint = True
+        is_the_last = self._has_a_sound_checkpoint and self._saves_since_the_rise == keeps
+        if is_the_last and trend.is_far_off and engine.policy.max_skips is not None:
+            detail = f"The loss was near {trend.usual:.4g} until step {trend.since}, and has reached {trend.peak:.4g}."
+            fix = f"lower the learning rate, and resume from a checkpoint from before step {trend.since}."
+            outcome = "Training halted, since the next checkpoint would replace the last one from before that."
+            engine.halt(Incident(kind="divergence", detail=detail, fix=fix), outcome)
+
+
+def _trend_of(engine: Engine) -> LossTrend:
+    if engine not in _TRENDS:
+        _TRENDS[engine] = LossTrend.going_on_from(engine)
+    return _TRENDS[engine]

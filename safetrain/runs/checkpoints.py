@@ -16,11 +16,15 @@ import safetensors
 
 from ..errors import CheckpointError
 from . import manifests, weight_files
+from .disk_space import DiskFull, is_for_want_of_space
 
 logger = logging.getLogger("safetrain")
 
 FOLDER = "checkpoints"
 STATE_FILE = "state.safetensors"
+RESCUED = "rescued-"
+"""In front of the name of a checkpoint that is not exact, and that `resume=True` passes over for one that is."""
+_DRAFT = ".partial-"
 _NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
 
 
@@ -51,7 +55,7 @@ class Checkpoints:
     @contextlib.contextmanager
     def draft(self, name: str) -> Iterator[Path]:
         """An empty folder for the checkpoint's files. It is removed again unless it has been published."""
-        draft = self.folder / f".partial-{name}"
+        draft = self.folder / f"{_DRAFT}{name}"
         try:
             with self.writing(name):
                 self._sweep()
@@ -66,25 +70,28 @@ class Checkpoints:
         try:
             yield
         except (OSError, safetensors.SafetensorError) as error:
+            if is_for_want_of_space(error, self.folder):
+                message = f"The checkpoint {name} could not be written ({error}). Free some space for {self.folder}."
+                raise DiskFull(message) from error
             raise CheckpointError(
                 f"The checkpoint {name} could not be written ({error}). Earlier ones are intact. "
                 f"Free some space, or check the permissions of {self.folder}."
             ) from error
 
     def publish(self, draft: Path, entries: Mapping[str, Any]) -> None:
-        """Write the manifest, and rename the draft to `entries["name"]`.
+        """Write the manifest, and give the draft its name.
 
         `entries["files"]` may bring the checksums of files that other processes wrote. The rest are computed here.
         """
         known = entries.get("files", {})
         files = {path.name: known.get(path.name) or manifests.checksum(path) for path in sorted(draft.iterdir())}
         manifests.write(draft, {**entries, "files": {**known, **files}})
-        self._rename_whole(draft, entries["name"])
+        self._rename_whole(draft)
 
-    def _rename_whole(self, draft: Path, name: str) -> None:
+    def _rename_whole(self, draft: Path) -> None:
         for written in (*draft.iterdir(), draft):
             manifests.flush_to_disk(written)
-        draft.rename(self.folder / name)
+        draft.rename(self.folder / draft.name.removeprefix(_DRAFT))
         manifests.flush_to_disk(self.folder)
 
     def copy_in(self, checkpoint: Path) -> Path:
@@ -99,7 +106,7 @@ class Checkpoints:
                         (draft / file).rename(self.folder / file)
                 for file in (*manifest["files"], manifests.FILE):
                     shutil.copyfile(checkpoint / file, draft / file)
-                self._rename_whole(draft, name)
+                self._rename_whole(draft)
         return self.folder / name
 
     def set_aside(self, paths: Collection[Path], label: str) -> str:
@@ -113,10 +120,36 @@ class Checkpoints:
         """Keep the newest `keep` steps and the checkpoints named in `spared`, and the frozen weights that they use."""
         newest_editions = {step: path.name for step, _, path in self.listed()}
         kept = {*list(newest_editions.values())[-keep:], *spared}
-        for _, _, path in self.listed():
-            if path.name not in kept:
-                # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
-                path.rename(self.folder / f".partial-{path.name}")
+        overtaken = [path for step, path in self.rescued() if step <= max(newest_editions, default=-1)]
+        self.remove([*(path for _, _, path in self.listed() if path.name not in kept), *overtaken])
+
+    def rescued(self) -> list[tuple[int, Path]]:
+        """Step and path of the checkpoints that are kept as `RESCUED`, oldest first."""
+        matches = ((_NAME.fullmatch(path.name.removeprefix(RESCUED)), path) for path in self.folder.glob(f"{RESCUED}*"))
+        return sorted((int(match[1]), path) for match, path in matches if match)
+
+    def give_up_one(self, spared: Collection[str | None], *, even_the_newest: bool) -> str | None:
+        """Delete the checkpoint that is worth least, and return its name. A whole one and those `spared` remain."""
+        own = [path for _, _, path in self.listed()]
+        candidates = [
+            *sorted(self.folder.glob("damaged-*-step-*")),
+            *own[:-1],
+            *sorted(self.folder.glob("superseded-*-step-*")),
+            *(path for _, path in self.rescued()),
+            *(own[-1:] if even_the_newest else ()),
+        ]
+        for path in candidates:
+            others = (other for other in reversed(own) if other != path)
+            if path.name not in spared and any(manifests.damage(other) is None for other in others):
+                self.remove([path])
+                return path.name
+        return None
+
+    def remove(self, paths: Collection[Path]) -> None:
+        """Delete checkpoints, and the frozen weights that no other uses."""
+        for path in paths:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
+            path.rename(self.folder / f"{_DRAFT}{path.name}")
         self._sweep()
         unused = {path.name for path in self.folder.glob(weight_files.SHARED_FILES)}
         for manifest in self.folder.glob(f"*/{manifests.FILE}") if unused else ():
@@ -126,7 +159,7 @@ class Checkpoints:
             (self.folder / name).unlink()
 
     def _sweep(self) -> None:
-        for leftover in self.folder.glob(".partial-*"):
+        for leftover in self.folder.glob(f"{_DRAFT}*"):
             if leftover.is_file():
                 leftover.unlink()
             shutil.rmtree(leftover, ignore_errors=True)

@@ -10,6 +10,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ import filelock
 from ..diagnosis.incident import Incident, write_records
 from ..errors import ConfigurationError
 from ..state.storage import write_atomically
+from . import weight_files
+from .endings import FINISHED
 from .manifests import flush_to_disk
 
 logger = logging.getLogger("safetrain")
@@ -27,6 +30,17 @@ SUMMARY_FORMAT = 1
 _SIGNS_OF_A_RUN = (METRICS_FILE, "incidents.jsonl", "summary.json", "checkpoints", "model.safetensors")
 _ROW_START = re.compile(rb'\{"step": (\d+),')
 _FLUSH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Export:
+    """The model that a run has left in its folder."""
+
+    step: int
+    """That of its weights."""
+    at: int
+    """The step at which the run ended and wrote it."""
+    files: list[str]
 
 
 class RunLogs:
@@ -113,7 +127,29 @@ def holds_a_run(path: Path) -> bool:
     return any((path / name).exists() for name in _SIGNS_OF_A_RUN)
 
 
+def read_summary(path: Path) -> dict[str, Any]:
+    """What summary.json of the run folder `path` holds, or nothing."""
+    try:
+        return dict(json.loads((path / "summary.json").read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
+def earlier_export(path: Path) -> Export | None:
+    """What summary.json says of the model in the run folder `path`."""
+    summary = read_summary(path)
+    if summary.get("exported_step") is not None:
+        return Export(summary["exported_step"], summary["exported_at"], summary["exported_files"])
+    # Earlier releases kept no record, and exported the last weights.
+    if summary.get("status") == FINISHED and "steps" in summary and (path / weight_files.FILE).is_file():
+        return Export(summary["steps"], summary["steps"], [weight_files.FILE])
+    return None
+
+
 def earlier_run_error(path: Path) -> ConfigurationError:
+    summary = read_summary(path)
+    if summary.get("diverged_at") is not None:
+        return ConfigurationError(f"{path} holds an earlier run, which diverged. Choose another output_dir.")
     return ConfigurationError(
         f"{path} holds an earlier run. Continue it with resume=True, or choose another output_dir."
     )

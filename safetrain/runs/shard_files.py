@@ -21,6 +21,7 @@ from ..parallel.ranks import Ranks
 from ..state import nests
 from ..state.shards import empty_on_host, mesh_of
 from . import manifests
+from .disk_space import errno_of
 
 _REFERENCE = "in_shards"
 _FILE_BYTES = 2**30  # A file is put together in host memory before it is written.
@@ -49,20 +50,26 @@ def write(sharded: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str
         dcp.save({key: t.detach() for key, t in sharded.items()}, storage_writer=writer, process_group=ranks.group)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items(), key=lambda failure: failure[0])
-        raise OSError(f"on rank {rank}: {cause}") from error
+        raise _on_rank(rank, cause) from error
     own: dict[str, Any] | OSError
     try:
         own = {path.name: manifests.checksum(path) for path in folder.glob(f"{_PREFIX}{ranks.rank + 1:05d}-*")}
         for name in own:
             manifests.flush_to_disk(folder / name)
     except OSError as error:
-        own = OSError(f"on rank {ranks.rank}: {error}")
+        own = _on_rank(ranks.rank, error)
     files: dict[str, Any] = {}
     for each in ranks.gather(own):
         if isinstance(each, OSError):
             raise each
         files |= each
     return dict(sorted(files.items()))
+
+
+def _on_rank(rank: int, cause: BaseException) -> OSError:
+    message = f"on rank {rank}: {cause}"
+    code = errno_of(cause)
+    return OSError(message) if code is None else OSError(code, message)
 
 
 def require_visible(files: Mapping[str, Any], folder: Path) -> None:

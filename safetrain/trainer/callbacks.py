@@ -27,7 +27,7 @@ class Callback:
         """At the first occurrence of each fault."""
 
     def on_fit_end(self, trainer: Any, summary: Mapping[str, Any]) -> None:
-        """When the run has finished, halted, failed or been interrupted. `summary["status"]` says which."""
+        """When the run has ended in any way. `summary["status"]` says in which."""
 
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints should keep of this callback: tensors, numbers, strings and containers of them."""

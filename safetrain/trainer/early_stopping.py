@@ -63,3 +63,10 @@ class EarlyStopping(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The patience is the program's, not the checkpoint's."""
         self._watched, self._best_score, self._waited = state["metric"], state["best_score"], state["waited"]
+
+
+def has_stopped(callback: Callback) -> bool:
+    """Whether `callback` is an `EarlyStopping` that is out of patience with the metric that it watches now."""
+    if not isinstance(callback, EarlyStopping):
+        return False
+    return callback._watched == (callback.metric or callback.default_metric) and callback._waited >= callback.patience

@@ -1,4 +1,4 @@
-"""Finds parts of a model that are being trained in eval mode, as `from_pretrained` leaves them."""
+"""Puts the trainable parts of a model in training mode, where `from_pretrained` has left them in eval mode."""
 
 from __future__ import annotations
 
@@ -12,16 +12,33 @@ from ..diagnosis.causes import listed
 logger = logging.getLogger("safetrain")
 
 
-def warn_of_eval_mode(model: nn.Module, trained: Collection[Tensor]) -> None:
-    """Name the outermost submodules in eval mode that hold `trained` weights, where the mode makes a difference."""
-    found = [f"{path or '<model>'!r} ({type(each).__name__})" for path, each in _in_eval(model, "", set(trained))]
-    if found:
+def leave_eval_mode(model: nn.Module, trained: Collection[Tensor], *, is_main: bool) -> None:
+    """Switch the submodules that hold `trained` weights, where the mode makes a difference, and name the outermost."""
+    weights = set(trained)
+    found = list(_in_eval(model, "", weights))
+    for _, part in found:
+        kept = [(module, module.training) for module in _keeping_their_mode(part, weights)]
+        part.train()
+        # By the method, since a module may do more there, as one that merges its adapter does. Parents come first.
+        for module, training in kept:
+            if module.training != training:
+                module.train(training)
+    if found and is_main:
         logger.warning(
-            "These modules are trained in eval mode, which turns off dropout, gradient checkpointing and the updates "
-            "of norm statistics: %s. from_pretrained leaves a model so, even inside a wrapper. "
-            "Call model.train() before fit, and then eval() on any layer that should stay so.",
-            listed(found, most=5),
+            "These trainable modules were in eval mode, as from_pretrained leaves a model, which turns off dropout and "
+            "gradient checkpointing: %s. They are now in training mode. Frozen parts and norm layers keep their mode. "
+            "To train a part in eval mode, call its eval() in a callback's on_fit_start.",
+            listed([f"{path or '<model>'!r} ({type(part).__name__})" for path, part in found], most=5),
         )
+
+
+def _keeping_their_mode(module: nn.Module, trained: set[Tensor]) -> Iterator[nn.Module]:
+    weights = list(module.parameters())
+    if _is_norm(module) or (weights and trained.isdisjoint(weights)):
+        yield from module.modules()
+        return
+    for child in module.children():
+        yield from _keeping_their_mode(child, trained)
 
 
 def _in_eval(module: nn.Module, path: str, trained: set[Tensor]) -> Iterator[tuple[str, nn.Module]]:

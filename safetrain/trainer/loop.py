@@ -16,17 +16,20 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..diagnosis.causes import listed
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
+from ..runs.disk_space import DiskFull
+from ..runs.endings import REACHED_THE_END, ending_of
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.random_state import RandomState, random_state_kept, seed_all
 from . import model_state
 from .checkpointer import Checkpointer
 from .early_stopping import EarlyStopping
-from .eval_mode import warn_of_eval_mode
+from .eval_mode import leave_eval_mode
+from .export import Exporter
 from .feed import TrainingBatches
 from .metric_names import require_metrics
 from .parts import Parts
-from .progress import printable
+from .progress import announce, printable
 from .rescue import Rescue
 from .rollback import RollbackController
 from .run_log import RunLog
@@ -37,7 +40,11 @@ from .unit import MicroBatches
 
 logger = logging.getLogger("safetrain")
 
-_STOP_REQUEST = 1  # Below every signal number that we handle, so that a signal wins.
+# What a rank wants before a step. The highest wins, and every signal number that we handle is above these.
+_GO_ON = -1
+_CHECKPOINT = 0
+_STOP_REQUEST = 1
+_CHECKPOINT_SECONDS = 1800.0  # Without `checkpoint_every`. It is the most that a kill can cost.
 
 
 class TrainingLoop:
@@ -74,6 +81,7 @@ class TrainingLoop:
         )
         self._rescue = Rescue(parts, self._checkpointer)
         self._checkpoint_is_owed = False
+        self._checkpointed_at = time.monotonic()
         self._random_state_before_taking: RandomState | None = None
         self._row: dict[str, Any] = {}
         self.stop_requested = False
@@ -89,16 +97,17 @@ class TrainingLoop:
                 stopped_by = self._train()
                 if stopped_by > _STOP_REQUEST:
                     self._interrupt(stopped_by)
-                self._finish()
+                about_the_export = self._finish()
             except BaseException as error:
                 if (failure := _device_failure(error)) is not None:
                     self._end_without_the_device(failure)
                 self._end_on(error)
                 raise
-            return self._end("finished", self._caveat())
+            return self._conclude(about_the_export)
 
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
+        self._checkpointer.spared.trends[name].observe(self._unit.step, result.loss)
         self._rollbacks.after_update(name, self._unit.step, result)
 
     def _after_going_back(self, to_step: int) -> None:
@@ -113,6 +122,9 @@ class TrainingLoop:
         for name in unit.guards:
             if not (model := unwrap(self._guarded.models_of(name)[0])).training:
                 model.train()
+                if unit.is_main:
+                    announce(f"The {type(model).__name__} was in eval mode, and is now in training mode.", always=True)
+        leave_eval_mode(unit.model, model_state.trained_weights(self._guarded), is_main=unit.is_main)
         Starter(self._parts, self._feed, self._log, self._checkpointer).start(self._request)
         self._checkpointer.require_savable()
         self._rollbacks.count = self._log.totals.rollbacks
@@ -122,8 +134,6 @@ class TrainingLoop:
             self._tell("on_fit_start")
             self._log.tell_trackers()
             self._look_for_typos()
-        if unit.is_main:
-            warn_of_eval_mode(unit.model, model_state.trained_weights(self._guarded))
 
     def _look_for_typos(self) -> None:
         """A metric's name that validation does not give should end the run now, and not at its first validation."""
@@ -135,10 +145,13 @@ class TrainingLoop:
     def _train(self) -> int:
         """Return the signal or request that stopped the loop, or 0."""
         unit, settings = self._unit, self._settings
-        while not (stop := self._processes.highest(self._signals.received or self.stop_requested)):
+        while (wish := self._processes.highest(self._wish())) < _STOP_REQUEST:
             if settings.is_over(unit.step, unit.epoch):
-                break
+                return 0
+            if wish == _CHECKPOINT:
+                self._checkpoint_if_possible()
             if unit.output_dir is not None:
+                self._checkpointer.share_epoch_start()
                 self._random_state_before_taking = RandomState.capture(unit.device)
             batches = self._feed.take(settings.accumulate, self._is_stopping)
             if batches:
@@ -148,7 +161,14 @@ class TrainingLoop:
                 if batches is not None and self._feed.position == 0:
                     return self._ran_dry()
             self._between_steps(stepped=bool(batches))
-        return stop
+        return wish
+
+    def _wish(self) -> int:
+        if self._signals.received or self.stop_requested:
+            return self._signals.received or _STOP_REQUEST
+        if self._unit.output_dir is None or self._settings.checkpoint_every or self._checkpointer.is_current():
+            return _GO_ON
+        return _CHECKPOINT if time.monotonic() - self._checkpointed_at > _CHECKPOINT_SECONDS else _GO_ON
 
     def _is_stopping(self) -> bool:
         return bool(self._signals.received)
@@ -262,7 +282,10 @@ class TrainingLoop:
         if self._unit.output_dir is not None:
             self._make_healthy()
         self._checkpoint_is_owed = False
-        self._checkpointer.save()
+        try:
+            self._checkpointer.save()
+        finally:
+            self._checkpointed_at = time.monotonic()
         self._rollbacks.has_checkpoint = self._checkpointer.has_checkpoint
 
     def _checkpoint_if_possible(self) -> None:
@@ -272,31 +295,47 @@ class TrainingLoop:
             if self._processes.is_main:
                 logger.warning("%s Training goes on.", error)
 
-    def _finish(self) -> None:
+    def _finish(self) -> str:
+        """Return what the run's reason should say about the export."""
         self._rollbacks.review(self._unit.step - 1, last_step=True)
         self._make_healthy()
         improved = self._validate()
         self.rows.settle(self._log.totals.last_row)
         if self._processes.highest(self._val_loader is not None and self._val_loader.was_cut_short):
             self._interrupt(self._processes.highest(self._signals.received))
+        failure = None
         if improved or not self._checkpointer.is_current():
-            self._checkpoint()
-        self._checkpointer.export_model()
+            try:
+                self._checkpoint()
+            except DiskFull as error:  # The model is smaller than a checkpoint, and may still fit.
+                failure = error
+        about_the_export = Exporter(self._parts, self._checkpointer, self._log).export()
+        if failure is not None:
+            raise DiskFull(f"{failure} {about_the_export or 'The model itself has been exported.'}") from failure
+        return about_the_export
 
-    def _caveat(self) -> str | None:
-        """What is wrong with the result of a run that has reached its end."""
-        broken = [printable(name) for name, value in self._log.totals.metrics.items() if not math.isfinite(value)]
-        caveats = [f"The last validation's {listed(broken)} is not finite."] if broken else []
-        caveats += filter(None, [self._checkpointer.spared.unresolved_divergence()])
-        if caveats and self._unit.is_main:
-            logger.warning("The run has ended, but its result is in doubt. %s", " ".join(caveats))
-        return " ".join(caveats) or None
+    def _conclude(self, about_the_export: str) -> dict[str, Any]:
+        """End a run that has taken all its steps. What is wrong with its result is the last thing that it says."""
+        spared = self._checkpointer.spared
+        remarks = [about_the_export]
+        if spared.diverged_at() is not None:
+            remarks.append(spared.way_back())
+        if broken := [printable(name) for name, value in self._log.totals.metrics.items() if not math.isfinite(value)]:
+            remarks.append(f"The last validation's {listed(broken)} is not finite.")
+        counters = [engine.counters for engine in self._guarded.engines.values()]
+        ending = ending_of(counters, spared.diverged_at(), remarks)
+        summary = self._end(ending.status, ending.reason)
+        if ending.last_line is not None and self._unit.is_main:
+            logger.warning("%s", ending.last_line)
+        return summary
 
     def _interrupt(self, number: int) -> None:
         if not self._checkpointer.is_current():
             self._checkpoint()
         unit, name = self._unit, signal.Signals(number).name
         how = f"To go on, run again with resume=True and output_dir={unit.output_dir}"
+        if self._checkpointer.spared.diverged_at() is not None:
+            how = self._checkpointer.spared.how_to_go_on()
         reason = f"Stopped by {name} after {unit.step} steps. {how if unit.output_dir else 'Nothing was saved.'}"
         if unit.is_main:
             logger.warning("%s", reason)
@@ -321,7 +360,7 @@ class TrainingLoop:
             self._feed.give_back()
             if self._random_state_before_taking is not None:
                 self._random_state_before_taking.restore(self._unit.device)
-            if (advice := self._rescue.save()) is not None and self._unit.is_main:
+            if (advice := self._rescue.save(halt)) is not None and self._unit.is_main:
                 logger.warning("The run ends after %d steps. %s", self._unit.step, advice)
         if halt is None:
             self._end("interrupted" if is_interrupt else "failed", repr(error))
@@ -330,10 +369,11 @@ class TrainingLoop:
         self._processes.highest(0)
 
     def _end(self, status: str, reason: str | None = None) -> dict[str, Any]:
+        self._log.diverged_at = self._checkpointer.spared.diverged_at()
         summary = self._log.end(status, reason)
         self._tell("on_fit_end", summary)
         self._parts.declared.note_end()
-        if status == "finished":
+        if status in REACHED_THE_END:
             self.rows.warn_of_unlogged()
         return summary
 

@@ -53,13 +53,18 @@ def frozen_names(guarded: GuardedModels) -> list[str]:
     ]
 
 
-def without_optimizers(guarded: GuardedModels) -> dict[str, Any]:
-    """What `load_weights` needs beside `weights_of`, and the Guards' state."""
+def outside_the_weights(guarded: GuardedModels) -> dict[str, Any]:
+    """What `load_weights` needs beside `weights_of`."""
     return {
         "extra_state": {name: value for name, value in guarded.whole.state_dict().items() if not is_plain(value)},
         "outside_weights": weights_outside(guarded.whole, guarded.all_optimizers()),
-        "guards": {name: guard.state_dict() for name, guard in guarded.guards.items()},
     }
+
+
+def without_optimizers(guarded: GuardedModels) -> dict[str, Any]:
+    """`outside_the_weights`, and the Guards' state."""
+    guards = {name: guard.state_dict() for name, guard in guarded.guards.items()}
+    return outside_the_weights(guarded) | {"guards": guards}
 
 
 def state_dict(guarded: GuardedModels) -> dict[str, Any]:

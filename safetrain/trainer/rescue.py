@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-
+from ..diagnosis.incident import Incident
 from ..parallel.last_words import LastWords
 from ..update.state_checks import non_finite
 from . import model_state
@@ -18,16 +17,16 @@ class Rescue:
         self._parts, self._checkpointer = parts, checkpointer
         self._last_words = None if checkpointer.store is None else LastWords(parts.processes.size)
 
-    def save(self) -> str | None:
+    def save(self, halt: Incident | None) -> str | None:
         """Write a checkpoint if the state is whole and healthy. Return what to tell the user. It never raises."""
         if self._last_words is None:
             return None
         try:
-            return self._save(self._last_words)
+            return self._save(self._last_words, halt)
         except Exception as error:  # It must not hide the error that ended the run.
             return f"The state at step {self._parts.unit.step} could not be saved: {error!r}"
 
-    def _save(self, last_words: LastWords) -> str | None:
+    def _save(self, last_words: LastWords, halt: Incident | None) -> str | None:
         unit, checkpointer = self._parts.unit, self._checkpointer
         flaw, is_current = self._flaw(), checkpointer.is_current()
         together = last_words.are_alike((unit.step, unit.epoch, flaw, is_current))
@@ -36,13 +35,22 @@ class Rescue:
         guarded = self._parts.guarded
         if not together and (guarded.sharded_units or model_state.is_divided(guarded)):
             flaw = flaw or "Other ranks hold parts of the state, and did not answer"
+        how_to_go_on = checkpointer.spared.how_to_go_on
         if is_current:
-            return self._newest()
+            return how_to_go_on(halt)
         if flaw is not None:
-            return f"{flaw}, so step {unit.step} is not saved. {self._newest()}"
-        with contextlib.nullcontext() if together else self._parts.processes.alone():
+            return f"{flaw}, so step {unit.step} is not saved. {how_to_go_on(halt)}"
+        if together:
             checkpointer.save()
-        return self._newest() + ("" if together else " Rank 0 wrote it alone, so the epoch will start again.")
+            return how_to_go_on(halt)
+        with self._parts.processes.alone():
+            aside = checkpointer.save_alone()
+        lacks = "without the other ranks' RNG state"
+        if aside is None:
+            return f"Rank 0 has saved alone, {lacks}. {how_to_go_on(halt)}"
+        if checkpointer.spared.diverged_at() is not None:
+            return how_to_go_on(halt)
+        return f"{how_to_go_on(halt)} That is exact. Rank 0 has also saved this step, {lacks}: resume={str(aside)!r}."
 
     def _flaw(self) -> str | None:
         """Found with no collective, since the model's group may have been left in the middle of one."""
@@ -56,7 +64,3 @@ class Rescue:
         if any((values.isnan() | values.isposinf()).any() for _, values in suspects):  # -Inf can be a mask.
             return "The weights are not finite"
         return None
-
-    def _newest(self) -> str:
-        saved = [] if (store := self._checkpointer.store) is None else store.listed()
-        return f"To go on from {saved[-1][2]}, run again with resume=True." if saved else "There is no checkpoint."

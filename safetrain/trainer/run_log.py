@@ -14,7 +14,8 @@ import yaml
 
 from ..report import write_report
 from ..runs import checkpoints
-from ..runs.run_folder import SUMMARY_FORMAT, RunFolder
+from ..runs.endings import share_left_out
+from ..runs.run_folder import SUMMARY_FORMAT, Export, RunFolder, earlier_export
 from .parts import Parts
 from .progress import ProgressDisplay
 from .rows import Rows
@@ -51,6 +52,8 @@ class RunLog:
         """The step at which this call of `fit` began, and the checkpoint or weights that it began from."""
         self.totals = Totals()
         self.folder: RunFolder | None = None
+        self.export: Export | None = None
+        self.diverged_at: int | None = None
         self.has_ended = False
         self._display: ProgressDisplay | None = None
         self._trackers = Trackers([], None, 0)
@@ -60,10 +63,11 @@ class RunLog:
     def opened(self, resume: bool) -> Iterator[None]:
         path = self._unit.output_dir
 
-        def open_folder() -> None:
+        def open_folder() -> Export | None:
             self.folder = None if path is None else RunFolder(path, resume=resume)
+            return None if path is None else earlier_export(path)
 
-        self._processes.on_main(open_folder)
+        self.export = self._processes.on_main(open_folder)
         try:
             yield
         finally:
@@ -164,6 +168,8 @@ class RunLog:
             "world_size": self._processes.size,
             "steps": unit.step,
             "skipped": totals.skipped,
+            "share_left_out": share_left_out(engine.counters for engine in self._parts.guarded.engines.values()),
+            "diverged_at": self.diverged_at,
             "seconds": round(totals.seconds, 3),
             "metrics": totals.metrics,
             "start_step": self.began[0],
@@ -172,6 +178,9 @@ class RunLog:
             "best_step": totals.best_step,
             "best_score": None if totals.best_score is None or best is None else sign * totals.best_score,
             "best_checkpoint": totals.best_checkpoint and f"{checkpoints.FOLDER}/{totals.best_checkpoint}",
+            "exported_step": self.export and self.export.step,
+            "exported_at": self.export and self.export.at,
+            "exported_files": self.export and self.export.files,
             "promoted": [prefixes[name] + part for name, guard in unit.guards.items() for part in guard.promoted],
             "incidents": len(unit.incidents),
             "rollbacks": totals.rollbacks,

@@ -32,6 +32,8 @@ class RunSettings:
     save_frozen: bool
     max_grad_norm: dict[str, float | None]
     ema_decay: dict[str, float | None]
+    best_is_implied: bool = False
+    """Whether `best` is the metric of an `EarlyStopping`, and no argument. Plateau schedulers do not follow that."""
 
     def __post_init__(self) -> None:
         require_positive(**{name: getattr(self, name) for name in self.BOOKKEEPING})
@@ -63,7 +65,7 @@ class RunSettings:
 
     def watched(self, metrics: Mapping[str, float]) -> float:
         """The metric that `best` names, or else the validation loss."""
-        return _value_of(self.best or "min:loss", metrics)
+        return _value_of("min:loss" if self.best is None or self.best_is_implied else self.best, metrics)
 
     def score(self, metrics: Mapping[str, float]) -> float | None:
         """Lower is better. None without `best`."""

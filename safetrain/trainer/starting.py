@@ -15,14 +15,17 @@ from ..errors import CheckpointError, ConfigurationError, missing_folder
 from ..runs import checkpoints, manifests, weight_files
 from ..runs.run_folder import METRICS_FILE
 from ..state.random_state import RandomState, seed_all
+from ..state.storage import load_tree
 from . import model_state, sharded_checkpoints
 from .changes import Changes
 from .checkpointer import Checkpointer
 from .declared import differences
+from .early_stopping import has_stopped
 from .feed import TrainingBatches
 from .parts import Parts
 from .progress import announce
 from .run_log import RunLog, Totals
+from .schedule_forecast import StepsAhead, require_learning_rate
 from .stored_keys import RANDOM_STATE, TOTALS, attributes
 from .weight_store import best_named_by
 
@@ -109,7 +112,7 @@ class Starter:
                 raise CheckpointError(
                     f"{folder} holds a finished model but no checkpoint to resume. Choose a new output_dir."
                 )
-            return newest
+            return None if newest is None else self._unless_wrecked(newest)
         if not isinstance(request.resume, Path):
             return None
         if (found := checkpoints.find(request.resume)) is None:
@@ -118,6 +121,19 @@ class Starter:
                 "init_from to load weights alone."
             )
         return found.resolve() if found.name in ("", "..") else found
+
+    def _unless_wrecked(self, newest: Path) -> Path:
+        """After a divergence, changed settings start from before it. The same ones would only diverge again."""
+        name: str | None = manifests.read(newest).get("before_divergence")
+        if name is None or manifests.damage(newest.parent / name) is not None:
+            return newest
+        state = load_tree(newest / checkpoints.STATE_FILE)
+        settings = self._parts.settings
+        changed = {key for key, *_ in differences(state["settings"], settings.stored())} - {*settings.BOOKKEEPING}
+        if not changed and state["declared"] == self._parts.declared.state_dict():
+            return newest
+        self._warn(f"{newest.name} is from after the loss diverged, so the changed settings start from {name}.")
+        return newest.parent / name
 
     def _resume(self, checkpoint: Path, request: FitRequest) -> None:
         unit, guarded = self._unit, self._parts.guarded
@@ -129,7 +145,9 @@ class Starter:
         unit.step, unit.epoch = state["step"], state["epoch"]
         self._log.totals = Totals(**attributes(state["totals"], TOTALS))
         self._checkpointer.troubles.load_state_dict(state.get("troubles", {}))
+        self._checkpointer.spared.load_state_dict(state.get("loss_trends", {}))
         self._load_callbacks(state["callbacks"])
+        self._processes.on_main(lambda: self._require_learning_rate(state, changed))
         self._load_place(state["ranks"], fast_forward=request.fast_forward)
         if state["device"] != unit.device.type:
             self._warn(f"The checkpoint was made on {state['device']}, so the resume is not exact.")
@@ -137,14 +155,34 @@ class Starter:
         keeps_best = "best" not in changed or self._parts.settings.best is None
         name, best = self._processes.on_main(lambda: self._adopt(checkpoint, is_own, keeps_best=keeps_best))
         self._log.totals.best_checkpoint = best
-        self._checkpointer.note_saved()
         if best is None and (self._log.totals.best_step is not None or not keeps_best):
             self._start_best_again(name, metric_changed=not keeps_best)
+        self._checkpointer.note_saved()
         self._warn_of_short_schedules()
+        spared = self._checkpointer.spared
+        if (step := spared.diverged_at()) is not None:
+            self._warn(f"This checkpoint is from after the loss diverged at step {step}. {spared.way_back()}")
+
+    def _require_learning_rate(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
+        unit, settings = self._unit, self._parts.settings
+        if settings.is_over(unit.step, unit.epoch) or any(map(has_stopped, unit.callbacks)):
+            return
+        taken = math.ceil(state["ranks"][0]["feed"]["position"] / settings.accumulate)
+        if batches := self._feed.batches_per_epoch():
+            per_epoch: int | None = math.ceil(batches / settings.accumulate)
+        else:  # A stream's epochs are taken to be as long as they were.
+            per_epoch = (unit.step - taken) // unit.epoch if unit.epoch else None
+        counts = [settings.max_steps - unit.step] if settings.max_steps else []
+        if settings.max_epochs and per_epoch:
+            counts.append((settings.max_epochs - unit.epoch) * per_epoch - taken)
+        is_extended = "max_steps" in changed or "max_epochs" in changed
+        require_learning_rate(self._parts, StepsAhead(min(counts, default=0), per_epoch, taken, is_extended))
 
     def _follow_changes(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
         changes = Changes(self._parts.guarded, self._parts.declared, state["ensemble"])
-        changes.apply(state.get("declared"), metric_changed="best" in changed)
+        changes.apply(
+            state.get("declared"), metric_changed="best" in changed and not self._parts.settings.best_is_implied
+        )
         refused = changes.refused
         plain: list[str] = []
         for key, (old, new) in changed.items():
@@ -226,11 +264,21 @@ class Starter:
         if len(ranks) == processes.size:
             self._feed.load_state_dict(ranks[processes.rank]["feed"], fast_forward=fast_forward)
             RandomState(**attributes(ranks[processes.rank]["random"], RANDOM_STATE)).restore(unit.device)
+            if ranks[processes.rank].get("lost"):
+                self._seed_anew()
+            if any(rank.get("lost") for rank in ranks):
+                self._warn(
+                    "Rank 0 wrote this checkpoint alone. The data goes on from where it was, but the other ranks draw "
+                    "new random numbers, so the resume is not exact."
+                )
             return
         change = f"The checkpoint was made by {len(ranks)} process(es) and this run has {processes.size}"
         self._warn(f"{change}, so the epoch starts again and the resume is not exact.")
-        seed_all((self._parts.settings.seed or 0) + unit.step * processes.size + processes.rank)
+        self._seed_anew()
         self._feed.begin(unit.epoch)
+
+    def _seed_anew(self) -> None:
+        seed_all((self._parts.settings.seed or 0) + self._unit.step * self._processes.size + self._processes.rank)
 
     def _warn(self, message: str) -> None:
         if self._processes.is_main:

@@ -16,6 +16,19 @@ TOTALS = {
     "best_checkpoint": "best_checkpoint",  # Since format 2.
     "last_row": "last_row",
 }
+LOSS_TREND = {
+    "seen": "seen",
+    "opening": "opening",
+    "usual": "usual",
+    "since": "since",
+    "level": "level",
+    "peak": "peak",
+    "peak_step": "peak_step",
+    "leaps": "leaps",
+    "far_in_a_row": "far_in_a_row",
+    "calm": "calm",
+    "has_diverged": "has_diverged",
+}
 RANDOM_STATE = {"cpu": "cpu", "python": "python", "numpy": "numpy", "accelerator": "accelerator", "gpus": "gpus"}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from ..parallel.leaving import LEAVING
 from ..state.nests import as_list
 from .callbacks import Callback
 from .declared import DeclaredSettings
+from .early_stopping import EarlyStopping
 from .guarded_models import GuardedModels
 from .loop import TrainingLoop
 from .parts import Parts
@@ -50,10 +52,12 @@ class Trainer(TrainingUnit):
         ema_decay: Keep a moving average of the weights, for validation and for model.safetensors.
         epoch_scheduler: One or a list, advanced after each epoch. A plateau scheduler gets the metric of `best`.
         validate_every: Steps between validations. By default they follow each epoch. One always ends the run.
-        checkpoint_every: Steps between checkpoints. One is always written at the end and on a stop signal.
+        checkpoint_every: Steps between checkpoints. By default one is written every half hour. One is always
+            written at the end and on a stop signal.
         keep_checkpoints: How many of the newest to keep, besides the best.
         save_frozen: False leaves unchanged frozen weights out of checkpoints and of model.safetensors.
-        best: Keep the checkpoint with the best validation metric, as in "max:accuracy" or "min:loss".
+        best: Keep and export the weights with the best validation metric, as in "max:accuracy" or "min:loss". By
+            default the metric of an `EarlyStopping`, if there is one.
         rollback: True or a `Rollback`: skip spikes, and go back to an earlier state after a divergence.
         seed: Seeds torch, Python and NumPy when `fit` starts, differently on each rank.
         callbacks: `Callback` objects.
@@ -166,7 +170,11 @@ class Trainer(TrainingUnit):
             init_from=None if init_from is None else as_path(init_from, "init_from"),
             fast_forward=fast_forward,
         )
-        parts = Parts(self, self._guarded, self._processes, self._settings, self._weight_store, self._declared)
+        settings = self._settings
+        stopper = next((each for each in self.callbacks if isinstance(each, EarlyStopping)), None)
+        if settings.best is None and stopper is not None:
+            settings = dataclasses.replace(settings, best=stopper.metric or "min:loss", best_is_implied=True)
+        parts = Parts(self, self._guarded, self._processes, settings, self._weight_store, self._declared)
         self._loop = TrainingLoop(parts, request)
         try:
             with LEAVING.work():

@@ -121,8 +121,9 @@ class TrainingUnit:
     def export_model(self, folder: Path) -> None:
         """Write the finished model: model.safetensors and promotions.json. Override it to call `save_pretrained`.
 
-        A run that finishes calls it with its own folder, on rank 0, while the model holds its EMA weights. For a
-        sharded model it is called on every rank, since gathering the weights takes them all.
+        A run that finishes calls it with its own folder, on rank 0, while the model holds the best weights or else the
+        last, averaged if there is an EMA. For a sharded model it is called on every rank, since gathering the weights
+        takes them all. If the disk is full it is called again, once an old checkpoint has made room.
         """
         self._weight_store.write_model(Path(folder))
         self._weight_store.write_promotions(Path(folder))

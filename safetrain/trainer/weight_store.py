@@ -18,6 +18,7 @@ from ..errors import CheckpointError
 from ..precision.exported import write_promotions
 from ..precision.promotion import LOSS_FUNCTION, Promotion
 from ..runs import checkpoints, gathered_file, manifests, weight_files
+from ..runs.disk_space import DiskFull, is_for_want_of_space
 from ..runs.pretrained import read_weights
 from ..state import nests, shards
 from ..state.storage import copy_of, load_tree
@@ -190,9 +191,8 @@ def _export_errors(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(
-            f"The model could not be written to {folder} ({error}). Free space and resume."
-        ) from error
+        kind = DiskFull if is_for_want_of_space(error, folder) else CheckpointError
+        raise kind(f"The model could not be written to {folder} ({error}). Free space and resume.") from error
 
 
 def _names(names: Any, most: int = _NAMES_SHOWN) -> str:

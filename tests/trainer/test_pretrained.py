@@ -108,11 +108,37 @@ def with_norm_held():
         (lambda: nn.Linear(8, 8).eval(), False),
     ],
 )
-def test_a_part_that_is_trained_in_eval_mode_is_named_once(part, warns, caplog):
-    trainer_for(nn.Sequential(part(), nn.Linear(8, 3)), max_epochs=2).fit(labelled_batches(2), labelled_batches(1))
-    assert ["'0' (Sequential)" in message and "model.train()" in message for message in caplog.messages] == [
-        True
-    ] * warns
+def test_a_part_that_is_trained_in_eval_mode_is_switched_and_named_once(part, warns, caplog):
+    model = nn.Sequential(part(), nn.Linear(8, 3))
+    before = model[0].training
+    trainer_for(model, max_epochs=2).fit(labelled_batches(2), labelled_batches(1))
+    assert ["'0' (Sequential)" in each and "now in training mode" in each for each in caplog.messages] == [True] * warns
+    assert model[0].training == (before or warns)
+
+
+def test_frozen_parts_and_norm_layers_keep_their_mode():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Sequential(block().requires_grad_(False), block()).eval(), nn.Linear(8, 3))
+
+    by_hand, model = build(), build()
+    assert torch.equal(model(torch.ones(4, 8)), model(torch.ones(4, 8)))  # Plain PyTorch would train with no dropout.
+    by_hand[0].training = True
+    by_hand[0][1].train()[1].eval()
+    for each in (by_hand, model):
+        trainer_for(each, seed=0).fit(labelled_batches(3), labelled_batches(1))
+    assert [each.training for each in model.modules()] == [each.training for each in by_hand.modules()]
+    assert_identical(model.state_dict(), by_hand.state_dict())
+
+
+def test_a_callback_can_hold_a_trainable_part_in_eval_mode():
+    class Hold(safetrain.Callback):
+        def on_fit_start(self, trainer):
+            trainer.model[0].eval()
+
+    model = nn.Sequential(block().eval(), nn.Linear(8, 3))
+    trainer_for(model, callbacks=[Hold()]).fit(labelled_batches(2))
+    assert not model[0][2].training
 
 
 def test_export_model_can_be_overridden_and_sees_the_averaged_weights(tmp_path):

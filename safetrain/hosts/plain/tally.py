@@ -16,8 +16,11 @@ import torch
 from ...diagnosis.incident import Incident
 from ...diagnosis.log import IncidentLog, Note
 from ...errors import TrainingHalted
+from ...guard.counters import Counters
 from ...parallel.ranks import all_ranks
 from ...report import HOSTED_LOGS
+from ...runs.endings import Ending, ending_by, ending_of
+from ...runs.loss_trend import LossTrend
 from ...runs.run_folder import SUMMARY_FORMAT, RunLogs
 from ..hosted_run import HostedRun
 from ..options import Options
@@ -36,6 +39,7 @@ class Tally:
         self.log = IncidentLog(None, is_main=False)
         self.steps = self.skipped = self.overflows = 0
         self.promoted: list[str] = []
+        self.trend = LossTrend()
         self._halt: str | None = None
         self._rank = int(os.environ.get("RANK", "0"))
 
@@ -72,20 +76,31 @@ class Tally:
         """Print the summary, and store it for the report if there is an incident to draw."""
         if self._rank:
             return
-        if self._folder is not None and self.log.incidents:
-            ended = "finished" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+        ending = self._ending(error)
+        if self._folder is not None and (self.log.incidents or ending.last_line):
+            with contextlib.suppress(OSError):  # RunLogs tells of a folder that cannot be written.
+                (self._folder / HOSTED_LOGS).mkdir(parents=True, exist_ok=True)
             RunLogs(self._folder / HOSTED_LOGS, self._folder / "incidents.jsonl").write_summary(
                 {
                     "format": SUMMARY_FORMAT,
-                    "status": "halted" if self._halt else ended,
-                    "reason": self._halt or (error and repr(error)),
+                    "status": ending.status,
+                    "reason": ending.reason,
                     "steps": self.steps,
                     "skipped": self.skipped,
+                    "share_left_out": self._counters().share_left_out,
                     "promoted": self.promoted,
                     "incidents": len(self.log.incidents),
                 }
             )
-        print(self.summary(), file=sys.stderr)
+        print("\n  ".join(filter(None, [self.summary(), ending.last_line])), file=sys.stderr)
+
+    def _counters(self) -> Counters:
+        return Counters(None, steps=self.steps, skipped=self.skipped)
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        if self._halt is not None:
+            return Ending("halted", self._halt)
+        return ending_of([self._counters()], self.trend.diverged_at) if error is None else ending_by(error)
 
     def summary(self) -> str:
         if not self.steps and not self.log.incidents:
@@ -124,4 +139,5 @@ def summary_of(run: HostedRun) -> str | None:
     if (engine := run.engine) is None or not (engine.counters.steps or run.incidents):
         return never_trained()
     lines = summary_lines(engine.counters.steps, run.skipped, run.incidents, run.promoted, engine.log.folder)
+    lines += filter(None, [run.ending().last_line])
     return None if engine.subject.ranks.rank else "\n  ".join(lines)
