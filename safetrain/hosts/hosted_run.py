@@ -92,7 +92,7 @@ class HostedRun:
     def log_step(self, step: int, decision: Decision) -> None:
         if self.engine is not None:
             trend = _trend_of(self.engine)
-            trend.observe(step, decision.reading.loss)
+            trend.observe(step, decision.reading.loss, is_unsteady=self.engine.monitors.divergence.restless)
             trend.heed_alarm(step, self.engine)
             self._has_news = True
         if self._logs is not None:

@@ -13,6 +13,7 @@ _OPENING_SPREAD = 10  # A larger loss within the opening is a blow-up already.
 _SMALLEST_OPENING = 0.1  # A loss that starts near 0, as a distance from the initial model does, is no yardstick.
 _HIGH = 3  # Times the opening loss, which a sound model rarely exceeds by so much on the same task.
 _FAR = 1000  # Times the opening loss.
+_UNSTEADY_FAR = 1e6  # A GAN's losses start near 0, and may soon be in the hundreds.
 _BEYOND_ANY_TASK = 1e10  # Times the opening loss. However slowly it got there, no curriculum does that.
 _LEAP, _LEAP_STEPS, _LEAPS = 4, 10, 3  # A new objective raises the loss once, and a curriculum slowly.
 _LASTING = 3  # Steps in a row. One or two are hard batches.
@@ -29,6 +30,8 @@ class LossTrend:
     """The largest magnitude in the first few steps."""
     usual: float = 0.0
     """A moving average of the losses outside any stretch of high ones."""
+    signed: bool = False
+    """Whether the loss has been negative, so that its size says little."""
     since: int | None = None
     """The step at which the present stretch of high losses began."""
     level: float = math.inf
@@ -46,7 +49,7 @@ class LossTrend:
         watch = engine.monitors.divergence
         if watch.seen <= _OPENING:
             return cls()
-        return cls(seen=watch.seen, opening=watch.opening_loss, usual=watch.levels()[0])
+        return cls(seen=watch.seen, opening=watch.opening_loss, usual=watch.levels()[0], signed=watch.signed)
 
     @property
     def diverged_at(self) -> int | None:
@@ -58,10 +61,11 @@ class LossTrend:
         """Whether the latest losses are beyond all doubt those of a wreck."""
         return self.has_diverged and self.far_in_a_row >= _LASTING
 
-    def observe(self, step: int, loss: float) -> None:
-        """Take in the loss of one step, applied or not."""
+    def observe(self, step: int, loss: float, *, is_unsteady: bool = False) -> None:
+        """Take in the loss of one step, applied or not. `is_unsteady` is for one with no level, as a GAN's."""
+        self.signed |= -math.inf < loss < 0
         if math.isfinite(loss):
-            self._follow(step, loss)
+            self._follow(step, loss, _UNSTEADY_FAR if is_unsteady or self.signed else _FAR)
         elif self.far_in_a_row:  # It has outgrown its dtype. On its own, such a loss is a bad batch.
             self.far_in_a_row += 1
             self.leaps += 1
@@ -91,14 +95,14 @@ class LossTrend:
         self.leaps = self.far_in_a_row = self.calm = 0
         self.has_diverged = False
 
-    def _follow(self, step: int, loss: float) -> None:
+    def _follow(self, step: int, loss: float, far: float) -> None:
         self.seen += 1
         is_opening = self.seen <= _OPENING
         yardstick = max(self.opening, _SMALLEST_OPENING)
         if is_opening and (not self.opening or abs(loss) < _OPENING_SPREAD * yardstick):
             self.opening = max(self.opening, abs(loss))
             yardstick = max(self.opening, _SMALLEST_OPENING)
-        self.far_in_a_row = self.far_in_a_row + 1 if loss > _FAR * yardstick else 0
+        self.far_in_a_row = self.far_in_a_row + 1 if loss > far * yardstick else 0
         if loss <= min(self.level, _HIGH * yardstick):
             self.calm += 1
             if not self.has_diverged or self.calm >= _CALM:
@@ -108,8 +112,10 @@ class LossTrend:
         self.calm = 0
         if self.since is None:
             self.since = step
+        if step - self.peak_step > _LEAP_STEPS:
+            self.leaps = 0
         if loss > _LEAP * self.peak:
-            self.leaps = self.leaps + 1 if step - self.peak_step <= _LEAP_STEPS else 1
+            self.leaps += 1
             self.peak = loss
             self.peak_step = step
         if (is_opening and self.far_in_a_row) or loss > _BEYOND_ANY_TASK * yardstick:

@@ -107,7 +107,8 @@ class TrainingLoop:
 
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
-        self._checkpointer.spared.trends[name].observe(self._unit.step, result.loss)
+        is_unsteady = self._guarded.engines[name].monitors.divergence.restless
+        self._checkpointer.spared.trends[name].observe(self._unit.step, result.loss, is_unsteady=is_unsteady)
         self._rollbacks.after_update(name, self._unit.step, result)
 
     def _after_going_back(self, to_step: int) -> None:

@@ -20,6 +20,7 @@ LOSS_TREND = {
     "seen": "seen",
     "opening": "opening",
     "usual": "usual",
+    "signed": "signed",
     "since": "since",
     "level": "level",
     "peak": "peak",

@@ -109,6 +109,8 @@ CURVES = {
     "a new objective": ([*FALLING, *[1e5] * 50], None),
     "a curriculum": ([(1 + step) ** 2 for step in range(400)], None),
     "a loss that starts at 0": ([0, 1e-8, 1e-4, 1e-2, 0.3, 2, 5, 5, 5, 5], None),
+    "a generator's loss": ([0.01, -0.02, 0.4, 2, 10, 50, 220, 250, 240, 260], None),
+    "a quick start and a slow rise": ([0.1] * 5 + [0.4, 2, 9, 40, *range(41, 150)], None),
     "a loss that falls without bound": ([-(10.0**step) for step in range(20)], None),
 }
 
