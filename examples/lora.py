@@ -41,7 +41,6 @@ def encoded(tokenizer):
 def train(name, folder, batch, steps=20):
     lora = LoraConfig(task_type="SEQ_2_SEQ_LM", r=8, lora_dropout=0.05)
     model = get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(name), lora)
-    model.train()  # from_pretrained leaves the body in eval mode.
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=2e-3)
     trainer = Lora(
         model,

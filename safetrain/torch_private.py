@@ -194,6 +194,14 @@ def op_name(op: Any) -> str:
     return str(op._schema.name).partition("::")[2]
 
 
+def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """The value of the argument that has one of these names, or None if `op` has none."""
+    for index, each in enumerate(op._schema.arguments):
+        if each.name in names:
+            return args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
+    return None
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that `op` changes in place."""
     return [

@@ -33,6 +33,11 @@ def mse(model, batch):
     return F.mse_loss(model(batch[0]).float(), batch[1])
 
 
+def without_a_derivative(x):
+    """Zeros, whose gradient is NaN in an op that safetrain has no sound derivative for."""
+    return torch.special.ndtri(0 * x).exp()
+
+
 def poisoned(batch, row=0):
     x = batch[0].clone()
     x[row, 0] = torch.nan

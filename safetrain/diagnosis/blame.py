@@ -148,6 +148,7 @@ def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Fi
         file=site.file,
         line=site.line,
         tensor=origin.tensor,
+        rows=origin.rows,
         detail=" ".join(filter(None, [cause.detail, consequence, "" if cause.fix else UNKNOWN])),
         fix=cause.fix,
     )

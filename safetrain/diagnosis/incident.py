@@ -59,6 +59,8 @@ class Incident:
     """The batch entry, weight or buffer at fault."""
     micro_batch: int | None = None
     """The position in the step, from 0, of the micro-batch in which the fault was first seen, if there are several."""
+    rows: list[int] | None = None
+    """The samples of that batch in which an op failed, from 0. None unless they could be followed to the op."""
     detail: str | None = None
     """The values."""
     fix: str | None = None

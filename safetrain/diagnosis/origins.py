@@ -42,6 +42,8 @@ class Origin:
     dtype: torch.dtype | None = None
     culprit: Site | None = None
     """The op to blame, if it is not the one at which the values stopped being finite."""
+    rows: list[int] | None = None
+    """The samples of the micro-batch in which they were born, where that is certain."""
     is_specific: bool = False
     """The cause was read from how the values came about, so what happens to them later changes no advice."""
     is_elementwise: bool = False

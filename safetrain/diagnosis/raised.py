@@ -73,6 +73,8 @@ class ErrorClues:
     def after_op(self, name: str, site: Site, inputs: Sequence[Tensor], result: Any) -> None:
         """Follow faults into the masks, counts and flags that are made from them, and out to Python."""
         outputs = nests.tensors_in(result)
+        if not (inputs or outputs):  # Such as the profiler's mark, which DDP sets as an error passes through it.
+            return
         flags = [output for output in outputs if is_dense(output) and not output.is_floating_point()]
         label = self._fault_behind(inputs) if flags or name in _READS else 0
         # A factorisation only returns a flag, and what reads the flag raises.

@@ -111,7 +111,7 @@ class SiteFinder:
         self._outer_frames: set[FrameType] = set()
         self._node_numbers: list[int] = []
         self._node_sites: list[Site] = []
-        self._ops_seen = 0
+        self.ops_seen = 0
         self.surroundings = Surroundings()
         """Those of the op that was located last."""
         self.calls: dict[str | None, dict[str, None]] = {}
@@ -127,7 +127,7 @@ class SiteFinder:
 
     def locate(self, aten_name: str) -> Site:
         """The site of the op that is about to run."""
-        self._ops_seen += 1
+        self.ops_seen += 1
         site = self.here(aten_name)
         number = torch_private.newest_node_number()
         if not self._node_numbers or number > self._node_numbers[-1]:
@@ -190,7 +190,7 @@ class SiteFinder:
                 around.printing = True
             if not in_a_module and around.function_frame is None and torch_private.is_function_call(code):
                 around.function_frame = frame
-        return Site(familiar_name(aten_name), file, line, tuple(reversed(modules)), number=self._ops_seen), around
+        return Site(familiar_name(aten_name), file, line, tuple(reversed(modules)), number=self.ops_seen), around
 
     def _note_calls(self, modules: tuple[str, ...]) -> None:
         for caller, callee in zip((None, *modules), modules, strict=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import logging
@@ -22,6 +23,7 @@ from .graph import graph_nodes
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
 from .raised import ErrorClues, Raised
+from .sample_rows import SampleRows
 from .sites import Site, SiteFinder
 from .spreading import Call
 from .taint import values_of
@@ -58,10 +60,12 @@ class Tracer(Watch, torch_private.DispatchMode):
         """An error of the tracer's own."""
         self.raised: Raised | None = None
         """What is known about the error that ended the pass."""
+        self._rows = SampleRows(inputs.values())
         self._errors = ErrorClues(self._origins, self.sites)
         self._paths, self._inputs, self._only = paths, inputs, only
         self._batch_sizes = [nests.sample_count(batch) for batch in inputs.values()] or [0]
         self._is_paused = False
+        self._forward_ends: list[int] = []
 
     @property
     def origins(self) -> list[Origin]:
@@ -75,6 +79,8 @@ class Tracer(Watch, torch_private.DispatchMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            with self._never_failing():
+                self._rows.start()
             if self._only is None:
                 with self._never_failing():
                     self._label_inputs()
@@ -94,9 +100,14 @@ class Tracer(Watch, torch_private.DispatchMode):
 
     def before_backward(self, loss: Tensor) -> None:
         self.losses.append(loss.detach())
+        self._forward_ends.append(self.sites.ops_seen)
         for node in graph_nodes(loss) if self._only is None else ():
             if hasattr(type(node), "saved_tensors"):  # A custom function's.
                 node.register_hook(functools.partial(self._on_return, node.name().removesuffix("Backward")))
+
+    def losses_before(self, site: Site) -> int:
+        """How many micro-batches ran before the one that an op belongs to."""
+        return bisect.bisect_left(self._forward_ends, site.number)
 
     def origin_of(self, tensors: Sequence[Any]) -> Origin | None:
         """The origin of the non-finite values among `tensors`, if they hold any."""
@@ -128,6 +139,7 @@ class Tracer(Watch, torch_private.DispatchMode):
                 self._errors.refused(error, site, op, args, kwargs)
             raise
         with self._never_failing():
+            self._rows.follow(op, args, kwargs, result, backward=site.backward)
             if name in ALLOCATIONS:
                 unseen.clear(result)
             elif name == "detach":
@@ -225,6 +237,7 @@ class Tracer(Watch, torch_private.DispatchMode):
         origin = origin_of_birth(birth, self.lineages)
         origin.position, origin.is_side_output = len(self.sites.finished), is_side_output
         origin.is_elementwise = birth.elementwise
+        origin.rows = None if is_side_output else self._rows.samples_in(born)
         if site.backward and (forward := self._origins.of_op(site)):
             origin.is_masked = forward.is_masked
         return self._origins.label(origin, (site, origin.cause.kind, is_side_output))

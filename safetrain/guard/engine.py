@@ -134,6 +134,7 @@ class Engine:
             audited=audited,
             watch=None if every is None else audits.watch(audited, arithmetic, self.inventory),
             scale_watch=RangeWatch(gradients=True) if arithmetic.uses_fp16 and not self.scaler.found else None,
+            max_grad_norm=self.updater.max_grad_norm,
             updates=updates,
             known=self.log.incidents,
             repeats_random_numbers=rewinds_random_state and counters.skipped_in_a_row > 0,

@@ -38,7 +38,7 @@ class Guard:
         policy: "mend" what can be mended, only "skip", or "raise" `TrainingHalted` at the first incident.
         audit_every: Updates between audits for failures that stay finite. None turns all those checks off.
         max_skips: Halt at this many skips in a row, or when 90% of twice as many steps were skipped. None never halts.
-        skip_spikes: Skip an update whose loss and gradients are finite but many times their usual size.
+        skip_spikes: Skip the first batch of a spike, whose gradient is otherwise scaled down and applied.
         output_dir: Write incidents.jsonl here.
         save_incidents: Save this many occurrences of each fault in `output_dir`, for `safetrain.reproduce`.
         max_saved_bytes: The cap on those files together.

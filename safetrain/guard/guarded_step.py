@@ -23,7 +23,7 @@ from ..recovery.decision import Decision, Failure
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
 from ..state.random_state import RandomState
-from ..update.half_weights import make_room
+from ..update.half_weights import make_room, make_room_for_update
 from ..update.uninterrupted import Uninterrupted
 from .engine import Engine
 from .result import StepResult
@@ -61,9 +61,10 @@ class GuardedStep:
                 guarded.update(optimizer.step)
     """
 
-    def __init__(self, engine: Engine, *, hosted: bool = False) -> None:
+    def __init__(self, engine: Engine, *, hosted: bool = False, hosts_max_grad_norm: float | None = None) -> None:
         self._engine, self._hosted, self._number = engine, hosted, engine.number
         self.plan = plan = engine.plan(rewinds_random_state=not hosted)
+        plan.max_grad_norm = plan.max_grad_norm or hosts_max_grad_norm
         counters = engine.counters
         replay_is_likely = counters.steps == 0 or plan.watch is not None or plan.scale_watch is not None
         facts = Facts(engine.checks.flags(), engine.updater.learning_rates())
@@ -77,6 +78,7 @@ class GuardedStep:
         """That of the pass to apply, once it is known."""
         self._after_the_hook: Reading | None = None
         self._is_unscaled = False
+        self._cap: float | None = None
 
     def __enter__(self) -> GuardedStep:
         return self
@@ -98,6 +100,7 @@ class GuardedStep:
         if self._first is None:
             watches = (plan.watch, plan.scale_watch) if watched else ()
             self._first = self.step.new_pass(plan.arithmetic, plan.scale, *watches)
+        self._engine.subject.strategy.before_forward()
         return self._first
 
     def put_back_bad_buffers(self) -> None:
@@ -109,10 +112,15 @@ class GuardedStep:
                 snapshot.buffers.restore()
                 first.losses.append(peaks[0].new_full((), total))
 
-    def decide(self, known_cause: Callable[[Reading], Incident | None] | None = None) -> Decision:
+    def decide(
+        self,
+        known_cause: Callable[[Reading], Incident | None] | None = None,
+        hosts_hooks: Callable[[], None] | None = None,
+    ) -> Decision:
         """Check the first pass, mend what can be mended, and log it. A skipped step is put back and counted.
 
         `known_cause` may find in the first reading a reason to skip that takes no replay. All ranks must agree.
+        `hosts_hooks` run on the unscaled gradients, which are then checked again.
         """
         engine, step, device = self._engine, self.step, self._engine.inventory.device
         # A host's loader has drawn random numbers since the step began, and must not draw them again.
@@ -121,9 +129,17 @@ class GuardedStep:
         if decision.applies:
             if decision.notes:
                 self._save_failures(decision)
+                if any(note.action == "promoted" for note in decision.notes):
+                    engine.updater.track_weights()  # The EMA follows buffers too, and some may now be in fp32.
             self._reading = step.current or step.run(decision.arithmetic, decision.reading.scale)
             if engine.before_update is not None:
-                decision = self._after_hook(decision, engine.before_update)
+                self._call_before_update(engine.before_update)
+                decision = self._checked_after(decision, "before_update")
+            elif hosts_hooks is not None:
+                self.unscale()
+                hosts_hooks()
+                engine.updater.masters.take_back_gradients()
+                decision = self._checked_after(decision, "on_before_optimizer_step")
         if not decision.applies:
             step.abandon(decision.arithmetic)
             self._save_failures(decision)
@@ -135,6 +151,7 @@ class GuardedStep:
         if notes := decision.notes if stands else self._admitting_what_stays(decision):
             engine.tell(notes, self._number)
         engine.arithmetic = decision.arithmetic
+        self._cap = decision.cap
         if not decision.applies:
             self._count_skip()
         elif decision.reading.state_suspect:
@@ -175,17 +192,21 @@ class GuardedStep:
                     self._engine.checks.attribute(note.incident)
                 self._engine.reproducers.save(note, self.step, self._number)
 
-    def _after_hook(self, decision: Decision, hook: Callable[[dict[str, torch.Tensor]], None]) -> Decision:
-        """Show the unscaled gradients to `before_update`, and check them again: a write need leave no trace."""
+    def _call_before_update(self, hook: Callable[[dict[str, torch.Tensor]], None]) -> None:
         engine = self._engine
         self._unscale_for_the_optimizers()
         named = zip(engine.inventory.names, engine.updater.gradients(), strict=True)
         hook({name: gradient for name, gradient in named if gradient is not None})
-        self._after_the_hook = self.step.check_gradients(engine.updater.gradients())
+
+    def _checked_after(self, decision: Decision, hook_name: str) -> Decision:
+        """Check the gradients again, since a hook's write need leave no trace."""
+        self._after_the_hook = self.step.check_gradients(self._engine.updater.gradients())
         if self._after_the_hook.healthy:
             return decision
-        detail, fix = "The gradients were healthy until before_update changed them.", "check the hook."
-        incident = Incident(kind="invalid_operation", phase="optimizer", op="before_update", detail=detail, fix=fix)
+        detail = f"The gradients were healthy until {hook_name} changed them."
+        incident = Incident(
+            kind="invalid_operation", phase="optimizer", op=hook_name, detail=detail, fix="check the hook."
+        )
         failure = Failure(incident, "skipped", SKIPPED, arithmetic=decision.arithmetic)
         return dataclasses.replace(decision, applies=False, notes=[*decision.notes, failure])
 
@@ -220,9 +241,16 @@ class GuardedStep:
 
     def _unscale_for_the_optimizers(self) -> None:
         if not self._is_unscaled:
-            self._engine.updater.take_gradients()
+            self._take_gradients(will_be_shown=True)
             self._engine.updater.multiply_gradients(1 / self._reading.scale)
             self._is_unscaled = True
+
+    def _take_gradients(self, *, will_be_shown: bool) -> None:
+        engine = self._engine
+        engine.updater.take_gradients()
+        if engine.updater.masters.of:
+            notes = make_room_for_update(engine.updater, self.step.ranks, shows_gradients=will_be_shown)
+            engine.tell(notes, self._number)
 
     def update(self, step_optimizers: Callable[[], Any] | None = None) -> None:
         """Apply the gradients, through a host's `step_optimizers` if given. Once begun, it is finished and counted."""
@@ -232,8 +260,11 @@ class GuardedStep:
         if self._is_unscaled:
             updater.masters.take_back_gradients()
         else:
-            updater.take_gradients()
-        divisor = updater.clip(self._after_the_hook or reading, scale=1.0 if self._is_unscaled else reading.scale)
+            self._take_gradients(will_be_shown=False)
+        measured = self._after_the_hook or reading
+        if self._cap is not None and self._hosted:  # The host may have clipped them since.
+            measured = self.step.check_gradients(updater.gradients())
+        divisor = updater.clip(measured, scale=1.0 if self._is_unscaled else reading.scale, limit=self._cap)
         if (applied := self.step.last_pass) and engine.arithmetic.uses_fp16 and not self.step.options.penalty_scales:
             engine.penalty_scales.keep(applied.penalties.used, self.step.ranks, audited=self.plan.audited)
         if watched := self.plan.audited or engine.movement.wants_the_next:
@@ -255,12 +286,13 @@ class GuardedStep:
 
     def _count_update(self, reading: Reading) -> None:
         engine, scaler = self._engine, self._engine.scaler
-        engine.counters.count(applied=True)
+        engine.counters.count(applied=True, dropped=self.step.dropped)
         engine.checks.note_update()
         engine.monitors.audits.observe(reading, engine.inventory, engine.arithmetic)
         if engine.arithmetic.uses_fp16:
             engine.counters.redone += scaler.found and reading.scale < scaler.scale.value
-            scaler.record(reading.scale)
+            if self._cap is None:  # At the scale that a spike needs, ordinary gradients would underflow.
+                scaler.record(reading.scale)
 
     def _tear(self, error: BaseException, incident: Incident) -> None:
         """The error stays the user's own, with a note. Nothing is trained or saved until a state is loaded."""

@@ -44,7 +44,10 @@ class StepResult:
 
     @property
     def outputs(self) -> tuple[Any, ...]:
-        """What the loss function returned under "outputs" for each micro-batch, detached. Empty after a skip."""
+        """What the loss function returned under "outputs" for each micro-batch, detached.
+
+        It is empty if the step was skipped, or one of its micro-batches was dropped.
+        """
         outputs = self._reading.outputs
         return tuple(outputs) if self._applied and any(each is not None for each in outputs) else ()
 

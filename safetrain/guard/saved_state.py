@@ -9,8 +9,10 @@ from typing import Any
 
 from ..diagnosis.incident import from_record
 from ..errors import CheckpointError
+from ..precision import wide_buffers
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.promotion import Arithmetic, Promotion
+from ..update.masters import Level
 from ..update.saved_masters import load_masters, saved_masters
 from .engine import Engine
 
@@ -35,9 +37,12 @@ def state_dict(engine: Engine) -> dict[str, Any]:
         "format": FORMAT,
         "precision": engine.precision,
         "promotions": [{"path": each.path, "spared": each.spared} for each in engine.arithmetic.promotions],
+        "sound_derivatives": {path: sorted(ops) for path, ops in engine.subject.derivatives.ops.items()},
+        "wide_buffers": wide_buffers.state_dict(engine.inventory.paths),
         "loss_scale": engine.scaler.scale.state_dict(),
         "penalty_scales": list(engine.penalty_scales.values),
         "masters": saved_masters(engine.updater),
+        "masters_level": int(engine.updater.masters.level),
         "ema": None if ema is None else ema.state_dict(),
         "counters": {key: getattr(engine.counters, attribute) for key, attribute in _COUNTERS.items()},
         "dropped": engine.counters.dropped,
@@ -65,7 +70,9 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     promotions = [Promotion(p["path"], tuple(p["spared"])) for p in state["promotions"] if precision == saved_in]
     dtype = DTYPES[precision] if adopts else engine.arithmetic.dtype
     engine.arithmetic = Arithmetic(dtype, inventory.device, inventory.paths, promotions)
-    load_masters(engine.updater, state["masters"])
+    engine.subject.derivatives.ops = {path: frozenset(ops) for path, ops in state.get("sound_derivatives", {}).items()}
+    wide_buffers.load_state_dict(inventory.paths, state.get("wide_buffers", {}))
+    load_masters(engine.updater, state["masters"], state.get("masters_level", Level.FULL))
     if (ema := engine.updater.ema) is not None and state["ema"] is not None:
         ema.load_state_dict(state["ema"])
     engine.updater.track_weights()

@@ -7,10 +7,10 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .spikes import SpikeMemory
+from .spikes import Spike, SpikeMemory
 
 _WINDOW = 50  # Steps. Enough to show how much batches differ, and few enough to follow a falling loss.
 _LATELY = 20  # Steps that give the level which the loss has reached.
@@ -56,6 +56,7 @@ _STORED = {
     "steps_high": "steps_high",
     "first_high_loss": "first_high_loss",
     "records_in_a_row": "records_in_a_row",
+    "last_loss": "last_loss",
 }
 
 
@@ -77,18 +78,23 @@ class Alarm:
     detail: str
     age: int = 0
     """How many steps ago the harm was done, if that is known."""
+    spike: Spike | None = None
+    """Set if this very step is a spike, whose harm can still be prevented."""
 
     @property
     def sudden(self) -> bool:
-        """Whether this very step is a spike, whose update can still be kept out."""
-        return self.sign in (Sign.LOSS_SPIKE, Sign.GRADIENT_SPIKE)
+        return self.spike is not None
+
+    @property
+    def is_trend(self) -> bool:
+        """Whether earlier updates have done harm."""
+        return self.sign not in (Sign.LOSS_SPIKE, Sign.GRADIENT_SPIKE)
 
 
 @dataclass
 class DivergenceWatch:
     """Owns the recent losses and norms. Each limit is relative to the largest ones, so a loss near 0 is no baseline."""
 
-    max_grad_norm: float | None = None
     losses: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     norms: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     spikes: SpikeMemory = field(default_factory=SpikeMemory)
@@ -108,6 +114,8 @@ class DivergenceWatch:
     steps_high: int = 0
     first_high_loss: float = 0.0
     records_in_a_row: int = 0
+    last_loss: float = 0.0
+    """The last step's magnitude, which is not among `losses` if it was a spike."""
     restless: bool = False
     """Whether the last step's loss had no steady level."""
 
@@ -130,7 +138,9 @@ class DivergenceWatch:
         usual, largest = statistics.median(recent), max(recent)
         return usual, max(largest + _NOISE_MARGIN * abs(largest), (usual + self.first_loss) / 2)
 
-    def observe(self, loss: float, norm: float, lr: float, *, restless: bool) -> Alarm | None:
+    def observe(
+        self, loss: float, norm: float, lr: float, *, restless: bool, max_grad_norm: float | None = None
+    ) -> Alarm | None:
         """Judge a step before it is applied. `restless` is for a loss with no steady level, such as a GAN's."""
         self.lr, self.restless = lr, restless
         alarm = None if restless else self._spoiled_start(loss, norm)
@@ -138,7 +148,10 @@ class DivergenceWatch:
             setback = self._setback(loss, norm)
             restless |= self.signed or loss < 0
             runaway = self._runaway(abs(loss), norm, restless)
-            alarm = self._spike(loss, norm, restless) or setback or runaway
+            alarm = setback or runaway
+            if (spike := self._spike(loss, norm, restless, max_grad_norm)) is not None:
+                sign = Sign.LOSS_SPIKE if spike.in_loss else Sign.GRADIENT_SPIKE
+                alarm = replace(alarm or Alarm(sign, spike.detail), spike=spike)
         self.alarms_in_a_row = self.alarms_in_a_row + 1 if alarm else 0
         if alarm is None or not alarm.sudden:
             self._accept(loss, norm)
@@ -181,28 +194,26 @@ class DivergenceWatch:
         detail += f", against at most {usual:.4g} and {usual_norm:.4g} for the next two."
         return Alarm(Sign.FIRST_BATCH, detail, age=2)
 
-    def _spike(self, loss: float, norm: float, restless: bool) -> Alarm | None:
+    def _spike(self, loss: float, norm: float, restless: bool, max_grad_norm: float | None) -> Spike | None:
         if self.seen < (_RESTLESS_HISTORY if restless else _OPENING):
             caution = _NO_HISTORY_CAUTION
         else:
             caution = _SHORT_HISTORY_CAUTION if self.has_little_history else 1
-        spike = self.spikes.examine(
+        return self.spikes.examine(
             loss,
             norm,
             losses=self.losses,
             norms=self.norms,
             opening_loss=self.opening_loss,
             caution=caution,
-            max_grad_norm=self.max_grad_norm,
+            max_grad_norm=max_grad_norm,
         )
-        if spike is None or spike.recurs:
-            return None
-        return Alarm(Sign.LOSS_SPIKE if spike.in_loss else Sign.GRADIENT_SPIKE, spike.detail)
 
     def _runaway(self, loss: float, norm: float, restless: bool) -> Alarm | None:
         """A loss that is far above an untrained model's, and still growing. One that jumped and stayed is not."""
         is_record = loss > _RECORD * self.opening_loss and loss > _RECORD * max(map(abs, self.losses))
-        is_record = is_record and loss > _RECORD * self.first_high_loss
+        is_record = is_record and loss > _RECORD * max(self.first_high_loss, self.last_loss)
+        self.last_loss = loss
         self.records_in_a_row = self.records_in_a_row + 1 if is_record else 0
         if not loss > (_RESTLESS_RUNAWAY if restless else _RUNAWAY) * self.opening_loss > 0:
             self.steps_high, self.first_high_loss = 0, 0.0

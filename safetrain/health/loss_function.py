@@ -25,6 +25,7 @@ def add_batches(step: Step, loss_fn: LossFunction, batches: Sequence[Any], weigh
     for index, batch in enumerate(batches):
         step.add(batch, functools.partial(mean.run, index))
     step.leave_out_empty = mean.leave_out_empty
+    step.reweigh = mean.reweigh
 
 
 class _WeightedMean:
@@ -34,6 +35,7 @@ class _WeightedMean:
         self._strategy, self._loss_fn, self._count = step.subject.strategy, loss_fn, count
         self._differentiate = functools.partial(step.subject.backward.run, getattr(loss_fn, "__code__", type(loss_fn)))
         self._shares = _shares(weights, count, step)
+        self._metric_gain = 1.0
         # A micro-batch with no targets has the weight 0, the loss 0/0, and 0 times Inf as its gradient.
         self._empty: set[int] = set()
         if weights is not None and not isinstance(weights, Tensor):
@@ -53,6 +55,8 @@ class _WeightedMean:
         if self._count > 1 or self._shares is not None:
             loss = self._share_of(loss if loss.element_size() >= 4 else loss.float(), index)
             metrics = {name: self._share_of(value, index) for name, value in (metrics or {}).items()}
+        if metrics and self._metric_gain != 1:
+            metrics = {name: value * self._metric_gain for name, value in metrics.items()}
         if index in self._empty:
             loss = strategy.weightless(loss)
         pass_.backward(loss, self._differentiate, metrics)
@@ -63,6 +67,17 @@ class _WeightedMean:
         shares = [] if self._shares is None else self._shares.tolist()
         before, self._empty = self._empty, self._empty | {at for at, share in enumerate(shares) if share == 0}
         return self._empty != before
+
+    def reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
+        """The loss is a mean over all ranks, and the metrics over this one."""
+        ranks = self._strategy.ranks
+        shares = [1 / self._count] * self._count if self._shares is None else self._shares.tolist()
+        own = sum(shares[position] for position in kept[ranks.rank])
+        total = sum(ranks.gather(own))
+        if not total > 0:
+            return None
+        self._metric_gain = sum(shares) / own if own else 1.0
+        return ranks.size / total
 
     def _share_of(self, value: Any, index: int) -> Any:
         if self._shares is None:

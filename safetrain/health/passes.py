@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..diagnosis.watch import Watch
 from ..ops.penalty_scales import PenaltyScales
+from ..parallel.strategies import Strategy
 from ..precision.autocasting import NOTHING
+from ..precision.derivatives import SoundDerivatives
 from ..precision.promotion import Arithmetic
 
 
@@ -19,15 +21,28 @@ class Pass:
     """Owns the loss, metrics and outputs of one pass. Each micro-batch calls `forward`, then `backward`."""
 
     def __init__(
-        self, arithmetic: Arithmetic, scale: float, watches: Sequence[Watch] = (), penalty_scales: Sequence[float] = ()
+        self,
+        arithmetic: Arithmetic,
+        scale: float,
+        strategy: Strategy,
+        watches: Sequence[Watch] = (),
+        penalty_scales: Sequence[float] = (),
     ) -> None:
-        self.arithmetic, self.scale, self.watches = arithmetic, scale, watches
+        self.arithmetic = arithmetic
+        self.scale = scale
+        self.watches = watches
+        self._strategy = strategy
         self.penalties = PenaltyScales(penalty_scales)
+        self.gain = 1.0
+        """Multiplies each loss, to make up for the micro-batches that were dropped."""
+        self.sound_derivatives: SoundDerivatives | None = None
         self.losses: list[Tensor] = []
         """Each micro-batch's part of the loss, detached."""
         self.metrics: dict[str, Any] = {}
         self.outputs: list[Any] = []
         self.error: Exception | None = None
+        self.was_given_up = False
+        """Whether every rank left it at an error, so that it has no gradients to read."""
         self._is_running = False
         for watch in watches:
             watch.before_pass()
@@ -39,7 +54,7 @@ class Pass:
             return NOTHING
         # One that was left around the step would reach backward too.
         is_in_autocast = torch.is_autocast_enabled(arithmetic.device_type)
-        if is_in_autocast or self.watches or arithmetic.promotions:
+        if is_in_autocast or self.watches or arithmetic.promotions or self.sound_derivatives:
             return self._with_everything(is_in_autocast)
         return self._with_arithmetic() if arithmetic.half_dtypes else NOTHING
 
@@ -58,6 +73,8 @@ class Pass:
             if is_in_autocast:
                 stack.enter_context(torch.autocast(self.arithmetic.device_type, enabled=False))
             stack.enter_context(self._with_arithmetic())
+            if self.sound_derivatives is not None:
+                stack.enter_context(self.sound_derivatives.installed(self.arithmetic.paths))
             for watch in self.watches:
                 stack.enter_context(watch.running())
             yield
@@ -81,6 +98,9 @@ class Pass:
     ) -> None:
         """Add one micro-batch's part of the loss and of the metrics. `differentiate` gets the scaled loss."""
         loss = loss if loss.element_size() >= 4 else loss.float()
+        if self.gain != 1:
+            loss = loss * self.gain
+        self._strategy.before_backward()
         with self.running():
             for watch in self.watches:
                 watch.before_backward(loss)

@@ -55,6 +55,8 @@ class Reading:
     scaled_norms: Sequence[float] = ()
     """Their gradients' norms."""
     raised: bool = False
+    healthy_ranks: Sequence[int] = ()
+    """Those whose own pass was healthy, if each kept its gradients to itself."""
     rank_losses: Sequence[float] = ()
     scaled_norms_on_device: Sequence[Tensor] = ()
     """Those of this rank's parts of the gradients, if they are divided among `shards`."""
@@ -219,8 +221,8 @@ def combined(own: Reading, ranks: Ranks) -> Reading:
     """One reading for ranks that each kept their own gradients."""
     if ranks.size == 1:
         return own
-    readings = ranks.gather((own.loss, own.grad_norm, own.buffers_finite, own.raised, own.norms()))
-    losses, grad_norms, buffers_finite, raised, layers = zip(*readings, strict=True)
+    readings = ranks.gather((own.loss, own.grad_norm, own.buffers_finite, own.raised, own.norms(), own.healthy))
+    losses, grad_norms, buffers_finite, raised, layers, healthy = zip(*readings, strict=True)
     measured = sorted({at for norms in layers for at in norms})
     return Reading(
         scale=own.scale,
@@ -230,6 +232,7 @@ def combined(own: Reading, ranks: Ranks) -> Reading:
         measured=measured,
         scaled_norms=[own.scale * sum(norms.get(at, 0.0) for norms in layers) / ranks.size for at in measured],
         raised=any(raised),
+        healthy_ranks=[rank for rank, is_healthy in enumerate(healthy) if is_healthy],
         error=own.error,
     )
 

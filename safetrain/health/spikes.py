@@ -1,4 +1,4 @@
-"""Tells a lone huge batch or gradient from one that comes again and again, and so belongs to the data."""
+"""Recognises a step whose loss or gradient is far above the usual ones, and says what size would be ordinary."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ _MEMORY = 2 * _HALF_MEMORY  # What comes more rarely than this is not being lear
 
 _LOSS_JUMP = 20  # Losses of ordinary batches, even small ones, differ by less.
 _GRADIENT_JUMP = 10  # A smaller one adds under a tenth to Adam's second moment, and does no lasting harm.
-_GRADIENT_ALONE = 100  # This one multiplies the second moment by ten or more, whatever the loss was.
+_GRADIENT_ALONE = 20  # This one can throw SGD out of its minimum, whatever the loss was.
+_CLIPPED_GRADIENT_ALONE = 100  # Clipping takes the harm out, so only a plain fault is worth a message.
+_CAP = 2  # Times the largest recent norm, which the next ordinary one may well exceed a little.
 _LOSS_ALONE = 1000  # A bounded gradient, as L1's is, hides labels that are plainly wrong.
 
 _ORDINARY_SPREAD = 5  # The largest of 50 values is within this many times their median, unless their tail is heavy.
 _WIDEST_ALLOWANCE = 100  # A median near 0 says that most batches are easy, not that anything goes.
 
-_BELIEVED_AT_ONCE = 30  # Each further factor of ten takes one more sighting, since a mistake costs more.
 _SMALLEST_ALIKE, _LARGEST_ALIKE = 0.1, 100  # An earlier spike vouches for smaller ones more than for larger ones.
-_MOST_SIGHTINGS = 32  # More than the largest finite gradient needs.
+# So many spikes among so few ordinary steps are no outliers: the data has changed. A damaged shard is over sooner.
+_LASTING_SPIKES, _LASTING_SPAN = 32, 64
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ class Spike:
     detail: str
     in_loss: bool
     """Otherwise only the gradient is huge."""
-    sightings: int
-    """How many like it came before."""
     recurs: bool
-    """Whether that is enough to take it for a part of the data."""
+    """Whether one like it came before."""
+    cap: float
+    """The largest gradient norm that is still ordinary."""
 
 
 @dataclass
@@ -77,26 +79,33 @@ class SpikeMemory:
             return None
         loss_ratio = loss / max(peak_loss, _plausible(losses)) / caution if peak_loss else 0.0
         norm_ratio = norm / max(peak_norm, _plausible(norms))
-        is_clipped = max_grad_norm is not None and max_grad_norm <= _GRADIENT_JUMP * peak_norm
-        jump = _GRADIENT_ALONE if is_clipped else _GRADIENT_JUMP
-        in_loss = loss_ratio > _LOSS_JUMP and norm_ratio > jump
-        in_loss |= loss_ratio > _LOSS_ALONE and not is_clipped
-        if not in_loss and norm_ratio <= _GRADIENT_ALONE * caution:
+        in_loss = loss_ratio > _LOSS_ALONE or (loss_ratio > _LOSS_JUMP and norm_ratio > _GRADIENT_JUMP)
+        cap = _CAP * peak_norm
+        is_clipped = max_grad_norm is not None and max_grad_norm <= cap
+        if not in_loss and norm_ratio <= (_CLIPPED_GRADIENT_ALONE if is_clipped else _GRADIENT_ALONE) * caution:
             return None
-        sightings = self._sight(norm)
-        needed = 1 if is_clipped else max(1, math.ceil(math.log10(max(norm_ratio, 1) / _BELIEVED_AT_ONCE)))
+        recurs = self._sight(norm)
+        # A wrong label comes back in every epoch too, so a repeat is believed only if it can do little harm.
+        if (recurs and norm_ratio <= _GRADIENT_ALONE) or self._spikes_are_lasting():
+            return None
         gradient = f"gradient norm jumped to {norm:.4g} from at most {peak_norm:.4g}"
         if in_loss := in_loss or loss > _LOSS_JUMP * peak_loss > 0:
             detail = f"The loss jumped to {loss:.4g} from at most {peak_loss:.4g}, and the {gradient}."
         else:
             detail = f"The {gradient}, under an ordinary loss of size {loss:.4g}."
-        return Spike(detail, in_loss, sightings, recurs=sightings >= needed)
+        return Spike(detail, in_loss, recurs, cap)
 
-    def _sight(self, norm: float) -> int:
-        """Note a spike, and return how many like it are remembered."""
+    def _sight(self, norm: float) -> bool:
+        """Note a spike, and return whether one like it is remembered."""
         earlier = [(step, size) for step, size in self.sightings if self.steps - step <= _MEMORY]
-        self.sightings = [*earlier, (self.steps, norm)][-_MOST_SIGHTINGS:]
-        return sum(_SMALLEST_ALIKE * norm <= size <= _LARGEST_ALIKE * norm for _, size in earlier)
+        self.sightings = [*earlier, (self.steps, norm)][-_LASTING_SPIKES:]
+        return any(_SMALLEST_ALIKE * norm <= size <= _LARGEST_ALIKE * norm for _, size in earlier)
+
+    def _spikes_are_lasting(self) -> bool:
+        is_lasting = len(self.sightings) == _LASTING_SPIKES and self.steps - self.sightings[0][0] <= _LASTING_SPAN
+        if is_lasting:
+            self.sightings = []
+        return is_lasting
 
     def state_dict(self) -> dict[str, Any]:
         return {

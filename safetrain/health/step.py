@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +17,13 @@ from torch import Tensor, nn
 from ..diagnosis.blame import may_be_numerical
 from ..diagnosis.watch import Watch, needs_the_compiler, uncompiled
 from ..parallel.choosing import strategy_for
+from ..parallel.failing_together import FailedElsewhere
+from ..parallel.hook_states import HookStates
 from ..parallel.own_gradients import OwnGradients
 from ..parallel.ranks import ALONE, Ranks
+from ..parallel.strategies import ddp_of
 from ..precision.autocasting import NOTHING
+from ..precision.derivatives import SoundDerivatives
 from ..precision.promotion import Arithmetic
 from ..state.devices import is_lost
 from ..state.inventory import Inventory
@@ -33,6 +38,9 @@ logger = logging.getLogger("safetrain")
 
 Run = Callable[[Pass, Any], Any]
 """Runs one micro-batch in a pass: its loss inside `Pass.forward`, then `Pass.backward`."""
+
+Reweigh = Callable[[Sequence[Sequence[int]]], float | None]
+"""From each rank's positions of the micro-batches to keep, the factor for their losses. None if they weigh nothing."""
 
 
 _BATCH_CHANGED, _GRADIENT = attrgetter("snapshot.changed"), attrgetter("grad")
@@ -50,9 +58,12 @@ class Subject:
     ) -> None:
         self.strategy = strategy_for(models)
         self.inventory = Inventory(models, parameters)
+        if ddp_of(models[0]) is not None:
+            objects = [*objects, HookStates(lambda: self.inventory.models[0])]
         self.snapshot = ModelSnapshot(self.inventory, objects)
         self.backward = self._new_backward()
         self.can_be_watched = True
+        self.derivatives = SoundDerivatives()
 
     @property
     def ranks(self) -> Ranks:
@@ -113,6 +124,13 @@ class Step:
         self._dirty = self._had_trials = False
         self.leave_out_empty: Callable[[], bool] = lambda: False
         """Asked after a failure: whether micro-batches of weight 0 were found, and are left out from now on."""
+        self.reweigh: Reweigh | None = None
+        """Set by a loop that knows how its micro-batches are weighted. Without it none is dropped."""
+        self.kept: list[int] = []
+        """The positions of the micro-batches that this rank runs."""
+        self.dropped = 0.0
+        """The share of all ranks' micro-batches that is left out."""
+        self._gain = 1.0
         self.unrestorable: list[str] = []
         """Tensors that forward changed and that could not be put back."""
         self.current: Reading | None = None
@@ -127,7 +145,20 @@ class Step:
         snapshot = BatchSnapshot(data, copy=self.options.copy_batches)
         later = own_random_state and self._micro_batches
         random_state = RandomState.capture(self.inventory.device) if later else None
+        self.kept.append(len(self._micro_batches))
         self._micro_batches.append(_MicroBatch(data, run, snapshot, random_state))
+
+    def keep_only(self, kept: Sequence[Sequence[int]]) -> bool:
+        """From now on each rank runs only the micro-batches at its positions. False if that cannot be."""
+        self.rewind()
+        gain = None if self.reweigh is None else self.reweigh(kept)
+        if gain is None:
+            return False
+        self._gain = gain
+        self.kept = list(kept[self.ranks.rank])
+        self.dropped = 1 - sum(map(len, kept)) / sum(self.ranks.gather(len(self._micro_batches)))
+        self.subject.strategy.forget_trials()
+        return True
 
     @property
     def batches(self) -> list[Any]:
@@ -146,7 +177,11 @@ class Step:
             if not self.options.thorough and not self.unrestorable:
                 self.subject.snapshot.probe()
         self._dirty = True
-        self.last_pass = Pass(arithmetic, scale, list(filter(None, watches)), self.options.penalty_scales)
+        present = list(filter(None, watches))
+        self.last_pass = Pass(arithmetic, scale, self.subject.strategy, present, self.options.penalty_scales)
+        self.last_pass.gain = self._gain
+        if self.subject.derivatives.ops:
+            self.last_pass.sound_derivatives = self.subject.derivatives
         self.first_pass = self.first_pass or self.last_pass
         return self.last_pass
 
@@ -170,28 +205,44 @@ class Step:
                 raise
 
     def _keep(self, error: Exception, pass_: Pass) -> bool:
+        strategy = self.subject.strategy
         is_mended = self.options.can_make_room or bool(pass_.arithmetic.promotions)
-        ours = isinstance(error, StartOver) or (is_mended and isinstance(error, torch.OutOfMemoryError))
-        # Several ranks start over only if all of them raised, and they are unlikely to for the other reasons.
-        alone = self.ranks.size == 1 and (ours or _is_unwatchable(pass_, error))
-        curable = (alone or may_be_numerical(error)) and not is_lost(self.inventory.device)
-        if not (curable and self.subject.strategy.regroup()):
+        needs_room = is_mended and isinstance(error, torch.OutOfMemoryError)
+        if self.ranks.size == 1:
+            ours = needs_room or isinstance(error, StartOver) or _is_unwatchable(pass_, error)
+        else:  # Otherwise all ranks must have raised, and they are unlikely to for these reasons.
+            ours = needs_room and strategy.can_stand_in
+        if not (ours or may_be_numerical(error)) or is_lost(self.inventory.device):
+            return False
+        stands_in = strategy.can_stand_in
+        if not (stands_in or strategy.regroup()):
             return False
         traceback.clear_frames(error.__traceback__)  # They hold the whole graph.
         pass_.error = pass_.error or error
+        pass_.was_given_up |= not stands_in
+        if stands_in:  # The other ranks go on, and learn of the error from this NaN.
+            strategy.stand_in()
+            pass_.losses.append(torch.full((), math.nan, device=self.inventory.device))
         return True
 
     def check(self, pass_: Pass) -> Reading:
         """The health of a pass that has run, with its gradients averaged over the ranks."""
-        if (error := pass_.error) is None:
+        error = pass_.error
+        if not pass_.was_given_up:
             reading = self._read(pass_, self.ranks)
             if not reading.buffers_finite and self.ranks.any(self.subject.snapshot.excuse_masks()):
                 reading = self._read(pass_, self.ranks)
+            if not reading.forward_healthy:
+                reading.error = self._error_of_any_rank(error)
+                reading.raised = reading.error is not None
             self.current = reading
-        elif self.ranks.size == 1 and _is_unwatchable(pass_, error):
-            logger.warning("The step cannot run eagerly (%s), so audits will not see inside it.", type(error).__name__)
-            self.subject.can_be_watched = False
-            return self.run(pass_.arithmetic, pass_.scale)
+        elif self.ranks.size == 1 and error is not None and _is_unwatchable(pass_, error):
+            unwatched = self.run(pass_.arithmetic, pass_.scale)
+            if not isinstance(unwatched.error, torch.OutOfMemoryError):
+                name = type(error).__name__
+                logger.warning("The step cannot run eagerly (%s), so audits will not see inside it.", name)
+                self.subject.can_be_watched = False
+            return unwatched
         else:
             reading = Reading(pass_.scale, raised=True, error=error)
         self.unrestorable += self.subject.snapshot.unrestorable()
@@ -199,14 +250,31 @@ class Step:
             return self.run(pass_.arithmetic, pass_.scale, *pass_.watches)
         return reading
 
+    def _error_of_any_rank(self, own: Exception | None) -> Exception | None:
+        """This rank's error, or one in place of another's. If memory ran out anywhere, it says so on every rank."""
+        shared = None if own is None else (isinstance(own, torch.OutOfMemoryError), repr(own))
+        errors = [(*each, rank) for rank, each in enumerate(self.ranks.gather(shared)) if each is not None]
+        if not errors:
+            return None
+        is_out_of_memory, text, rank = max(errors)
+        if own is not None and isinstance(own, torch.OutOfMemoryError) == is_out_of_memory:
+            return own
+        kind = torch.OutOfMemoryError if is_out_of_memory else FailedElsewhere
+        return kind(f"The step raised on rank {rank}: {text}")
+
     def _may_work_now(self, failed: Reading) -> bool:
         """Drop what may have failed the pass and is no fault. Return whether there was any."""
         if scale_may_be_stale := bool(self.options.penalty_scales) and not failed.forward_healthy:
             self.options.penalty_scales = ()
         return self.ranks.any(self.leave_out_empty()) or scale_may_be_stale
 
-    def trial(self, arithmetic: Arithmetic, scale: float, watch: Watch | None = None) -> Reading:
-        """A pass to learn from, whose errors only make the reading unhealthy. If it can, it averages nothing."""
+    def trial(
+        self, arithmetic: Arithmetic, scale: float, watch: Watch | None = None, only: int | None = None
+    ) -> Reading:
+        """A pass to learn from, whose errors only make the reading unhealthy. If it can, it averages nothing.
+
+        With `only`, just the micro-batch at that position runs.
+        """
         strategy, watches = self.subject.strategy, []
         if watch is not None:
             self.own_gradients = strategy.own_gradients(self.inventory, watch)
@@ -214,7 +282,7 @@ class Step:
         pass_, self._had_trials = self.new_pass(arithmetic, scale, *watches), True
         try:
             with uncompiled(), strategy.trying():
-                self._run_all(pass_, averaged=False)
+                self._run_all(pass_, averaged=False, only=only)
             reading = self._read(pass_, self.ranks if strategy.trials_are_averaged else ALONE)
         except Exception as error:
             if is_lost(self.inventory.device):
@@ -269,13 +337,24 @@ class Step:
                 self.run(arithmetic, 1.0)
         self.rewind()
 
-    def _run_all(self, pass_: Pass, *, averaged: bool) -> None:
+    def _run_all(self, pass_: Pass, *, averaged: bool, only: int | None = None) -> None:
+        strategy = self.subject.strategy
+        positions = self.kept if only is None else [position for position in self.kept if position == only]
         with NOTHING if torch.is_grad_enabled() else torch.enable_grad(), pass_.running():
-            for each in self._micro_batches:
+            for position in positions:
+                each = self._micro_batches[position]
                 if each.random_state is not None:
                     each.random_state.restore(self.inventory.device)
-                with self.subject.strategy.averaging(averaged and each is self._micro_batches[-1]):
-                    each.run(pass_, each.data)
+                with strategy.averaging(averaged and position == positions[-1]):
+                    strategy.before_forward()
+                    try:
+                        each.run(pass_, each.data)
+                    except Exception as error:
+                        if not (averaged and strategy.can_stand_in and self._keep(error, pass_)):
+                            raise
+            if averaged and not positions:
+                strategy.before_forward()
+                strategy.stand_in()
 
     def _read(self, pass_: Pass, ranks: Ranks) -> Reading:
         subject, device = self.subject, self.inventory.device

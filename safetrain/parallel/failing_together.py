@@ -12,7 +12,7 @@ from .ranks import Ranks
 
 
 class FailedElsewhere(Exception):
-    """The pass was given up, since it raised on another rank."""
+    """The pass raised on another rank."""
 
 
 @contextlib.contextmanager

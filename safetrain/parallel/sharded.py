@@ -32,6 +32,7 @@ class Sharded(Strategy):
 
     differentiates_in_part = False
     trials_are_averaged = True
+    needs_lockstep = True
 
     def __init__(self, model: nn.Module, others: Sequence[nn.Module]) -> None:
         super().__init__(model, others)

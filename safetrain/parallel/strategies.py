@@ -17,6 +17,7 @@ from ..precision.autocasting import NOTHING
 from ..state.inventory import Inventory
 from ..state.modules import LossCall, sharded_units, unwrap, wrappers
 from ..state.shards import mesh_of
+from . import ddp_private
 from .own_gradients import OwnGradients
 from .ranks import ALONE, Ranks
 
@@ -48,6 +49,8 @@ class Strategy:
     """Whether `backward(inputs=weights)` works."""
     trials_are_averaged = False
     """Whether every pass mixes the ranks' gradients."""
+    needs_lockstep = False
+    """Whether forward makes collectives, so that every rank must run each micro-batch to its end."""
 
     def __init__(self, model: nn.Module, others: Sequence[nn.Module]) -> None:
         self.model, self._others = model, others
@@ -73,6 +76,23 @@ class Strategy:
 
     def discard_pass(self) -> None:
         """Forget what a pass left behind, apart from the weights' gradients. It may have ended in an error."""
+
+    def before_forward(self) -> None:
+        """Called as each micro-batch begins."""
+
+    def before_backward(self) -> None:
+        """Called once its loss is there."""
+
+    @property
+    def can_stand_in(self) -> bool:
+        """Whether this rank can give up the running micro-batch without leaving the others waiting."""
+        return False
+
+    def stand_in(self) -> None:
+        """Make the collectives that the running micro-batch owes, and add no gradient."""
+
+    def forget_trials(self) -> None:
+        """The next pass may reach fewer weights than the trials did. Every rank must call it."""
 
     def regroup(self) -> bool:
         """After an error in a pass that is no trial: whether every rank is free to run another."""
@@ -116,6 +136,9 @@ class Replicated(Strategy):
         self.ddp, self.ranks = ddp, Ranks(ddp.process_group, next(ddp.parameters()).device)
         self.replicas = self.ranks
         self._awaited: list[Tensor] = []
+        # Any other collective in forward shows in the group's count.
+        self.needs_lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in ddp.modules())
+        self._forward: ddp_private.DdpForward | None = None
 
     def differentiated(self, weights: list[Tensor]) -> list[Tensor]:
         # DDP waits for the gradient of every trainable parameter, optimized or not.
@@ -142,6 +165,37 @@ class Replicated(Strategy):
         # One weight is enough where DDP looks for the unused ones.
         tied = self._awaited if loss.grad_fn is None else self._awaited[:1] if self.ddp.find_unused_parameters else []
         return _tie(loss, True, *tied) if tied else loss
+
+    def before_forward(self) -> None:
+        self._forward = ddp_private.DdpForward(self.ddp)
+
+    def before_backward(self) -> None:
+        if self._forward is not None:
+            self.needs_lockstep |= self._forward.made_other_collectives()
+        self._forward = None
+
+    @property
+    def can_stand_in(self) -> bool:
+        # Lightning's manual optimization steps inside DDP's forward, and arms the reducer by itself.
+        is_inside_ddp = torch_private.running_ddp() is self.ddp
+        return self.ranks.size > 1 and self._forward is not None and not (self.needs_lockstep or is_inside_ddp)
+
+    @torch.enable_grad()
+    def stand_in(self) -> None:
+        assert self._forward is not None
+        loss = self._reaching_the_weights(self._awaited[0].new_zeros(()))
+        self._forward.finish_with(loss)
+        self._forward = None
+        loss.backward()
+
+    def forget_trials(self) -> None:
+        if self.trials_need_closing:
+            torch_private.forget_unfinished_pass(self.ddp)
+
+    def trying(self) -> contextlib.AbstractContextManager[None]:
+        # A rank may raise before it calls the model, or have no micro-batch to run.
+        ddp_private.leave_forward_no_collective(self.ddp)
+        return NOTHING
 
     def regroup(self) -> bool:
         # A rank that did not raise is waiting in a collective of this pass, and cannot be called back.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from ..diagnosis.blame import Finding
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import UNTOUCHED, Note, find
+from ..diagnosis.incident import Incident, site_of
+from ..diagnosis.log import UNTOUCHED, Note
 from ..diagnosis.watch import Watch
 from ..health.divergence import Alarm, DivergenceWatch
 from ..health.reading import Reading
@@ -20,6 +21,8 @@ from . import spikes
 from .audit import Audit
 from .audit_plan import AuditMemory
 from .decision import Decision, Failure, Plan, Policy
+from .dropping import DROPPED, drop_failing
+from .repairs import Repair, awaits_replacement, make_repair
 from .replays import Replays, Spoilage, describe_promotion
 from .scaling import ScaleSearch
 
@@ -57,9 +60,15 @@ class _Decider:
             if first.error is not None:  # Without a replay, nothing shows that it is no bug.
                 raise first.error from None
             reading = self._skip(spoiled_batch())
+        if self._step.dropped:
+            self._notes = _with_drops_settled(self._notes, applied=reading is not None)
         if reading is None:
             return Decision(False, first, self._arithmetic, self._notes, self._alarm, self._untried)
-        return Decision(True, reading, self._arithmetic, self._notes, self._alarm)
+        if self._step.dropped:
+            # A list with gaps would no longer line up with the micro-batches, and a rank may have had none left.
+            reading.outputs = ()
+            reading.metrics = dict.fromkeys(first.metrics, math.nan) | reading.metrics
+        return Decision(True, reading, self._arithmetic, self._notes, self._alarm, dropped=self._step.dropped)
 
     def _fit_to_apply(self, first: Reading) -> Reading | None:
         """The reading whose gradients are to be applied, or None with the reason among the notes."""
@@ -68,7 +77,7 @@ class _Decider:
         if first.healthy and first.measured and plan.watch is None and plan.scale_watch is None:
             return self._unless_a_spike(first)
         if not first.healthy and (known := self._known_fault(first)) is not None:
-            reading = self._with_new_random_numbers(known) or self._skip(known, self._lowest_scale)
+            reading = self._with_new_random_numbers(known) or self._leave_out(known, self._lowest_scale)
         else:
             reading = self._at_a_good_scale(first)
         if reading and isinstance(reading.error, torch.OutOfMemoryError):
@@ -83,7 +92,7 @@ class _Decider:
 
     @property
     def _skipped(self) -> list[Incident]:
-        return [incident for incident in self._plan.known if incident.action == "skipped"]
+        return [incident for incident in self._plan.known if incident.action in ("skipped", "dropped")]
 
     @property
     def _lowest_scale(self) -> float:
@@ -94,7 +103,9 @@ class _Decider:
         if failed.raised or not self._skipped:
             return None
         replays, bad_inputs = Replays(self._step, self._scaler), self._monitors.bad_inputs
-        return replays.recurrence(self._skipped, bad_inputs, self._arithmetic, may_mend=self._policy.may_mend)
+        may_mend = self._policy.may_mend
+        known = [each for each in self._skipped if not (may_mend and awaits_replacement(each, replays))]
+        return replays.recurrence(known, bad_inputs, self._arithmetic, may_mend=may_mend)
 
     def _at_a_good_scale(self, first: Reading) -> Reading:
         if self._plan.scale_watch is not None:
@@ -131,12 +142,12 @@ class _Decider:
     def _recovered(self, failed: Reading) -> Reading | None:
         replays, may_mend, before = Replays(self._step, self._scaler), self._policy.may_mend, self._arithmetic
         finding = self._why_raised(replays, failed.error, failed.scale) if failed.error is not None else None
-        if finding is not None and find(self._skipped, finding.incident, "skipped"):
+        if finding is not None and site_of(finding.incident) in map(site_of, self._skipped):
             if redrawn := self._with_new_random_numbers(finding.incident):
                 return redrawn
             # The same line can fail for want of precision this time.
             if not (may_mend and replays.fp32_would_cure(before)):
-                return self._skip(finding.incident, failed.scale)
+                return self._leave_out(finding.incident, failed.scale)
         finding = finding or replays.why_failed(before, failed.scale)
         incident = finding.incident
         if incident.kind == "bad_parameter":
@@ -144,7 +155,7 @@ class _Decider:
             self._notes.append(Failure(incident, "halted", outcome, arithmetic=before, scale=failed.scale))
             return None
         if incident.kind == "bad_input" and incident.tensor is not None:
-            held = self._step.ranks.gather(replays.spoilage().get(incident.tensor, (False, False)))
+            held = self._step.ranks.gather(max(replays.spoilage().get(incident.tensor, [(False, False)])))
             self._monitors.bad_inputs[incident.tensor] = held[incident.rank or 0]
         if may_mend and (cured := replays.cure(before, finding, replays.failure_in)) is not None:
             self._arithmetic = cured
@@ -155,7 +166,37 @@ class _Decider:
             self._arithmetic = before
         if may_mend and finding.is_guess and failed.error is not None:
             raise failed.error
-        return self._skip(incident, failed.scale)
+        repair = make_repair(replays, before, failed, finding) if may_mend else None
+        if repair is None:
+            return self._leave_out(incident, failed.scale)
+        return self._with_repair(repair, failed.scale)
+
+    def _with_repair(self, repair: Repair, scale: float) -> Reading | None:
+        """Keep a repair if the step is applied in the end, and its own fault is gone."""
+        note = Failure(repair.incident, repair.action, repair.outcome, False, self._arithmetic, scale)
+        earlier = len(self._notes)
+        reading = self._redone()
+        remaining = [site_of(each.incident) for each in self._notes[earlier:] if each.action == "dropped"]
+        if reading is not None and site_of(repair.incident) not in remaining:
+            self._notes.insert(earlier, note)
+            return reading
+        repair.undo()
+        return reading and self._redone()
+
+    def _redone(self) -> Reading | None:
+        """The step once more, now that one fault is out of the way. Another may show."""
+        reading = self._redo(self._plan.watch)
+        return reading if reading.healthy else self._recovered(reading)
+
+    def _leave_out(self, incident: Incident, scale: float) -> Reading | None:
+        """Leave out the least that must go: the micro-batches that fail, or else the step."""
+        if not (self._policy.may_mend and drop_failing(self._step, self._arithmetic, self._lowest_scale)):
+            return self._skip(incident, scale)
+        dropped = Failure(incident, "dropped", DROPPED, arithmetic=self._arithmetic, scale=scale)
+        earlier = len(self._notes)
+        reading = self._redone()
+        self._notes.insert(earlier, dropped)
+        return reading if reading and reading.measured else None
 
     def _why_raised(self, replays: Replays, error: Exception, scale: float) -> Finding:
         """The fault behind an error, if bad values or precision caused it. A bug is raised."""
@@ -207,24 +248,37 @@ class _Decider:
         return reading
 
     def _unless_a_spike(self, reading: Reading) -> Reading | None:
-        alarm = self._alarm = spikes.alarm_for(reading, self._monitors.divergence)
-        if alarm is None or not spikes.is_told(alarm, self._policy):
+        plan, policy = self._plan, self._policy
+        alarm = self._alarm = spikes.alarm_for(reading, self._monitors.divergence, plan.max_grad_norm)
+        if alarm is None:
             return reading
-        promoted = self._arithmetic.promotions != self._plan.arithmetic.promotions
-        skipped = spikes.keeps_out(alarm, self._policy, needed_promotion=promoted)
-        note = spikes.note_for(alarm, reading, self._policy, skipped=skipped)
-        if not skipped:
-            self._notes.append(note)
+        if alarm.is_trend and policy.audit_every is not None:
+            self._notes.append(spikes.trend_note(alarm))
+        if alarm.spike is None:
             return reading
-        if promoted:  # It was the spike that half precision could not hold.
+        skipped = spikes.is_skipped(alarm.spike, policy)
+        note = spikes.spike_note(alarm.spike, reading, self._step.inventory, skipped=skipped)
+        ran_in = self._arithmetic
+        if ran_in.promotions != plan.arithmetic.promotions and {note.action for note in self._notes} == {"promoted"}:
+            # It was the spike that half precision could not hold. Its gradients are there, and need no further pass.
             self._notes = [each for each in self._notes if each.action != "promoted"]
-        self._notes.append(Failure(note.incident, note.action, note.outcome, arithmetic=self._arithmetic))
-        self._arithmetic = self._plan.arithmetic if promoted else self._arithmetic
-        return None
+            self._arithmetic = plan.arithmetic
+        self._notes.append(Failure(note.incident, note.action, note.outcome, arithmetic=ran_in) if skipped else note)
+        return None if skipped else reading
 
     def _skip(self, incident: Incident, scale: float = 1.0) -> Reading | None:
         self._notes.append(Failure(incident, "skipped", SKIPPED, arithmetic=self._arithmetic, scale=scale))
         return None
+
+
+def _with_drops_settled(notes: list[Note], *, applied: bool) -> list[Note]:
+    """One note for each fault, which says "dropped" only if the rest was applied in the end."""
+    settled: dict[object, Note] = {}
+    for note in notes:
+        if note.action == "dropped" and not applied:
+            note = replace(note, action="skipped", outcome=SKIPPED)
+        settled.setdefault((site_of(note.incident), note.action), note)
+    return list(settled.values())
 
 
 def spoiled_batch() -> Incident:

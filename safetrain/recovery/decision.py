@@ -49,6 +49,8 @@ class Plan:
     """What the audit observes in the step's own pass."""
     scale_watch: RangeWatch | None = None
     """Measures the gradients, while no loss scale has been found."""
+    max_grad_norm: float | None = None
+    """The norm to which the update will be clipped, by us or by a host."""
     updates: int = 0
     known: Sequence[Incident] = ()
     repeats_random_numbers: bool = False
@@ -75,3 +77,10 @@ class Decision:
     notes: Sequence[Note] = ()
     alarm: Alarm | None = None
     untried_random_state: RandomState | None = None
+    dropped: float = 0.0
+    """The share of the micro-batches that an applied step leaves out."""
+
+    @property
+    def cap(self) -> float | None:
+        """The norm to which a spike's gradient is scaled down."""
+        return None if self.alarm is None or self.alarm.spike is None else self.alarm.spike.cap

@@ -34,6 +34,7 @@ from ..precision.autocasting import NAMES
 from ..precision.cpu_path import HALF
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
+from ..precision.tf32 import how_to_turn_off
 from ..state import nests
 from ..state.modules import weight_dtypes
 from .scaling import ScaleSearch
@@ -53,7 +54,8 @@ class Replays:
 
     def __init__(self, step: Step, scaler: LossScaler) -> None:
         self.step, self.inventory, self.ranks, self.scaler = step, step.inventory, step.ranks, scaler
-        self.inputs = batch_names(step.batches)
+        named = list(batch_names(step.batches).items())
+        self.inputs = dict(named[position] for position in step.kept)
 
     def trial(self, arithmetic: Arithmetic) -> Reading:
         """The step in another arithmetic, at a scale that does not overflow if there is one."""
@@ -84,11 +86,26 @@ class Replays:
         ):
             finding.incident.fix = advice.LOWER_FIXED_SCALE.format(scale=scale)
         _name_foreign_precision(finding, arithmetic)
+        self._name_micro_batch(finding, tracer)
         findings = self.ranks.gather(finding)
         rank = min(range(len(findings)), key=lambda rank: lateness(findings[rank]))
         if self.ranks.size > 1 and findings[rank].incident.kind != "not_reproduced":
             findings[rank].incident.rank = rank
         return findings[rank]
+
+    def _name_micro_batch(self, finding: Finding, tracer: Tracer) -> None:
+        """Give the position a field of its own, so that a fault is one incident wherever it falls."""
+        incident = finding.incident
+        kept = self.step.kept
+        if len(self.step.batches) == 1 or not kept:
+            return
+        if incident.kind == "bad_input" and incident.tensor is not None:
+            for position, name in zip(kept, self.inputs, strict=True):
+                if incident.tensor.startswith(name):
+                    incident.micro_batch = position
+                    incident.tensor = f"batch{incident.tensor.removeprefix(name)}"
+        elif finding.born_at is not None and finding.born_at.number >= 0:
+            incident.micro_batch = kept[min(tracer.losses_before(finding.born_at), len(kept) - 1)]
 
     def swallowed_overflow(self, arithmetic: Arithmetic, scale: float) -> Finding | None:
         tracer = Tracer(self.inventory.paths, self.inputs)
@@ -98,12 +115,16 @@ class Replays:
             finding.incident.rank = rank
         return finding
 
-    def spoilage(self) -> dict[str, Spoilage]:
-        """What this rank's batch entries hold, for those that are not finite."""
+    def spoilage(self) -> dict[str, set[Spoilage]]:
+        """What this rank's batch entries hold in any micro-batch, for those that are not finite."""
         self.step.rewind()
-        tensors = (pair for name, batch in self.inputs.items() for pair in nests.named_tensors(batch, name))
-        spoiled = ((name, values_of(tensor)) for name, tensor in tensors if not is_finite(tensor))
-        return {name: (bool(v.isnan().any()), bool(v.isinf().any())) for name, v in spoiled if v is not None}
+        held: dict[str, set[Spoilage]] = {}
+        for batch in self.inputs.values():
+            for name, tensor in nests.named_tensors(batch):
+                values = values_of(tensor)
+                if values is not None and not is_finite(tensor):
+                    held.setdefault(name, set()).add((bool(values.isnan().any()), bool(values.isinf().any())))
+        return held
 
     def recurrence(
         self, known: Sequence[Incident], bad_inputs: Mapping[str, Spoilage], arithmetic: Arithmetic, *, may_mend: bool
@@ -115,25 +136,32 @@ class Replays:
         suspects = {incident.tensor: at for at, incident in enumerate(known) if incident.kind == "bad_input"}
         # An entry may always hold harmless NaN for missing labels, and have failed on an Inf.
         held = self.spoilage() if suspects else {}
-        bad = (suspects[name] for name in held if name in suspects and held[name] == bad_inputs.get(name, held[name]))
-        _, at = self.ranks.first(next(bad, None))
+        bad = [name for name in held if name in suspects and (name not in bad_inputs or bad_inputs[name] in held[name])]
+        _, at = self.ranks.first(suspects[bad[0]] if bad else None)
         widest = arithmetic.promoting(EVERYTHING) if may_mend and arithmetic.can_promote else arithmetic
+        repeat = None
         if at is not None:
-            at = None if arithmetic.half_dtypes and self._at_the_floor(widest).healthy else at
+            repeat = None if arithmetic.half_dtypes and self._at_the_floor(widest).healthy else known[at]
         elif any(incident.op for incident in known):
-            reading, at = self._known_line(known, widest)
+            reading, repeat = self._known_line(known, widest)
             if reading.raised and widest is not arithmetic:  # Some kernel needs half precision.
-                at = self._known_line(known, arithmetic)[1]
-        return None if at is None else dataclasses.replace(known[at], count=1, saved_to=None)
+                repeat = self._known_line(known, arithmetic)[1]
+        return None if repeat is None else dataclasses.replace(repeat, count=1, saved_to=None)
 
-    def _known_line(self, known: Sequence[Incident], arithmetic: Arithmetic) -> tuple[Reading, int | None]:
+    def _known_line(self, known: Sequence[Incident], arithmetic: Arithmetic) -> tuple[Reading, Incident | None]:
         lines = {(incident.file, incident.line) for incident in known if incident.op}
         tracer = Tracer(self.inventory.paths, self.inputs, only=lines)
         if (reading := self._at_the_floor(arithmetic, tracer)).healthy:
             return reading, None
         findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
-        born = {site_of(finding.incident) for finding in findings if finding is not None}
-        return reading, self.ranks.first(next((at for at, each in enumerate(known) if site_of(each) in born), None))[1]
+        born = {site_of(finding.incident): finding for finding in reversed(findings) if finding is not None}
+        repeat = next((each for each in known if site_of(each) in born), None)
+        if repeat is not None:
+            finding = born[site_of(repeat)]
+            self._name_micro_batch(finding, tracer)
+            repeat = dataclasses.replace(repeat, micro_batch=finding.incident.micro_batch, rows=finding.incident.rows)
+        rank, repeat = self.ranks.first(repeat)
+        return reading, None if repeat is None else dataclasses.replace(repeat, rank=rank)
 
     def _at_the_floor(self, arithmetic: Arithmetic, watch: Watch | None = None) -> Reading:
         """A step that fails at the lowest loss scale fails at all of them."""
@@ -223,7 +251,7 @@ def describe_promotion(before: Arithmetic, after: Arithmetic, *, batch: str = "r
         permanent = advice.PERMANENT_PART.format(device=after.device.type)
     verb = "run" if len(added) > 1 else "runs"
     done = f"From now on {parts} {verb} in fp32, and the batch was {batch}."
-    return f"{done}{still_lost} To make that permanent, {permanent}."
+    return f"{done}{still_lost} To make that permanent, {permanent}.{how_to_turn_off(after.device)}"
 
 
 def _gathered_in_half(before: Arithmetic, after: Arithmetic) -> torch.dtype | None:

@@ -4,45 +4,66 @@ from __future__ import annotations
 
 from ..diagnosis.incident import Incident
 from ..diagnosis.log import UNTOUCHED, Note
-from ..health.divergence import Alarm, DivergenceWatch, Sign
+from ..health.divergence import Alarm, DivergenceWatch
 from ..health.reading import Reading
+from ..health.silence import layer_norms
+from ..health.spikes import Spike
+from ..state.inventory import Inventory
 from .decision import Policy
 
 _FEW_SAMPLES = 4  # The loss of fewer says nothing about the next until there is some history.
-_IF_IT_RECURS = "If such steps keep coming, they are taken for a part of the data, and applied with no further note."
 
 
-def alarm_for(reading: Reading, watch: DivergenceWatch) -> Alarm | None:
+def alarm_for(reading: Reading, watch: DivergenceWatch, max_grad_norm: float | None) -> Alarm | None:
     """Show a healthy reading to the watch. It holds only what all ranks share, so all get the same alarm."""
     restless = reading.restless or (watch.has_little_history and reading.samples < _FEW_SAMPLES)
-    return watch.observe(reading.loss, reading.grad_norm, reading.learning_rate, restless=restless)
+    return watch.observe(
+        reading.loss, reading.grad_norm, reading.learning_rate, restless=restless, max_grad_norm=max_grad_norm
+    )
 
 
-def keeps_out(alarm: Alarm, policy: Policy, *, needed_promotion: bool) -> bool:
-    """Whether the step is skipped. A huge gradient that half precision stopped is not let through in fp32."""
-    return alarm.sudden and (policy.skip_spikes or (needed_promotion and alarm.sign is Sign.GRADIENT_SPIKE))
+def is_skipped(spike: Spike, policy: Policy) -> bool:
+    """Whether the batch is left out. One that keeps coming may be a rare task, which must still be learnt."""
+    if not policy.may_mend:
+        return True
+    return policy.skip_spikes and not spike.recurs
 
 
-def is_told(alarm: Alarm, policy: Policy) -> bool:
-    """`audit_every=None` asks for no reports, but nothing else would ever show a huge gradient."""
-    return policy.audit_every is not None or policy.skip_spikes or alarm.sign is Sign.GRADIENT_SPIKE
-
-
-def note_for(alarm: Alarm, reading: Reading, policy: Policy, *, skipped: bool) -> Note:
-    """What the user is told of an alarm."""
-    if alarm.sign is Sign.GRADIENT_SPIKE:
-        fix = "set max_grad_norm, and look for a root, a log or a division near 0 in the loss."
+def spike_note(spike: Spike, reading: Reading, inventory: Inventory, *, skipped: bool) -> Note:
+    """What the user is told of a spike."""
+    layer, norm = _source(spike, reading, inventory)
+    detail = spike.detail
+    if norm > spike.cap:
+        detail += f" The last layer with such a gradient is {layer or '<model>'!r}, with a norm of {norm:.4g}."
+    if spike.in_loss:
+        fix = "check this batch's inputs and targets. If they are sound, lower the learning rate."
     else:
-        batch = "that" if alarm.age else "this"
-        fix = f"lower the learning rate or set max_grad_norm, and check {batch} batch's targets."
+        fix = "look for a root, a log or a division near 0, in that layer or just after it."
     incident = Incident(
         kind="divergence",
-        phase="backward" if alarm.sign is Sign.GRADIENT_SPIKE else None,
-        detail=alarm.detail,
+        phase=None if spike.in_loss else "backward",
+        module=layer if layer and layer in inventory.paths else None,
+        detail=detail,
         fix=fix,
-        rank=reading.outlying_rank if alarm.sudden else None,
+        rank=reading.outlying_rank,
     )
     if skipped:
-        return Note(incident, "skipped", f"The batch was skipped. {UNTOUCHED} {_IF_IT_RECURS}")
-    options = " Trainer(rollback=True) undoes such damage; Guard(skip_spikes=True) skips spikes."
-    return Note(incident, outcome=f"The update was applied.{'' if policy.skip_spikes else options}")
+        return Note(incident, "skipped", f"The batch was skipped. {UNTOUCHED}")
+    if reading.grad_norm <= spike.cap:
+        return Note(incident, outcome="The gradient was of an ordinary size, so the update was applied.")
+    return Note(incident, "capped", f"The gradient was scaled down to a norm of at most {spike.cap:.4g}, and applied.")
+
+
+def _source(spike: Spike, reading: Reading, inventory: Inventory) -> tuple[str, float]:
+    """Backward carries a spike to the earlier layers, so it began at the last one that has it."""
+    norms = layer_norms(reading, inventory)
+    spiking = [path for path in inventory.paths if norms.get(path, 0.0) > spike.cap]
+    layer = spiking[-1] if spiking else max(norms, key=norms.__getitem__)
+    return layer, norms[layer]
+
+
+def trend_note(alarm: Alarm) -> Note:
+    """What the user is told of harm that earlier updates have done."""
+    fix = "check that batch's targets." if alarm.age else "lower the learning rate or set max_grad_norm."
+    incident = Incident(kind="divergence", detail=alarm.detail, fix=fix)
+    return Note(incident, outcome="Training goes on. Trainer(rollback=True) undoes such damage.")

@@ -29,7 +29,7 @@ class TensorCopies:
     def capture(self, tensors: list[Tensor]) -> None:
         if not (tensors or self._groups):
             return
-        layout = [(id(tensor), tensor.data_ptr(), tensor.shape) for tensor in tensors]
+        layout = [(id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors]
         if layout != self._layout:
             groups = [[tensors[index] for index in group] for group in by_kind(tensors)]
             self._groups = [(group, [torch.empty_like(tensor) for tensor in group]) for group in groups]

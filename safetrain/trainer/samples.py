@@ -67,14 +67,14 @@ def _rows_not_finite(tensor: Tensor) -> list[int]:
 
 
 def _where_it_was_born(incident: Incident, micro_batches: Sequence[Any], rank: int) -> Iterator[_Suspect]:
-    # A repeat may be a copy of the logged incident, whose rank and micro-batch are those of an earlier step.
-    is_fresh = incident.step is None
-    if is_fresh and incident.rank not in (None, rank):
+    if incident.rank not in (None, rank):
         return
-    if is_fresh and incident.micro_batch is not None:
+    if incident.micro_batch is not None:
         micro_batches = micro_batches[incident.micro_batch : incident.micro_batch + 1]
-    for source in _sources_of(nests.tensors_in(list(micro_batches))):
-        yield source, None
+    tensors = nests.tensors_in(list(micro_batches))
+    for source in _sources_of(tensors):
+        is_certain = len(micro_batches) == 1 and all(map(source.has_a_row_for_each_index, tensors))
+        yield source, incident.rows if tensors and is_certain else None
 
 
 def _sources_of(tensors: Sequence[Tensor]) -> Sequence[IndexedBatch]:

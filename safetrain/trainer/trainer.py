@@ -122,7 +122,7 @@ class Trainer(TrainingUnit):
             ema_decay=guarded.by_name("ema_decay", ema_decay),
         )
         guarded.epoch_schedulers = as_list(epoch_scheduler)
-        shared = {"skip_spikes": bool(rollback), **_checked_guard_options(guard_options or {})}
+        shared = _checked_guard_options(guard_options or {})
         for name in guarded.optimizers:
             guarded.add_guard(
                 name,

@@ -60,7 +60,7 @@ class Episode:
     """A first run of spikes in a row. If it ends and never comes back, it was a stretch of bad data."""
 
     loss: float
-    applied: int = 0
+    steps: int = 0
     steps_since: int = 0
 
 
@@ -116,7 +116,8 @@ class Trouble:
 
     @property
     def episode_is_over(self) -> bool:
-        return self.episode is not None and self.episode.applied > 0 and self.episode.steps_since >= _PATIENCE
+        # One capped step does no harm, but many in the same wrong direction may.
+        return self.episode is not None and self.episode.steps > 1 and self.episode.steps_since >= _PATIENCE
 
     def needs_judging(self, *, last_step: bool) -> bool:
         """One hard batch can clear bad weights, so a loss that stays bad is judged again, ever more rarely."""
@@ -144,10 +145,10 @@ class Trouble:
             return
         if abs(loss) * _SAME_EPISODE < episode.loss:
             episode.steps_since += 1
-        elif episode.steps_since or episode.applied >= _LONGEST_EPISODE:
+        elif episode.steps_since or episode.steps >= _LONGEST_EPISODE:
             self.episode = None
         else:
-            episode.applied += applied
+            episode.steps += 1
 
 
 class Troubles:

@@ -226,17 +226,6 @@ def test_audits_can_be_turned_off():
     assert train(around(rms_norm), audit_every=None).incidents == []
 
 
-def test_a_spike_is_reported_with_the_option_and_skipped_only_on_request():
-    def spiking(model, batch):
-        return 1e4 * cross_entropy(model, batch)
-
-    for skip_spikes in (False, True):
-        guard = train(classifier(), steps=30, skip_spikes=skip_spikes)
-        assert guard.step(spiking, labelled_batches(1)[0]).applied != skip_spikes
-        assert guard.incidents[0].kind == "divergence"
-        assert ("rollback=True" in str(guard.incidents[0])) != skip_spikes
-
-
 def alarms(curve):
     watch = DivergenceWatch()
     return [t for t in range(600) if watch.observe(*curve(t), restless=False)]

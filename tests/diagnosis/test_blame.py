@@ -169,7 +169,8 @@ def test_bad_input_names_the_micro_batch_key_and_rows():
     batches = [{"x": x, "y": y, "unused": torch.tensor(torch.nan)} for x, y in labelled_batches(3, size=20)]
     batches[1]["x"][[4, 17], 2] = torch.inf
     incident = first_incident(classifier(), lambda model, b: cross_entropy(model, (b["x"], b["y"])), *batches)
-    assert (incident.kind, incident.phase, incident.tensor) == ("bad_input", "input", "micro_batches[1]['x']")
+    assert (incident.kind, incident.phase, incident.tensor) == ("bad_input", "input", "batch['x']")
+    assert incident.micro_batch == 1 and "micro_batches[1]['x']" in str(incident)
     assert "2 Inf in 160 values (samples 4 and 17)" in str(incident)
 
 

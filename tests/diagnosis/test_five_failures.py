@@ -59,7 +59,7 @@ def test_resnet_flat_channel():
 
     model = build()
     guard = Guard(model, optim.SGD(model.parameters(), 0.1), precision="fp16")
-    assert not guard.step(mse, batch).applied and is_finite(model)
+    assert guard.step(mse, batch).applied and is_finite(model)
     message = str(guard.incidents[0]).splitlines()
     assert message[0] == "step 0: singular gradient in sqrt (backward), in module '1'"
     assert f"test_five_failures.py:{marked_line(Style)}   return x.var" in message[1]

@@ -50,8 +50,7 @@ def test_a_rejected_step_changes_nothing(precision, device):
     def noisy_loss(model, batch):
         return cross_entropy(model, batch) * (1 + random.random() + np.random.rand())
 
-    good, bad = labelled_batches(2, device=device)
-    result = guard.step(noisy_loss, good, poisoned(bad))
+    result = guard.step(noisy_loss, *map(poisoned, labelled_batches(2, device=device)))
     assert not result.applied
     assert np.isnan(result.loss)
     assert_identical(everything(), before)

@@ -3,7 +3,16 @@ import torch
 from torch import optim
 
 from safetrain import ConfigurationError, Guard, LossScale
-from tests.helpers import Counted, classifier, cross_entropy, is_finite, labelled_batches, poisoned, scaled_step
+from tests.helpers import (
+    Counted,
+    classifier,
+    cross_entropy,
+    is_finite,
+    labelled_batches,
+    poisoned,
+    scaled_step,
+    without_a_derivative,
+)
 
 
 def guarded(**options):
@@ -68,7 +77,7 @@ def test_a_lasting_fault_sinks_a_grad_scaler_and_leaves_our_scale_alone():
     found = guard.step(cross_entropy, batch).scale
     for _ in range(85):
         guard.step(cross_entropy, poisoned(batch))
-        guard.step(lambda model, batch: (0 * model(batch[0])).sqrt().sum(), batch)
+        guard.step(lambda model, batch: without_a_derivative(model(batch[0]).float()).sum(), batch)
     assert guard.step(cross_entropy, batch).scale == found
     assert is_finite(model) and guard.skipped == 170
 

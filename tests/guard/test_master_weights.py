@@ -396,3 +396,41 @@ def test_the_masters_of_a_large_model_are_saved_to_host_memory_and_load_from_the
     for twin, state in zip(twins, state_of(*owners), strict=True):
         twin.load_state_dict(state)
     assert_identical(masters_of(twins[2]), masters_of(owners[2]))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_run_resumes_exactly_after_its_masters_gave_way(dtype, stages):
+    def build():
+        model = net(dtype)
+        optimizer = optim.AdamW(model.parameters(), 1e-5)
+        return model, optimizer, Guard(model, optimizer, audit_every=1)
+
+    owners, twins, data = build(), build(), batches(7)
+    for x in data[:3]:
+        owners[2].step(square, x)
+    assert all(give_way(owners[2]) for _ in range(stages))
+    for twin, state in zip(twins, state_of(*owners), strict=True):
+        twin.load_state_dict(state)
+    for x in data[3:]:
+        owners[2].step(square, x)
+        twins[2].step(square, x)
+    assert_identical(state_of(*twins), state_of(*owners))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_update_that_does_not_fit_beside_masters_is_still_made(dtype, simulator):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    size = 8 * 256 * 257
+    simulator.limit_memory(30 * size)
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))).to("cuda", dtype)
+    guard = Guard(model, optim.AdamW(model.parameters(), 1e-5), precision="fp32")
+    x = torch.randn(2, 256, device="cuda")
+    for _ in range(5):
+        guard.step(square, x)
+    before = masters_of(guard)[-1].cpu()
+    taken = torch.empty(int(15.5 * size), dtype=torch.uint8, device="cuda")  # The pass takes 14 bytes each.
+    assert guard.step(square, x).applied and "stored in bf16" in guard.incidents[-1].outcome
+    del taken
+    assert not torch.equal(masters_of(guard)[-1].cpu(), before)

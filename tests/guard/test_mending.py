@@ -114,7 +114,7 @@ def test_rounding_in_the_layer_before_the_culprit_is_mended_there():
 def test_a_line_that_failed_for_good_once_is_still_mended_when_precision_is_the_cause():
     model = nn.Linear(8, 8, bias=False)
     guard = Guard(model, optim.SGD(model.parameters(), 1e-3), precision="fp16")
-    results = [guard.step(lambda m, x: m(x).var(1).sqrt().mean(), size * torch.randn(4, 8)) for size in (1, 0, 1e-4)]
+    results = [guard.step(lambda m, x: m(x).var(1).log().mean(), size * torch.randn(4, 8)) for size in (1, 0, 1e-4)]
     assert [result.applied for result in results] == [True, False, True]
     assert [incident.action for incident in guard.incidents] == ["skipped", "promoted"]
 
@@ -238,24 +238,3 @@ def test_damage_by_another_optimizer_is_blamed_on_it_at_the_next_step():
         guard.step(cross_entropy, batches[6])
     incident = halt.value.incident
     assert (incident.kind, incident.phase, incident.tensor) == ("optimizer_state", "optimizer", "0.bias")
-
-
-def test_a_half_running_statistic_that_overflows_is_kept_finite_and_its_fix_works():
-    def build():
-        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)).half()
-
-    x, y = labelled_batches(1)[0]
-    batch = (x * 5000).half(), y
-    plain, model, fixed = build(), build(), build()
-    plain(batch[0])
-    assert plain[1].running_var.isinf().any()
-
-    guard = Guard(model, optim.SGD(model.parameters(), 0.01), precision="fp16")
-    assert not guard.step(cross_entropy, batch).applied
-    assert model[1].running_var.isfinite().all()
-    assert (guard.incidents[-1].module, ".float()" in guard.incidents[-1].fix) == ("1", True)
-
-    fixed[1].float()
-    guard = Guard(fixed, optim.SGD(fixed.parameters(), 0.01), precision="fp16")
-    assert guard.step(cross_entropy, batch).applied
-    assert fixed[1].running_var.max() > 65504

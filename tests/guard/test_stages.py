@@ -93,7 +93,8 @@ def hosted_step(engine, model, optimizer, batches):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_loop_that_runs_the_first_pass_itself_ends_where_a_guard_does(precision, device):
     batches = labelled_batches(12, device=device)
-    batches[5], batches[8] = poisoned(batches[5]), (batches[8][0] * 1e5, batches[8][1])
+    batches[4], batches[5] = poisoned(batches[4]), poisoned(batches[5])
+    batches[8] = (batches[8][0] * 1e5, batches[8][1])
     ours, theirs = (classifier(noisy=False).to(device) for _ in range(2))
     guard = Guard(ours, torch.optim.SGD(ours.parameters(), 0.1), precision=precision, max_grad_norm=0.5)
     optimizer = torch.optim.SGD(theirs.parameters(), 0.1)

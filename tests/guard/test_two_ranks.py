@@ -15,7 +15,7 @@ def job(tmp_path_factory):
     _, output = launch("-m", "tests.guard.two_ranks", folder)
 
     def results(name):
-        assert (folder / f"{name}-1.pt").exists(), output
+        assert (folder / f"{name}-1.pt").exists(), output[-6000:]
         return [torch.load(folder / f"{name}-{rank}.pt") for rank in (0, 1)]
 
     return results
@@ -84,3 +84,39 @@ def test_an_error_that_every_rank_meets_is_mended_or_raised_as_in_one_process(jo
     for result in first:
         assert all(result["applied"])
         assert [incident[:2] for incident in result["told"]] == [("invalid_operation", "promoted")]
+
+
+def test_only_the_bad_micro_batch_of_one_rank_is_dropped_even_if_it_raises(job):
+    first, second = job("one_bad_micro_batch")
+    assert_identical(first, second)
+    assert len(first) == 108
+    for result in first:
+        assert result["incidents"] == [("bad_input", "dropped", 1)]
+        torch.testing.assert_close(result["weights"], result["expected"])
+
+
+@pytest.mark.parametrize("name", ["bad_micro_batch_with_a_head_of_its_own", "bad_micro_batch_beside_a_collective"])
+def test_ranks_stay_in_step_when_a_micro_batch_is_dropped(job, name):
+    for result in job(name):
+        assert result["incidents"] == [("bad_input", "dropped", 1)]
+        torch.testing.assert_close(result["weights"], result["expected"])
+
+
+def test_a_bug_on_one_rank_is_raised_on_all(job):
+    first, second = job("bug_on_one_rank")
+    assert "on rank 1" in first.pop("error") and "on rank" not in second.pop("error")
+    assert_identical(first, second)
+    assert first["incidents"] == []
+
+
+def test_a_skip_puts_back_the_state_of_a_communication_hook(job):
+    for result in job("power_sgd"):
+        assert not result["plain"]["weights"][0].isfinite().any()
+        assert result["guarded"]["skipped"] == 1
+        assert_identical(result["guarded"]["weights"], result["clean"]["weights"])
+
+
+def test_master_weights_give_way_on_all_ranks_when_one_runs_out_of_memory(job):
+    first, second = job("out_of_memory_on_one_rank")
+    assert_identical(first, second)
+    assert first["skipped"] == 0 and first["incidents"][-1][:2] == ("update_underflow", "reported")

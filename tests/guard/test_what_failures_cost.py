@@ -7,11 +7,19 @@ import torch
 from torch import nn, optim
 
 from safetrain import Guard, ops
-from tests.helpers import Counted, assert_identical, classifier, cross_entropy, labelled_batches, poisoned
+from tests.helpers import (
+    Counted,
+    assert_identical,
+    classifier,
+    cross_entropy,
+    labelled_batches,
+    poisoned,
+    without_a_derivative,
+)
 
 
 def singular(model, batch):
-    return (0 * cross_entropy(model, batch)).sqrt()
+    return without_a_derivative(cross_entropy(model, batch))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

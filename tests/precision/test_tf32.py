@@ -238,3 +238,11 @@ def test_the_advice_turns_it_off(way, device):
     used = SWITCHES[:3] if device.type == "cuda" else SWITCHES[3:]
     assert all(switch.fp32_precision in ("none", "ieee") for switch in used)
     assert not tf32.how_to_turn_off(device)
+
+
+def test_the_advice_on_a_promotion_names_tf32_where_it_is_on(simulator):
+    model = nn.Sequential(nn.Linear(4, 4)).cuda()
+    nn.init.ones_(model[0].weight)
+    guard = safetrain.Guard(model, torch.optim.SGD(model.parameters(), 1e-9), precision="fp16")
+    guard.step(lambda m, x: m(x).float().mean(), torch.full((2, 4), 3e4, device="cuda"))
+    assert guard.promoted and "cudnn.allow_tf32 = False" in guard.incidents[0].outcome

@@ -112,12 +112,12 @@ def test_one_ranks_fault_is_named_and_skipped_on_all_without_a_trace(size, repli
     for number in (0, 2):
         healthy.step(loss_fn, batch(number))
     model, x = sharded(replicas=replicas), batch(1)
-    guard = guard_for(model)
+    guard = guard_for(model, policy="skip" if fault == "backward" else "mend")
     guard.step(loss_fn, batch(0))
     if rank() == size - 1:
         model.blocks[1].fault = fault
         x[1, 1] = torch.nan if fault == "input" else x[1, 1]
-    assert not guard.step(loss_fn, x, batch(3)).applied
+    assert not guard.step(loss_fn, x, x).applied
     assert is_at_rest(model)
     model.blocks[1].fault = None
     assert guard.step(loss_fn, batch(2)).applied
@@ -128,6 +128,18 @@ def test_one_ranks_fault_is_named_and_skipped_on_all_without_a_trace(size, repli
         where = ("blocks.1", models.__file__, marked_line(Block, f"# {fault}"))
         assert (incident.module, incident.file, incident.line) == where
     assert same_everywhere(described(guard))
+
+
+@on_ranks(2)
+def test_a_bad_micro_batch_is_dropped_and_a_singular_gradient_replaced_on_all_ranks():
+    reference, model, x = sharded(), sharded(), batch(1)
+    guard_for(reference).step(loss_fn, batch(0), batch(2))
+    x[1, 1] = torch.nan if rank() else 0
+    model.blocks[1].fault = "backward" if rank() else None
+    guard = guard_for(model)
+    assert guard.step(loss_fn, batch(0), x, batch(2)).applied
+    torch.testing.assert_close(whole(model.state_dict()), whole(reference.state_dict()))
+    assert [(each.action, each.rank) for each in guard.incidents] == [("dropped", 1), ("replaced", 1)]
 
 
 @pytest.mark.parametrize("reentrant", [None, False])

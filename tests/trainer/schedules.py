@@ -124,7 +124,6 @@ def heavy_tailed_noise():
 
 SCHEDULES = {
     "a task every 15th batch": weighted(lambda step: (0, 1) if step % 15 == 14 else (1, 0), max_grad_norm=1.0),
-    # Its first batch is skipped. After 400 steps, with ten of them in all, that would still show.
     "a task every 40th batch": weighted(lambda step: (0, 1) if step % 40 == 39 else (1, 0), lr=4e-3, steps=1000),
     "tasks in blocks": weighted(lambda step: (0, 1) if step // 50 % 2 else (1, 0)),
     "tasks drawn at random": weighted(lambda step: (0, 1) if torch.rand(()) < 0.1 else (1, 0), max_grad_norm=1.0),

@@ -71,4 +71,4 @@ def test_odd_but_healthy_runs_end_as_well_as_in_a_plain_loop():
     runs = len(SCHEDULES) * len(SEEDS)
     print(f"{runs} runs: {skipped} steps skipped, {rollbacks} rollbacks, {identical} end exactly as the plain loop.")
     assert not harmed
-    assert skipped < runs and rollbacks == 0
+    assert skipped == rollbacks == 0

@@ -272,6 +272,7 @@ def format_1_run(folder, steps):
     """The program that wrote the fixture, with steps=6. The fixture must never be written again."""
     batches = labelled_batches(12)
     batches[2] = poisoned(batches[2])
+    batches[3] = poisoned(batches[3])  # That release skipped the whole step for the batch before it.
     trainer = full_featured(output_dir=folder, max_steps=steps, seed=0)
     trainer.fit(batches, labelled_batches(1), resume=True)
     return trainer

@@ -209,8 +209,10 @@ def test_a_loader_whose_order_is_not_known_gives_no_index(make):
 def test_a_fault_of_an_op_leads_to_each_sample_that_causes_it():
     records = records_after(DataLoader(Numbered(10, 33, value=-1.0), BATCH))
     assert [record["step"] for record in records] == [2, 8]
-    assert 10 in records[0]["indices"] and 33 in records[1]["indices"]
-    assert max(len(record["indices"]) for record in records) <= BATCH
+    assert at_fault(records) == [10, 33]
+    assert at_fault(records_after(DataLoader(Numbered(10, 33, value=-1.0), BATCH), accumulate=3)) == [10, 33]
+    validated = records_after(DataLoader(Numbered(), BATCH), DataLoader(Numbered(10, 33, value=-1.0), BATCH))
+    assert at_fault(validated) == [10, 33]
 
 
 def test_a_spike_names_its_batch():
@@ -285,9 +287,7 @@ def two_ranks():
     records = records_after(DataLoader(Numbered(2, 46), BATCH), DataLoader(Numbered(5), BATCH))
     assert [(record["indices"], record["rank"]) for record in records] == [([2], 0), ([46], 1), ([5], 1)]
     records = records_after(DataLoader(Numbered(5, 16, value=-1.0), BATCH))
-    first = [(record["rank"], 5 in record["indices"]) for record in records if record["step"] == 0]
-    assert first == [(1, True)]
-    assert [record["rank"] for record in records if 16 in record["indices"]] == [0]
+    assert [(record["indices"], record["rank"]) for record in records] == [([5], 1), ([16], 0)]
 
 
 if __name__ == "__main__":

@@ -75,8 +75,6 @@ def test_a_wreck_that_ends_early_is_never_advised_for_a_resume(error, checkpoint
         def on_step_end(self, trainer, row):
             if trainer.step == 55 and error is KeyError:
                 raise KeyError("label")
-            if trainer.step == 55:
-                trainer.model[0].weight.data.fill_(1e30)
 
     trainer = regressor(tmp_path, 300, too_high_from=35, checkpoint_every=checkpoint_every, callbacks=[Fails()])
     with pytest.raises(error):

@@ -147,14 +147,14 @@ class _Host:
         finally:
             self.run.end(error)
 
-    def _training_step(self, step: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, step: Method, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         trainer, engine = self._trainer, self._engine
         assert engine is not None
         if (window := self._window) is None:
             trainer.optimizer.train()  # A schedule-free optimizer moves the weights here, which is no part of the step.
             engine.step_number, self._decision = trainer.state.global_step, None
-            window = self._window = Window(trainer, engine, self._casting, self._bookkeeping)
-        loss = window.run_first(lambda batch: step(model, batch, *args, **kwargs), inputs, prepares=self._prepares)
+            window = self._window = Window(trainer, engine, self._casting, self._bookkeeping, num_items_in_batch)
+        loss = window.run_first(functools.partial(step, model), inputs, prepares=self._prepares)
         if self._accelerator.sync_gradients:
             decision = self._decision = window.decide()
             self._logs.add(decision, first_pass_stands=decision.applies and window.first_pass_stands)

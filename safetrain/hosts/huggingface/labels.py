@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...diagnosis.incident import Incident
@@ -24,6 +25,11 @@ def has_no_labels(batch: Any, *, shifted: bool) -> bool:
     if not isinstance(labels, Tensor) or not labels.dim():
         return False
     return bool((labels[..., 1:] if shifted and "shift_labels" not in batch else labels).eq(_IGNORED).all())
+
+
+def masked(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Stands for a batch that is left out, when the Trainer counts a step's labels."""
+    return {key: torch.full_like(batch[key], _IGNORED) for key in ("labels", "shift_labels") if key in batch}
 
 
 def no_labels(*, in_whole_step: bool) -> Incident:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import accelerate
@@ -68,6 +69,12 @@ def output_folder(trainer: Any, trial: Any) -> str:
 def prepares_inputs_itself(trainer: Any) -> bool:
     """Whether preparing a batch is more than moving it to the device. GRPO generates and scores there."""
     return PREPARE_INPUTS in vars(trainer) or type(trainer)._prepare_inputs is not transformers.Trainer._prepare_inputs
+
+
+def counts_labels_as_usual(trainer: Any) -> bool:
+    """Whether `get_batch_samples` does nothing but count, so that it can be called again."""
+    count = type(trainer).get_batch_samples
+    return count is transformers.Trainer.get_batch_samples and "device" in signature(count).parameters
 
 
 def shifts_labels(trainer: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,9 @@ from .casting import Casting
 class _Call:
     """One call of `training_step`."""
 
-    training_step: Callable[[Any], Any]
+    training_step: Callable[[Any, Any], Any]
+    """Takes the inputs and `num_items_in_batch`."""
     inputs: Any
-    is_last: bool
     prepared: Any = None
     """What the Trainer's own preparation made of the inputs, if it does more than move them."""
     is_recorded: bool = False
@@ -43,27 +43,35 @@ class _Call:
 class Window:
     """Owns the calls of `training_step` that make one update, and says in which pass the Trainer's code is running."""
 
-    def __init__(self, trainer: Any, engine: Engine, casting: Casting, bookkeeping: Bookkeeping) -> None:
+    def __init__(
+        self, trainer: Any, engine: Engine, casting: Casting, bookkeeping: Bookkeeping, num_items: Any
+    ) -> None:
         self._trainer, self._engine, self._casting, self._bookkeeping = trainer, engine, casting, bookkeeping
-        self.guarded = GuardedStep(engine, hosted=True)
+        self.guarded = GuardedStep(engine, hosted=True, hosts_max_grad_norm=trainer.args.max_grad_norm or None)
         self.guarded.step.leave_out_empty = self._leave_out_unlabelled
+        self._num_items = num_items
         self._calls: list[_Call] = []
         self._pass: Pass | None = None
         self._awaits_preparation = self.is_replaying = self._failed = self._masters_keep_gradients = False
+        self._made_backward = False
+        self._calls_backward_itself = False
         self.call: _Call | None = None
         """The one that is running."""
         bookkeeping.open_window()
 
-    def run_first(self, training_step: Callable[[Any], Any], inputs: Any, *, prepares: bool) -> Any:
+    def run_first(self, training_step: Callable[[Any, Any], Any], inputs: Any, *, prepares: bool) -> Any:
         """A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it."""
-        call = _Call(training_step, copy.copy(inputs) if prepares else inputs, self._trainer.accelerator.sync_gradients)
+        call = _Call(training_step, copy.copy(inputs) if prepares else inputs)
         self.call, self._pass, self._awaits_preparation = call, None, prepares
         self._calls.append(call)
+        if not prepares:  # GRPO normalises its loss over all that it generated there.
+            self.guarded.step.reweigh = self._reweigh
+        self._made_backward = False
         try:
             if not prepares:
                 self._record(inputs)
             with self._casting.running(self.guarded.plan.arithmetic):
-                call.loss = training_step(inputs)
+                call.loss = training_step(inputs, self._num_items)
         except Exception:
             if self._pass is None:
                 raise
@@ -91,11 +99,14 @@ class Window:
     def _run_again(self, call: _Call, pass_: Pass, _: Any) -> None:
         accelerator = self._trainer.accelerator
         self.call, self._pass, self.is_replaying = call, pass_, True
-        self._awaits_preparation, accelerator.sync_gradients = call.prepared is not None, call.is_last
+        self._awaits_preparation = call.prepared is not None
+        self._made_backward = False
+        accelerator.sync_gradients = call is self._calls[self.guarded.step.kept[-1]]
         self._bookkeeping.begin()
         try:
             with self._casting.running(pass_.arithmetic):
-                call.loss = call.training_step(call.inputs if call.prepared is None else copy.copy(call.inputs))
+                inputs = call.inputs if call.prepared is None else copy.copy(call.inputs)
+                call.loss = call.training_step(inputs, self._num_items)
             self._require_backward(pass_, call)
         finally:
             self._bookkeeping.end()
@@ -122,6 +133,7 @@ class Window:
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         pass_ = self._current_pass()
+        self._made_backward = True
         if self.call is not None and self.call.is_left_out:
             loss = self._engine.subject.strategy.weightless(loss.nan_to_num(0.0))
         with contextlib.nullcontext() if self.is_replaying else self.guarded.step.catching(pass_):
@@ -129,8 +141,9 @@ class Window:
 
     def _require_backward(self, pass_: Pass, call: _Call) -> None:
         """A subclass may leave a batch out. It may also call `loss.backward()` itself, if no loss scale is needed."""
-        if len(pass_.losses) > self._calls.index(call) or pass_.error is not None:
+        if self._made_backward or pass_.error is not None:
             return
+        self._calls_backward_itself = True
         unscaled = not any(loss.any() for loss in pass_.losses) and pass_.arithmetic.uses_fp16
         if unscaled and any(weight.grad is not None for weight in self._engine.inventory.weights):
             raise ConfigurationError(
@@ -144,8 +157,9 @@ class Window:
 
     def decide(self) -> Decision:
         decision = self.guarded.decide(self._without_labels)
-        if not decision.applies:
+        if decision.dropped or not decision.applies:
             self._bookkeeping.count_the_first_pass()
+        if not decision.applies:
             return decision
         self._masters_keep_gradients = decision.arithmetic.uses_fp16 and bool(self._engine.updater.masters.of)
         self.guarded.unscale(lend=not self._masters_keep_gradients)
@@ -158,14 +172,31 @@ class Window:
         """The Trainer's clipping, of the masters' gradients if they would underflow in the weights."""
         if not self._masters_keep_gradients:
             return clip(parameters, *args, **kwargs)
-        masters = self._engine.updater.masters.of
-        return torch.nn.utils.clip_grad_norm_([masters.get(each, each) for each in parameters], *args, **kwargs)
+        holders = list(map(self._engine.updater.masters.gradient_holder, parameters))
+        return torch.nn.utils.clip_grad_norm_(holders, *args, **kwargs)
 
     @property
     def first_pass_stands(self) -> bool:
         """Whether the losses that the Trainer was given still hold. An audit's replay changes none."""
         first = self.guarded.step.first_pass
         return first is not None and not self._failed and first.arithmetic is self._engine.arithmetic
+
+    def _reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
+        """The Trainer takes the mean over the batches, or else over their labels, which it then counts again."""
+        trainer = self._trainer
+        step = self.guarded.step
+        if self._calls_backward_itself or not seams.counts_labels_as_usual(trainer):
+            return None
+        if self._num_items is None:
+            return len(self._calls) * len(kept) / sum(map(len, kept))
+        own = kept[step.ranks.rank]
+        batches = [batch if at in own else labels.masked(batch) for at, batch in enumerate(step.batches)]
+        _, num_items = trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
+        ranks_with_labels = sum(step.ranks.gather(bool(num_items > 0)))
+        if not ranks_with_labels:
+            return None
+        self._num_items = num_items
+        return len(kept) / ranks_with_labels
 
     def _unlabelled(self) -> tuple[list[_Call], bool]:
         """This rank's calls that have no labels, and whether no call of any rank has."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -42,14 +42,16 @@ class AutomaticUpdates(Updates):
         if not seams.trains_for_real(trainer):
             self.skipped = []
             return stock(optimizer, batch_idx, kwargs)
-        if is_first := self._window is None:
-            self._window, self._feeds = Update(trainer, self.fit, optimizer), MetricFeeds(self._metrics)
+        if self._window is None:
+            self._window = Update(trainer, self.fit, optimizer)
+            self._window.guarded.step.reweigh = functools.partial(_reweigh, self._window)
+            self._feeds = MetricFeeds(self._metrics)
         else:
             self._feeds.note("others")
         batch, *arguments = kwargs.values()
         window = self._window
         assert window is not None
-        replay = functools.partial(self._replay, window, arguments, parts, is_first)
+        replay = functools.partial(self._replay, window, arguments, parts)
         self.pass_ = window.first = window.guarded.record(batch, replay)
         try:
             with self.guarding(), window.guarded:
@@ -66,6 +68,8 @@ class AutomaticUpdates(Updates):
                 self._window = None
         elif self.skipped:
             seams.hold_back_averaging(trainer)
+            return outputs | {"loss": self.no_loss()}
+        elif not window.kept_the_last_batch:
             return outputs | {"loss": self.no_loss()}
         elif window.was_replayed:
             outputs, self._replayed_outputs = self._replayed_outputs, {}
@@ -93,13 +97,12 @@ class AutomaticUpdates(Updates):
         with window.guarded.step.catching(pass_) if pass_ is window.first else contextlib.nullcontext():
             pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
 
-    def _replay(
-        self, window: Update, arguments: list[Any], parts: int, is_first: bool, pass_: Pass, batch: Any
-    ) -> None:
+    def _replay(self, window: Update, arguments: list[Any], parts: int, pass_: Pass, batch: Any) -> None:
         """`training_step` and backward with its hooks, which may change the gradients."""
-        strategy, self.pass_ = self.trainer.strategy, pass_
-        if is_first:
+        strategy = self.trainer.strategy
+        if pass_ is not self.pass_:
             window.logged.rewind_passes()
+        self.pass_ = pass_
         with seams.inside_training_step(self.trainer, batch):
             with _without_idle_ddp(strategy):
                 output = strategy.training_step(batch, *arguments)
@@ -123,9 +126,15 @@ class AutomaticUpdates(Updates):
     def _decide(self, window: Update) -> bool:
         self._feeds.note("pass")
         of_others, of_batches = self._feeds.copy("others"), self._feeds.copy("end of batch")
-        if applies := window.decide():
+        applies = self.decide(window)
+        step = window.guarded.step
+        if applies and len(step.kept) == len(step.batches):  # Otherwise they have counted a bad batch.
             of_batches.restore()
         of_others.restore()
+        if applies and not step.kept:
+            window.logged.mark_skipped()
+        if not window.kept_the_last_batch:
+            self._metrics_after_skip = MetricCopies(self._metrics)
         return applies
 
     def _update_schedulers(self, stock: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
@@ -135,7 +144,7 @@ class AutomaticUpdates(Updates):
     def end_of_batch(self, stock: Callable[[], None]) -> None:
         if self._window is not None:
             self._feeds.note("end of batch")
-        elif self.skipped:
+        else:
             self._metrics_after_skip.restore()
             self._metrics_after_skip = MetricCopies([])
         super().end_of_batch(stock)
@@ -143,6 +152,11 @@ class AutomaticUpdates(Updates):
     def settle(self) -> None:
         if self._window is not None:
             self._window.guarded.put_back_bad_buffers()
+
+
+def _reweigh(window: Update, kept: Sequence[Sequence[int]]) -> float:
+    """Lightning gives every batch the same weight."""
+    return len(window.guarded.step.batches) * len(kept) / sum(map(len, kept))
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class ManualUpdates(Updates):
         with guarded:
             with guarded.step.catching(first):
                 run(first, self._batch)
-            if update.is_empty or update.decide():
+            if update.is_empty or self.decide(update):
                 with self._without_autocast():
                     return self.apply(update, self._loss, kwargs)
         self.note_skip(update)

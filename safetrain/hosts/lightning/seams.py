@@ -108,6 +108,14 @@ def run_hooks_and_clip(plugin: Any, module: Any, optimizer: Any) -> None:
     plugin._after_closure(module, optimizer)
 
 
+def has_gradient_hooks(trainer: Any) -> bool:
+    """Whether the module or a callback has code of its own that runs between the check and the optimizer's step."""
+    owners = [trainer.lightning_module, *trainer.callbacks]
+    names = ("on_before_optimizer_step", "configure_gradient_clipping")
+    hooks = [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    return any(not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
+
+
 def hold_back_averaging(trainer: Any) -> None:
     """Tell `WeightAveraging` that it has seen this step already."""
     for callback in trainer.callbacks:

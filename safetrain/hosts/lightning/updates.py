@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,7 +29,8 @@ class Update:
         assert self._run.engine is not None
         self._run.engine.step_number = self._number
         self.logged = LoggedValues(trainer)
-        self.guarded = GuardedStep(self._run.engine, hosted=True)
+        limit = None if trainer.gradient_clip_algorithm == "value" else trainer.gradient_clip_val
+        self.guarded = GuardedStep(self._run.engine, hosted=True, hosts_max_grad_norm=limit or None)
         self.first: Pass | None = None
 
     @property
@@ -40,9 +42,14 @@ class Update:
     def was_replayed(self) -> bool:
         return self.guarded.step.last_pass is not self.first
 
-    def decide(self) -> bool:
+    @property
+    def kept_the_last_batch(self) -> bool:
+        step = self.guarded.step
+        return len(step.batches) - 1 in step.kept
+
+    def decide(self, hooks: Callable[[], None] | None) -> bool:
         """Whether the update is to be applied."""
-        decision = self.guarded.decide()
+        decision = self.guarded.decide(hosts_hooks=hooks)
         self._run.log_step(self._number, decision)
         if not decision.applies:
             self.logged.mark_skipped()
@@ -59,6 +66,7 @@ class Updates:
         self.skipped: list[Update] = []
         """The updates of this batch that were not applied."""
         self._may_step = False
+        self._has_own_hooks = seams.has_gradient_hooks(trainer)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         plugin = self.trainer.precision_plugin
@@ -95,9 +103,19 @@ class Updates:
             if scaler is not None:
                 table["scaler"] = scaler
 
+    def decide(self, update: Update) -> bool:
+        """The user's own hooks may spoil the gradients, so they run before the last check."""
+        return update.decide(functools.partial(self._run_hooks_and_clip, update) if self._has_own_hooks else None)
+
+    def _run_hooks_and_clip(self, update: Update) -> None:
+        trainer = self.trainer
+        with torch.autocast(trainer.strategy.root_device.type, enabled=False):
+            self.clip()
+            seams.run_hooks_and_clip(trainer.precision_plugin, trainer.lightning_module, update.optimizer)
+
     def apply(self, update: Update, loss: Any, options: dict[str, Any]) -> Any:
         """Lightning's hooks, its clipping and the optimizer's step, on gradients that were found fit."""
-        trainer, optimizer = self.trainer, update.optimizer
+        optimizer = update.optimizer
         calls: list[None] = []
         results: list[Any] = []
 
@@ -113,10 +131,11 @@ class Updates:
         def step() -> None:
             results.append(optimizer.step(closure=closure, **options))
 
-        if not update.is_empty:
+        if update.is_empty:
+            self._run_hooks_and_clip(update)
+        elif not self._has_own_hooks:
             update.guarded.unscale()
-        self.clip()
-        seams.run_hooks_and_clip(trainer.precision_plugin, trainer.lightning_module, optimizer)
+            self._run_hooks_and_clip(update)
         self._may_step = True
         try:
             step() if update.is_empty else update.guarded.update(step)

@@ -136,6 +136,8 @@ class PlainLoop(HostedRun):
             reading = self._read(unspoiled, [loss for loss in losses if loss.numel() == 1], with_buffers=True)
             if not reading.buffers_finite and watched.snapshot.excuse_masks():
                 reading = self._read(unspoiled, [loss for loss in losses if loss.numel() == 1], with_buffers=True)
+        if reading is not None and len(watched.steppers) == 1:
+            self.tally.trend.observe(self.tally.steps, reading.loss)
         is_bad = reading is not None and not reading.healthy
         if not ranks.highest(is_bad or verdict is not None):
             return

@@ -52,9 +52,9 @@ def test_the_stock_trainer_goes_on_with_nan_weights(tmp_path):
     assert not is_finite(stock.model) and steps(stock)[-1]["loss"] == 0
 
 
-@pytest.mark.parametrize(("bad", "filters"), [(8, True), (11, False)])
-def test_a_bad_batch_is_skipped_and_the_logs_say_so(tmp_path, device, bad, filters):
-    ours = trainer(tmp_path, Regressor(), points(bad=[bad]), device=device, logging_nan_inf_filter=filters)
+@pytest.mark.parametrize("filters", [True, False])
+def test_a_bad_batch_is_skipped_and_the_logs_say_so(tmp_path, device, filters):
+    ours = trainer(tmp_path, Regressor(), points(bad=[8, 11]), device=device, logging_nan_inf_filter=filters)
     protection = safetrain.protect(ours)
     output = ours.train()
     (incident,), rows = protection.incidents, steps(ours)
@@ -70,7 +70,7 @@ def test_a_bad_batch_is_skipped_and_the_logs_say_so(tmp_path, device, bad, filte
 
 
 def test_a_logged_loss_is_the_mean_of_the_applied_steps(tmp_path):
-    runs = [trainer(tmp_path, Regressor(), points(bad=[4]), logging_steps=every) for every in (1, 3)]
+    runs = [trainer(tmp_path, Regressor(), points(bad=[4, 6]), logging_steps=every) for every in (1, 3)]
     for run in runs:
         torch.manual_seed(0)
         safetrain.protect(run)
@@ -100,14 +100,14 @@ class Subclass(transformers.Trainer):
         return loss
 
 
-def test_a_bad_value_that_raises_is_skipped_and_a_subclass_counts_once(tmp_path, device):
+def test_a_bad_value_that_raises_is_dropped_and_a_subclass_counts_once(tmp_path, device):
     with pytest.raises(ValueError, match="loc"):
         trainer(tmp_path, Regressor(), points(bad=[8]), Subclass, device=device).train()
     ours = trainer(tmp_path, Regressor(), points(bad=[8]), Subclass, device=device)
     protection = safetrain.protect(ours)
     ours.train()
-    assert [incident.kind for incident in protection.incidents if incident.action == "skipped"] == ["bad_input"]
-    assert (ours.batches, len(ours.losses), sum("size" in row for row in history(ours))) == (12, 10, 12)
+    assert [incident.kind for incident in protection.incidents if incident.action == "dropped"] == ["bad_input"]
+    assert (ours.batches, len(ours.losses), sum("size" in row for row in history(ours))) == (12, 11, 12)
 
 
 def test_a_bug_is_raised_as_it_is_and_the_step_is_put_back(tmp_path):
@@ -163,7 +163,7 @@ def test_a_training_step_with_its_own_backward_works_unless_it_needs_a_scale(tmp
     ours = trainer(tmp_path, Regressor(), points(bad=[8]), Direct)
     protection = safetrain.protect(ours)
     ours.train()
-    assert protection.skipped == 1 and is_finite(ours.model)
+    assert [each.action for each in protection.incidents] == ["skipped"] and is_finite(ours.model)
     safetrain.protect(ours := trainer(tmp_path, Regressor(), points(), Direct, fp16=True))
     with pytest.raises(safetrain.ConfigurationError, match=r"accelerator\.backward"):
         ours.train()

@@ -58,7 +58,7 @@ def test_the_package_pytorch_lightning(tmp_path):
 @pytest.mark.parametrize("bad", [0, 2, 5])
 def test_a_bad_window_is_as_if_it_had_not_come(tmp_path, device, bad):
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "accelerator": device.type}
-    data = batches(6, bad=[bad])
+    data = batches(6, bad=[bad, bad ^ 1])
     assert not is_finite(fit(tmp_path, Classifier(), data, stock=True, **settings).module)
 
     def module():
@@ -83,7 +83,7 @@ def test_a_bad_window_is_as_if_it_had_not_come(tmp_path, device, bad):
 def test_a_fault_in_training_step_gets_its_line_and_does_not_set_early_stopping_off(tmp_path):
     class Faulty(Classifier):
         def loss(self, logits, y):
-            return super().loss(logits, y) + (logits.square().sum() * (self.global_step % 3 != 2)).sqrt() * 0
+            return super().loss(logits, y) + (logits.sigmoid().mean() * (self.global_step % 3 != 2)).log()
 
     seen = []
     look = pl.callbacks.LambdaCallback(
@@ -95,7 +95,7 @@ def test_a_fault_in_training_step_gets_its_line_and_does_not_set_early_stopping_
     ours = fit(tmp_path, Faulty(), batches(3), max_epochs=2, callbacks=[look, stopping], log_every_n_steps=50)
     (incident,) = ours.protection.incidents
     assert (incident.file, incident.line) == (__file__, Faulty.loss.__code__.co_firstlineno + 1)
-    assert (incident.op, incident.phase, incident.count) == ("sqrt", "backward", 2)
+    assert (incident.op, incident.phase, incident.count) == ("log", "forward", 2)
     assert [math.isnan(loss) and math.isnan(shown) for loss, shown in seen] == [False, False, True] * 2
     assert [(row["step"], row["skipped_total"]) for row in ours.rows if "skipped_total" in row] == [
         (2, 1),
@@ -157,8 +157,8 @@ def test_a_bad_value_that_raises_is_skipped_and_a_bug_is_raised(tmp_path):
 
     with pytest.raises(ValueError, match="logits"):
         fit(tmp_path, Sampling(), batches(4, bad=[2]), stock=True)
-    ours = fit(tmp_path, Sampling(), batches(6, bad=[2]), accumulate_grad_batches=2)
-    assert (ours.protection.skipped, ours.rows[-1]["rows"], is_finite(ours.module)) == (1, 64, True)
+    ours = fit(tmp_path, Sampling(), batches(6, bad=[2, 3, 4]), accumulate_grad_batches=2)
+    assert (ours.protection.skipped, ours.rows[-1]["rows"], is_finite(ours.module)) == (1, 48, True)
 
     module, (x, y) = Classifier(), batches(1)[0]
     with pytest.raises(ValueError, match="batch_size"):
@@ -180,7 +180,7 @@ def test_metrics_that_hooks_feed_count_trained_batches_once(tmp_path):
             self.validated.update(1)
 
     settings = {"accumulate_grad_batches": 2, "val_check_interval": 1, "num_sanity_val_steps": 0}
-    ours = fit(tmp_path, Hooked(), batches(6, bad=[2]), val=batches(1), protect={"precision": "fp16"}, **settings)
+    ours = fit(tmp_path, Hooked(), batches(6, bad=[2, 3]), val=batches(1), protect={"precision": "fp16"}, **settings)
     assert (ours.module.ended.compute(), ours.rows[-1]["ended"], ours.module.validated.compute()) == (4, 4, 6)
 
 

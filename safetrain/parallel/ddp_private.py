@@ -1,0 +1,40 @@
+"""Private APIs of DDP."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class DdpForward:
+    """Counts the collectives on a DDP's process group, from just before one forward pass."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = ddp
+        self._start = ddp.process_group._get_sequence_number_for_group()
+        self._had_rebuilt_buckets = ddp._has_rebuilt_buckets
+        buffers = ddp.modules_buffers if ddp.will_sync_module_buffers() else ()
+        self._broadcasts = len({buffer.dtype for buffer in buffers})
+
+    def _count(self) -> int:
+        return int(self._ddp.process_group._get_sequence_number_for_group() - self._start)
+
+    def finish_with(self, loss: Any) -> None:
+        """Make what is still owed of DDP's own collectives, however far forward came, and await `loss`'s backward."""
+        if self._broadcasts and not self._count():
+            self._ddp._pre_forward(None)
+        self._ddp._has_rebuilt_buckets |= self._ddp.reducer._rebuild_buckets()
+        self._ddp._post_forward(loss)
+
+    def made_other_collectives(self) -> bool:
+        """Whether there were more than DDP's own broadcast of the buffers. False if that cannot be told."""
+        return self._count() > self._broadcasts and self._ddp._has_rebuilt_buckets == self._had_rebuilt_buckets
+
+
+def leave_forward_no_collective(ddp: Any) -> None:
+    """Rebuild the buckets now if that is due, and let the next forward leave the buffers as they are."""
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+    ddp.require_forward_param_sync = False
+
+
+def communication_hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in ddp._comm_hooks]
