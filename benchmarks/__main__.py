@@ -10,7 +10,7 @@ import torch
 from safetrain.compare.meters import describe_hardware, describe_tf32
 
 from . import components, failures, faults, own_python, resources, speed
-from .racing import Plan
+from .racing import StepPlan
 from .workloads import catalogue
 
 TABLES = {
@@ -41,7 +41,7 @@ def main() -> None:
     print(f"torch {torch.__version__} on {describe_hardware(options.device)}. TF32: {describe_tf32(options.device)}.")
     print(f"Figures are means over {options.rounds} rounds, with 95% confidence intervals.")
     for name in options.tables or TABLES:
-        TABLES[name](Plan(options.device, options.rounds, options.only))
+        TABLES[name](StepPlan(options.device, options.rounds, options.only))
 
 
 if __name__ == "__main__":

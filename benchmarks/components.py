@@ -16,7 +16,7 @@ from safetrain.compare.meters import seconds_for
 from safetrain.optim import GuardedAdamW
 from safetrain.optim.adam import probe_state, step_checked
 
-from .racing import Plan, race_here
+from .racing import StepPlan, race_here
 from .tables import milliseconds, print_header, print_row, ratio
 
 FEATURE_MAP = (32, 64, 32, 32)
@@ -87,7 +87,7 @@ def optimizer_contests(device: torch.device) -> Iterator[Contest]:
         yield Contest(f"AdamW step, {title}", calls, ratios)
 
 
-def components(plan: Plan) -> None:
+def components(plan: StepPlan) -> None:
     print_header("Ops and optimizers beside torch's, fp32", "Task", "Compared", "Ours, ms", "Ratio")
     for contest in itertools.chain(op_contests(plan.device), optimizer_contests(plan.device)):
         calls = {name: partial(seconds_for, call, plan.device) for name, call in contest.calls.items()}

@@ -20,9 +20,9 @@ from accelerate.state import AcceleratorState
 from torch import nn
 
 import safetrain
+from safetrain.audits.schedule import FIRST_AUDITS
 from safetrain.guard.guard import engine_of
-from safetrain.recovery.audit_plan import FIRST_AUDITS
-from safetrain.recovery.decision import Policy
+from safetrain.settings import Policy
 
 from .workloads import Workload, any_update
 

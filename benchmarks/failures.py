@@ -15,7 +15,7 @@ import safetrain
 from safetrain.compare.meters import peak_bytes, seconds_for
 
 from .contestants import adamw
-from .racing import WARM_UP_STEPS, Plan
+from .racing import WARM_UP_STEPS, StepPlan
 from .tables import interval, print_header, print_row
 from .workloads import Workload, classify
 
@@ -64,7 +64,7 @@ _FAILURES: dict[str, Spoil] = {
 }
 
 
-def failures(plan: Plan) -> None:
+def failures(plan: StepPlan) -> None:
     print_header("A failed fp16 step / a healthy one", "Failure", "First time", "Next time", "Peak memory")
     for name, spoil in _FAILURES.items():
         first, again = zip(*(_times(spoil, plan.device) for _ in range(plan.rounds + 1)), strict=True)

@@ -40,7 +40,7 @@ Times = dict[str, list[list[float]]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     """What the command line asked for."""
 
     device: torch.device
@@ -88,7 +88,9 @@ class _Turns:
             self._referee.send((time.perf_counter() - started) / turn.timed)
 
 
-def _run(contestant: Contestant, precision: str, plan: Plan, workload: str, folder: str, referee: Connection) -> None:
+def _run(
+    contestant: Contestant, precision: str, plan: StepPlan, workload: str, folder: str, referee: Connection
+) -> None:
     _held = heaps.scatter()
     tempfile.tempdir = folder
     logging.getLogger("safetrain").setLevel(logging.ERROR)
@@ -131,7 +133,7 @@ def _started(*arguments: Any) -> Iterator[_Runner]:
 
 
 def race(
-    entries: Mapping[str, tuple[Contestant, str]], workload: str, plan: Plan, *, turns: int = 8
+    entries: Mapping[str, tuple[Contestant, str]], workload: str, plan: StepPlan, *, turns: int = 8
 ) -> dict[str, Times]:
     """The times under each of the plan's allocators. `entries` gives each name its contestant and precision."""
     times: dict[str, Times] = {allocator: {name: [] for name in entries} for allocator in plan.allocators}

@@ -12,14 +12,14 @@ import torch
 from safetrain.compare.meters import peak_bytes
 
 from .contestants import enter, hand_written, with_guard, with_trainer
-from .racing import Plan
+from .racing import StepPlan
 from .tables import print_header, print_row
 from .workloads import Workload, mlp
 
 LONG_RUN = 50_000
 
 
-def memory(plan: Plan) -> None:
+def memory(plan: StepPlan) -> None:
     """From building the model through its first six steps, so that copies, the scale search and audits count."""
     print_header("Peak tensor memory, Guard / hand-written loop", "Workload", "fp32, MB", "fp32", "fp16, MB", "fp16")
     for name in plan.names():
@@ -36,7 +36,7 @@ def _peak(contestant: Any, work: Workload, precision: str, device: torch.device)
     return peak_bytes(lambda: enter(contestant, work, precision)([work.batch] * 6), device)
 
 
-def long_run(plan: Plan) -> None:
+def long_run(plan: StepPlan) -> None:
     print_header("The process's memory during a Trainer's run", "Step", "Resident, MB")
     work, marks = mlp(plan.device, width=8, depth=1, rows=4), {}
 

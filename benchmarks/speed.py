@@ -6,10 +6,10 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-from safetrain.recovery.decision import Policy
+from safetrain.settings import Policy
 
 from .contestants import hand_written, installed, norm_only, with_guard, without_tf32
-from .racing import DEFAULT, Plan, race, ratios
+from .racing import DEFAULT, StepPlan, race, ratios
 from .tables import milliseconds, print_header, print_row, ratio, ratio_interval
 
 _FEW_WORKLOADS = ("mlp", "transformer", "conv_net", "wgan_gp")
@@ -20,7 +20,7 @@ _HOSTS = {
 }
 
 
-def guard(plan: Plan) -> None:
+def guard(plan: StepPlan) -> None:
     """A round ends before the next audit is due, so audits are timed apart and added at their share of the steps."""
     columns = [f"{who}, {allocator}" for allocator in plan.allocators for who in ("Norms alone", "Guard")]
     print_header("Time relative to the hand-written loop", "Workload", "Precision", "Step, ms", "Audit", *columns)
@@ -38,12 +38,12 @@ def guard(plan: Plan) -> None:
         print_row(name, precision, milliseconds(raced[DEFAULT]["hand"]), f"{audit:.1f}", *figures)
 
 
-def _audited_step(workload: str, precision: str, plan: Plan) -> float:
+def _audited_step(workload: str, precision: str, plan: StepPlan) -> float:
     pair = {"hand": (hand_written, precision), "audit": (partial(with_guard, audit_every=1), precision)}
     return ratios(race(pair, workload, replace(plan, rounds=1), turns=3)[DEFAULT], "audit", "hand")[0]
 
 
-def peers(plan: Plan) -> None:
+def peers(plan: StepPlan) -> None:
     # On a CPU accelerate turns fp16 into fp32 and Lightning turns it into bf16, so only fp32 is the same for all.
     precision = "fp32" if plan.device.type == "cpu" else "fp16"
     others = {"hand-written again": hand_written}
@@ -55,7 +55,7 @@ def peers(plan: Plan) -> None:
             print_row(name, allocator, *(ratio(times, key, "hand", 2) for key in others))
 
 
-def hosts(plan: Plan) -> None:
+def hosts(plan: StepPlan) -> None:
     precision = "fp32" if plan.device.type == "cpu" else "fp16"
     pairs = {stock: installed(stock, protected) for stock, protected in _HOSTS.items() if installed(stock)}
     entries = {key: (each, precision) for pair in pairs.values() for key, each in pair.items()}
@@ -65,7 +65,7 @@ def hosts(plan: Plan) -> None:
             print_row(name, allocator, *(ratio(times, _HOSTS[stock], stock) for stock in pairs))
 
 
-def precisions(plan: Plan) -> None:
+def precisions(plan: StepPlan) -> None:
     columns = "Workload", "Allocator", "fp32 step, ms", "fp16 / fp32", "bf16 / fp32"
     print_header("Half precision in a Guard, TF32 off", *columns)
     entries = {each: (without_tf32, each) for each in ("fp32", "fp16", "bf16")}
@@ -75,7 +75,7 @@ def precisions(plan: Plan) -> None:
             print_row(name, allocator, milliseconds(times["fp32"]), *halves)
 
 
-def stock_autocast(plan: Plan) -> None:
+def stock_autocast(plan: StepPlan) -> None:
     if plan.device.type != "cpu":
         return
     print_header("fp16 on a CPU, relative to fp32", "Workload", "torch's autocast", "safetrain's")

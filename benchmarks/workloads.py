@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from safetrain.cli.composing import Configs
 from safetrain.cli.jobs import first_step
-from safetrain.guard.kept_scales import KeptScales
 from safetrain.ops.penalty_scales import PenaltyScales
 from safetrain.parallel.ranks import ALONE
+from safetrain.session.penalty_scales import KeptPenaltyScales
 
 # The recipes' default batches make steps of about 10 ms, and the targets are for 20 ms or more.
 _BATCH_SIZES = {"wgan_gp": 768, "yolo": 64, "resnet_block": 256, "diffusion_unet": 256}
@@ -48,7 +48,7 @@ class Workload:
         """A GAN that chooses its penalty's scale no more often than in a Guard, since that takes two more passes."""
         if not self.others or precision != "fp16":
             return self
-        kept, calls = KeptScales(), itertools.count(any_update())
+        kept, calls = KeptPenaltyScales(), itertools.count(any_update())
 
         def loss_fn(model: nn.Module, batch: Any) -> Any:
             scales = PenaltyScales(known := kept.for_step(next(calls), audited=False))

@@ -13,9 +13,10 @@ from .errors import CheckpointError, ConfigurationError, TrainingHalted
 if TYPE_CHECKING:
     from . import ops, optim, report
     from .compare import compare_precisions
-    from .diagnosis import Incident, explain, reproduce
     from .guard import Guard, StepResult
+    from .guard.explaining import explain, reproduce
     from .hosts import Protection, protect
+    from .incidents.incident import Incident
     from .precision import LossScale, autocast
     from .trainer import Callback, EarlyStopping, Rollback, Trainer
 
@@ -47,7 +48,7 @@ _HOMES = {
     "Callback": "trainer",
     "EarlyStopping": "trainer",
     "Guard": "guard",
-    "Incident": "diagnosis",
+    "Incident": "incidents.incident",
     "LossScale": "precision",
     "Protection": "hosts",
     "Rollback": "trainer",
@@ -55,9 +56,9 @@ _HOMES = {
     "Trainer": "trainer",
     "autocast": "precision",
     "compare_precisions": "compare",
-    "explain": "diagnosis",
+    "explain": "guard",
     "protect": "hosts",
-    "reproduce": "diagnosis",
+    "reproduce": "guard",
 }
 
 if not TYPE_CHECKING:  # Type checkers should still flag a misspelt name.

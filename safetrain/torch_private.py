@@ -97,7 +97,7 @@ class DispatchMode(TorchDispatchMode):
         return self.on_op(func, args, kwargs)
 
 
-def unwatched() -> contextlib.AbstractContextManager[Any]:
+def unobserved() -> contextlib.AbstractContextManager[Any]:
     """Hides the ops inside from every dispatch mode."""
     hidden: contextlib.AbstractContextManager[Any] = _disable_current_modes()
     return hidden

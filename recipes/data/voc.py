@@ -14,7 +14,7 @@ from .holdout import check_fraction
 from .images import check_image
 from .scan import Scan, with_progress
 from .source import Boxed, Source, Splits, class_names, image_shape
-from .voc_layout import Pair, find_pairs
+from .voc_layout import VocPair, find_pairs
 from .voc_xml import Object, read_annotation
 
 _HINT = "The boxes of JPEGImages/NAME.jpg belong in Annotations/NAME.xml. For .txt labels, choose data=yolo."
@@ -46,14 +46,14 @@ class Voc(Source):
         ]
         return detection_splits(parts, classes, shape=shape, fraction=fraction, skipped=scan.finish(), hint=_HINT)
 
-    def _checked(self, pairs: list[Pair], wanted: list[str], scan: Scan) -> list[tuple[Path, _Named]]:
+    def _checked(self, pairs: list[VocPair], wanted: list[str], scan: Scan) -> list[tuple[Path, _Named]]:
         files = []
         for pair in with_progress(pairs):
             with scan.sample():
                 files.append((pair.image, self._objects(pair, wanted, scan)))
         return files
 
-    def _objects(self, pair: Pair, wanted: list[str], scan: Scan) -> _Named:
+    def _objects(self, pair: VocPair, wanted: list[str], scan: Scan) -> _Named:
         frame = check_image(pair.image, scan)
         if pair.xml is None:
             scan.note("Images with no annotation, used as background", pair.image)

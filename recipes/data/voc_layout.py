@@ -28,12 +28,12 @@ _XML_FOLDERS = ("Annotations", "annotation", "xmls", "xml", "labels")
 _KIND_FOLDERS = {fold(name) for name in _IMAGE_FOLDERS + _XML_FOLDERS}
 
 
-class Pair(NamedTuple):
+class VocPair(NamedTuple):
     image: Path
     xml: Path | None
 
 
-def find_pairs(root: Path, scan: Scan) -> tuple[list[Pair], list[Pair]]:
+def find_pairs(root: Path, scan: Scan) -> tuple[list[VocPair], list[VocPair]]:
     """The training and validation pairs; the second list is empty if the data has no split of its own."""
     root = unwrapped(root)
     years = [folder for folder in subfolders(root) if child(folder, "ImageSets")]
@@ -52,7 +52,9 @@ def _kind_folders(folder: Path) -> tuple[Path, Path]:
     return child(folder, *_IMAGE_FOLDERS) or folder, child(folder, *_XML_FOLDERS) or folder
 
 
-def _by_folders(folders: tuple[Path, Path], images: Path, xmls: Path, scan: Scan) -> tuple[list[Pair], list[Pair]]:
+def _by_folders(
+    folders: tuple[Path, Path], images: Path, xmls: Path, scan: Scan
+) -> tuple[list[VocPair], list[VocPair]]:
     if images != xmls and _xml_files(xmls) and not _xml_files(images):  # one tree of annotations for both splits
         pairs = _match(images, xmls, scan).values()
         train, val = ([pair for pair in pairs if pair.image.is_relative_to(folder)] for folder in folders)
@@ -61,16 +63,16 @@ def _by_folders(folders: tuple[Path, Path], images: Path, xmls: Path, scan: Scan
     return train, val
 
 
-def _match(images: Path, xmls: Path, scan: Scan) -> dict[str, Pair]:
+def _match(images: Path, xmls: Path, scan: Scan) -> dict[str, VocPair]:
     """Pair by file name, and only failing that by <filename>, which is often stale."""
     annotations = {_key(file, xmls): file for file in _xml_files(xmls) or _xml_files(images)}
-    pairs: dict[str, Pair] = {}
+    pairs: dict[str, VocPair] = {}
     for image in only_images(walk(images), expected=(".xml", ".txt")):
         key = _key(image, images)
         if key in pairs:
             scan.reject(f"{image}: {pairs[key].image.name} has the same name, so they share an annotation. Rename one.")
         else:
-            pairs[key] = Pair(image, annotations.pop(key, None))
+            pairs[key] = VocPair(image, annotations.pop(key, None))
     if not pairs:
         raise DataError(f"{images} holds no images; it has {contents(images)}. Expected JPEGImages/ and Annotations/.")
     by_name = _by_name(pairs)
@@ -93,14 +95,14 @@ def _stem(name: str) -> str:
     return fold(Path(name).stem if is_image(Path(name)) else name)
 
 
-def _by_name(pairs: dict[str, Pair]) -> dict[str, list[str]]:
+def _by_name(pairs: dict[str, VocPair]) -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for key in pairs:
         keys.setdefault(key.rpartition("/")[2], []).append(key)
     return keys
 
 
-def _adopt(xml: Path, pairs: dict[str, Pair], by_name: dict[str, list[str]], scan: Scan) -> None:
+def _adopt(xml: Path, pairs: dict[str, VocPair], by_name: dict[str, list[str]], scan: Scan) -> None:
     annotation = read_annotation(xml)
     if annotation is None:
         scan.note("XML files left out because they are not VOC annotations", xml)
@@ -108,7 +110,7 @@ def _adopt(xml: Path, pairs: dict[str, Pair], by_name: dict[str, list[str]], sca
     for name in (xml.stem, annotation.filename.replace("\\", "/").rpartition("/")[2]):
         free = [key for key in by_name.get(_stem(name), []) if pairs[key].xml is None]
         if len(free) == 1:
-            pairs[free[0]] = Pair(pairs[free[0]].image, xml)
+            pairs[free[0]] = VocPair(pairs[free[0]].image, xml)
             return
     raise DataError(f"{xml}: there is no image for it, by its name or by its <filename> {quoted(annotation.filename)}.")
 
@@ -130,7 +132,9 @@ def _image_sets(root: Path, scan: Scan) -> tuple[Path, Path | None] | None:
     return (train, val) if train else None
 
 
-def _by_sets(pairs: dict[str, Pair], sets: tuple[Path, Path | None], scan: Scan) -> tuple[list[Pair], list[Pair]]:
+def _by_sets(
+    pairs: dict[str, VocPair], sets: tuple[Path, Path | None], scan: Scan
+) -> tuple[list[VocPair], list[VocPair]]:
     by_name = _by_name(pairs)
     train, val = (_listed(file, pairs, by_name, scan) if file else {} for file in sets)
     unlisted = (pair.image for key, pair in pairs.items() if key not in train and key not in val)
@@ -138,7 +142,7 @@ def _by_sets(pairs: dict[str, Pair], sets: tuple[Path, Path | None], scan: Scan)
     return list(train.values()), list(val.values())
 
 
-def _listed(file: Path, pairs: dict[str, Pair], by_name: dict[str, list[str]], scan: Scan) -> dict[str, Pair]:
+def _listed(file: Path, pairs: dict[str, VocPair], by_name: dict[str, list[str]], scan: Scan) -> dict[str, VocPair]:
     listed = {}
     for line, text in read_lines(file, MAX_LIST_BYTES):
         # A line is an image's name. Some lists give its path, or more columns after it.

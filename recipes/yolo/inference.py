@@ -17,7 +17,7 @@ from ..data.images import check_image
 from ..data.scan import Scan
 from .boxes import decode
 from .drawing import draw
-from .model import Yolo
+from .model import YoloDetector
 
 LONGEST_SIDE = 768
 
@@ -36,7 +36,7 @@ def predict(
 ) -> None:
     checks.positive(count=count, batch_size=batch_size)
     checks.between(0, 1, min_score=min_score, max_overlap=max_overlap)
-    model, card = load_model(run_dir, Yolo, device)
+    model, card = load_model(run_dir, YoloDetector, device)
     infer = GuardedInference(precision, device, log.warning)
     source = read_inputs(inputs, data.detections, card, count)
     folder, rows, done = fresh_folder(run_dir), [], 0

@@ -30,7 +30,7 @@ def small_backbone(size: int, grid: int) -> list[Layer]:
     return [*layers, *[(1, 32, 1), (3, 64, 1)] * 2]
 
 
-class Yolo(nn.Module):
+class YoloDetector(nn.Module):
     """Predicts `boxes` boxes and one class for each cell of a `grid` x `grid` grid.
 
     With `hidden` units the head is the paper's two dense layers. With 0 it is a 1 x 1 convolution, which shares

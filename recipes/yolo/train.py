@@ -22,7 +22,7 @@ from .boxes import decode, encode
 from .drawing import draw
 from .loss import yolo_loss
 from .metric import map50, match
-from .model import BACKBONES, Yolo
+from .model import BACKBONES, YoloDetector
 
 SHOWN = 12
 SHOWN_SCORE = 0.1
@@ -58,7 +58,7 @@ class Detector(RecipeTrainer):
 class HalfDetector(Detector):
     """The hazard: half weights, and a plain root of predicted sizes, which on every tenth step are negative."""
 
-    def __init__(self, model: Yolo, *args: Any, **options: Any) -> None:
+    def __init__(self, model: YoloDetector, *args: Any, **options: Any) -> None:
         # Adam's eps and second moment round to 0 in fp16, and small updates round away in bf16.
         dtype = torch.bfloat16 if options.get("precision") == "bf16" else torch.float16
         model.to(dtype).register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
@@ -140,7 +140,7 @@ def build(
         "hidden": hidden,
         "dropout": dropout,
     }
-    model = Yolo(**architecture)
+    model = YoloDetector(**architecture)
     checks.batch_norm_has_values(min(batch_size, len(splits.train)), splits.size, model.stride)
     optimizer = (torch.optim.AdamW if hazard else GuardedAdamW)(model.parameters(), lr=lr, weight_decay=weight_decay)
 

@@ -54,7 +54,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.cfg:
         print("---\n".join(OmegaConf.to_yaml(each, resolve=arguments.resolve) for each in composed), end="")
         return 0
-    from .jobs import run_job, run_jobs  # Importing torch takes seconds, which help and typos are spared.
+    from .jobs import run_job, run_jobs
 
     return run_jobs(composed, jobs) if arguments.multirun else run_job(composed[0])
 

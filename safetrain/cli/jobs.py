@@ -15,19 +15,19 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from ..compare.comparing import compare_updates
-from ..compare.rehearsal import Update
+from ..compare.rehearsal import ComparedStep
 from ..errors import ConfigurationError, TrainingHalted, missing_folder
-from ..parallel.leaving import LEAVING
+from ..parallel.shutdown import LEAVING
 from ..precision import exported
 from ..precision.autocasting import default_device, resolve_precision
-from ..runs.endings import DATA_LEFT_OUT, DIVERGED, FINISHED
-from ..runs.run_folder import earlier_run_error, holds_a_run, read_summary
+from ..session.endings import DATA_LEFT_OUT, DIVERGED, FINISHED
+from ..session.run_folder import earlier_run_error, holds_a_run, read_summary
 from ..state.random_state import seed_all
 from ..state.storage import write_atomically
 from ..trainer import Callback
-from ..trainer.fsdp import sharding_requested
-from ..trainer.placement import to_device
-from ..trainer.processes import Processes
+from ..trainer.distributed.fsdp import sharding_requested
+from ..trainer.distributed.placement import to_device
+from ..trainer.distributed.processes import Processes
 from ..trainer.trainer import Trainer, first_updates
 from .multirun import JobTable
 from .schema import escaped
@@ -219,10 +219,10 @@ def _benchmark(config: DictConfig, folder: Path) -> None:
     logger.info("Wrote benchmark.json and benchmark.svg to %s", folder)
 
 
-def first_step(config: DictConfig) -> list[Update]:
+def first_step(config: DictConfig) -> list[ComparedStep]:
     """The updates of a recipe's first training step."""
     trainer, train_loader, _ = _build(config, output_dir=None, checkpoint_every=None, trackers=[], guard_options={})
     batch = to_device(next(iter(train_loader), None), trainer.device)
     if batch is None:
         raise ConfigurationError("The training loader gave no batch. Check its data and batch size.")
-    return [Update(*each) for each in first_updates(trainer, batch)]
+    return [ComparedStep(*each) for each in first_updates(trainer, batch)]

@@ -15,18 +15,18 @@ from torch.optim import Optimizer
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..health.loss_function import LossFunction, add_batches
-from ..health.reading import Reading
-from ..health.step import Step, StepOptions, Subject
 from ..precision import tf32
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.promotion import EVERYTHING
+from ..replay.loss_function import LossFunction, add_batches
+from ..replay.stats import StepStats
+from ..replay.step import Step, StepOptions, TrainedModels
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.nests import as_list
 from . import meters
 from .comparison import Comparison, LayerMargin, Measurement
-from .rehearsal import CopiedOptimizers, Rehearsal, Update
+from .rehearsal import ComparedStep, CopiedOptimizers, Rehearsal
 
 _WARM_UPS, _FEWEST_ROUNDS, _LAYERS_SHOWN = 2, 5, 3
 
@@ -68,18 +68,18 @@ def compare_precisions(
         )
     everyone = [*models, *as_list(also_restore)]
     updates = [
-        Update([own, *(other for other in everyone if other is not own)], loss, batch, as_list(its_optimizers))
+        ComparedStep([own, *(other for other in everyone if other is not own)], loss, batch, as_list(its_optimizers))
         for own, loss, its_optimizers in zip(models, losses, optimizers, strict=True)
     ]
     return compare_updates(updates, seconds=seconds)
 
 
-def compare_updates(updates: Sequence[Update], *, seconds: float = 3.0) -> Comparison:
+def compare_updates(updates: Sequence[ComparedStep], *, seconds: float = 3.0) -> Comparison:
     """The same, for a step that is made of these updates."""
     require_positive(seconds=seconds)
     with contextlib.ExitStack() as stack:
-        trials = [_Trial(stack.enter_context(_as_a_step(update)), update) for update in updates]
-        device = trials[0].step.inventory.device
+        trials = [_TimedPrecision(stack.enter_context(_as_a_step(update)), update) for update in updates]
+        device = trials[0].step.model_index.device
         names, notes = _precisions_of(device)
         for trial in trials:
             trial.prepare(names)
@@ -93,7 +93,7 @@ def compare_updates(updates: Sequence[Update], *, seconds: float = 3.0) -> Compa
 
 
 @contextlib.contextmanager
-def _as_a_step(update: Update) -> Iterator[Step]:
+def _as_a_step(update: ComparedStep) -> Iterator[Step]:
     if not all(isinstance(each, Optimizer) for each in update.optimizers):
         raise ConfigurationError("Pass a torch.optim optimizer as optimizer, or a list of them.")
     weights = update.weights()
@@ -103,7 +103,7 @@ def _as_a_step(update: Update) -> Iterator[Step]:
             "stay in half precision."
         )
     gradients_before = [weight.grad for weight in weights]
-    step = Step(Subject(update.models, lambda: weights), StepOptions(copy_batches=True, thorough=True))
+    step = Step(TrainedModels(update.models, lambda: weights), StepOptions(copy_batches=True, thorough=True))
     try:
         add_batches(step, update.loss_fn, [update.batch])
         yield step
@@ -128,11 +128,11 @@ def _precisions_of(device: torch.device) -> tuple[list[str], list[str]]:
     return names, notes
 
 
-class _Trial:
+class _TimedPrecision:
     """Owns one update's rehearsal in each precision, and how far each is from fp32, before and after mending."""
 
-    def __init__(self, step: Step, update: Update) -> None:
-        self.step, self.ranges = step, meters.LayerRanges(step.inventory.paths)
+    def __init__(self, step: Step, update: ComparedStep) -> None:
+        self.step, self.ranges = step, meters.LayerRanges(step.model_index.paths)
         self._optimizers = CopiedOptimizers(update) if update.optimizers else None
         self.rehearsals: dict[str, Rehearsal] = {}
         self.plain_distances: dict[str, float | None] = {}
@@ -145,38 +145,38 @@ class _Trial:
             self.plain_distances[name] = self._distance(rehearsal.at_its_best_scale(), reference)
             rehearsal.mend()
             self.mended_distances[name] = self._distance(
-                self.step.run(rehearsal.arithmetic, rehearsal.scale), reference
+                self.step.run(rehearsal.precision_plan, rehearsal.scale), reference
             )
         self.step.rewind()
 
     def _reference(self) -> list[Tensor | None]:
-        exact = Rehearsal(self.step, torch.float32).arithmetic
+        exact = Rehearsal(self.step, torch.float32).precision_plan
         if exact.half_dtypes:  # Frozen half-precision parts compute in fp32 too.
             exact = exact.promoting(EVERYTHING)
         with tf32.turned_off():
             self.step.trial(exact, 1.0, self.ranges)
             self.step.run(exact, 1.0)
-        return [weight.grad for weight in self.step.inventory.weights]
+        return [weight.grad for weight in self.step.model_index.weights]
 
-    def _distance(self, reading: Reading, reference: list[Tensor | None]) -> float | None:
-        if not reading.healthy:
+    def _distance(self, stats: StepStats, reference: list[Tensor | None]) -> float | None:
+        if not stats.healthy:
             return None
         error = size = 0.0
-        for weight, exact in zip(self.step.inventory.weights, reference, strict=True):
+        for weight, exact in zip(self.step.model_index.weights, reference, strict=True):
             if exact is not None:
-                found = 0 if weight.grad is None else weight.grad.to_dense() / reading.scale
+                found = 0 if weight.grad is None else weight.grad.to_dense() / stats.scale
                 error += (exact.to_dense() - found).norm().item() ** 2
                 size += exact.to_dense().norm().item() ** 2
         return math.sqrt(error / size) if size else 0.0
 
     def measured(self, name: str, meter: Callable[[Callable[[], Any], torch.device], float]) -> float:
         try:
-            return meter(self.rehearsals[name].run, self.step.inventory.device)
+            return meter(self.rehearsals[name].run, self.step.model_index.device)
         finally:
             self.step.rewind()
 
 
-def _take_turns(trials: Sequence[_Trial], names: Sequence[str], seconds: float) -> dict[str, list[float]]:
+def _take_turns(trials: Sequence[_TimedPrecision], names: Sequence[str], seconds: float) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in names}
 
     def one_round() -> None:
@@ -191,7 +191,7 @@ def _take_turns(trials: Sequence[_Trial], names: Sequence[str], seconds: float) 
     return {name: each[_WARM_UPS:] for name, each in times.items()}
 
 
-def _measurement(trials: Sequence[_Trial], name: str, rates: list[float]) -> Measurement:
+def _measurement(trials: Sequence[_TimedPrecision], name: str, rates: list[float]) -> Measurement:
     """With several updates, it gives the worst of each figure."""
     limits, rehearsals = torch.finfo(DTYPES[name]), [trial.rehearsals[name] for trial in trials]
     overflow = [(layer, peak, limits.max / peak) for t in trials for layer, peak in t.ranges.outputs.items() if peak]
@@ -211,7 +211,7 @@ def _measurement(trials: Sequence[_Trial], name: str, rates: list[float]) -> Mea
         nearest_overflow=_nearest(overflow),
         nearest_underflow=_nearest(underflow),
         mended_distance=_worst([trial.mended_distances[name] for trial in trials]),
-        promoted=[promotion.name for each in rehearsals for promotion in each.arithmetic.promotions],
+        promoted=[promotion.name for each in rehearsals for promotion in each.precision_plan.promotions],
         incidents=[incident for each in rehearsals for incident in each.incidents],
     )
 

@@ -14,8 +14,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..diagnosis.causes import listed
-from ..diagnosis.incident import Incident
+from ..incidents.incident import Incident
+from ..incidents.wording import listed
 
 _FAR = 1000  # A layer with this much room to the end of the range is of no concern.
 _LESS_MEMORY = 0.8  # A smaller saving seldom allows a larger batch.

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..diagnosis.taint import values_of
-from ..diagnosis.watch import Watch, uncompiled
 from ..precision.autocasting import emulates_bf16
 from ..precision.tf32 import has_tf32
 from ..state import nests
-from ..state.tensors import is_dense
+from ..state.observer import Observer, uncompiled
+from ..state.tensors import is_dense, values_of
 
 
 def synchronize(device: torch.device) -> None:
@@ -74,7 +73,7 @@ class _LiveStorages(torch_private.DispatchMode):
         self.peak = max(self.peak, self._live)
 
 
-class LayerRanges(Watch):
+class LayerRanges(Observer):
     """The largest output and output gradient of each module that has weights of its own, or no children."""
 
     def __init__(self, paths: dict[str, nn.Module]) -> None:

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..diagnosis.incident import Incident
-from ..health.reading import Reading
-from ..health.step import Step
+from ..incidents.incident import Incident
 from ..precision.loss_scaler import LossScaler
-from ..precision.promotion import Arithmetic
+from ..precision.promotion import PrecisionPlan
 from ..recovery.decider import Monitors, decide
-from ..recovery.decision import Plan, Policy
-from ..recovery.scaling import ScaleSearch
-from ..state.inventory import Inventory
+from ..recovery.decision import StepPlan
+from ..replay.stats import StepStats
+from ..replay.step import Step
+from ..search.loss_scale import ScaleSearch
+from ..settings import Policy
+from ..state.model_index import ModelIndex
 from ..update.families import adapt
 from ..update.updater import Updater
 
@@ -26,7 +27,7 @@ _AUDITS = 3  # As many as a Guard makes in its first steps: some findings wait f
 
 
 @dataclass(frozen=True)
-class Update:
+class ComparedStep:
     """One of a training step's updates. A GAN has two."""
 
     models: Sequence[nn.Module]
@@ -43,7 +44,7 @@ class Update:
 class CopiedOptimizers:
     """Owns copies of the optimizers and their weights, which take the real gradients. The originals never move."""
 
-    def __init__(self, update: Update) -> None:
+    def __init__(self, update: ComparedStep) -> None:
         self._weights = update.weights()
         cores = [adapter.core for adapter in adapt(update.optimizers)]
         listed = (weight for core in cores for group in core.param_groups for weight in group["params"])
@@ -53,12 +54,12 @@ class CopiedOptimizers:
         for twin in twins:
             if twin.param_groups[0].get("train_mode") is False:  # Schedule-free optimizers start in eval mode.
                 twin.train()
-        self._updater = Updater(Inventory([], lambda: self._copies), adapt(twins))
+        self._updater = Updater(ModelIndex([], lambda: self._copies), adapt(twins))
 
-    def step(self, reading: Reading) -> None:
+    def step(self, stats: StepStats) -> None:
         for weight, twin in zip(self._weights, self._copies, strict=True):
             twin.grad = weight.grad
-        self._updater.move_weights(self._updater.clip(reading, scale=reading.scale))
+        self._updater.move_weights(self._updater.clip(stats, scale=stats.scale))
         for twin in self._copies:
             twin.grad = None
 
@@ -76,42 +77,46 @@ class Rehearsal:
 
     def __init__(self, step: Step, dtype: torch.dtype, optimizers: CopiedOptimizers | None = None) -> None:
         self._step, self._optimizers, self._scaler = step, optimizers, LossScaler()
-        self.arithmetic = Arithmetic(dtype, step.inventory.device, step.inventory.paths)
+        self.precision_plan = PrecisionPlan(dtype, step.model_index.device, step.model_index.paths)
         self.incidents: list[Incident] = []
         self.scale, self.applies = 1.0, True
         self._penalty_scales: list[float] = []
 
-    def at_its_best_scale(self) -> Reading:
+    def at_its_best_scale(self) -> StepStats:
         """A pass as the arithmetic stands. It leaves its gradients in the weights."""
-        if self.arithmetic.uses_fp16:
-            search = ScaleSearch(lambda *how: self._step.run(self.arithmetic, *how), self._scaler, self._step.ranks)
-            reading = search.best(self._scaler.scale.value)
+        if self.precision_plan.uses_fp16:
+            search = ScaleSearch(lambda *how: self._step.run(self.precision_plan, *how), self._scaler, self._step.ranks)
+            stats = search.best(self._scaler.scale.value)
         else:
-            reading = self._step.run(self.arithmetic, 1.0)
-        self.scale = reading.scale
-        return reading
+            stats = self._step.run(self.precision_plan, 1.0)
+        self.scale = stats.scale
+        return stats
 
     def mend(self) -> None:
         """Make a Guard's first audits on this batch, and keep what they change."""
         step, scaler, monitors = self._step, self._scaler, Monitors()
         for updates in range(_AUDITS):
-            watch = monitors.audits.watch(True, self.arithmetic, step.inventory)
-            plan = Plan(arithmetic=self.arithmetic, scale=self.scale, audited=True, watch=watch, updates=updates)
+            observer = monitors.audits.observer(True, self.precision_plan, step.model_index)
+            plan = StepPlan(
+                precision_plan=self.precision_plan, scale=self.scale, audited=True, observer=observer, updates=updates
+            )
             plan.known = self.incidents
-            decision = decide(step, step.run(self.arithmetic, self.scale, watch), plan, Policy(), scaler, monitors)
-            self.arithmetic, self.applies = decision.arithmetic, decision.applies
+            decision = decide(
+                step, step.run(self.precision_plan, self.scale, observer), plan, Policy(), scaler, monitors
+            )
+            self.precision_plan, self.applies = decision.precision_plan, decision.applies
             found = (replace(note.incident, action=note.action) for note in decision.notes)
             self.incidents += [each for each in found if each not in self.incidents]
             if not decision.applies:
                 return
-            self.scale = decision.reading.scale
+            self.scale = decision.stats.scale
             scaler.record(self.scale)
 
     def run(self) -> None:
         step = self._step
         step.options.penalty_scales = self._penalty_scales
-        reading = step.run(self.arithmetic, self.scale)
+        stats = step.run(self.precision_plan, self.scale)
         if not step.options.penalty_scales and step.last_pass is not None:  # As a Guard keeps them.
             self._penalty_scales = [each.item() for each in step.last_pass.penalties.used]
-        if self._optimizers is not None and reading.healthy:
-            self._optimizers.step(reading)
+        if self._optimizers is not None and stats.healthy:
+            self._optimizers.step(stats)

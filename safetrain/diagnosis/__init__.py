@@ -1,6 +1,1 @@
-"""Replay, blame, causes, `Incident`. Leaves training state as it found it."""
-
-from .explaining import explain, reproduce
-from .incident import Incident
-
-__all__ = ["Incident", "explain", "reproduce"]
+"""Traces a failed pass to the op, line and cause of its fault."""

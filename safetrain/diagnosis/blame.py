@@ -11,26 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..incidents import advice
+from ..incidents.incident import Incident, site_of
+from ..incidents.wording import listed
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
-from . import advice
-from .causes import EXPONENTIALS, TOO_LARGE_TO_SQUARE, from_a_huge_weight, listed, too_large_a_gradient
-from .incident import Incident, site_of
+from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, peak, values_of
+from .causes import EXPONENTIALS, from_a_huge_weight, too_large_a_gradient
 from .origins import UNKNOWN, Cause, Origin
-from .raised import LIN_ALG_ERROR, Raised, may_be_numerical
+from .raised import LIN_ALG_ERROR, Raised
 from .sites import Site, SiteFinder
-from .taint import is_finite, peak, values_of
 from .tracer import Tracer
-
-__all__ = [
-    "Finding",
-    "blame",
-    "blame_error",
-    "finding_from",
-    "huge_gradient",
-    "may_be_numerical",
-    "swallowed_overflow",
-    "unexplained",
-]
 
 # These mask an infinity or saturate on it, and so give what the true value would have given.
 _MASKING = ("softmax", "attention", "logsumexp", "where", "masked_fill", "index", "topk", "_like", "new_")

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..incidents import advice
+from ..incidents.wording import listed
 from ..precision.autocasting import NAMES
 from ..state import nests
-from . import advice, clues
+from ..state.tensors import peak, values_of
+from . import clues
 from .clues import Clue
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin
 from .sites import Site, familiar_name
-from .taint import peak, values_of
 
-TOO_LARGE_TO_SQUARE = math.sqrt(torch.finfo(torch.float32).max)
 MEANT_AS_A_MASK = -1e9
 """A number this low, or lower, is the usual stand-in for -Inf."""
 # A norm or a variance can overflow inside fp32 only from inputs beyond this.
@@ -166,19 +167,6 @@ def describe_rows(marked: Tensor, batch_size: int | None) -> str:
     if len(rows) == batch_size > 2:
         return " (every sample)"
     return f" (sample{'s' * (len(rows) > 1)} {listed([str(row) for row in rows])})"
-
-
-def listed(names: list[str], most: int = 6) -> str:
-    """Such as "a, b and c"."""
-    if len(names) > most:
-        return f"{', '.join(names[:most])} and {len(names) - most} more"
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
-
-
-def describe_non_finite(values: Tensor) -> str:
-    """Such as "2 NaN in 160 values"."""
-    counts = {"NaN": int(values.isnan().sum()), "Inf": int(values.isinf().sum())}
-    return " and ".join(f"{count} {name}" for name, count in counts.items() if count) + f" in {values.numel()} values"
 
 
 def _first_operands(birth: Birth) -> tuple[list[Any], list[float]]:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..incidents import advice
 from ..precision.autocasting import NAMES
-from . import advice
 from .lineage import Lineage, Lineages, Operand
 from .sites import Site
 

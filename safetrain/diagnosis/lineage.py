@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..state.tensors import peak, values_of
 from .sites import Site
-from .taint import peak, values_of
 
 # The ops that have a pole, or end their domain, and the position of the argument that can reach it.
 _CRITICAL_ARGUMENT = {"div": 1, "floor_divide": 1, "addcdiv": 2, "xlogy": 1, "xlog1py": 1} | dict.fromkeys(

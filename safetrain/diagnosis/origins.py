@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..state.tensors import values_of
 from . import taint
 from .sites import Site
 from .taint import Labels, Taint
@@ -95,7 +96,7 @@ class Origins:
 
     def labelled(self, tensors: Sequence[Any]) -> list[tuple[Tensor, Labels]]:
         """Those of `tensors` that have labels. Finding them reads nothing from the device."""
-        pairs = ((values, self.taint.get(values)) for values in map(taint.values_of, tensors) if values is not None)
+        pairs = ((values, self.taint.get(values)) for values in map(values_of, tensors) if values is not None)
         return [(values, labels) for values, labels in pairs if labels is not None]
 
     def fault_in(self, tensors: Sequence[Any], *, nan_counts: bool = True) -> int:

@@ -15,24 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import ConfigurationError, TrainingHalted
+from ..incidents import advice
+from ..incidents.wording import listed
 from ..precision.autocasting import NAMES
-from ..precision.cpu_path import HALF
+from ..replay.errors import ABOUT_NUMBERS, may_be_numerical
 from ..state import nests
-from ..state.tensors import is_dense
-from . import advice
-from .causes import MEANT_AS_A_MASK, listed
+from ..state.tensors import HALF, is_dense
+from .causes import MEANT_AS_A_MASK
 from .origins import Cause, Origin, Origins
 from .sites import Site, SiteFinder
 
-# What torch, and checks in a model's own code, raise about numbers and dtypes.
-_ELIGIBLE = (RuntimeError, ValueError, ArithmeticError, AssertionError, TypeError, LookupError)
-# No replay can work after these, or they are about the program whatever its numbers.
-_FINAL: tuple[type[BaseException], ...] = (
-    *(ConfigurationError, TrainingHalted, RecursionError, torch.OutOfMemoryError),
-    *((torch.AcceleratorError,) if hasattr(torch, "AcceleratorError") else ()),
-    *((torch.distributed.DistError,) if torch.distributed.is_available() else ()),
-)
 LIN_ALG_ERROR: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 _FACTORISATIONS = {"linalg_cholesky_ex", "linalg_inv_ex", "linalg_solve_ex", "linalg_lu_factor_ex"}
 _FILLS = ("masked_fill", "index_fill", "fill", "full", "full_like", "scalar_tensor")
@@ -41,11 +33,6 @@ _READS = {"local_scalar_dense", "equal", "allclose"}
 _HARMLESS = 0.5
 # A matrix whose lowest eigenvalue is within this share of its mean diagonal from 0 is cured by the advised jitter.
 _NEARLY_SINGULAR = 1e-3
-
-
-def may_be_numerical(error: BaseException | None) -> bool:
-    """Whether an error is worth a replay. Only the replay tells whether numbers caused it."""
-    return isinstance(error, _ELIGIBLE) and not isinstance(error, _FINAL)
 
 
 @dataclass(frozen=True)
@@ -103,7 +90,7 @@ class ErrorClues:
             changed = nests.map_tensors(lambda t: change(t) if t.is_floating_point() else t.clone(), (args, kwargs))
             try:
                 op(*changed[0], **changed[1])
-            except _ELIGIBLE:
+            except ABOUT_NUMBERS:
                 return False
             return True
 

@@ -30,7 +30,7 @@ _BLANKS = ("_like", "new_")
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _RowLayout:
     """Where in a storage the samples lie, one after another."""
 
     count: int
@@ -52,7 +52,7 @@ class SampleRows:
     """Knows which tensors of a pass have one sample after another along their first dimension. It reads no values."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
-        self._layouts: weakref.WeakKeyDictionary[Any, list[_Layout]] = weakref.WeakKeyDictionary()
+        self._layouts: weakref.WeakKeyDictionary[Any, list[_RowLayout]] = weakref.WeakKeyDictionary()
         """For each storage that depends on the batch. An empty list means that the samples are mixed."""
         self._count: int | None = None
         """The number of samples, if the latest op kept them in their rows."""
@@ -110,8 +110,8 @@ def _with_storage(nest: Any) -> list[Tensor]:
     return [tensor for tensor in nests.tensors_in(nest) if is_dense(tensor)]
 
 
-def _layout_of(tensor: Tensor, count: int) -> _Layout:
-    return _Layout(count, int(tensor.storage_offset()), tensor.stride(0) * len(tensor) // count)
+def _layout_of(tensor: Tensor, count: int) -> _RowLayout:
+    return _RowLayout(count, int(tensor.storage_offset()), tensor.stride(0) * len(tensor) // count)
 
 
 def _keeps_rows(

@@ -6,51 +6,18 @@ Labels belong to storages, so they hold for every view and through in-place ops.
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from .. import torch_private
-from ..state.shards import local
-from ..state.tensors import is_dense
 
 Labels = int | Tensor
 """One label for all of a tensor's non-finite elements, which is usual and costs no memory, or one for each."""
 
 # Where several non-finite values meet, the likeliest cause comes first.
 _BY_SUSPICION = (torch.isnan, torch.isposinf, torch.isneginf)
-_MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def values_of(value: Any) -> Tensor | None:
-    """The real numbers that `value` stores on this rank, if it is a tensor that has any."""
-    if not isinstance(value, Tensor):
-        return None
-    tensor = torch_private.sparse_values(value) if value.is_sparse else local(value)
-    if not is_dense(tensor) or tensor.numel() == 0:
-        return None
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    return tensor if tensor.dtype in _MEASURABLE else None
-
-
-def peak(values: Tensor) -> float:
-    """The largest magnitude, or NaN if there is a NaN."""
-    low, high = torch.aminmax(values.detach())
-    return max(-low.item(), high.item())
-
-
-def is_finite(value: Any) -> bool:
-    """False for a tensor, array or float that holds NaN or Inf, and True for anything else."""
-    if isinstance(value, (float, np.ndarray, np.floating)):
-        return np.asarray(value).dtype.kind not in "fc" or bool(np.isfinite(value).all())
-    values = values_of(value)
-    return values is None or math.isfinite(peak(values))
 
 
 class Taint:

@@ -14,23 +14,24 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
+from ..incidents import advice
+from ..incidents.wording import describe_non_finite
 from ..state import nests
+from ..state.collectives import is_collective
+from ..state.graph import graph_nodes
 from ..state.modules import named_state
+from ..state.observer import Observer, uncompiled
 from ..state.shards import mesh_of
-from . import advice, clues, taint, unseen
-from .causes import TOO_LARGE_TO_SQUARE, Birth, describe_non_finite, describe_rows, name_logdet, origin_of_birth
-from .graph import graph_nodes
+from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, values_of
+from . import clues, custom_kernels, taint
+from .causes import Birth, describe_rows, name_logdet, origin_of_birth
+from .custom_kernels import ALLOCATIONS, UNINITIALISED, UnseenWrites
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
+from .propagation import TracedOp
 from .raised import ErrorClues, Raised
 from .sample_rows import SampleRows
 from .sites import Site, SiteFinder
-from .spreading import Call
-from .taint import values_of
-from .unseen import ALLOCATIONS, UNINITIALISED, UnseenWrites
-from .watch import Watch, uncompiled
-
-__all__ = ["Origin", "Tracer", "bad_weight"]
 
 logger = logging.getLogger("safetrain")
 
@@ -38,7 +39,7 @@ _SELECTS = {"where", "masked_fill", "tril", "triu", "index", "masked_select"}
 _GATHER_WIDER = "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32."
 
 
-class Tracer(Watch, torch_private.DispatchMode):
+class Tracer(Observer, torch_private.DispatchMode):
     """Watches one pass, and owns what it learned: each fault's origin, and each tensor's lineage.
 
     Give `only` (pairs of file and line) to examine just the ops of known faults, which is far cheaper.
@@ -125,9 +126,9 @@ class Tracer(Watch, torch_private.DispatchMode):
         with self._never_failing():
             site, inputs = self.sites.locate(name), nests.tensors_in((args, kwargs))
             is_watched = self._only is None or (site.file, site.line) in self._only
-            is_passive = op.is_view or name in UNINITIALISED or unseen.is_collective(op)
+            is_passive = op.is_view or name in UNINITIALISED or is_collective(op)
             if not (is_passive or self.sites.surroundings.printing):
-                call = Call(op, args, kwargs, site)
+                call = TracedOp(op, args, kwargs, site)
                 self.unseen.before_reading(call)
                 call = call.with_inputs_kept(self._kept) if is_watched else None
             if is_watched:
@@ -141,7 +142,7 @@ class Tracer(Watch, torch_private.DispatchMode):
         with self._never_failing():
             self._rows.follow(op, args, kwargs, result, backward=site.backward)
             if name in ALLOCATIONS:
-                unseen.clear(result)
+                custom_kernels.clear(result)
             elif name == "detach":
                 self._errors.after_detach(result)
             if call is not None:
@@ -201,15 +202,15 @@ class Tracer(Watch, torch_private.DispatchMode):
         lineage = self.lineages.start(values, name, path) if is_weight else self.lineages.start(values)
         if not math.isfinite(lineage.peak):
             cause, own = bad_weight(name, values), values_of(stored)
-            is_elsewhere = own is None or taint.is_finite(own.to(used.dtype))
-            if not is_elsewhere and taint.is_finite(own):
+            is_elsewhere = own is None or is_finite(own.to(used.dtype))
+            if not is_elsewhere and is_finite(own):
                 detail = f"{name!r} is finite, and too large for the fp16 in which its MixedPrecisionPolicy gathers it."
                 cause = Cause("bad_parameter", detail, _GATHER_WIDER)
             self._origins.label_outsider(values, Origin(cause, "forward", None, name, path, is_relayed=is_elsewhere))
         elif lineage.peak >= clues.HUGE_WEIGHT and clues.is_a_mask(values):
             lineage.name = None
 
-    def _follow(self, call: Call, result: Any) -> None:
+    def _follow(self, call: TracedOp, result: Any) -> None:
         site, results = call.site, nests.tensors_in(result)
         distinct = {id(output): output for output in [*results, *call.written]}
         outputs = [values for values in map(values_of, distinct.values()) if values is not None]
@@ -230,7 +231,7 @@ class Tracer(Watch, torch_private.DispatchMode):
             origin.swallowed_by[site.op or ""] = None
             origin.is_used, origin.is_masked = True, origin.is_masked or call.name in _SELECTS
 
-    def _label_birth(self, call: Call, output: Tensor, made: Lineage, is_side_output: bool, born: Tensor) -> int:
+    def _label_birth(self, call: TracedOp, output: Tensor, made: Lineage, is_side_output: bool, born: Tensor) -> int:
         site = call.site
         size = self._batch_sizes[min(len(self.losses) - site.backward, len(self._batch_sizes) - 1)]
         birth = Birth(call.op, call.args, call.kwargs, output, born, call.is_elementwise(output), made, size)

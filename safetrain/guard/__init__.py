@@ -1,6 +1,7 @@
-"""The all-or-nothing step, EMA, what to do about a failure, and agreement between ranks."""
+"""The ways in for a loop of your own: `Guard`, `explain` and `reproduce`."""
 
+from ..session.result import StepResult
+from .explaining import explain, reproduce
 from .guard import Guard
-from .result import StepResult
 
-__all__ = ["Guard", "StepResult"]
+__all__ = ["Guard", "StepResult", "explain", "reproduce"]

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..diagnosis.incident import Incident
+from ..incidents.incident import Incident
 from ..precision.loss_scale import LossScale
-from ..recovery.decision import Policy
+from ..session import saved_state
+from ..session.engine import Engine
+from ..session.guarded_step import take_step
+from ..session.result import StepResult
+from ..settings import Policy
 from ..state.model_snapshot import Stateful
-from . import saved_state
-from .engine import Engine
-from .guarded_step import take_step
-from .result import StepResult
 
 
 class Guard:
@@ -113,7 +113,7 @@ class Guard:
     @property
     def promoted(self) -> list[str]:
         """The parts moved to fp32: module paths, or "<model>", "<loss function>" or "<everything>"."""
-        return [promotion.name for promotion in self._engine.arithmetic.promotions]
+        return [promotion.name for promotion in self._engine.precision_plan.promotions]
 
     @property
     def loss_scale(self) -> LossScale:

@@ -6,11 +6,11 @@ import contextlib
 import time
 from pathlib import Path
 
-from ..guard.engine import Engine
 from ..recovery.decision import Decision
 from ..report import HOSTED_LOGS
-from ..runs.endings import Ending
-from ..runs.run_folder import SUMMARY_FORMAT, RunLogs
+from ..session.endings import Ending
+from ..session.engine import Engine
+from ..session.run_folder import SUMMARY_FORMAT, RunLogs
 
 
 class HostLogs:
@@ -29,15 +29,15 @@ class HostLogs:
         self.save_point()
 
     def add(self, step: int, decision: Decision) -> None:
-        reading, applies, self._steps = decision.reading, decision.applies, step + 1
+        stats, applies, self._steps = decision.stats, decision.applies, step + 1
         row = {
             "step": step,
             "skipped": not applies,
-            "loss": reading.loss if applies else None,
-            "grad_norm": reading.grad_norm if applies else None,
-            "lr": reading.learning_rate if applies else None,
+            "loss": stats.loss if applies else None,
+            "grad_norm": stats.grad_norm if applies else None,
+            "lr": stats.learning_rate if applies else None,
         }
-        self._files.log(row | {"scale": reading.scale} if decision.arithmetic.uses_fp16 else row)
+        self._files.log(row | {"scale": stats.scale} if decision.precision_plan.uses_fp16 else row)
 
     def save_point(self) -> None:
         self._write("running", None)
@@ -53,14 +53,14 @@ class HostLogs:
                 "format": SUMMARY_FORMAT,
                 "status": status,
                 "reason": reason,
-                "precision": engine.arithmetic.name,
-                "device": str(engine.inventory.device),
-                "world_size": engine.subject.ranks.size,
+                "precision": engine.precision_plan.name,
+                "device": str(engine.model_index.device),
+                "world_size": engine.trained.ranks.size,
                 "steps": max(self._steps, engine.counters.steps),
                 "skipped": engine.counters.skipped,
                 "share_left_out": engine.counters.share_left_out,
                 "seconds": round(time.perf_counter() - self._began, 3),
-                "promoted": [promotion.name for promotion in engine.arithmetic.promotions],
+                "promoted": [promotion.name for promotion in engine.precision_plan.promotions],
                 "incidents": len(engine.log.incidents),
             }
         )

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import UNTOUCHED
-from ..guard.engine import Engine
+from ..incidents.incident import Incident
+from ..incidents.log import UNTOUCHED
 from ..recovery.decision import Decision
-from ..runs.endings import Ending, ending_by, ending_of
-from ..runs.loss_trend import LossTrend
+from ..session.endings import Ending, ending_by, ending_of
+from ..session.engine import Engine
+from ..session.loss_trend import LossTrend
 from ..state.nests import as_list
 from .host_logs import HostLogs
 from .options import Options
@@ -52,7 +52,7 @@ class HostedRun:
 
     @property
     def promoted(self) -> list[str]:
-        return [] if self.engine is None else [promotion.name for promotion in self.engine.arithmetic.promotions]
+        return [] if self.engine is None else [promotion.name for promotion in self.engine.precision_plan.promotions]
 
     @property
     def skipped(self) -> int:
@@ -86,13 +86,13 @@ class HostedRun:
     def open_logs(self, step: int) -> None:
         """Begin the logs that the report draws. Training is about to take `step`, so later lines are dropped."""
         self._has_a_sound_checkpoint |= step > 0  # The one that it resumes from.
-        if (engine := self.engine) is not None and engine.log.folder is not None and engine.subject.ranks.rank == 0:
+        if (engine := self.engine) is not None and engine.log.folder is not None and engine.trained.ranks.rank == 0:
             self._logs = HostLogs(engine, engine.log.folder, step)
 
     def log_step(self, step: int, decision: Decision) -> None:
         if self.engine is not None:
             trend = _trend_of(self.engine)
-            trend.observe(step, decision.reading.loss, is_unsteady=self.engine.monitors.divergence.restless)
+            trend.observe(step, decision.stats.loss, is_unsteady=self.engine.monitors.divergence.nonstationary)
             trend.heed_alarm(step, self.engine)
             self._has_news = True
         if self._logs is not None:
@@ -104,7 +104,7 @@ class HostedRun:
         logs, self._logs = self._logs, None
         if logs is not None:
             logs.end(ending)
-        if self._has_news and ending.last_line and self.engine is not None and self.engine.subject.ranks.rank == 0:
+        if self._has_news and ending.last_line and self.engine is not None and self.engine.trained.ranks.rank == 0:
             logger.warning("%s", ending.last_line)
         self._has_news = False
 

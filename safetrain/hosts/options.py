@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import ConfigurationError, require_positive, unknown_choice
 from ..precision.autocasting import DTYPES
 from ..precision.loss_scale import LossScale
-from ..recovery.decision import Policy
+from ..settings import Policy
 from ..state.model_snapshot import Stateful
 from ..state.nests import as_list
 

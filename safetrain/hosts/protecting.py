@@ -10,10 +10,10 @@ from torch import nn
 
 from ..errors import ConfigurationError
 from ..precision.loss_scale import LossScale
-from ..recovery.decision import Policy
+from ..settings import Policy
 from ..state.model_snapshot import Stateful
 from ..state.nests import as_list
-from . import lightning, plain
+from . import lightning, script
 from .hosted_run import HostedRun
 from .options import Options, refuse_other_options
 from .protection import Protection
@@ -61,7 +61,7 @@ def protect(
 def attach(target: Any, optimizer: Any, options: Options) -> HostedRun:
     """Hook into `target`, importing its framework's host only now."""
     if trainer_package(target) == "transformers":
-        from .huggingface import protect_trainer
+        from .transformers import protect_trainer
 
         return protect_trainer(target, optimizer, options)
     if trainer_package(target) in ("lightning", "pytorch_lightning"):
@@ -69,7 +69,7 @@ def attach(target: Any, optimizer: Any, options: Options) -> HostedRun:
             raise ConfigurationError("Lightning's Trainer gets its optimizers from configure_optimizers. Pass none.")
         return lightning.attach(target, options)
     if (models := as_list(target)) and all(isinstance(model, nn.Module) for model in models):
-        return plain.attach(target, optimizer, options)
+        return script.attach(target, optimizer, options)
     raise ConfigurationError(
         f"protect cannot protect a {type(target).__name__}. Pass a Trainer of transformers, TRL or Lightning, or a "
         "model and its optimizer."

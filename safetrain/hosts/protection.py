@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..diagnosis.incident import Incident
+from ..incidents.incident import Incident
 from .hosted_run import HostedRun
 
 

@@ -16,7 +16,7 @@ from ._slab import HALF, Slab, State
 _FIRST_GRADIENT = 1e-6
 
 
-class Update:
+class AdamUpdate:
     """The parameters of a slab that have a gradient. Nothing is written to them or their state before `apply`."""
 
     def __init__(self, slab: Slab, group: Mapping[str, Any]) -> None:

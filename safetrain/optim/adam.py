@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from ._shards import anywhere
 from ._slab import HALF, Slab, check_state, follow, pack
-from ._update import Update
+from ._update import AdamUpdate
 from .moments import Repair, repair_moments
 
 _log = logging.getLogger(__name__)
@@ -167,13 +167,13 @@ class GuardedAdam(torch.optim.Adam):
             started += new
         return started
 
-    def _updates(self) -> list[Update]:
-        return [Update(slab, self.param_groups[i]) for i, slabs in self._slabs.items() for slab in slabs]
+    def _updates(self) -> list[AdamUpdate]:
+        return [AdamUpdate(slab, self.param_groups[i]) for i, slabs in self._slabs.items() for slab in slabs]
 
     def _state_flags(self) -> list[Tensor]:
         return [slab.probe(self.param_groups[i], self.defaults) for i, slabs in self._slabs.items() for slab in slabs]
 
-    def _check(self, updates: list[Update]) -> bool:
+    def _check(self, updates: list[AdamUpdate]) -> bool:
         """Whether to go ahead, after mending what can be mended. One read from the device if all is well."""
         found_inf = getattr(self, "found_inf", None)
         overflow = [found_inf.any()] if isinstance(found_inf, Tensor) else []

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from .. import torch_private
-from ..diagnosis.unseen import is_collective
+from ..state.collectives import is_collective
 from .ranks import Ranks
 
 _NOTHING = -1
@@ -29,7 +29,7 @@ def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[
     if not units or on_host.size == 1 or _is_active.get():
         yield
         return
-    requests, token = _Requests(torch_private.gathering_groups(units), on_host), _is_active.set(True)
+    requests, token = _GatherRequests(torch_private.gathering_groups(units), on_host), _is_active.set(True)
     try:
         # Code that meets the compiler under a dispatch mode would stay uncompiled for good.
         eager = torch.compiler.set_stance("force_eager")
@@ -42,7 +42,7 @@ def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[
             torch_private.discard_sharded_pass(unit)
 
 
-class _Requests(torch_private.DispatchMode):
+class _GatherRequests(torch_private.DispatchMode):
     """Serves the other ranks before each of the user's own collectives too, which they may not have reached yet."""
 
     def __init__(self, groups: list[Any], on_host: Ranks) -> None:
@@ -51,7 +51,7 @@ class _Requests(torch_private.DispatchMode):
 
     def serve_until(self, wanted: int) -> None:
         """Return when all ranks are about to gather the group numbered `wanted`, or when none wants any."""
-        with torch_private.unwatched():
+        with torch_private.unobserved():
             # The lowest first, so that ranks that are at different layers fall into step.
             while (chosen := self._lowest(wanted)) != wanted:
                 torch_private.join_gather(self.groups[chosen])

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .leaving import LEAVING
+from .shutdown import SHUTDOWN
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Ranks:
         self.group, self._device = group, device
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
-        LEAVING.has_company |= self.size > 1
+        SHUTDOWN.has_other_ranks |= self.size > 1
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. It must be picklable."""

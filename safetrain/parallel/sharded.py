@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..diagnosis.watch import Watch
 from ..errors import ConfigurationError
 from ..precision.autocasting import NAMES
-from ..precision.cpu_path import HALF
 from ..state import nests
-from ..state.inventory import Inventory
+from ..state.model_index import ModelIndex
 from ..state.modules import named_state, sharded_units, unwrap
+from ..state.observer import Observer
 from ..state.shards import local, mesh_of
-from .failing_together import failing_together
+from ..state.tensors import HALF
+from .collective_abort import failing_together
 from .own_gradients import GatheredGradients, OwnGradients
 from .ranks import ALONE, Ranks, all_ranks, host_ranks
 from .strategies import SECONDS_TO_RAISE_TOO, Strategy
@@ -107,8 +107,8 @@ class Sharded(Strategy):
     def trying(self) -> contextlib.AbstractContextManager[None]:
         return failing_together(self.ranks) if self.ranks.size > 1 else contextlib.nullcontext()
 
-    def own_gradients(self, inventory: Inventory, watch: Watch) -> OwnGradients:
-        return GatheredGradients(inventory, self._units, watch)
+    def own_gradients(self, model_index: ModelIndex, observer: Observer) -> OwnGradients:
+        return GatheredGradients(model_index, self._units, observer)
 
     def loss_of(self, compute: Callable[[nn.Module], Tensor]) -> Tensor:
         with contextlib.ExitStack() as hooks:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private
-from ..diagnosis.watch import Watch
 from ..errors import ConfigurationError
 from ..precision.autocasting import NOTHING
-from ..state.inventory import Inventory
+from ..state.model_index import ModelIndex
 from ..state.modules import LossCall, sharded_units, unwrap, wrappers
+from ..state.observer import Observer
 from ..state.shards import mesh_of
 from . import ddp_private
 from .own_gradients import OwnGradients
@@ -102,9 +102,9 @@ class Strategy:
         """Spans a trial, which may raise on one rank without leaving the others waiting."""
         return contextlib.nullcontext()
 
-    def own_gradients(self, inventory: Inventory, watch: Watch) -> OwnGradients:
-        """What must run beside `watch` in a trial, to know this rank's own gradients afterwards."""
-        return OwnGradients(inventory)
+    def own_gradients(self, model_index: ModelIndex, observer: Observer) -> OwnGradients:
+        """What must run beside `observer` in a trial, to know this rank's own gradients afterwards."""
+        return OwnGradients(model_index)
 
     def whole_state(self, model: nn.Module, *, rank: int) -> dict[str, Any]:
         """The plain state dict of one of the models, at least on `rank`. Every rank must call it."""

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..state.tensors import HALF
 
-HALF = (torch.float16, torch.bfloat16)
 # These parse their arguments faster than Tensor.to.
 _CONVERT: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
     torch.float32: Tensor.float,

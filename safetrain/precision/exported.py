@@ -16,7 +16,7 @@ from ..errors import CheckpointError, ConfigurationError
 from ..state.modules import module_paths
 from ..state.storage import write_atomically
 from .autocasting import DTYPES, casting, default_device, kernels, resolve_precision
-from .promotion import LOSS_FUNCTION, Arithmetic, Promotion
+from .promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 
 FORMAT = 1
 FILE = "promotions.json"
@@ -51,8 +51,8 @@ def autocast(
     (torch.float16, torch.float32)
     """
     if model is not None and promotions is not None:
-        arithmetic = _arithmetic_of_run(Path(promotions).expanduser(), model, precision, device)
-        with arithmetic.installed(), arithmetic.forward():
+        precision_plan = _precision_plan_of_run(Path(promotions).expanduser(), model, precision, device)
+        with precision_plan.installed(), precision_plan.forward():
             yield
         return
     if model is not None or promotions is not None:
@@ -63,9 +63,9 @@ def autocast(
         yield
 
 
-def _arithmetic_of_run(
+def _precision_plan_of_run(
     path: Path, model: nn.Module | Mapping[str, nn.Module], precision: str, device: torch.device | str | None
-) -> Arithmetic:
+) -> PrecisionPlan:
     run_precision, model_names, promotions = _read(path / FILE if path.is_dir() else path)
     whole = nn.ModuleDict(model) if isinstance(model, Mapping) else model
     paths = module_paths([whole])
@@ -86,7 +86,7 @@ def _arithmetic_of_run(
             )
     device = torch.device(device or next((weight.device for weight in whole.parameters()), default_device()))
     precision = resolve_precision(run_precision if precision == "auto" else precision, device)
-    return Arithmetic(DTYPES[precision], device, paths, promotions)
+    return PrecisionPlan(DTYPES[precision], device, paths, promotions)
 
 
 def _after_merging(promotion: Promotion) -> Promotion:

@@ -17,9 +17,9 @@ from .. import torch_private
 from ..errors import CheckpointError
 from ..state import nests
 from ..state.modules import weight_dtypes
+from ..state.tensors import HALF
 from . import tf32
 from .autocasting import NAMES, NOTHING, casting, kernels
-from .cpu_path import HALF
 from .rewidening import widened_again_in_backward
 
 LOSS_FUNCTION = "<loss function>"
@@ -51,7 +51,7 @@ class Promotion:
 EVERYTHING = Promotion(LOSS_FUNCTION)
 
 
-class Arithmetic:
+class PrecisionPlan:
     """The dtype of each part of a step: a precision, and the parts promoted out of it."""
 
     def __init__(
@@ -85,12 +85,12 @@ class Arithmetic:
     def can_promote(self) -> bool:
         return bool(self.half_dtypes) and EVERYTHING not in self.promotions
 
-    def promoting(self, *added: Promotion) -> Arithmetic:
+    def promoting(self, *added: Promotion) -> PrecisionPlan:
         promotions = list(self.promotions)
         for new in added:
             if not any(old.covers(new) for old in promotions):
                 promotions = [old for old in promotions if not new.covers(old)] + [new]
-        return Arithmetic(self.dtype, self.device, self.paths, promotions)
+        return PrecisionPlan(self.dtype, self.device, self.paths, promotions)
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         """Spans forward and backward, since activation checkpointing runs forward again."""

@@ -87,26 +87,26 @@ class _TurnedOff:
                 switch.fp32_precision = value
 
 
-class _Request:
+class _Fp32Request:
     def __init__(self, *, true_fp32: bool, by_node: bool = False) -> None:
         self.true_fp32 = true_fp32
         self.by_node = by_node
 
 
-class _Requests:
+class _Fp32Requests:
     """The newest request that is open decides. They are not by thread, since the switches are not."""
 
     def __init__(self) -> None:
-        self.open: list[_Request] = []
+        self.open: list[_Fp32Request] = []
         self.passes: list[bool] = []
         """For each pass that is running, whether it is in true fp32 throughout."""
         self._off: _TurnedOff | None = None
 
-    def add(self, request: _Request) -> None:
+    def add(self, request: _Fp32Request) -> None:
         self.open.append(request)
         self._apply()
 
-    def remove(self, *requests: _Request) -> None:
+    def remove(self, *requests: _Fp32Request) -> None:
         self.open = [each for each in self.open if each not in requests]
         self._apply()
 
@@ -123,12 +123,12 @@ class _Requests:
             self._off = None
 
 
-_requests = _Requests()
+_requests = _Fp32Requests()
 
 
 @contextlib.contextmanager
 def _requesting(*, true_fp32: bool) -> Iterator[None]:
-    request = _Request(true_fp32=true_fp32)
+    request = _Fp32Request(true_fp32=true_fp32)
     try:
         _requests.add(request)
         yield
@@ -197,11 +197,11 @@ class NewNodes:
 
 class _NodeHooks:
     def __init__(self) -> None:
-        self._running: tuple[_Request, NewNodes] | None = None
+        self._running: tuple[_Fp32Request, NewNodes] | None = None
 
     def before(self, _: Any) -> None:
         if _requests.passes:
-            self._running = _Request(true_fp32=True, by_node=True), NewNodes()
+            self._running = _Fp32Request(true_fp32=True, by_node=True), NewNodes()
             _requests.add(self._running[0])
 
     def after(self, gradients: Any, _: Any) -> None:

@@ -1,1 +1,1 @@
-"""The second stage: decide whether a step is applied, redone, skipped or the last."""
+"""Decides whether a step is applied, redone, skipped or the last."""

@@ -7,24 +7,25 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ..audits.audit import Audit
+from ..audits.schedule import AuditMemory, AuditObserver
 from ..diagnosis.blame import Finding
-from ..diagnosis.incident import Incident, site_of
-from ..diagnosis.log import UNTOUCHED, Note
-from ..diagnosis.watch import Watch
-from ..health.divergence import Alarm, DivergenceWatch
-from ..health.reading import Reading
-from ..health.step import BatchSpoiled, Step
+from ..incidents.incident import Incident, site_of
+from ..incidents.log import UNTOUCHED, Note
+from ..monitors.divergence import Alarm, DivergenceMonitor
 from ..precision.loss_scaler import LossScaler
-from ..precision.promotion import EVERYTHING, Arithmetic
+from ..precision.promotion import EVERYTHING, PrecisionPlan
+from ..replay.stats import StepStats
+from ..replay.step import BatchSpoiled, Step
+from ..search.faults import FaultSearch, Spoilage, describe_promotion
+from ..search.loss_scale import ScaleSearch
+from ..settings import Policy
+from ..state.observer import Observer
 from ..state.random_state import RandomState
 from . import spikes
-from .audit import Audit
-from .audit_plan import AuditMemory
-from .decision import Decision, Failure, Plan, Policy
+from .decision import Decision, Failure, StepPlan
 from .dropping import DROPPED, drop_failing
-from .repairs import Repair, awaits_replacement, make_repair
-from .replays import Replays, Spoilage, describe_promotion
-from .scaling import ScaleSearch
+from .repairs import TrialRepair, awaits_replacement, make_repair
 
 SKIPPED = f"The batch was skipped. {UNTOUCHED}"
 
@@ -34,12 +35,14 @@ class Monitors:
     """What is remembered of earlier readings, to judge the next."""
 
     audits: AuditMemory = field(default_factory=AuditMemory)
-    divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
+    divergence: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     bad_inputs: dict[str, Spoilage] = field(default_factory=dict)
     """What each batch entry held when it failed a step."""
 
 
-def decide(step: Step, first: Reading, plan: Plan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> Decision:
+def decide(
+    step: Step, first: StepStats, plan: StepPlan, policy: Policy, scaler: LossScaler, monitors: Monitors
+) -> Decision:
     """Replay `step` as needed. Only its gradients and the monitors' memory change, and nothing is logged."""
     return _Decider(step, plan, policy, scaler, monitors).decide(first)
 
@@ -47,48 +50,48 @@ def decide(step: Step, first: Reading, plan: Plan, policy: Policy, scaler: LossS
 class _Decider:
     """Owns one decision while it is being made: the arithmetic so far, and the notes."""
 
-    def __init__(self, step: Step, plan: Plan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> None:
+    def __init__(self, step: Step, plan: StepPlan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> None:
         self._step, self._plan, self._policy, self._scaler, self._monitors = step, plan, policy, scaler, monitors
-        self._arithmetic, self._untried = plan.arithmetic, plan.untried_random_state
+        self._precision_plan, self._untried = plan.precision_plan, plan.untried_random_state
         self._notes: list[Note] = []
         self._alarm: Alarm | None = None
 
-    def decide(self, first: Reading) -> Decision:
+    def decide(self, first: StepStats) -> Decision:
         try:
-            reading = self._fit_to_apply(first)
+            stats = self._fit_to_apply(first)
         except BatchSpoiled:
             if first.error is not None:  # Without a replay, nothing shows that it is no bug.
                 raise first.error from None
-            reading = self._skip(spoiled_batch())
+            stats = self._skip(spoiled_batch())
         if self._step.dropped:
-            self._notes = _with_drops_settled(self._notes, applied=reading is not None)
-        if reading is None:
-            return Decision(False, first, self._arithmetic, self._notes, self._alarm, self._untried)
+            self._notes = _with_drops_settled(self._notes, applied=stats is not None)
+        if stats is None:
+            return Decision(False, first, self._precision_plan, self._notes, self._alarm, self._untried)
         if self._step.dropped:
             # A list with gaps would no longer line up with the micro-batches, and a rank may have had none left.
-            reading.outputs = ()
-            reading.metrics = dict.fromkeys(first.metrics, math.nan) | reading.metrics
-        return Decision(True, reading, self._arithmetic, self._notes, self._alarm, dropped=self._step.dropped)
+            stats.outputs = ()
+            stats.metrics = dict.fromkeys(first.metrics, math.nan) | stats.metrics
+        return Decision(True, stats, self._precision_plan, self._notes, self._alarm, dropped=self._step.dropped)
 
-    def _fit_to_apply(self, first: Reading) -> Reading | None:
+    def _fit_to_apply(self, first: StepStats) -> StepStats | None:
         """The reading whose gradients are to be applied, or None with the reason among the notes."""
-        reading: Reading | None
+        stats: StepStats | None
         plan = self._plan
-        if first.healthy and first.measured and plan.watch is None and plan.scale_watch is None:
+        if first.healthy and first.measured and plan.observer is None and plan.scale_observer is None:
             return self._unless_a_spike(first)
         if not first.healthy and (known := self._known_fault(first)) is not None:
-            reading = self._with_new_random_numbers(known) or self._leave_out(known, self._lowest_scale)
+            stats = self._with_new_random_numbers(known) or self._leave_out(known, self._lowest_scale)
         else:
-            reading = self._at_a_good_scale(first)
-        if reading and isinstance(reading.error, torch.OutOfMemoryError):
-            reading = self._without_promotions(reading.error)
-        if reading and not reading.healthy:
-            reading = self._recovered(reading)
-        if reading and not reading.measured:
+            stats = self._at_a_good_scale(first)
+        if stats and isinstance(stats.error, torch.OutOfMemoryError):
+            stats = self._without_promotions(stats.error)
+        if stats and not stats.healthy:
+            stats = self._recovered(stats)
+        if stats and not stats.measured:
             return self._skip(_disconnected_loss())
-        if reading and self._plan.watch is not None:
-            reading = self._audited(reading)
-        return reading and self._unless_a_spike(reading)
+        if stats and self._plan.observer is not None:
+            stats = self._audited(stats, self._plan.observer)
+        return stats and self._unless_a_spike(stats)
 
     @property
     def _skipped(self) -> list[Incident]:
@@ -96,123 +99,125 @@ class _Decider:
 
     @property
     def _lowest_scale(self) -> float:
-        return self._scaler.floor if self._arithmetic.uses_fp16 else 1.0
+        return self._scaler.floor if self._precision_plan.uses_fp16 else 1.0
 
-    def _known_fault(self, failed: Reading) -> Incident | None:
+    def _known_fault(self, failed: StepStats) -> Incident | None:
         # An error is always traced in full: a known fault in the same batch says nothing about it.
         if failed.raised or not self._skipped:
             return None
-        replays, bad_inputs = Replays(self._step, self._scaler), self._monitors.bad_inputs
+        search, bad_inputs = FaultSearch(self._step, self._scaler), self._monitors.bad_inputs
         may_mend = self._policy.may_mend
-        known = [each for each in self._skipped if not (may_mend and awaits_replacement(each, replays))]
-        return replays.recurrence(known, bad_inputs, self._arithmetic, may_mend=may_mend)
+        known = [each for each in self._skipped if not (may_mend and awaits_replacement(each, search))]
+        return search.recurrence(known, bad_inputs, self._precision_plan, may_mend=may_mend)
 
-    def _at_a_good_scale(self, first: Reading) -> Reading:
-        if self._plan.scale_watch is not None:
-            return self._search(self._plan.watch).best_after(first, self._plan.scale_watch)
+    def _at_a_good_scale(self, first: StepStats) -> StepStats:
+        if self._plan.scale_observer is not None:
+            return self._search(self._plan.observer).best_after(first, self._plan.scale_observer)
         return (
-            first if first.healthy or not self._arithmetic.uses_fp16 else self._search(self._plan.watch).lowered(first)
+            first
+            if first.healthy or not self._precision_plan.uses_fp16
+            else self._search(self._plan.observer).lowered(first)
         )
 
-    def _search(self, watch: Watch | None) -> ScaleSearch:
-        def attempt(scale: float, measuring: Watch | None) -> Reading:
-            return self._step.run(self._arithmetic, scale, watch, measuring)
+    def _search(self, observer: Observer | None) -> ScaleSearch:
+        def attempt(scale: float, measuring: Observer | None) -> StepStats:
+            return self._step.run(self._precision_plan, scale, observer, measuring)
 
         return ScaleSearch(attempt, self._scaler, self._step.ranks)
 
-    def _redo(self, watch: Watch | None = None, scale: float | None = None) -> Reading:
-        if not self._arithmetic.uses_fp16:
-            return self._step.run(self._arithmetic, 1.0, watch)
+    def _redo(self, observer: Observer | None = None, scale: float | None = None) -> StepStats:
+        if not self._precision_plan.uses_fp16:
+            return self._step.run(self._precision_plan, 1.0, observer)
         if scale is None and not self._scaler.found:
-            return self._search(watch).best(self._scaler.scale.value)
-        return self._search(watch).at(scale or self._scaler.scale.value)
+            return self._search(observer).best(self._scaler.scale.value)
+        return self._search(observer).at(scale or self._scaler.scale.value)
 
-    def _without_promotions(self, error: Exception) -> Reading:
+    def _without_promotions(self, error: Exception) -> StepStats:
         """A mend must not cost the run. If the step does not fit without it either, that error goes to the user."""
-        old = self._arithmetic
-        self._arithmetic = Arithmetic(old.dtype, old.device, old.paths)
-        reading = self._redo()
+        old = self._precision_plan
+        self._precision_plan = PrecisionPlan(old.dtype, old.device, old.paths)
+        stats = self._redo()
         names = ", ".join(repr(promotion.name) for promotion in old.promotions)
         detail = f"With {names} in fp32, the step ran out of memory."
         fix = "use smaller micro-batches, or follow the fix of the incident that promoted them."
         outcome = "The promotions were taken back, and the batch was redone."
         self._notes.append(Note(Incident(kind="unexplained", detail=detail, fix=fix), outcome=outcome))
-        return reading
+        return stats
 
-    def _recovered(self, failed: Reading) -> Reading | None:
-        replays, may_mend, before = Replays(self._step, self._scaler), self._policy.may_mend, self._arithmetic
-        finding = self._why_raised(replays, failed.error, failed.scale) if failed.error is not None else None
+    def _recovered(self, failed: StepStats) -> StepStats | None:
+        search, may_mend, before = FaultSearch(self._step, self._scaler), self._policy.may_mend, self._precision_plan
+        finding = self._why_raised(search, failed.error, failed.scale) if failed.error is not None else None
         if finding is not None and site_of(finding.incident) in map(site_of, self._skipped):
             if redrawn := self._with_new_random_numbers(finding.incident):
                 return redrawn
             # The same line can fail for want of precision this time.
-            if not (may_mend and replays.fp32_would_cure(before)):
+            if not (may_mend and search.fp32_would_cure(before)):
                 return self._leave_out(finding.incident, failed.scale)
-        finding = finding or replays.why_failed(before, failed.scale)
+        finding = finding or search.why_failed(before, failed.scale)
         incident = finding.incident
         if incident.kind == "bad_parameter":
             outcome = "Training halted, since no step can be trusted with it. Go back to a checkpoint."
-            self._notes.append(Failure(incident, "halted", outcome, arithmetic=before, scale=failed.scale))
+            self._notes.append(Failure(incident, "halted", outcome, precision_plan=before, scale=failed.scale))
             return None
         if incident.kind == "bad_input" and incident.tensor is not None:
-            held = self._step.ranks.gather(max(replays.spoilage().get(incident.tensor, [(False, False)])))
+            held = self._step.ranks.gather(max(search.spoilage().get(incident.tensor, [(False, False)])))
             self._monitors.bad_inputs[incident.tensor] = held[incident.rank or 0]
-        if may_mend and (cured := replays.cure(before, finding, replays.failure_in)) is not None:
-            self._arithmetic = cured
-            if (reading := self._redo(self._plan.watch)).healthy:
+        if may_mend and (cured := search.cure(before, finding, search.failure_in)) is not None:
+            self._precision_plan = cured
+            if (stats := self._redo(self._plan.observer)).healthy:
                 outcome = describe_promotion(before, cured)
                 self._notes.append(Failure(incident, "promoted", outcome, False, before, failed.scale))
-                return reading
-            self._arithmetic = before
+                return stats
+            self._precision_plan = before
         if may_mend and finding.is_guess and failed.error is not None:
             raise failed.error
-        repair = make_repair(replays, before, failed, finding) if may_mend else None
+        repair = make_repair(search, before, failed, finding) if may_mend else None
         if repair is None:
             return self._leave_out(incident, failed.scale)
         return self._with_repair(repair, failed.scale)
 
-    def _with_repair(self, repair: Repair, scale: float) -> Reading | None:
+    def _with_repair(self, repair: TrialRepair, scale: float) -> StepStats | None:
         """Keep a repair if the step is applied in the end, and its own fault is gone."""
-        note = Failure(repair.incident, repair.action, repair.outcome, False, self._arithmetic, scale)
+        note = Failure(repair.incident, repair.action, repair.outcome, False, self._precision_plan, scale)
         earlier = len(self._notes)
-        reading = self._redone()
+        stats = self._redone()
         remaining = [site_of(each.incident) for each in self._notes[earlier:] if each.action == "dropped"]
-        if reading is not None and site_of(repair.incident) not in remaining:
+        if stats is not None and site_of(repair.incident) not in remaining:
             self._notes.insert(earlier, note)
-            return reading
+            return stats
         repair.undo()
-        return reading and self._redone()
+        return stats and self._redone()
 
-    def _redone(self) -> Reading | None:
+    def _redone(self) -> StepStats | None:
         """The step once more, now that one fault is out of the way. Another may show."""
-        reading = self._redo(self._plan.watch)
-        return reading if reading.healthy else self._recovered(reading)
+        stats = self._redo(self._plan.observer)
+        return stats if stats.healthy else self._recovered(stats)
 
-    def _leave_out(self, incident: Incident, scale: float) -> Reading | None:
+    def _leave_out(self, incident: Incident, scale: float) -> StepStats | None:
         """Leave out the least that must go: the micro-batches that fail, or else the step."""
-        if not (self._policy.may_mend and drop_failing(self._step, self._arithmetic, self._lowest_scale)):
+        if not (self._policy.may_mend and drop_failing(self._step, self._precision_plan, self._lowest_scale)):
             return self._skip(incident, scale)
-        dropped = Failure(incident, "dropped", DROPPED, arithmetic=self._arithmetic, scale=scale)
+        dropped = Failure(incident, "dropped", DROPPED, precision_plan=self._precision_plan, scale=scale)
         earlier = len(self._notes)
-        reading = self._redone()
+        stats = self._redone()
         self._notes.insert(earlier, dropped)
-        return reading if reading and reading.measured else None
+        return stats if stats and stats.measured else None
 
-    def _why_raised(self, replays: Replays, error: Exception, scale: float) -> Finding:
+    def _why_raised(self, search: FaultSearch, error: Exception, scale: float) -> Finding:
         """The fault behind an error, if bad values or precision caused it. A bug is raised."""
-        finding = replays.why_failed(self._arithmetic, scale)
+        finding = search.why_failed(self._precision_plan, scale)
         if not finding.raised:
             raise error
-        if not finding.is_guess or (in_fp32 := replays.failure_in(self._arithmetic.promoting(EVERYTHING))) is None:
+        if not finding.is_guess or (in_fp32 := search.failure_in(self._precision_plan.promoting(EVERYTHING))) is None:
             return finding
         if in_fp32.place == finding.place or (in_fp32.is_guess and not self._policy.may_mend):
-            self._step.raise_again(self._arithmetic, scale, error)
+            self._step.raise_again(self._precision_plan, scale, error)
         # fp32 takes the error away, and may show that the batch has a fault of its own.
         return in_fp32 if in_fp32.incident.phase and not in_fp32.is_guess else finding
 
-    def _with_new_random_numbers(self, incident: Incident) -> Reading | None:
+    def _with_new_random_numbers(self, incident: Incident) -> StepStats | None:
         # A skip puts the random state back, so an unlucky draw would return with every batch, for ever.
-        step, device = self._step, self._step.inventory.device
+        step, device = self._step, self._step.model_index.device
         if not (self._plan.repeats_random_numbers and incident.op and self._policy.may_mend):
             return None
         original, advanced = step.random_state, self._untried or RandomState.capture(device)
@@ -220,54 +225,58 @@ class _Decider:
             return None
         step.random_state = advanced
         try:
-            reading = self._redo()
+            stats = self._redo()
         finally:
             step.random_state = original
-        if not reading.healthy:
+        if not stats.healthy:
             self._untried = RandomState.capture(device)
             return None
         self._notes.append(Note(incident, "redrawn", "The same random numbers failed twice, so new ones were drawn."))
-        return reading
+        return stats
 
-    def _audited(self, reading: Reading) -> Reading | None:
-        replays, before = Replays(self._step, self._scaler), self._arithmetic
-        audit = Audit(replays, self._plan, self._policy, self._monitors.audits)
-        remedy = audit.examine(before, reading)
+    def _audited(self, stats: StepStats, observer: AuditObserver) -> StepStats | None:
+        search, before = FaultSearch(self._step, self._scaler), self._precision_plan
+        audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
+        remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes
         if remedy is not None:
-            self._arithmetic = remedy.arithmetic
+            self._precision_plan = remedy.precision_plan
             if (mended := self._redo(scale=remedy.scale)).healthy:
                 self._notes += remedy.notes
                 return mended
-            self._arithmetic = before  # The batch was fit to apply as it was.
+            self._precision_plan = before  # The batch was fit to apply as it was.
             self._notes += [Note(note.incident) for note in remedy.notes]
-        if self._step.current is not reading and not (reading := self._redo(scale=reading.scale)).healthy:
-            if reading.error is not None:
-                raise reading.error
-            return self._skip(replays.why_failed(before, reading.scale).incident, reading.scale)
-        return reading
+        if self._step.current is not stats and not (stats := self._redo(scale=stats.scale)).healthy:
+            if stats.error is not None:
+                raise stats.error
+            return self._skip(search.why_failed(before, stats.scale).incident, stats.scale)
+        return stats
 
-    def _unless_a_spike(self, reading: Reading) -> Reading | None:
+    def _unless_a_spike(self, stats: StepStats) -> StepStats | None:
         plan, policy = self._plan, self._policy
-        alarm = self._alarm = spikes.alarm_for(reading, self._monitors.divergence, plan.max_grad_norm)
+        alarm = self._alarm = spikes.alarm_for(stats, self._monitors.divergence, plan.max_grad_norm)
         if alarm is None:
-            return reading
+            return stats
         if alarm.is_trend and policy.audit_every is not None:
             self._notes.append(spikes.trend_note(alarm))
         if alarm.spike is None:
-            return reading
+            return stats
         skipped = spikes.is_skipped(alarm.spike, policy)
-        note = spikes.spike_note(alarm.spike, reading, self._step.inventory, skipped=skipped)
-        ran_in = self._arithmetic
-        if ran_in.promotions != plan.arithmetic.promotions and {note.action for note in self._notes} == {"promoted"}:
+        note = spikes.spike_note(alarm.spike, stats, self._step.model_index, skipped=skipped)
+        ran_in = self._precision_plan
+        if ran_in.promotions != plan.precision_plan.promotions and {note.action for note in self._notes} == {
+            "promoted"
+        }:
             # It was the spike that half precision could not hold. Its gradients are there, and need no further pass.
             self._notes = [each for each in self._notes if each.action != "promoted"]
-            self._arithmetic = plan.arithmetic
-        self._notes.append(Failure(note.incident, note.action, note.outcome, arithmetic=ran_in) if skipped else note)
-        return None if skipped else reading
+            self._precision_plan = plan.precision_plan
+        self._notes.append(
+            Failure(note.incident, note.action, note.outcome, precision_plan=ran_in) if skipped else note
+        )
+        return None if skipped else stats
 
-    def _skip(self, incident: Incident, scale: float = 1.0) -> Reading | None:
-        self._notes.append(Failure(incident, "skipped", SKIPPED, arithmetic=self._arithmetic, scale=scale))
+    def _skip(self, incident: Incident, scale: float = 1.0) -> StepStats | None:
+        self._notes.append(Failure(incident, "skipped", SKIPPED, precision_plan=self._precision_plan, scale=scale))
         return None
 
 

@@ -5,49 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import Note
-from ..diagnosis.watch import RangeWatch
-from ..errors import require_positive, unknown_choice
-from ..health.divergence import Alarm
-from ..health.reading import Reading
-from ..precision.promotion import Arithmetic
+from ..audits.schedule import AuditObserver
+from ..diagnosis.ranges import RangeObserver
+from ..incidents.incident import Incident
+from ..incidents.log import Note
+from ..monitors.divergence import Alarm
+from ..precision.promotion import PrecisionPlan
+from ..replay.stats import StepStats
 from ..state.random_state import RandomState
-from .audit_plan import AuditWatch
-
-POLICIES = ("mend", "skip", "raise")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    """What the user allows. `Guard` documents each field."""
-
-    name: str = "mend"
-    audit_every: int | None = 500
-    max_skips: int | None = 50
-    skip_spikes: bool = False
-
-    def __post_init__(self) -> None:
-        require_positive(audit_every=self.audit_every, max_skips=self.max_skips)
-        if self.name not in POLICIES:
-            raise unknown_choice("policy", self.name, POLICIES)
-
-    @property
-    def may_mend(self) -> bool:
-        return self.name == "mend"
 
 
 @dataclass(kw_only=True, slots=True)
-class Plan:
+class StepPlan:
     """How a step's first pass is run, and what is known of the steps before it."""
 
-    arithmetic: Arithmetic
+    precision_plan: PrecisionPlan
     scale: float = 1.0
     audited: bool = False
     """Whether the checks that are too dear for every step are due."""
-    watch: AuditWatch | None = None
+    observer: AuditObserver | None = None
     """What the audit observes in the step's own pass."""
-    scale_watch: RangeWatch | None = None
+    scale_observer: RangeObserver | None = None
     """Measures the gradients, while no loss scale has been found."""
     max_grad_norm: float | None = None
     """The norm to which the update will be clipped, by us or by a host."""
@@ -62,17 +40,17 @@ class Plan:
 class Failure(Note):
     """A note about a pass that failed in this arithmetic and at this scale, from which it can be reproduced."""
 
-    arithmetic: Arithmetic | None = None
+    precision_plan: PrecisionPlan | None = None
     scale: float = 1.0
 
 
 @dataclass(slots=True)
 class Decision:
-    """What becomes of a step. Any redoing is over: if it `applies`, the weights hold the gradients of `reading`."""
+    """What becomes of a step. Any redoing is over: if it `applies`, the weights hold the gradients of `stats`."""
 
     applies: bool
-    reading: Reading
-    arithmetic: Arithmetic
+    stats: StepStats
+    precision_plan: PrecisionPlan
     """For the steps to come too."""
     notes: Sequence[Note] = ()
     alarm: Alarm | None = None

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..diagnosis.blame import Finding
-from ..diagnosis.causes import listed
-from ..diagnosis.incident import Incident
-from ..health.reading import Reading
+from ..incidents.incident import Incident
+from ..incidents.wording import listed
 from ..precision import wide_buffers
 from ..precision.derivatives import has_sound_derivative
-from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic
-from .replays import Replays
+from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan
+from ..replay.stats import StepStats
+from ..search.faults import FaultSearch
 
 _AT_A_SINGULAR_POINT = ("singular_gradient", "invalid_operation", "forward_overflow")
 
 
 @dataclass(frozen=True)
-class Repair:
+class TrialRepair:
     """A change that has been made, with what the user is told if it works."""
 
     incident: Incident
@@ -27,33 +27,35 @@ class Repair:
     undo: Callable[[], None]
 
 
-def make_repair(replays: Replays, arithmetic: Arithmetic, failed: Reading, finding: Finding) -> Repair | None:
+def make_repair(
+    search: FaultSearch, precision_plan: PrecisionPlan, failed: StepStats, finding: Finding
+) -> TrialRepair | None:
     """Make the change that may cure a fault, or the one that stands behind it in fp32."""
     if finding.incident.kind not in _AT_A_SINGULAR_POINT:
         return None
-    reading = failed
-    if arithmetic.can_promote:
-        widest = arithmetic.promoting(EVERYTHING)
-        reading = replays.trial(widest)
-        if reading.raised:  # Some kernel needs half precision, or one dtype.
-            reading = replays.trial(arithmetic)
-        elif reading.forward_healthy and not reading.healthy:
-            finding = replays.why_failed(widest, reading.scale)
-    if not reading.buffers_finite:
-        return _widen_buffers(replays, finding.incident)
+    stats = failed
+    if precision_plan.can_promote:
+        widest = precision_plan.promoting(EVERYTHING)
+        stats = search.trial(widest)
+        if stats.raised:  # Some kernel needs half precision, or one dtype.
+            stats = search.trial(precision_plan)
+        elif stats.forward_healthy and not stats.healthy:
+            finding = search.why_failed(widest, stats.scale)
+    if not stats.buffers_finite:
+        return _widen_buffers(search, finding.incident)
     # The inner backward of a gradient penalty is a part of the loss.
-    is_in_backward = reading.forward_healthy or finding.incident.kind == "singular_gradient"
-    return _replace_derivative(replays, finding) if is_in_backward else None
+    is_in_backward = stats.forward_healthy or finding.incident.kind == "singular_gradient"
+    return _replace_derivative(search, finding) if is_in_backward else None
 
 
-def awaits_replacement(incident: Incident, replays: Replays) -> bool:
+def awaits_replacement(incident: Incident, search: FaultSearch) -> bool:
     """Whether a known fault's op has not had its derivative replaced, as in a run that an earlier release began."""
-    replaced = set().union(*replays.step.subject.derivatives.ops.values())
+    replaced = set().union(*search.step.trained.derivatives.ops.values())
     return incident.kind == "singular_gradient" and has_sound_derivative(incident.op) and incident.op not in replaced
 
 
-def _replace_derivative(replays: Replays, finding: Finding) -> Repair | None:
-    derivatives = replays.step.subject.derivatives
+def _replace_derivative(search: FaultSearch, finding: Finding) -> TrialRepair | None:
+    derivatives = search.step.trained.derivatives
     site = finding.born_at
     if site is None or site.op is None or finding.raised or not has_sound_derivative(site.op):
         return None
@@ -71,12 +73,12 @@ def _replace_derivative(replays: Replays, finding: Finding) -> Repair | None:
         f"From now on {site.op} has the derivative 0 at such points, throughout {place}. No forward value changes. "
         "The batch was redone."
     )
-    return Repair(finding.incident, "replaced", outcome, undo)
+    return TrialRepair(finding.incident, "replaced", outcome, undo)
 
 
-def _widen_buffers(replays: Replays, incident: Incident) -> Repair | None:
-    step = replays.step
-    paths = step.inventory.paths
+def _widen_buffers(search: FaultSearch, incident: Incident) -> TrialRepair | None:
+    step = search.step
+    paths = step.model_index.paths
     overflowed = sorted(set().union(*step.ranks.gather(wide_buffers.overflowed_layers(paths))))
     # A forward that another library has set on the layer would be lost.
     overflowed = [path for path in overflowed if "forward" not in vars(paths[path])]
@@ -87,11 +89,11 @@ def _widen_buffers(replays: Replays, incident: Incident) -> Repair | None:
         step.rewind()
         for path in overflowed:
             cast(paths[path])
-        step.subject.snapshot.buffers.capture()
+        step.trained.snapshot.buffers.capture()
 
     change(wide_buffers.widen)
     outcome = (
         f"From now on the buffers of {listed([repr(path or '<model>') for path in overflowed])} are kept in fp32, and "
         "the batch was redone. Call .float() on those layers before you load this model's state dict without the Guard."
     )
-    return Repair(incident, "promoted", outcome, lambda: change(wide_buffers.narrow))
+    return TrialRepair(incident, "promoted", outcome, lambda: change(wide_buffers.narrow))

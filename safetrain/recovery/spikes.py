@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import UNTOUCHED, Note
-from ..health.divergence import Alarm, DivergenceWatch
-from ..health.reading import Reading
-from ..health.silence import layer_norms
-from ..health.spikes import Spike
-from ..state.inventory import Inventory
-from .decision import Policy
+from ..incidents.incident import Incident
+from ..incidents.log import UNTOUCHED, Note
+from ..monitors.divergence import Alarm, DivergenceMonitor
+from ..monitors.silence import layer_norms
+from ..monitors.spikes import Spike
+from ..replay.stats import StepStats
+from ..settings import Policy
+from ..state.model_index import ModelIndex
 
 _FEW_SAMPLES = 4  # The loss of fewer says nothing about the next until there is some history.
 
 
-def alarm_for(reading: Reading, watch: DivergenceWatch, max_grad_norm: float | None) -> Alarm | None:
+def alarm_for(stats: StepStats, observer: DivergenceMonitor, max_grad_norm: float | None) -> Alarm | None:
     """Show a healthy reading to the watch. It holds only what all ranks share, so all get the same alarm."""
-    restless = reading.restless or (watch.has_little_history and reading.samples < _FEW_SAMPLES)
-    return watch.observe(
-        reading.loss, reading.grad_norm, reading.learning_rate, restless=restless, max_grad_norm=max_grad_norm
+    nonstationary = stats.nonstationary or (observer.has_little_history and stats.samples < _FEW_SAMPLES)
+    return observer.observe(
+        stats.loss, stats.grad_norm, stats.learning_rate, nonstationary=nonstationary, max_grad_norm=max_grad_norm
     )
 
 
@@ -29,9 +29,9 @@ def is_skipped(spike: Spike, policy: Policy) -> bool:
     return policy.skip_spikes and not spike.recurs
 
 
-def spike_note(spike: Spike, reading: Reading, inventory: Inventory, *, skipped: bool) -> Note:
+def spike_note(spike: Spike, stats: StepStats, model_index: ModelIndex, *, skipped: bool) -> Note:
     """What the user is told of a spike."""
-    layer, norm = _source(spike, reading, inventory)
+    layer, norm = _source(spike, stats, model_index)
     detail = spike.detail
     if norm > spike.cap:
         detail += f" The last layer with such a gradient is {layer or '<model>'!r}, with a norm of {norm:.4g}."
@@ -42,22 +42,22 @@ def spike_note(spike: Spike, reading: Reading, inventory: Inventory, *, skipped:
     incident = Incident(
         kind="divergence",
         phase=None if spike.in_loss else "backward",
-        module=layer if layer and layer in inventory.paths else None,
+        module=layer if layer and layer in model_index.paths else None,
         detail=detail,
         fix=fix,
-        rank=reading.outlying_rank,
+        rank=stats.outlying_rank,
     )
     if skipped:
         return Note(incident, "skipped", f"The batch was skipped. {UNTOUCHED}")
-    if reading.grad_norm <= spike.cap:
+    if stats.grad_norm <= spike.cap:
         return Note(incident, outcome="The gradient was of an ordinary size, so the update was applied.")
     return Note(incident, "capped", f"The gradient was scaled down to a norm of at most {spike.cap:.4g}, and applied.")
 
 
-def _source(spike: Spike, reading: Reading, inventory: Inventory) -> tuple[str, float]:
+def _source(spike: Spike, stats: StepStats, model_index: ModelIndex) -> tuple[str, float]:
     """Backward carries a spike to the earlier layers, so it began at the last one that has it."""
-    norms = layer_norms(reading, inventory)
-    spiking = [path for path in inventory.paths if norms.get(path, 0.0) > spike.cap]
+    norms = layer_norms(stats, model_index)
+    spiking = [path for path in model_index.paths if norms.get(path, 0.0) > spike.cap]
     layer = spiking[-1] if spiking else max(norms, key=norms.__getitem__)
     return layer, norms[layer]
 

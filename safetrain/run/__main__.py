@@ -11,7 +11,7 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
-from .finding import Finder
+from .finding import ScriptProtection
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("name the script to run, as in: python -m safetrain.run train.py --lr 0.1")
     if not flags.is_module and not os.path.isfile(command[0]):
         parser.error(f"there is no file {command[0]!r}. Give the script's path, or -m and a module's name.")
-    finder = Finder(
+    finder = ScriptProtection(
         policy=flags.policy,
         max_skips=flags.max_skips,
         output_dir=flags.output_dir and os.path.abspath(flags.output_dir),

@@ -15,7 +15,7 @@ from .imports import AfterImport
 if TYPE_CHECKING:
     from ..hosts.hosted_run import HostedRun
     from ..hosts.options import Options
-    from ..hosts.plain.loop import PlainLoop
+    from ..hosts.script.loop import ScriptLoop
 
 _NEVER_TRAINED = (
     "safetrain: saw no training step, so nothing was protected. The script made no optimizer in this process."
@@ -23,7 +23,7 @@ _NEVER_TRAINED = (
 _ITS_OWN = "safetrain: the script uses safetrain itself, and was left alone from there on."
 
 
-class Finder:
+class ScriptProtection:
     """Owns the protection of one script. Each library is touched only once the script has imported it.
 
     Args:
@@ -36,7 +36,7 @@ class Finder:
     ) -> None:
         self._policy, self._max_skips, self._output_dir = policy, max_skips, output_dir
         self._own_folder, self._relaunch = own_folder, relaunch
-        self._loop: PlainLoop | None = None
+        self._loop: ScriptLoop | None = None
         self._trainers: weakref.WeakKeyDictionary[Any, HostedRun] = weakref.WeakKeyDictionary()
         self._summaries: list[str] = []
         self._is_hosted = self._uses_safetrain = self._saw_a_trainer = False
@@ -49,7 +49,7 @@ class Finder:
         hooks = {
             "torch.optim.optimizer": wrapping("Optimizer", "__init__", self._new_optimizer),
             "transformers.trainer": wrapping("Trainer", "train", self._train),
-            "safetrain.guard.engine": wrapping("Engine", "__init__", self._own_use),
+            "safetrain.session.engine": wrapping("Engine", "__init__", self._own_use),
             "safetrain.hosts.protecting": wrapping(None, "attach", self._own_use),
         }
         for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -62,44 +62,44 @@ class Finder:
 
     def _options(self, output_dir: str | Path | None) -> Options:
         from ..hosts.options import Options
-        from ..recovery.decision import Policy
+        from ..settings import Policy
 
         return Options(policy=Policy(name=self._policy, max_skips=self._max_skips), output_dir=output_dir)
 
     def _new_optimizer(self, stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         if not (self._is_hosted or self._uses_safetrain):
-            from ..hosts import plain
+            from ..hosts import script
 
-            self._loop = self._loop or plain.watch_process(self._options(self._output_dir or self._own_folder))
-            plain.PATCHES.guard_step(self._loop, optimizer)
+            self._loop = self._loop or script.watch_process(self._options(self._output_dir or self._own_folder))
+            script.PATCHES.guard_step(self._loop, optimizer)
 
     def _own_use(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Whatever builds a Guard or calls `protect` has made its own choices."""
         if not self._is_hosted and not self._uses_safetrain:
             self._uses_safetrain = True
             if self._loop is not None:
-                from ..hosts import plain
+                from ..hosts import script
 
-                plain.PATCHES.remove(self._loop, quietly=not self._loop.tally.steps)
+                script.PATCHES.remove(self._loop, quietly=not self._loop.script_log.steps)
                 self._loop = None
         return stock(*args, **kwargs)
 
     def _train(self, stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_hosted or self._uses_safetrain:
             return stock(trainer, *args, **kwargs)
-        from ..hosts import plain, protecting
+        from ..hosts import protecting, script
 
-        self._is_hosted = self._saw_a_trainer = plain.PATCHES.paused = True
+        self._is_hosted = self._saw_a_trainer = script.PATCHES.paused = True
         try:
             if trainer not in self._trainers:
                 self._trainers[trainer] = protecting.attach(trainer, None, self._options(self._output_dir))
             try:
                 return stock(trainer, *args, **kwargs)
             finally:
-                self._summaries += filter(None, [plain.summary_of(self._trainers[trainer])])
+                self._summaries += filter(None, [script.summary_of(self._trainers[trainer])])
         finally:
-            self._is_hosted = plain.PATCHES.paused = False
+            self._is_hosted = script.PATCHES.paused = False
 
     def _rank_command(self, stock: Callable[..., Any]) -> list[str]:
         """Lightning starts the other ranks itself. Unprotected, they would leave this one waiting in a collective."""
@@ -115,11 +115,11 @@ class Finder:
         if os.getpid() != self._process:
             return
         if self._loop is not None:
-            from ..hosts import plain
+            from ..hosts import script
 
-            if self._saw_a_trainer and not self._loop.tally.steps:
-                plain.PATCHES.remove(self._loop, quietly=True)
-            plain.PATCHES.end(error)
+            if self._saw_a_trainer and not self._loop.script_log.steps:
+                script.PATCHES.remove(self._loop, quietly=True)
+            script.PATCHES.end(error)
         is_first = not int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")))
         lines = [*self._summaries, *[_ITS_OWN] * self._uses_safetrain]
         if is_first and (lines or self._loop is None):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from . import nests
-from .inventory import Inventory
+from .model_index import ModelIndex
 from .modules import named_state
 from .shards import local, mesh_of
 from .snapshot import BufferSnapshot, TensorCopies
@@ -41,8 +41,8 @@ class ModelSnapshot:
     `probe` and `unrestorable` find that out.
     """
 
-    def __init__(self, inventory: Inventory, objects: Sequence[Stateful] = ()) -> None:
-        self._inventory, self._objects = inventory, objects
+    def __init__(self, model_index: ModelIndex, objects: Sequence[Stateful] = ()) -> None:
+        self._model_index, self._objects = model_index, objects
         self._written: set[str] = set()
         self.excused: set[tuple[int, str]] = set()
         """Buffers that hold infinities on purpose, such as masks, by module `id` and name."""
@@ -51,12 +51,12 @@ class ModelSnapshot:
 
     def refresh(self) -> None:
         """Follow the inventory."""
-        self.buffers = BufferSnapshot(self._inventory.modules)
-        self._tables = [vars(module) for module in self._inventory.modules]
+        self.buffers = BufferSnapshot(self._model_index.modules)
+        self._tables = [vars(module) for module in self._model_index.modules]
         self._survey(guess=False)
 
     def _survey(self, *, guess: bool) -> None:
-        paths = self._inventory.paths
+        paths = self._model_index.paths
         self._attributes = [
             (f"{path}.{key}".lstrip("."), vars(module), key)
             for path, module in paths.items()
@@ -159,13 +159,13 @@ class ModelSnapshot:
         checked = [buffer for buffer in self.buffers.dense() if buffer.is_floating_point() and buffer.numel()]
         if not self.excused:
             return checked
-        live, modules = self.buffers.live(), self._inventory.modules
+        live, modules = self.buffers.live(), self._model_index.modules
         wanted = {id(buffer) for at, name, buffer in live if (id(modules[at]), name) not in self.excused}
         return [buffer for buffer in checked if id(buffer) in wanted]
 
     def excuse_masks(self) -> bool:
         """Stop checking buffers that forward filled with -Inf and nothing worse. Return whether there were any."""
-        before, captured, modules = len(self.excused), self.buffers.copies.by_id(), self._inventory.modules
+        before, captured, modules = len(self.excused), self.buffers.copies.by_id(), self._model_index.modules
         checked = set(map(id, self.checked_buffers()))
         for at, name, buffer in self.buffers.live():
             if buffer is None or id(buffer) not in checked or bool((buffer.isnan() | buffer.isposinf()).any()):

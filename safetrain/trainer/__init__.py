@@ -2,7 +2,7 @@
 
 from .callbacks import Callback
 from .early_stopping import EarlyStopping
-from .rollback import Rollback
+from .rollback.controller import Rollback
 from .trainer import Trainer
 
 __all__ = ["Callback", "EarlyStopping", "Rollback", "Trainer"]

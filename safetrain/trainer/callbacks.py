@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..diagnosis.incident import Incident
+from ..incidents.incident import Incident
 
 
 class Callback:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import ConfigurationError, require_positive
 from .callbacks import Callback
-from .progress import announce
+from .logs.progress import announce
 from .settings import require_direction, score_of
 
 

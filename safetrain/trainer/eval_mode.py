@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-from ..diagnosis.causes import listed
+from ..incidents.wording import listed
 
 logger = logging.getLogger("safetrain")
 

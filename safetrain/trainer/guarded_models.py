@@ -14,20 +14,20 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import Note
 from ..errors import ConfigurationError, unknown_choice
 from ..guard import Guard, StepResult
-from ..guard.engine import Engine
 from ..guard.guard import engine_of
+from ..incidents.incident import Incident
+from ..incidents.log import Note
 from ..parallel.strategies import ddp_of, refuse_unsupported
+from ..session.engine import Engine
 from ..state.modules import LossCall, sharded_units, unwrap
 from ..state.nests import as_list
-from . import fsdp
-from .learning_rates import LearningRates
-from .placement import is_split, make_channels_last, place, weights_outside
-from .processes import Processes
-from .samples import samples_of_update
+from .data.samples import samples_of_update
+from .distributed import fsdp
+from .distributed.placement import is_split, make_channels_last, place, weights_outside
+from .distributed.processes import Processes
+from .logs.learning_rates import LearningRates
 from .validation import ValidationFaults
 
 logger = logging.getLogger("safetrain")
@@ -36,7 +36,7 @@ SOLE_NAME = "model"
 
 
 @dataclasses.dataclass(frozen=True)
-class Update:
+class RecordedUpdate:
     """All that it takes to run one update's loss again."""
 
     name: str
@@ -66,7 +66,7 @@ class GuardedModels:
         self.epoch_schedulers: list[Any] = []
         self._validation_faults: ValidationFaults | None = None
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
-        self.latest_updates: dict[str, Update] | None = None
+        self.latest_updates: dict[str, RecordedUpdate] | None = None
         """Each Guard's update in the present step, while a run wants to be able to replay them."""
         if (plan := fsdp.requested_plan()) is not None:  # Before the models move, since whole ones may not fit.
             fsdp.shard(list(self._given.values()), self.all_optimizers(), plan, processes)
@@ -117,7 +117,7 @@ class GuardedModels:
         self.guards[name] = Guard(model, self.optimizers[name], also_restore=others, **options)
         self.engines[name] = engine_of(self.guards[name])
         self.engines[name].log.update = name if self.is_named else None
-        if self.sharded_units and (size := self.engines[name].subject.ranks.size) != self._processes.size:
+        if self.sharded_units and (size := self.engines[name].trained.ranks.size) != self._processes.size:
             raise ConfigurationError(
                 f"The model is sharded over {size} processes, and the Trainer sees {self._processes.size}. Start the "
                 "run with torchrun, or set RANK, LOCAL_RANK and WORLD_SIZE as it does."
@@ -159,7 +159,7 @@ class GuardedModels:
             return self.guards[name].step(loss_fn, *batches, weights=weights)
         self._follow_unfreezing(name)
         if self.latest_updates is not None:
-            self.latest_updates[name] = Update(name, loss_fn, batches, weights, step)
+            self.latest_updates[name] = RecordedUpdate(name, loss_fn, batches, weights, step)
         self.engines[name].step_number, rates = step, LearningRates(self.optimizers[name])
         log = self.engines[name].log
         log.find_samples = functools.partial(samples_of_update, batches, self._processes)
@@ -172,18 +172,18 @@ class GuardedModels:
 
     def _follow_unfreezing(self, name: str) -> None:
         """DDP averages only the parameters that were trainable when it was built."""
-        subject = self.engines[name].subject
+        trained = self.engines[name].trained
         if (
-            isinstance(call := getattr(subject.strategy.model, "module", None), LossCall)
-            and subject.inventory.has_changed()
+            isinstance(call := getattr(trained.strategy.model, "module", None), LossCall)
+            and trained.model_index.has_changed()
         ):
-            subject.rewrap(call.module)
+            trained.rewrap(call.module)
             gc.collect()  # The old DDP's hooks go only with it.
-            subject.rewrap(self._in_ddp(call.module, name))
+            trained.rewrap(self._in_ddp(call.module, name))
 
     def models_of(self, name: str) -> list[nn.Module]:
         """The model that the named Guard updates, then the others that its loss may run."""
-        return self.engines[name].inventory.models
+        return self.engines[name].model_index.models
 
     def validation_faults(self) -> ValidationFaults:
         """What mends validation. It is the last Guard's, whose autocast is the innermost there."""

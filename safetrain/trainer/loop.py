@@ -13,29 +13,29 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..diagnosis.causes import listed
+from ..checkpoint.disk_space import DiskFull
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
-from ..runs.disk_space import DiskFull
-from ..runs.endings import REACHED_THE_END, ending_of
+from ..incidents.wording import listed
+from ..session.endings import REACHED_THE_END, ending_of
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.random_state import RandomState, random_state_kept, seed_all
-from . import model_state
-from .checkpointer import Checkpointer
+from .data.position import TrainingBatches
+from .data.shares import OnDevice, share_of
 from .early_stopping import EarlyStopping
 from .eval_mode import leave_eval_mode
-from .export import Exporter
-from .feed import TrainingBatches
+from .logs.progress import announce, printable
+from .logs.run_log import RunLog
 from .metric_names import require_metrics
 from .parts import Parts
-from .progress import announce, printable
-from .rescue import Rescue
-from .rollback import RollbackController
-from .run_log import RunLog
-from .sharding import OnDevice, share_of
+from .resume import model_state
+from .resume.checkpointer import Checkpointer
+from .resume.export import Exporter
+from .resume.rescue import Rescue
+from .resume.start import FitRequest, Starter
+from .rollback.controller import RollbackController
 from .signals import StopSignals
-from .starting import FitRequest, Starter
 from .unit import MicroBatches
 
 logger = logging.getLogger("safetrain")
@@ -107,7 +107,7 @@ class TrainingLoop:
 
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
-        is_unsteady = self._guarded.engines[name].monitors.divergence.restless
+        is_unsteady = self._guarded.engines[name].monitors.divergence.nonstationary
         self._checkpointer.spared.trends[name].observe(self._unit.step, result.loss, is_unsteady=is_unsteady)
         self._rollbacks.after_update(name, self._unit.step, result)
 

@@ -12,9 +12,9 @@ from torch import nn
 from ..errors import unknown_choice
 from ..state.losses import scalars_in
 from ..state.snapshot import BufferSnapshot
-from .lockstep import results_in_lockstep
+from .distributed.lockstep import results_in_lockstep
+from .logs.progress import printable
 from .parts import Parts
-from .progress import printable
 from .unit import TrainingUnit
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .declared import DeclaredSettings
+from .distributed.processes import Processes
 from .guarded_models import GuardedModels
-from .processes import Processes
+from .resume.declared_settings import DeclaredSettings
+from .resume.weight_store import WeightStore
 from .settings import RunSettings
 from .unit import TrainingUnit
-from .weight_store import WeightStore
 
 
 @dataclass(frozen=True)

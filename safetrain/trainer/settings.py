@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
-from .progress import printable
-from .rollback import Rollback
+from .logs.progress import printable
+from .rollback.controller import Rollback
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,22 +15,22 @@ from torch.optim import Optimizer
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
 from ..guard import Guard
-from ..parallel.leaving import LEAVING
+from ..parallel.shutdown import SHUTDOWN
 from ..state.nests import as_list
 from .callbacks import Callback
-from .declared import DeclaredSettings
+from .distributed.placement import input_device
+from .distributed.processes import Processes, accumulation_with_launcher, precision_with_launcher
 from .early_stopping import EarlyStopping
 from .guarded_models import GuardedModels
+from .logs.trackers import check_trackers
 from .loop import TrainingLoop
 from .parts import Parts
-from .placement import input_device
-from .processes import Processes, accumulation_with_launcher, precision_with_launcher
-from .rollback import Rollback
+from .resume.declared_settings import DeclaredSettings
+from .resume.start import FitRequest, as_path
+from .resume.weight_store import WeightStore
+from .rollback.controller import Rollback
 from .settings import RunSettings
-from .starting import FitRequest, as_path
-from .trackers import check_trackers
 from .unit import MicroBatches, TrainingUnit
-from .weight_store import WeightStore
 
 _SET_BY_THE_TRAINER = "self model optimizer precision scheduler max_grad_norm ema_decay output_dir"
 
@@ -177,7 +177,7 @@ class Trainer(TrainingUnit):
         parts = Parts(self, self._guarded, self._processes, settings, self._weight_store, self._declared)
         self._loop = TrainingLoop(parts, request)
         try:
-            with LEAVING.work():
+            with SHUTDOWN.work():
                 return self._loop.run()
         finally:
             self._loop = None

@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..diagnosis import Incident
 from ..errors import unknown_choice
 from ..guard import StepResult
+from ..incidents.incident import Incident
 from ..parallel.on_demand import gathering_on_demand
 from ..state import nests
 from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
+from .distributed.lockstep import results_in_lockstep
+from .distributed.processes import Processes
 from .guarded_models import GuardedModels
-from .lockstep import results_in_lockstep
-from .processes import Processes
-from .weight_store import WeightStore
+from .resume.weight_store import WeightStore
 
 T = TypeVar("T")
 

@@ -8,16 +8,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..diagnosis.causes import listed
-from ..diagnosis.explaining import explain
-from ..diagnosis.incident import Incident, site_of
-from ..diagnosis.log import Note
-from ..guard.engine import Engine
+from ..guard.explaining import explain
+from ..incidents.incident import Incident, site_of
+from ..incidents.log import Note
+from ..incidents.wording import listed
 from ..precision.promotion import EVERYTHING, Promotion
+from ..session.engine import Engine
 from ..state.random_state import random_state_kept
-from .lockstep import LoneCollective, collectives_refused
-from .processes import Processes
-from .samples import own_samples
+from .data.samples import own_samples
+from .distributed.lockstep import LoneCollective, collectives_refused
+from .distributed.processes import Processes
 
 Metrics = Mapping[str, float]
 Batches = Callable[[], Iterable[Any]]
@@ -47,7 +47,7 @@ class ValidationFaults:
                 for rank, share in enumerate(shares)
                 for incident, cure in share
             ]
-            adopted = [engine.inference.adopt(engine.arithmetic, *fault) for fault in faults]
+            adopted = [engine.inference.adopt(engine.precision_plan, *fault) for fault in faults]
             if not any(adopted):
                 if faults:
                     incident = _with_samples_of_repeats([incident for incident, _ in faults])
@@ -65,8 +65,8 @@ class ValidationFaults:
         engine, faults = self._engine, list[tuple[Incident, Sequence[Promotion]]]()
         # Each rank searches its own batches, which it cannot do through a collective.
         alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
-        with contextlib.suppress(LoneCollective), alone, random_state_kept(engine.inventory.device):
-            may_cure = engine.inference.can_replay and engine.policy.may_mend and engine.arithmetic.can_promote
+        with contextlib.suppress(LoneCollective), alone, random_state_kept(engine.model_index.device):
+            may_cure = engine.inference.can_replay and engine.policy.may_mend and engine.precision_plan.can_promote
             for batch in loader:
                 fault = self._fault_in(function, batch, trace=len(faults) < _MOST_TRACED)
                 if fault is None:
@@ -84,14 +84,14 @@ class ValidationFaults:
     ) -> tuple[Incident, Sequence[Promotion]] | None:
         engine = self._engine
         if engine.inference.can_replay:
-            return engine.inference.examine(engine.arithmetic, function, batch, explain=trace)
-        incident = explain(function, batch, precision=engine.arithmetic.name)
+            return engine.inference.examine(engine.precision_plan, function, batch, explain=trace)
+        incident = explain(function, batch, precision=engine.precision_plan.name)
         return None if incident is None else (incident, ())
 
     def mended_as_a_whole(self, evaluate: Callable[[], Metrics]) -> Metrics:
         """The last resort, for an `evaluate` of the user's own or one with collectives: all of it in fp32."""
         engine, metrics = self._engine, self._undisturbed(evaluate)
-        half = engine.inference.arithmetic(engine.arithmetic)
+        half = engine.inference.precision_plan(engine.precision_plan)
         if not (engine.policy.may_mend and half.can_promote):
             return metrics
         if not (broken := self._on_any_rank(_not_finite(metrics)) - self._incurable):
@@ -106,12 +106,12 @@ class ValidationFaults:
             f"In validation, {listed([repr(name) for name in cured])} came out finite only in fp32. An evaluate of "
             "your own, or one with collectives, is not traced: safetrain.explain finds the line in one batch."
         )
-        engine.inference.adopt(engine.arithmetic, Incident(kind="unexplained", detail=detail), [EVERYTHING])
+        engine.inference.adopt(engine.precision_plan, Incident(kind="unexplained", detail=detail), [EVERYTHING])
         return again
 
     def _undisturbed(self, evaluate: Callable[[], Metrics]) -> dict[str, float]:
         """Every attempt draws the same random numbers."""
-        with random_state_kept(self._engine.inventory.device):
+        with random_state_kept(self._engine.model_index.device):
             return {name: float(value) for name, value in evaluate().items()}
 
     def _on_any_rank(self, names: set[str]) -> set[str]:

@@ -1,1 +1,1 @@
-"""The third stage: move weights, optimizers, schedulers and the EMA as one."""
+"""Moves weights, optimizers, schedulers and the EMA as one."""

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import Note
+from ..incidents.incident import Incident
+from ..incidents.log import Note
 from ..parallel.ranks import Ranks
 from ..state.shards import local
 from .masters import Level, MasterWeights
@@ -29,17 +29,17 @@ _NOW_COUNT = (
 
 def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> list[Note]:
     """fp16 weights get masters before their first update, which with Adam would be NaN."""
-    inventory, own = updater.inventory, {weight for adapter in updater.adapters for weight in adapter.own_weights}
-    halves = [at for at, weight in enumerate(inventory.weights) if weight.dtype == torch.float16]
-    bare = [at for at in halves if inventory.weights[at] in own and inventory.weights[at] not in updater.masters.of]
+    model_index, own = updater.model_index, {weight for adapter in updater.adapters for weight in adapter.own_weights}
+    halves = [at for at, weight in enumerate(model_index.weights) if weight.dtype == torch.float16]
+    bare = [at for at in halves if model_index.weights[at] in own and model_index.weights[at] not in updater.masters.of]
     if not halves or not (bare := sorted(set().union(*ranks.gather(bare)))):
         return []
     detail = (
-        f"Weights such as {inventory.names[bare[0]]!r} are stored in fp16, where small updates round away, and Adam's "
+        f"Weights such as {model_index.names[bare[0]]!r} are stored in fp16, where small updates round away, and Adam's "
         "eps and second moment round to 0."
     )
     incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32)
-    weights = [inventory.weights[at] for at in bare]
+    weights = [model_index.weights[at] for at in bare]
     if may_mend and _added(updater, ranks, weights, passes_need(updater)):
         return [Note(incident, "master_weights", _outcome(updater, weights))]
     why = "there is no memory for master weights" if may_mend else "policy='skip' adds no master weights"
@@ -158,7 +158,7 @@ def _has_room(sizes: Mapping[torch.device, int]) -> bool:
 
 def passes_need(updater: Updater) -> dict[torch.device, int]:
     """How far this process has gone above the memory that it holds now, on each GPU with weights."""
-    devices = {weight.device for weight in updater.inventory.weights if weight.device.type == "cuda"}
+    devices = {weight.device for weight in updater.model_index.weights if weight.device.type == "cuda"}
     return {each: torch.cuda.max_memory_allocated(each) - torch.cuda.memory_allocated(each) for each in devices}
 
 
@@ -167,7 +167,7 @@ def _outcome(updater: Updater, weights: list[Tensor]) -> str:
     remainders = masters.remainder_bytes()
     state = masters.state_bytes() + _coming_state(masters).total() // 2
     return (
-        f"The optimizer now updates fp32 master weights for {len(weights)} of the {len(updater.inventory.weights)} "
+        f"The optimizer now updates fp32 master weights for {len(weights)} of the {len(updater.model_index.weights)} "
         f"tensors. In all, masters add {_size(remainders + state)} to this process: {_size(remainders)} for their "
         f"extra digits and {_size(state)} for optimizer state in fp32. An update takes about "
         f"{_size(masters.update_bytes().total())} more for a moment. {_NOW_COUNT}"

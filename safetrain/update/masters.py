@@ -22,7 +22,7 @@ from .. import torch_private
 from ..state.shards import empty_on_host, local, mesh_of, spread_like
 from ..state.tensors import by_kind
 from .families import Adapter
-from .remainders import Block, Rows, join, select
+from .remainders import MasterBlock, Rows, join, select
 from .state_dtypes import StateDtypes
 
 # A block is this share of the weights, so that its fp32 copies take less than half-precision gradients save.
@@ -50,8 +50,8 @@ class MasterWeights:
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
         self._adapters = adapters
-        self._blocks: dict[Block, Adapter] = {}
-        self._places: dict[Tensor, tuple[Block, int]] = {}
+        self._blocks: dict[MasterBlock, Adapter] = {}
+        self._places: dict[Tensor, tuple[MasterBlock, int]] = {}
         self._placeholders: dict[Tensor, Tensor] = {}
         self._standing_in: set[Adapter] = set()
         self.of: dict[Tensor, Tensor] = {}
@@ -74,9 +74,9 @@ class MasterWeights:
             limit = min(max(sum(weight.numel() for weight in own) // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
             for members in _in_blocks(new, limit):
                 parts = -(-members[0].numel() // limit) if adapter.is_elementwise else 1
-                self._add_block(Block(members, max(parts, 1)), adapter)
+                self._add_block(MasterBlock(members, max(parts, 1)), adapter)
 
-    def _add_block(self, block: Block, adapter: Adapter) -> None:
+    def _add_block(self, block: MasterBlock, adapter: Adapter) -> None:
         zero = torch.zeros((), dtype=torch.float32, device=block.device)
         self._blocks[block] = adapter
         for at, weight in enumerate(block.weights):
@@ -115,7 +115,7 @@ class MasterWeights:
             self.remove([block.weights[0] for block in self._blocks if self._can_do_without(block)])
         self.restore_state_dtypes()
 
-    def _can_do_without(self, block: Block) -> bool:
+    def _can_do_without(self, block: MasterBlock) -> bool:
         adapter = self._blocks[block]
         if block.dtype == torch.float16 and adapter.divides_by_eps:
             return False
@@ -135,7 +135,7 @@ class MasterWeights:
         for block in self._blocks:
             self._store_state(block)
 
-    def _store_state(self, block: Block) -> None:
+    def _store_state(self, block: MasterBlock) -> None:
         adapter = self._blocks[block]
         for weight in block.weights:
             if self._state_dtype(adapter) == torch.float32:
@@ -155,7 +155,7 @@ class MasterWeights:
         """What the optimizers' state takes more than it would beside half weights."""
         return sum(map(self._state_bytes, self._blocks))
 
-    def _state_bytes(self, block: Block) -> int:
+    def _state_bytes(self, block: MasterBlock) -> int:
         return sum(self.dtypes.added_bytes(self._blocks[block], weight) for weight in block.weights)
 
     def unstarted(self) -> list[tuple[Adapter, Tensor]]:
@@ -262,7 +262,7 @@ class MasterWeights:
             return gradient
         return gradient.mul_(self.factor.to(gradient.device) if isinstance(self.factor, Tensor) else self.factor)
 
-    def _give_gradients(self, block: Block, flat: Tensor) -> None:
+    def _give_gradients(self, block: MasterBlock, flat: Tensor) -> None:
         """Put fp32 copies of the gradients, times `factor`, into `flat` and on the masters."""
         targets, sources, sparse = [], [], []
         for weight, slot in zip(block.weights, block.views(flat), strict=True):
@@ -305,7 +305,7 @@ class MasterWeights:
                 _set_gradient(weight, gradient)
                 master.grad = None if _can_be_shown(gradient) else gradient
 
-    def _blocks_of(self, adapter: Adapter) -> list[Block]:
+    def _blocks_of(self, adapter: Adapter) -> list[MasterBlock]:
         return [block for block, owner in self._blocks.items() if owner is adapter]
 
     def _in_blocks_before_step(self, adapter: Adapter) -> contextlib.AbstractContextManager[None]:
@@ -328,7 +328,7 @@ class MasterWeights:
 
         return torch_private.inside_step_hooks(adapter.core, torch.compiler.disable(update), show_gradients)
 
-    def _update_block(self, block: Block, groups: Mapping[Tensor, dict[str, Any]]) -> None:
+    def _update_block(self, block: MasterBlock, groups: Mapping[Tensor, dict[str, Any]]) -> None:
         adapter = self._blocks[block]
         gradients = {weight: self.gradient_holder(weight).grad for weight in block.weights if weight in groups}
         active = {weight: gradient for weight, gradient in gradients.items() if gradient is not None}
@@ -350,7 +350,7 @@ class MasterWeights:
         if stores_narrow:
             self._store_state(block)
 
-    def _update_in_rows(self, block: Block, group: dict[str, Any], gradient: Tensor) -> None:
+    def _update_in_rows(self, block: MasterBlock, group: dict[str, Any], gradient: Tensor) -> None:
         adapter = self._blocks[block]
         weight = block.weights[0]
         state = adapter.core.state[weight]
@@ -375,7 +375,7 @@ class MasterWeights:
             del master, masters, scratch, part  # Before the next part is allocated.
 
     @contextlib.contextmanager
-    def _holding(self, block: Block, masters: Tensor) -> Iterator[None]:
+    def _holding(self, block: MasterBlock, masters: Tensor) -> Iterator[None]:
         # The same tensors stand in at every update, since an optimizer may know them by identity.
         for weight, values in zip(block.weights, block.views(masters), strict=True):
             local(self.of[weight]).data = values
@@ -395,7 +395,7 @@ class MasterWeights:
             yield
 
     @contextlib.contextmanager
-    def _whole(self, block: Block, *, with_gradients: bool) -> Iterator[None]:
+    def _whole(self, block: MasterBlock, *, with_gradients: bool) -> Iterator[None]:
         with torch.no_grad():
             scratch = block.empty(None)
             masters = block.read(None, scratch)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import Note
+from ..incidents.incident import Incident
+from ..incidents.log import Note
 from ..parallel.ranks import Ranks
 from ..state.shards import local
 from ..state.tensors import is_dense
@@ -24,7 +24,7 @@ _PLAINLY = 16  # An update of this many roundings of fp32 shows under any optimi
 
 
 @dataclass
-class _Sample:
+class _WeightSample:
     at: int
     values: Tensor
     pushed: Tensor
@@ -51,7 +51,7 @@ class MovementCheck:
 
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
-        self._samples: list[_Sample] = []
+        self._samples: list[_WeightSample] = []
         self._passes_need: dict[torch.device, int] = {}
         self._idle_updates = 0
         self._may_add_masters = True
@@ -66,7 +66,7 @@ class MovementCheck:
         groups = {
             weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
         }
-        for at, (weight, gradient) in enumerate(zip(updater.inventory.weights, updater.gradients(), strict=True)):
+        for at, (weight, gradient) in enumerate(zip(updater.model_index.weights, updater.gradients(), strict=True)):
             if gradient is None or not is_dense(own := local(weight)) or not own.is_floating_point() or not own.numel():
                 continue
             group = groups[weight]
@@ -77,24 +77,24 @@ class MovementCheck:
                 push = updater.masters.with_factor(push)
             push = (push if divisor is None else push / divisor.to(weight.device)).clamp_(max=1.0) * rate
             due = (push > _PLAINLY * torch.finfo(torch.float32).eps * values.abs()).any()
-            self._samples.append(_Sample(at, values, push > 0, due))
+            self._samples.append(_WeightSample(at, values, push > 0, due))
 
     @torch.no_grad()
     def after(self, ranks: Ranks, *, may_mend: bool) -> list[Note]:
-        updater, inventory, (samples, self._samples) = self._updater, self._updater.inventory, (self._samples, [])
+        updater, model_index, (samples, self._samples) = self._updater, self._updater.model_index, (self._samples, [])
         rows = []
         for sample in samples:
-            weight = inventory.weights[sample.at]
+            weight = model_index.weights[sample.at]
             same = updater.masters.sampled(weight, _sample) == sample.values
             share = (same & sample.pushed).sum() / sample.pushed.sum().clamp(min=1)
-            rows.append(torch.stack([share, ~same.all(), sample.due]).to(inventory.device))
+            rows.append(torch.stack([share, ~same.all(), sample.due]).to(model_index.device))
         read = list(zip(samples, torch.stack(rows).tolist() if rows else [], strict=True))
         at_risk = self._at_risk()
         own = _Moved(
             stuck={s.at: share for s, (share, _, _) in read if share > _MOSTLY and s.at in at_risk},
             moved={sample.at for sample, (_, moved, _) in read if moved},
             due={sample.at for sample, (_, _, due) in read if due},
-            mastered={at for at, weight in enumerate(inventory.weights) if weight in updater.masters.of},
+            mastered={at for at, weight in enumerate(model_index.weights) if weight in updater.masters.of},
         )
         by_rank = ranks.gather(own)
         moved, due = set().union(*(each.moved for each in by_rank)), set().union(*(each.due for each in by_rank))
@@ -112,21 +112,21 @@ class MovementCheck:
         """The bf16 weights whose optimizer lets small updates round away. Some settle that in their first step."""
         adapters = self._updater.adapters
         kept = {w for a in adapters for g in a.optimizer.param_groups if a.keeps_small_updates(g) for w in g["params"]}
-        weights = self._updater.inventory.weights
+        weights = self._updater.model_index.weights
         return {at for at, weight in enumerate(weights) if weight.dtype == torch.bfloat16 and weight not in kept}
 
     def _rounded_away(self, stuck: dict[int, float], ranks: Ranks, *, may_mend: bool) -> list[Note]:
-        inventory, worst = self._updater.inventory, max(stuck, key=stuck.__getitem__)
-        name = inventory.names[worst]
+        model_index, worst = self._updater.model_index, max(stuck, key=stuck.__getitem__)
+        name = model_index.names[worst]
         detail = f"{name!r} is stored in bf16, and {stuck[worst]:.0%} of its updates were too small to change it."
-        where: dict[str, Any] = {"module": inventory.layers[worst] or None, "tensor": name}
+        where: dict[str, Any] = {"module": model_index.layers[worst] or None, "tensor": name}
         incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32, **where)
         if not may_mend:
             return [Note(incident)]
         if self._updater.masters.level is not Level.FULL:
             return [without_room(incident, len(stuck))]
         self.wants_the_next = True  # An optimizer that keeps its own list of the weights would not see the masters.
-        weights = [inventory.weights[at] for at in sorted(stuck)]
+        weights = [model_index.weights[at] for at in sorted(stuck)]
         return master_what_fits(self._updater, ranks, incident, weights, self._passes_need)
 
     def _idle(self, *, had_masters: bool) -> Note:

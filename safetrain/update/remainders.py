@@ -48,7 +48,7 @@ def split(masters: Tensor, rounded: Tensor, dtype: torch.dtype, *, out: Tensor) 
         out.copy_(masters.mul_(_FP16_STEPS).round_().clamp_(-_INT16.max, _INT16.max))
 
 
-class Block:
+class MasterBlock:
     """The remainders of this rank's part of some weights that share a device and a dtype, in one allocation.
 
     A block holds several small weights, or a single large one that can be read and written some rows at a time.

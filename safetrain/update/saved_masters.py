@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..precision.cpu_path import HALF
 from ..state.shards import part_for, spread_like
+from ..state.tensors import HALF
 from .families import Adapter
 from .masters import Level
 from .updater import Updater
@@ -20,7 +20,7 @@ def saved_masters(updater: Updater) -> dict[str, Any]:
     masters = updater.masters.copies()
     adapters = _adapters_by_weight(updater) if masters else {}
     saved: dict[str, Any] = {}
-    for name, weight in zip(updater.inventory.names, updater.inventory.weights, strict=True):
+    for name, weight in zip(updater.model_index.names, updater.model_index.weights, strict=True):
         if weight not in masters:
             continue
         # The optimizer's state is kept here too, since its own load_state_dict rounds it to the weights' dtype.
@@ -38,7 +38,7 @@ def _adapters_by_weight(updater: Updater) -> dict[Tensor, Adapter]:
 def load_masters(updater: Updater, saved: Mapping[str, Any], level: int = Level.FULL) -> None:
     """Afterwards just the weights in `saved` have masters, which keep what `level` allows."""
     masters = updater.masters
-    weights = dict(zip(updater.inventory.names, updater.inventory.weights, strict=True))
+    weights = dict(zip(updater.model_index.names, updater.model_index.weights, strict=True))
     for name, entry in saved.items():
         if name in weights and weights[name].shape != entry["weight"].shape:
             raise CheckpointError(f"The saved master of {name!r} has another shape. Load it into the same model.")

@@ -14,19 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..diagnosis.causes import describe_non_finite, huge_weight, listed
+from ..diagnosis.causes import huge_weight
 from ..diagnosis.clues import HUGE_WEIGHT, LARGE, is_a_mask
-from ..diagnosis.incident import Incident
-from ..diagnosis.log import Note
-from ..diagnosis.taint import is_finite, values_of
 from ..diagnosis.tracer import bad_weight
-from ..health.reading import measure
-from ..health.step import Subject
+from ..incidents.incident import Incident
+from ..incidents.log import Note
+from ..incidents.wording import describe_non_finite, listed
 from ..optim import GuardedAdam
 from ..optim.moments import repair_moments
 from ..parallel.agreement import first_disagreement
+from ..replay.stats import measure
+from ..replay.step import TrainedModels
 from ..state.modules import named_state
 from ..state.shards import local
+from ..state.tensors import is_finite, values_of
 from .families import Adapter
 from .updater import Updater
 
@@ -51,8 +52,8 @@ def _with_peaks(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor, 
 class StateChecks:
     """Owns what is remembered of the last update, to tell its damage from that of other writes."""
 
-    def __init__(self, subject: Subject, updater: Updater) -> None:
-        self._subject, self._inventory, self._updater = subject, subject.inventory, updater
+    def __init__(self, trained: TrainedModels, updater: Updater) -> None:
+        self._trained, self._model_index, self._updater = trained, trained.model_index, updater
         self._cores = cores = [adapter.core for adapter in updater.adapters]
         self._plain_adams = [core for core in cores if not isinstance(core, GuardedAdam) and "betas" in core.defaults]
         self._states: list[Any] = [None] * len(cores)
@@ -64,7 +65,7 @@ class StateChecks:
     def note_update(self) -> None:
         """Remember enough to notice when something else writes to the weights or the state."""
         self._moment_marks = self._current_moment_marks()
-        self._weight_versions = torch_private.versions(self._inventory.weights)
+        self._weight_versions = torch_private.versions(self._model_index.weights)
 
     def _current_moment_marks(self) -> Any:
         moments: list[Tensor] = []
@@ -79,7 +80,7 @@ class StateChecks:
 
     def moments_were_written(self) -> bool:
         # One rank's write cannot be agreed on without a collective on every step, so ranks wait for the audit.
-        if not self._plain_adams or self._subject.ranks.size > 1:
+        if not self._plain_adams or self._trained.ranks.size > 1:
             return False
         return self._moment_marks is not None and self._current_moment_marks() != self._moment_marks
 
@@ -89,18 +90,18 @@ class StateChecks:
 
     def bad_weight(self) -> Incident | None:
         """The first weight or running statistic that makes training pointless, as agreed by the ranks."""
-        inventory = self._inventory
+        model_index = self._model_index
         incident = None
-        for (path, name, tensor), values in non_finite([(entry, entry[2]) for entry in named_state(inventory.paths)]):
-            module, own_name = inventory.paths[path], name.rpartition(".")[2]
+        for (path, name, tensor), values in non_finite([(entry, entry[2]) for entry in named_state(model_index.paths)]):
+            module, own_name = model_index.paths[path], name.rpartition(".")[2]
             is_weight = isinstance(tensor, nn.Parameter)
             if is_weight and not bool((values.isnan() | values.isposinf()).any()):
                 continue  # -Inf can be a deliberate mask. If it is not, the step fails and says so.
             if is_weight or own_name.startswith("running_"):
                 incident = incident or Incident(**vars(bad_weight(name, values)), module=path or None, tensor=name)
             elif self._weight_versions is None:
-                self._subject.snapshot.excused.add((id(module), own_name))
-        rank, incident = self._subject.ranks.first(incident)
+                self._trained.snapshot.excused.add((id(module), own_name))
+        rank, incident = self._trained.ranks.first(incident)
         if incident is not None:
             incident.rank = rank
             self.attribute(incident)
@@ -111,38 +112,38 @@ class StateChecks:
         if self._looked_for_huge_weights:
             return []
         self._looked_for_huge_weights, incident = True, None
-        state = named_state(self._inventory.paths)
+        state = named_state(self._model_index.paths)
         weights = _with_peaks([((path, name), each) for path, name, each in state if isinstance(each, nn.Parameter)])
         typical = statistics.median_low([peak for *_, peak in weights] or [0.0])
         for (path, name), values, peak in weights:
             if typical < LARGE and HUGE_WEIGHT <= peak < math.inf and not is_a_mask(values):
                 cause = huge_weight(name, peak, typical)
                 incident = incident or Incident(**vars(cause), module=path or None, tensor=name)
-        rank, incident = self._subject.ranks.first(incident)
+        rank, incident = self._trained.ranks.first(incident)
         return [] if incident is None else [Note(dataclasses.replace(incident, rank=rank))]
 
     def attribute(self, incident: Incident) -> None:
         """Blame the optimizer for a bad weight that nothing else has written to since the last update."""
-        inventory = self._inventory
-        if incident.tensor not in inventory.names:
+        model_index = self._model_index
+        if incident.tensor not in model_index.names:
             return
-        at = inventory.names.index(incident.tensor)
-        now, then = torch_private.versions(inventory.weights), self._weight_versions
-        if not self._subject.ranks.any(then is not None and len(then) == len(now) and then[at] == now[at]):
+        at = model_index.names.index(incident.tensor)
+        now, then = torch_private.versions(model_index.weights), self._weight_versions
+        if not self._trained.ranks.any(then is not None and len(then) == len(now) and then[at] == now[at]):
             return
-        optimizer = next(a.core for a in self._updater.adapters if any(w is inventory.weights[at] for w in a.weights))
+        optimizer = next(a.core for a in self._updater.adapters if any(w is model_index.weights[at] for w in a.weights))
         incident.phase = "optimizer"
         incident.detail = f"{incident.detail} {type(optimizer).__name__} made the last write that torch counted."
         incident.fix = "check the learning rate, eps and any write through .data, then go back to a checkpoint."
-        states = _plain_tensors(optimizer.state.get(inventory.weights[at], {})).items()
+        states = _plain_tensors(optimizer.state.get(model_index.weights[at], {})).items()
         broken = [name for name, value in states if not is_finite(value) or (_is_a_square(name) and (value < 0).any())]
-        if self._subject.ranks.any(bool(broken)):
+        if self._trained.ranks.any(bool(broken)):
             incident.kind = "optimizer_state"
             incident.detail += f" Its state {listed(broken or ['on another rank'])} is negative or not finite."
 
     def check_optimizers(self, *, may_mend: bool) -> list[Note]:
         """Repair impossible Adam state. Halt on state that cannot, or may not, be repaired."""
-        ranks, replicas, notes = self._subject.ranks, self._subject.strategy.replicas, []
+        ranks, replicas, notes = self._trained.ranks, self._trained.strategy.replicas, []
         for adapter in self._updater.adapters:
             optimizer = adapter.core
             with self._updater.masters.standing_in(adapter):
@@ -169,15 +170,15 @@ class StateChecks:
 
     def check_ranks_agree(self, *, may_mend: bool) -> list[Note]:
         """Replicas that have drifted apart train different models, and only rank 0's is saved."""
-        inventory, strategy = self._inventory, self._subject.strategy
-        weights, ranks = list(map(local, inventory.weights)), strategy.replicas
-        found = first_disagreement(weights, ranks, inventory.device) if ranks.size > 1 else None
+        model_index, strategy = self._model_index, self._trained.strategy
+        weights, ranks = list(map(local, model_index.weights)), strategy.replicas
+        found = first_disagreement(weights, ranks, model_index.device) if ranks.size > 1 else None
         if strategy.shards.size > 1 and ranks.size > 1:  # Each group has compared another part of the weights.
             rank, found = strategy.ranks.first(found if found and found[1] == ranks.rank else None)
             found = found and (found[0], rank or 0)
         if found is None:
             return []
-        name, layer = inventory.names[found[0]], inventory.layers[found[0]]
+        name, layer = model_index.names[found[0]], model_index.layers[found[0]]
         incident = Incident(
             kind="bad_parameter",
             phase="optimizer",
@@ -209,9 +210,9 @@ class StateChecks:
 
     def _name_of(self, weight: Tensor) -> tuple[str | None, str]:
         """The module path and name of a weight, or of the weight that a master stands for."""
-        for at, known in enumerate(self._inventory.weights):
+        for at, known in enumerate(self._model_index.weights):
             if weight is known or weight is self._updater.masters.of.get(known):
-                return self._inventory.layers[at], self._inventory.names[at]
+                return self._model_index.layers[at], self._model_index.names[at]
         return None, "<frozen parameter>"
 
     def bad_optimizer_state(self) -> Incident | None:
@@ -227,7 +228,7 @@ class StateChecks:
                 (*self._name_of(weight), f"{describe_non_finite(values)} of {key}")
                 for (weight, key), values in non_finite(entries)
             ]
-            rank, agreed = self._subject.ranks.first(damage or None)
+            rank, agreed = self._trained.ranks.first(damage or None)
             if agreed is not None:
                 return _state_incident(optimizer, agreed, rank)
         return None

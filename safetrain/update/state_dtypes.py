@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..precision.cpu_path import HALF
 from ..state.shards import local, mesh_of
+from ..state.tensors import HALF
 from .families import Adapter
 
 # What torch's optimizers keep in fp32 whatever the weights are. A scalar weight's moments look just like them.

@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
-from ..health.reading import Reading
-from ..state.inventory import Inventory
+from ..replay.stats import StepStats
+from ..state.model_index import ModelIndex
 from ..state.modules import module_paths, named_state
 from ..state.shards import local
 from ..state.tensors import by_kind
@@ -33,7 +33,7 @@ class Updater:
 
     def __init__(
         self,
-        inventory: Inventory,
+        model_index: ModelIndex,
         adapters: Sequence[Adapter],
         schedulers: Sequence[Any] = (),
         max_grad_norm: float | None = None,
@@ -46,7 +46,7 @@ class Updater:
                     f"A {type(scheduler).__name__} cannot advance once per update. Step a plateau or per-epoch "
                     "scheduler yourself, or pass it to a Trainer as epoch_scheduler."
                 )
-        self.inventory, self.adapters, self.schedulers, self.ema = inventory, adapters, list(schedulers), ema
+        self.model_index, self.adapters, self.schedulers, self.ema = model_index, adapters, list(schedulers), ema
         self.optimizers = [adapter.optimizer for adapter in adapters]
         self.masters = MasterWeights(adapters)
         self._max_grad_norm = max_grad_norm
@@ -63,13 +63,13 @@ class Updater:
 
     def track_weights(self) -> None:
         """Follow changes to the inventory and the masters."""
-        inventory = self.inventory
+        model_index = self.model_index
         self.masters.restore_state_dtypes()
         if self.ema is not None:
             # Averaged weights need BatchNorm statistics that are averaged too.
-            own = named_state(module_paths(inventory.models[:1]))
+            own = named_state(module_paths(model_index.models[:1]))
             statistics = [(name, each) for _, name, each in own if name.endswith(("running_mean", "running_var"))]
-            named = [*zip(inventory.names, inventory.weights, strict=True), *statistics]
+            named = [*zip(model_index.names, model_index.weights, strict=True), *statistics]
             self.ema.track({name: w for name, w in named if not torch.nn.parameter.is_lazy(w)}, self.masters)
 
     def take_gradients(self) -> None:
@@ -78,16 +78,16 @@ class Updater:
 
     def gradients(self) -> list[Tensor | None]:
         """Each weight's gradient. After `clip`, that of a weight with a master still lacks `masters.factor`."""
-        holders = map(self.masters.gradient_holder, self.inventory.weights) if self.masters.of else None
-        return [holder.grad for holder in holders or self.inventory.weights]
+        holders = map(self.masters.gradient_holder, self.model_index.weights) if self.masters.of else None
+        return [holder.grad for holder in holders or self.model_index.weights]
 
     def multiply_gradients(self, factor: float | Tensor) -> None:
         """Those of fp16 weights with masters become fp32 first, since they would underflow without the loss scale."""
         self.masters.widen_fp16_gradients()
         if _is_needed(factor):
-            _multiply_gradients(list(map(self.masters.gradient_holder, self.inventory.weights)), factor)
+            _multiply_gradients(list(map(self.masters.gradient_holder, self.model_index.weights)), factor)
 
-    def clip(self, reading: Reading, *, scale: float, limit: float | None = None) -> Tensor | None:
+    def clip(self, stats: StepStats, *, scale: float, limit: float | None = None) -> Tensor | None:
         """Clip the gradients and rid them of their `scale`, or return what the kernels must divide them by.
 
         Their norm is held to the smaller of `limit` and `max_grad_norm`.
@@ -95,27 +95,29 @@ class Updater:
         factor: float | Tensor = 1 / scale
         if self._max_grad_norm is not None:
             limit = self._max_grad_norm if limit is None else min(limit, self._max_grad_norm)
-        if limit is not None and reading.grad_norm + _CLIP_EPS > _NEARLY * limit:
-            norm = reading.scaled_norm_on_device() / reading.scale
+        if limit is not None and stats.grad_norm + _CLIP_EPS > _NEARLY * limit:
+            norm = stats.scaled_norm_on_device() / stats.scale
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
         if scale != 1 and all(adapter.unscales_in_kernel for adapter in self.adapters):
             return self._inverse_of(factor)
         if not _is_needed(factor):
             return None
         if not self.masters.of:
-            _multiply_gradients(self.inventory.weights, factor)
+            _multiply_gradients(self.model_index.weights, factor)
         elif self.masters.hooks_see_gradients:
             self.multiply_gradients(factor)
         else:
-            _multiply_gradients([weight for weight in self.inventory.weights if weight not in self.masters.of], factor)
+            _multiply_gradients(
+                [weight for weight in self.model_index.weights if weight not in self.masters.of], factor
+            )
             self.masters.factor = factor
         return None
 
     def _inverse_of(self, factor: float | Tensor) -> Tensor | None:
         # The scale seldom changes, and the device is idle until the update, so a number's inverse is kept.
-        key = None if isinstance(factor, Tensor) else (factor, self.inventory.device)
+        key = None if isinstance(factor, Tensor) else (factor, self.model_index.device)
         if key is None or key != self._divisor[0]:
-            self._divisor = key, torch.ones((), dtype=torch.float32, device=self.inventory.device).div_(factor)
+            self._divisor = key, torch.ones((), dtype=torch.float32, device=self.model_index.device).div_(factor)
         return self._divisor[1]
 
     def move_weights(self, divisor: Tensor | None = None, step: Callable[[], Any] | None = None) -> None:

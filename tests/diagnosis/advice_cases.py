@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from safetrain import Guard, LossScale, TrainingHalted, ops
-from safetrain.diagnosis import advice
+from safetrain.incidents import advice
 
 
 @dataclass

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from safetrain.diagnosis import advice
+from safetrain.incidents import advice
 from tests.diagnosis.advice_cases import CASES
 
 

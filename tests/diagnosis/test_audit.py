@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from safetrain import Guard, LossScale, ops
-from safetrain.health.divergence import DivergenceWatch
-from safetrain.health.jumps import Jumps
-from safetrain.health.reading import Reading
+from safetrain.monitors.divergence import DivergenceMonitor
+from safetrain.monitors.jumps import GradientJumps
+from safetrain.replay.stats import StepStats
 from tests.diagnosis.test_blame import Applying
 from tests.helpers import Counted, classifier, cross_entropy, labelled_batches, marked_line, scaled_step
 
@@ -214,10 +214,10 @@ def test_an_overflow_that_spoils_only_some_samples_in_mid_run_is_found_within_a_
 
 
 def test_steady_norms_ask_for_no_look():
-    jumps, weights, looks = Jumps(), [torch.zeros(16)] * 50, 0
+    jumps, weights, looks = GradientJumps(), [torch.zeros(16)] * 50, 0
     for step in range(1000):
         norms = (0.997**step * (0.5 * torch.randn(50)).exp()).tolist()
-        jumps.observe(Reading(1.0, measured=range(50), scaled_norms=norms), weights)
+        jumps.observe(StepStats(1.0, measured=range(50), scaled_norms=norms), weights)
         looks += jumps.wants_a_look
     assert looks <= 10
 
@@ -227,8 +227,8 @@ def test_audits_can_be_turned_off():
 
 
 def alarms(curve):
-    watch = DivergenceWatch()
-    return [t for t in range(600) if watch.observe(*curve(t), restless=False)]
+    watch = DivergenceMonitor()
+    return [t for t in range(600) if watch.observe(*curve(t), nonstationary=False)]
 
 
 def noise(spread=0.5):

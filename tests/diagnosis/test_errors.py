@@ -10,8 +10,8 @@ from torch.distributions import Categorical, Normal
 
 import safetrain
 from safetrain import Guard, TrainingHalted
-from safetrain.guard.engine import Engine
-from safetrain.guard.guarded_step import GuardedStep
+from safetrain.session.engine import Engine
+from safetrain.session.guarded_step import GuardedStep
 from tests.helpers import assert_identical, marked_line, state_of
 
 
@@ -248,7 +248,7 @@ def hosted_step(engine, optimizer, loss_fn, batches):
 
     def run(pass_, batch):
         with pass_.forward():
-            loss = loss_fn(engine.inventory.models[0], batch) / len(batches)
+            loss = loss_fn(engine.model_index.models[0], batch) / len(batches)
         pass_.backward(loss)
 
     guarded = GuardedStep(engine, hosted=True)

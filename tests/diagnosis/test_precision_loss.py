@@ -5,8 +5,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import Guard, TrainingHalted, compare_precisions, explain
-from safetrain.guard.engine import Engine
-from safetrain.guard.guarded_step import GuardedStep
+from safetrain.session.engine import Engine
+from safetrain.session.guarded_step import GuardedStep
 from tests.diagnosis.rounding_programs import MENDED, STORED, AutocastPositions, Years, mlp
 from tests.helpers import Counted, assert_identical, marked_line
 

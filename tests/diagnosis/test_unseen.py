@@ -11,7 +11,7 @@ from torch import nn, optim
 
 import safetrain
 from safetrain import Guard, torch_private
-from safetrain.diagnosis.watch import RangeWatch
+from safetrain.diagnosis.ranges import RangeObserver
 from tests.diagnosis.test_errors import around, mean_square
 from tests.helpers import marked_line
 
@@ -230,7 +230,7 @@ def with_leftovers(x):
 
 @pytest.mark.parametrize("function", [*PADDING, with_leftovers])
 def test_neither_padding_nor_leftovers_alarm_an_audit(function):
-    model, watch = around(function), RangeWatch(gradients=False, outputs=True)
+    model, watch = around(function), RangeObserver(gradients=False, outputs=True)
     with safetrain.autocast("fp16", "cpu"), LeavingInfinities(), watch.running():
         model(torch.randn(6, 8))
     assert not watch.saw_infinity()

@@ -84,7 +84,7 @@ def test_a_cache_goes_back_together_with_its_length():
 def test_metrics_and_other_objects_count_each_trained_batch_once(device):
     torchmetrics = pytest.importorskip("torchmetrics")
 
-    class Tally:
+    class ScriptLog:
         def __init__(self):
             self.rows = []
 
@@ -101,7 +101,7 @@ def test_metrics_and_other_objects_count_each_trained_batch_once(device):
         tally.rows.append(len(logits))
         return F.cross_entropy(logits, batch[1])
 
-    accuracy, tally = torchmetrics.Accuracy("multiclass", num_classes=3), Tally()
+    accuracy, tally = torchmetrics.Accuracy("multiclass", num_classes=3), ScriptLog()
     model = nn.ModuleDict({"net": classifier(), "accuracy": accuracy, "labels": torchmetrics.CatMetric()}).to(device)
     batches = labelled_batches(8, device=device)
     batches[5] = poisoned(batches[5])

@@ -11,7 +11,7 @@ from safetrain import Guard
 from safetrain.compare.meters import peak_bytes
 from safetrain.optim import GuardedAdam
 from safetrain.update.half_weights import make_room
-from safetrain.update.remainders import Block
+from safetrain.update.remainders import MasterBlock
 from tests.helpers import assert_identical, state_of
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -42,7 +42,7 @@ def masters_of(guard):
 
 
 def give_way(guard):
-    return make_room(guard._engine.updater, guard._engine.subject.ranks)
+    return make_room(guard._engine.updater, guard._engine.trained.ranks)
 
 
 def plain_masters(model, make, data, max_norm=None):
@@ -76,7 +76,7 @@ def test_a_remainder_holds_its_master(dtype, device):
     edges = torch.tensor([0, -0.0, 1, 1 - 2**-24, 1 + 2**-8, 1 + 2**-11, 65504, torch.inf, -torch.inf])
     exact = torch.cat([exact, edges]).to(device)
     weight = torch.empty_like(exact, dtype=dtype)
-    block = Block([weight], 1)
+    block = MasterBlock([weight], 1)
     block.allocate()
     block.write(None, exact.clone(), block.empty(None))
     found = block.read(None, block.empty(None))
@@ -94,7 +94,7 @@ def test_a_remainder_holds_its_master(dtype, device):
 @pytest.mark.parametrize("value", [0.0, -0.0, 1.0, 1.9921875, -torch.inf])
 def test_a_write_to_the_weights_wins_over_their_remainders(dtype, value):
     weight = torch.empty(200_000, dtype=dtype)
-    block = Block([weight], 1)
+    block = MasterBlock([weight], 1)
     block.allocate()
     block.write(None, torch.randn(200_000), block.empty(None))
     weight.fill_(value)

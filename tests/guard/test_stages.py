@@ -7,38 +7,39 @@ import torch
 from torch import nn
 
 from safetrain import Guard
-from safetrain.guard.engine import Engine
-from safetrain.guard.guarded_step import GuardedStep
-from safetrain.health.loss_function import add_batches
-from safetrain.health.reading import Reading
-from safetrain.health.step import Step, Subject
 from safetrain.precision.loss_scaler import LossScaler
-from safetrain.precision.promotion import Arithmetic
+from safetrain.precision.promotion import PrecisionPlan
 from safetrain.recovery.decider import Monitors, decide
-from safetrain.recovery.decision import Plan, Policy
-from safetrain.state.inventory import Inventory
+from safetrain.recovery.decision import StepPlan
+from safetrain.replay.loss_function import add_batches
+from safetrain.replay.stats import StepStats
+from safetrain.replay.step import Step, TrainedModels
+from safetrain.session.engine import Engine
+from safetrain.session.guarded_step import GuardedStep
+from safetrain.settings import Policy
+from safetrain.state.model_index import ModelIndex
 from safetrain.update.families import adapt
 from safetrain.update.updater import Updater
 from tests.helpers import assert_identical, classifier, cross_entropy, labelled_batches, poisoned, state_of
 
 
 def step_of(model, batch, dtype=torch.float32):
-    step = Step(Subject([model], model.parameters))
+    step = Step(TrainedModels([model], model.parameters))
     add_batches(step, cross_entropy, [batch])
-    return step, Arithmetic(dtype, step.inventory.device, step.inventory.paths)
+    return step, PrecisionPlan(dtype, step.model_index.device, step.model_index.paths)
 
 
 def test_a_step_runs_and_is_read_without_an_optimizer(device):
     model, [batch] = classifier().to(device), labelled_batches(1, device=device)
     twin, before = copy.deepcopy(model), state_of(model)
-    step, arithmetic = step_of(model, batch)
-    first, again = step.run(arithmetic, 1.0), step.run(arithmetic, 4.0)
+    step, precision_plan = step_of(model, batch)
+    first, again = step.run(precision_plan, 1.0), step.run(precision_plan, 4.0)
     step.rewind()
     assert_identical(state_of(model), before)
     (loss := cross_entropy(twin, batch)).backward()
     norm = nn.utils.get_total_norm([weight.grad for weight in twin.parameters()]).item()
-    for reading in (first, again):
-        assert (reading.loss, reading.grad_norm) == pytest.approx((loss.item(), norm))
+    for stats in (first, again):
+        assert (stats.loss, stats.grad_norm) == pytest.approx((loss.item(), norm))
 
 
 @pytest.mark.parametrize(
@@ -53,12 +54,12 @@ def test_a_step_runs_and_is_read_without_an_optimizer(device):
 def test_a_decision_is_a_value_and_changes_nothing(spoil, policy, applies, actions, caplog):
     model, scaler = classifier(noisy=False), LossScaler()
     before = state_of(model, scaler.scale)
-    step, arithmetic = step_of(model, spoil(labelled_batches(1)[0]), torch.float16)
-    plan = Plan(arithmetic=arithmetic, scale=8.0)
-    decision = decide(step, step.run(arithmetic, 8.0), plan, Policy(name=policy), scaler, Monitors())
+    step, precision_plan = step_of(model, spoil(labelled_batches(1)[0]), torch.float16)
+    plan = StepPlan(precision_plan=precision_plan, scale=8.0)
+    decision = decide(step, step.run(precision_plan, 8.0), plan, Policy(name=policy), scaler, Monitors())
     assert (decision.applies, [note.action for note in decision.notes]) == (applies, actions)
-    assert bool(decision.arithmetic.promotions) == (actions == ["promoted"])
-    assert not arithmetic.promotions and not caplog.records
+    assert bool(decision.precision_plan.promotions) == (actions == ["promoted"])
+    assert not precision_plan.promotions and not caplog.records
     assert_identical(state_of(model, scaler.scale), before)
 
 
@@ -66,10 +67,10 @@ def test_an_update_needs_only_gradients_and_their_reading():
     model = nn.Linear(1, 1, bias=False)
     optimizer, start = torch.optim.SGD(model.parameters(), 0.5), model.weight.item()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    updater = Updater(Inventory([model], model.parameters), adapt([optimizer]), [scheduler], max_grad_norm=1.0)
+    updater = Updater(ModelIndex([model], model.parameters), adapt([optimizer]), [scheduler], max_grad_norm=1.0)
     model.weight.grad = torch.tensor([[24.0]])
-    reading = Reading(8.0, 1.0, 3.0, scaled_norms_on_device=[torch.tensor(24.0)])
-    updater.move_weights(updater.clip(reading, scale=8.0))
+    stats = StepStats(8.0, 1.0, 3.0, scaled_norms_on_device=[torch.tensor(24.0)])
+    updater.move_weights(updater.clip(stats, scale=8.0))
     updater.follow()
     assert (model.weight.item(), scheduler.get_last_lr()) == (pytest.approx(start - 0.5, abs=1e-6), [0.25])
 

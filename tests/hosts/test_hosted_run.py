@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from safetrain import TrainingHalted
-from safetrain.guard.guarded_step import GuardedStep
 from safetrain.hosts.hosted_run import HostedRun
 from safetrain.hosts.options import Options
-from safetrain.recovery.decision import Policy
 from safetrain.report import write_report
+from safetrain.session.guarded_step import GuardedStep
+from safetrain.settings import Policy
 
 
 class Host:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain import ConfigurationError, TrainingHalted
-from safetrain.hosts.plain import PATCHES
+from safetrain.hosts.script import PATCHES
 from safetrain.report import write_report
 from tests.helpers import (
     assert_identical,

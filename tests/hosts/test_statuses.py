@@ -8,8 +8,8 @@ from torch import nn
 
 import safetrain
 from safetrain import TrainingHalted
-from safetrain.hosts.plain import summary_of
-from safetrain.hosts.plain.tally import Tally
+from safetrain.hosts.script import summary_of
+from safetrain.hosts.script.script_log import ScriptLog
 from safetrain.report import write_report
 from tests.hosts.test_hosted_run import Host, Options
 
@@ -65,7 +65,7 @@ def test_a_script_that_left_out_much_says_so_last(tmp_path, capsys):
 
 
 def test_a_script_whose_loss_blew_up_says_so_last(tmp_path, capsys):
-    tally = Tally(Options(output_dir=tmp_path))
+    tally = ScriptLog(Options(output_dir=tmp_path))
     for tally.steps in range(1, 20):
         tally.trend.observe(tally.steps, 5.0**tally.steps)
     tally.conclude(None)

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain.precision import tf32
-from safetrain.precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
+from safetrain.precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
 from safetrain.state.modules import module_paths
 from safetrain.torch_private import DispatchMode
 
@@ -89,9 +89,9 @@ class Layer(nn.Linear):
 
 
 def run(model, *promotions, loss_fn=lambda model, x: model(x).float().sum(), device="cpu"):
-    arithmetic = Arithmetic(torch.bfloat16, torch.device(device), module_paths([model]), promotions)
-    with arithmetic.installed():
-        with arithmetic.forward():
+    precision_plan = PrecisionPlan(torch.bfloat16, torch.device(device), module_paths([model]), promotions)
+    with precision_plan.installed():
+        with precision_plan.forward():
             loss = loss_fn(model, torch.ones(2, 4, device=device, requires_grad=True))
         loss.backward()
 

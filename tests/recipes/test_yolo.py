@@ -13,7 +13,7 @@ from safetrain_recipes.yolo.boxes import Detections, decode, encode, suppress, t
 from safetrain_recipes.yolo.drawing import draw
 from safetrain_recipes.yolo.loss import yolo_loss
 from safetrain_recipes.yolo.metric import map50, match
-from safetrain_recipes.yolo.model import Yolo
+from safetrain_recipes.yolo.model import YoloDetector
 
 TRUTH = torch.tensor([[2, 0.30, 0.80, 0.16, 0.25], [0, 1.0, 0.10, 0.09, 0.04]])
 
@@ -160,7 +160,7 @@ def test_a_box_is_drawn_where_it_was_found():
 
 def test_the_full_size_is_the_papers_network():
     with torch.device("meta"):
-        model = Yolo(448, 3, 20, backbone="paper", grid=7, boxes=2, hidden=4096)
+        model = YoloDetector(448, 3, 20, backbone="paper", grid=7, boxes=2, hidden=4096)
         images = torch.empty(2, 3, 448, 448)
     assert sum(isinstance(module, nn.Conv2d) for module in model.modules()) == 24
     assert model.features(images).shape == (2, 1024, 7, 7)
@@ -169,5 +169,5 @@ def test_the_full_size_is_the_papers_network():
 
 @pytest.mark.parametrize(("size", "grid", "hidden"), [(64, 8, 0), (50, 7, 16), (100, 3, 16), (17, 1, 0), (5, 5, 0)])
 def test_the_small_network_fits_any_size_to_any_grid(size, grid, hidden):
-    model = Yolo(size, 3, 4, backbone="small", grid=grid, boxes=3, hidden=hidden)
+    model = YoloDetector(size, 3, 4, backbone="small", grid=grid, boxes=3, hidden=hidden)
     assert [part.shape for part in model(torch.randn(2, 3, size, size))] == [(2, grid, grid, 3, 5), (2, grid, grid, 4)]

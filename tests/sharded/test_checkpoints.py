@@ -17,8 +17,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from safetrain import CheckpointError
+from safetrain.checkpoint import gathered_file, manifests, shard_files
 from safetrain.optim import GuardedAdamW
-from safetrain.runs import gathered_file, manifests, shard_files
 from tests.helpers import assert_identical, read_lines
 from tests.launching import needs_sharding
 from tests.sharded.models import rank, whole

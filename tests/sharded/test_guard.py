@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from safetrain import ConfigurationError, Guard, TrainingHalted, autocast, reproduce, torch_private
 from safetrain.guard.guard import engine_of
-from safetrain.parallel.failing_together import FailedElsewhere, failing_together
+from safetrain.parallel.collective_abort import FailedElsewhere, failing_together
 from safetrain.parallel.ranks import all_ranks
 from safetrain.precision.promotion import EVERYTHING
 from tests.helpers import Copies, Ops, assert_identical, marked_line, plain_step
@@ -412,7 +412,7 @@ def test_a_finite_loss_of_precision_is_found_and_promoted_on_all(by_policy):
 @on_ranks(2)
 def test_a_pass_in_fp32_keeps_no_widened_weight_until_backward():
     model, alive = sharded(torch.bfloat16), []
-    arithmetic = engine_of(guard_for(model)).arithmetic.promoting(EVERYTHING)
+    precision_plan = engine_of(guard_for(model)).precision_plan.promoting(EVERYTHING)
 
     class Widenings(torch_private.DispatchMode):
         def on_op(self, op, args, kwargs):
@@ -421,8 +421,8 @@ def test_a_pass_in_fp32_keeps_no_widened_weight_until_backward():
                 alive.append(weakref.ref(result.untyped_storage()))
             return result
 
-    with arithmetic.installed():
-        with arithmetic.forward(), Widenings():
+    with precision_plan.installed():
+        with precision_plan.forward(), Widenings():
             loss = loss_fn(model.eval(), batch(0))
         assert alive and not any(storage() is not None for storage in alive)
         loss.backward()

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
 from safetrain import ConfigurationError
-from safetrain.trainer.fsdp import requested_plan, sharding_requested
+from safetrain.trainer.distributed.fsdp import requested_plan, sharding_requested
 from tests.helpers import assert_identical, marked_line
 from tests.launching import needs_sharding
 from tests.sharded import models

@@ -7,7 +7,7 @@ from torch import nn, optim
 from torch.nn.utils.rnn import pack_sequence
 
 import safetrain
-from safetrain.trainer.placement import to_device
+from safetrain.trainer.distributed.placement import to_device
 from tests.helpers import read_lines
 
 

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
 
 import safetrain
-from safetrain.parallel.last_words import LastWords
+from safetrain.parallel.failure_handshake import FailureHandshake
 from tests.helpers import assert_identical
 from tests.launching import needs_sharding
 from tests.sharded.models import whole
@@ -43,7 +43,7 @@ def fit(folder, shard, *, fails=False, resume=True, **options):
     callbacks = [LosesTheOthers()] * fails
     trainer = trainer_for(kind=Recording, output_dir=folder, max_epochs=2, seed=0, callbacks=callbacks, **options)
     trainer.seen = {}
-    with mock.patch.object(LastWords, "are_alike", return_value=False), contextlib.suppress(ConnectionError):
+    with mock.patch.object(FailureHandshake, "are_alike", return_value=False), contextlib.suppress(ConnectionError):
         trainer.fit(loader, resume=resume, shard=shard)
     dist.barrier()
     return trainer

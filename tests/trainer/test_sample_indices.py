@@ -20,8 +20,8 @@ from torch.utils.data import (
 )
 
 import safetrain
-from safetrain.diagnosis.incident import add_samples, from_record
-from safetrain.trainer.indices import IndexedLoader
+from safetrain.incidents.incident import add_samples, from_record
+from safetrain.trainer.data.indices import IndexedLoader
 from safetrain_recipes.data import ImageFolder, Loader
 from tests.launching import launch
 

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import safetrain
 from safetrain import ConfigurationError, TrainingHalted
-from safetrain.runs.loss_trend import LossTrend
+from safetrain.session.loss_trend import LossTrend
 from tests.helpers import labelled_batches, poisoned, read_lines
 from tests.trainer.test_resume import saved_steps
 from tests.trainer.test_trainer import trainer_for

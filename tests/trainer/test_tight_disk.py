@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 
 from safetrain import CheckpointError
-from safetrain.runs import manifests
+from safetrain.checkpoint import manifests
 from safetrain.trainer import loop
 from tests.helpers import assert_identical, labelled_batches
 from tests.trainer.test_export import BestAtStep3, exported

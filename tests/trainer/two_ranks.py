@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import safetrain
 from safetrain import ConfigurationError, Guard, TrainingHalted
-from safetrain.trainer.processes import Processes
+from safetrain.trainer.distributed.processes import Processes
 from tests.guard.test_mending import tower
 from tests.helpers import classifier, cross_entropy, labelled_batches, poisoned
 from tests.trainer.test_rollback import Spoil

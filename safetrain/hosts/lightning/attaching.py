@@ -12,9 +12,9 @@ import torch
 from ...errors import ConfigurationError
 from ..hosted_run import HostedRun
 from ..options import Options
-from . import seams, setups
+from . import private_api, setups
 from .automatic import AutomaticUpdates
-from .checkpoints import KEY, Checkpoints
+from .checkpoints import KEY, CheckpointHooks
 from .manual import ManualUpdates
 from .protected_fit import ProtectedFit
 
@@ -27,7 +27,7 @@ def attach(trainer: Any, options: Options) -> HostedRun:
     if trainer.state.stage is not None:
         raise ConfigurationError("This Trainer is running already. Call safetrain.protect before trainer.fit.")
     setups.refuse_trainer(trainer)
-    seams.require_seams(trainer)
+    private_api.require_seams(trainer)
     vars(trainer)[_MARK] = fit = ProtectedFit(trainer, options)
     _Stages(trainer, fit).install()
     return fit
@@ -37,31 +37,31 @@ class _Stages:
     """Owns the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
-        self._trainer, self._fit, self._checkpoints = trainer, fit, Checkpoints(trainer, fit)
+        self._trainer, self._fit, self._checkpoints = trainer, fit, CheckpointHooks(trainer, fit)
         self._undo: contextlib.ExitStack | None = None
 
     def install(self) -> None:
         strategy = self._trainer.strategy
-        seams.wrap(strategy, "setup", self._setup)
-        seams.wrap(strategy, "on_exception", self._on_exception)
-        seams.wrap(strategy, "teardown", self._teardown)
-        seams.wrap(strategy, "save_checkpoint", self._checkpoints.save)
+        private_api.wrap(strategy, "setup", self._setup)
+        private_api.wrap(strategy, "on_exception", self._on_exception)
+        private_api.wrap(strategy, "teardown", self._teardown)
+        private_api.wrap(strategy, "save_checkpoint", self._checkpoints.save)
         if hasattr(strategy.launcher, "get_extra_results"):  # ddp_spawn and ddp_notebook train in other processes.
-            seams.wrap(strategy.launcher, "get_extra_results", self._send_home)
-            seams.wrap(strategy.launcher, "update_main_process_results", self._receive)
+            private_api.wrap(strategy.launcher, "get_extra_results", self._send_home)
+            private_api.wrap(strategy.launcher, "update_main_process_results", self._receive)
 
     def _setup(self, stock: Callable[..., None], trainer: Any) -> None:
         is_fitting, module = trainer.state.fn == "fit", trainer.lightning_module
         setups.refuse_trainer(trainer)
         if is_fitting:
-            seams.require_seams_of_fit(trainer)
+            private_api.require_seams_of_fit(trainer)
             setups.refuse_before_setup(trainer)
         stock(trainer)
         self._fit.follow(module)
         self._undo = undo = contextlib.ExitStack()
         self._checkpoints.install(undo)
         for stage in ("val", "test", "predict"):
-            undo.callback(seams.wrap(trainer.precision_plugin, f"{stage}_step_context", self._evaluating))
+            undo.callback(private_api.wrap(trainer.precision_plugin, f"{stage}_step_context", self._evaluating))
         if not is_fitting:
             return
         setups.refuse_after_setup(trainer)
@@ -76,7 +76,7 @@ class _Stages:
             stock()
 
         for hook in ("on_validation_start", "on_train_end"):
-            undo.callback(seams.wrap(trainer.strategy, hook, after_settling))
+            undo.callback(private_api.wrap(trainer.strategy, hook, after_settling))
 
     @contextlib.contextmanager
     def _evaluating(self, stock: Callable[..., Any]) -> Iterator[None]:

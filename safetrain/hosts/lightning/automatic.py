@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...health.passes import Pass
 from ...parallel.strategies import ddp_of
-from . import seams
+from ...replay.passes import Pass
+from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import MetricCopies, MetricFeeds
-from .updates import Update, Updates
+from .updates import OptimizerStep, Updates
 
 
 class AutomaticUpdates(Updates):
@@ -22,28 +22,28 @@ class AutomaticUpdates(Updates):
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         super().__init__(trainer, fit)
-        self._metrics = list(filter(seams.is_torchmetric, trainer.lightning_module.modules()))
+        self._metrics = list(filter(private_api.is_torchmetric, trainer.lightning_module.modules()))
         self._feeds, self._metrics_after_skip = MetricFeeds([]), MetricCopies([])
-        self._window: Update | None = None
+        self._window: OptimizerStep | None = None
         self._replayed_outputs: dict[str, Any] = {}
 
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
         loop = self.trainer.fit_loop.epoch_loop
-        undo.callback(seams.wrap(loop.automatic_optimization, "run", self._run_batch))
-        undo.callback(seams.wrap(loop, "update_lr_schedulers", self._update_schedulers))
-        undo.callback(seams.wrap(self.trainer.strategy, "training_step", self._training_step))
+        undo.callback(private_api.wrap(loop.automatic_optimization, "run", self._run_batch))
+        undo.callback(private_api.wrap(loop, "update_lr_schedulers", self._update_schedulers))
+        undo.callback(private_api.wrap(self.trainer.strategy, "training_step", self._training_step))
 
     def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
         trainer, parts = self.trainer, self.trainer.accumulate_grad_batches
         if batch_idx % parts == 0:  # Here Lightning throws away the gradients of a window that was cut short.
             self.settle()
             self._window = None
-        if not seams.trains_for_real(trainer):
+        if not private_api.trains_for_real(trainer):
             self.skipped = []
             return stock(optimizer, batch_idx, kwargs)
         if self._window is None:
-            self._window = Update(trainer, self.fit, optimizer)
+            self._window = OptimizerStep(trainer, self.fit, optimizer)
             self._window.guarded.step.reweigh = functools.partial(_reweigh, self._window)
             self._feeds = MetricFeeds(self._metrics)
         else:
@@ -63,11 +63,11 @@ class AutomaticUpdates(Updates):
             self.pass_ = None
         if self._window is not None:
             self._feeds.note("pass")
-            if seams.ends_a_window(trainer):  # The module's optimizer_step chose not to step.
+            if private_api.ends_a_window(trainer):  # The module's optimizer_step chose not to step.
                 self.settle()
                 self._window = None
         elif self.skipped:
-            seams.hold_back_averaging(trainer)
+            private_api.hold_back_averaging(trainer)
             return outputs | {"loss": self.no_loss()}
         elif not window.kept_the_last_batch:
             return outputs | {"loss": self.no_loss()}
@@ -97,13 +97,13 @@ class AutomaticUpdates(Updates):
         with window.guarded.step.catching(pass_) if pass_ is window.first else contextlib.nullcontext():
             pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
 
-    def _replay(self, window: Update, arguments: list[Any], parts: int, pass_: Pass, batch: Any) -> None:
+    def _replay(self, window: OptimizerStep, arguments: list[Any], parts: int, pass_: Pass, batch: Any) -> None:
         """`training_step` and backward with its hooks, which may change the gradients."""
         strategy = self.trainer.strategy
         if pass_ is not self.pass_:
             window.logged.rewind_passes()
         self.pass_ = pass_
-        with seams.inside_training_step(self.trainer, batch):
+        with private_api.inside_training_step(self.trainer, batch):
             with _without_idle_ddp(strategy):
                 output = strategy.training_step(batch, *arguments)
             outputs = dict(output) if isinstance(output, Mapping) else {} if output is None else {"loss": output}
@@ -123,7 +123,7 @@ class AutomaticUpdates(Updates):
             return self.no_loss()
         return self.apply(window, self._replayed_outputs.get("loss") if window.was_replayed else loss, kwargs)
 
-    def _decide(self, window: Update) -> bool:
+    def _decide(self, window: OptimizerStep) -> bool:
         self._feeds.note("pass")
         of_others, of_batches = self._feeds.copy("others"), self._feeds.copy("end of batch")
         applies = self.decide(window)
@@ -154,7 +154,7 @@ class AutomaticUpdates(Updates):
             self._window.guarded.put_back_bad_buffers()
 
 
-def _reweigh(window: Update, kept: Sequence[Sequence[int]]) -> float:
+def _reweigh(window: OptimizerStep, kept: Sequence[Sequence[int]]) -> float:
     """Lightning gives every batch the same weight."""
     return len(window.guarded.step.batches) * len(kept) / sum(map(len, kept))
 

@@ -11,7 +11,7 @@ from ...errors import CheckpointError
 from ...parallel.ranks import all_ranks
 from ...state import nests
 from ...state.shards import whole
-from . import seams
+from . import private_api
 from .protected_fit import ProtectedFit
 
 # A stock Trainer ignores a key of the checkpoint that it does not know.
@@ -19,7 +19,7 @@ KEY = "safetrain"
 FORMAT = 1
 
 
-class Checkpoints:
+class CheckpointHooks:
     """Owns the checkpoints whose removal is put off until training goes on."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
@@ -30,15 +30,15 @@ class Checkpoints:
         """Set while the Trainer is fitting."""
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(seams.wrap(self._trainer.precision_plugin, "on_load_checkpoint", self._load))
-        undo.callback(seams.wrap(self._trainer.strategy, "remove_checkpoint", self._remove))
-        for callback in seams.model_checkpoints(self._trainer):
-            undo.callback(seams.wrap_rotation(callback, functools.partial(self._rotate, callback)))
+        undo.callback(private_api.wrap(self._trainer.precision_plugin, "on_load_checkpoint", self._load))
+        undo.callback(private_api.wrap(self._trainer.strategy, "remove_checkpoint", self._remove))
+        for callback in private_api.model_checkpoints(self._trainer):
+            undo.callback(private_api.wrap_rotation(callback, functools.partial(self._rotate, callback)))
 
     def save(
         self, stock: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kw: Any
     ) -> None:
-        if self.before_saving is not None and seams.trains_for_real(self._trainer):
+        if self.before_saving is not None and private_api.trains_for_real(self._trainer):
             self.before_saving()  # The checkpoint holds the model's own tensors, not copies.
             for engine in self._fit.engines:
                 if (incident := engine.unhealthy()) is not None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...errors import ConfigurationError
-from ...health.passes import Pass
-from . import seams
+from ...replay.passes import Pass
+from . import private_api
 from .protected_fit import ProtectedFit
-from .updates import Update, Updates
+from .updates import OptimizerStep, Updates
 
 _USE_A_CLOSURE = (
     "Under safetrain.protect, put the forward pass, the loss and self.manual_backward(loss) in a function, and call "
@@ -34,11 +34,11 @@ class ManualUpdates(Updates):
 
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
-        undo.callback(seams.wrap(self.trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_batch))
-        undo.callback(seams.wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
+        undo.callback(private_api.wrap(self.trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_batch))
+        undo.callback(private_api.wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
 
     def _run_batch(self, stock: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-        if not seams.trains_for_real(self.trainer):
+        if not private_api.trains_for_real(self.trainer):
             return stock(kwargs)
         self._batch, before = kwargs.get("batch"), self.trainer.global_step
         try:
@@ -47,7 +47,7 @@ class ManualUpdates(Updates):
         finally:
             self._batch = self._loss = None
         if self.skipped and len(self.skipped) == self.trainer.global_step - before:
-            seams.hold_back_averaging(self.trainer)
+            private_api.hold_back_averaging(self.trainer)
         return outputs
 
     @contextlib.contextmanager
@@ -59,11 +59,11 @@ class ManualUpdates(Updates):
     def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
         if not self.is_guarding:
             return stock(optimizer, model, closure, **kwargs)
-        if seams.is_no_closure(closure):
+        if private_api.is_no_closure(closure):
             raise ConfigurationError(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
-        update = Update(self.trainer, self.fit, optimizer)
+        update = OptimizerStep(self.trainer, self.fit, optimizer)
         guarded, run = update.guarded, functools.partial(self._run_closure, update, closure)
-        guarded.step.options.facts.restless = len(self.trainer.optimizers) > 1
+        guarded.step.options.local_stats.nonstationary = len(self.trainer.optimizers) > 1
         update.first = first = guarded.record(self._batch, run)
         with guarded:
             with guarded.step.catching(first):
@@ -74,10 +74,10 @@ class ManualUpdates(Updates):
         self.note_skip(update)
         for config in self.trainer.lr_scheduler_configs:
             if config.interval == "step" and config.scheduler.optimizer is optimizer:
-                self._held_schedulers.callback(seams.wrap(config.scheduler, "step", lambda *_, **__: None))
+                self._held_schedulers.callback(private_api.wrap(config.scheduler, "step", lambda *_, **__: None))
         return self.no_loss()
 
-    def _run_closure(self, update: Update, closure: Callable[[], Any], pass_: Pass, batch: Any) -> None:
+    def _run_closure(self, update: OptimizerStep, closure: Callable[[], Any], pass_: Pass, batch: Any) -> None:
         if pass_ is not update.first:
             update.logged.rewind_passes()
         self.pass_, self._clippings = pass_, []

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from ...diagnosis.incident import Incident, from_record
-from ...guard import saved_state
-from ...guard.engine import Engine
+from ...incidents.incident import Incident, from_record
 from ...parallel.strategies import ddp_of
 from ...precision.autocasting import DTYPES, resolve_precision
-from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, Arithmetic, Promotion
+from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
+from ...session import saved_state
+from ...session.engine import Engine
 from ...state.modules import module_paths, sharded_units
 from ...state.nests import as_list
 from ..hosted_run import HostedRun
@@ -40,8 +40,8 @@ class ProtectedFit(HostedRun):
         self._waiting: dict[int, State] = {}
         self._stock_scale: State = {}
         self._module: nn.Module | None = None
-        self._shared: dict[bool, Arithmetic] = {}
-        self._shared_for: list[Arithmetic] = []
+        self._shared: dict[bool, PrecisionPlan] = {}
+        self._shared_for: list[PrecisionPlan] = []
 
     @property
     def engines(self) -> list[Engine]:
@@ -106,30 +106,30 @@ class ProtectedFit(HostedRun):
     def let_go_of_ddp(self) -> None:
         """Lightning drops its wrapper after each stage, and the wrapper's buckets are as large as the model."""
         for engine in self.engines:
-            if (ddp := ddp_of(engine.inventory.models[0])) is not None:
-                engine.subject.rewrap(ddp.module)
+            if (ddp := ddp_of(engine.model_index.models[0])) is not None:
+                engine.trained.rewrap(ddp.module)
         self._optimizers = []
 
     @contextlib.contextmanager
     def autocast(self, *, with_loss_function: bool = True) -> Iterator[None]:
         """The run's precision and every optimizer's promotions, for what runs outside a guarded pass."""
-        current = [engine.arithmetic for engine in self.engines]
+        current = [engine.precision_plan for engine in self.engines]
         if current != self._shared_for:
             self._shared, self._shared_for = {}, current
         if with_loss_function not in self._shared:
             promotions = [each for each in self._promotions() if with_loss_function or each.path != LOSS_FUNCTION]
-            self._shared[with_loss_function] = self._arithmetic(promotions)
-        arithmetic = self._shared[with_loss_function]
-        if self._trainer.sanity_checking and arithmetic.uses_fp16 and not (self.runs or self._waiting):
-            arithmetic = arithmetic.promoting(EVERYTHING)  # No step has shown yet which layers overflow.
-        with arithmetic.installed(), arithmetic.forward():
+            self._shared[with_loss_function] = self._precision_plan(promotions)
+        precision_plan = self._shared[with_loss_function]
+        if self._trainer.sanity_checking and precision_plan.uses_fp16 and not (self.runs or self._waiting):
+            precision_plan = precision_plan.promoting(EVERYTHING)  # No step has shown yet which layers overflow.
+        with precision_plan.installed(), precision_plan.forward():
             yield
 
-    def _arithmetic(self, promotions: Sequence[Promotion]) -> Arithmetic:
+    def _precision_plan(self, promotions: Sequence[Promotion]) -> PrecisionPlan:
         others = [each for each in as_list(self.options.also_restore) if isinstance(each, nn.Module)]
         paths = module_paths([self._trainer.lightning_module, *others])
-        dtype = self.engine.arithmetic.dtype if self.engine else DTYPES[self._precision()]
-        return Arithmetic(dtype, self._trainer.strategy.root_device, paths).promoting(*promotions)
+        dtype = self.engine.precision_plan.dtype if self.engine else DTYPES[self._precision()]
+        return PrecisionPlan(dtype, self._trainer.strategy.root_device, paths).promoting(*promotions)
 
     def _precision(self) -> str:
         asked = self.options.precision or precision_of(self._trainer)
@@ -140,7 +140,7 @@ class ProtectedFit(HostedRun):
     def _promotions(self) -> list[Promotion]:
         states = [state for state in self._waiting.values() if self._still_holds(state["precision"])]
         saved = [Promotion(each["path"], tuple(each["spared"])) for state in states for each in state["promotions"]]
-        return saved + [promotion for engine in self.engines for promotion in engine.arithmetic.promotions]
+        return saved + [promotion for engine in self.engines for promotion in engine.precision_plan.promotions]
 
     def _still_holds(self, saved_precision: str) -> bool:
         # A sharded model's MixedPrecisionPolicy is a half precision that the Trainer does not know of.

@@ -10,7 +10,7 @@ from ...errors import ConfigurationError
 from ...parallel.strategies import refuse_unsupported
 from ...update.families import adapt
 from ..refusals import own_engine, refuse_foreign_updates
-from .seams import is_a
+from .private_api import is_a
 
 logger = logging.getLogger("safetrain")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import seams
+from . import private_api
 
 _HOOKS_OF_A_PASS = ("training_step", "on_before_backward", "on_after_backward")
 
@@ -19,13 +19,13 @@ class LoggedValues:
     """Owns a copy of what `self.log` had added up when it was made."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._entries = trainer, seams.logged_values(trainer)
+        self._trainer, self._entries = trainer, private_api.logged_values(trainer)
         self._before = {key: vars(entry).copy() for key, entry in self._entries.items()}
         self._marked: dict[str, Any] = {}
 
     def rewind_passes(self) -> None:
         """Forget what passes have logged since. What other hooks have logged is not logged again, and stays."""
-        self._rewind([key for key, entry in self._entries.items() if seams.hook_of(entry) in _HOOKS_OF_A_PASS])
+        self._rewind([key for key, entry in self._entries.items() if private_api.hook_of(entry) in _HOOKS_OF_A_PASS])
 
     def _rewind(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -39,7 +39,7 @@ class LoggedValues:
         changed = {
             key: entry
             for key, entry in self._entries.items()
-            if seams.hook_of(entry) in _HOOKS_OF_A_PASS and (key not in self._before or self._is_changed(key))
+            if private_api.hook_of(entry) in _HOOKS_OF_A_PASS and (key not in self._before or self._is_changed(key))
         }
         for key, entry in changed.items():
             if key in self._before:
@@ -47,7 +47,7 @@ class LoggedValues:
             elif entry.is_tensor:
                 entry.reset()
             entry.has_reset = False
-            self._marked[key] = seams.swap_step_value(entry, torch.tensor(math.nan))
+            self._marked[key] = private_api.swap_step_value(entry, torch.tensor(math.nan))
 
     def _is_changed(self, key: str) -> bool:
         now = vars(self._entries[key])
@@ -58,9 +58,9 @@ class LoggedValues:
         """Spans the writing of a skipped batch's row. Afterwards monitors see the last trained batch's values."""
         keys = [key for key in self._marked if key in self._entries]
         if with_end_of_batch:
-            keys += [key for key, entry in self._entries.items() if seams.hook_of(entry) == "on_train_batch_end"]
+            keys += [key for key, entry in self._entries.items() if private_api.hook_of(entry) == "on_train_batch_end"]
         for key in keys:
-            seams.swap_step_value(self._entries[key], None)
+            private_api.swap_step_value(self._entries[key], None)
         yield
         self._rewind(keys)
         # Reading these refreshes them. A NaN that stayed there would set EarlyStopping off.

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from ...errors import ConfigurationError
-from ...guard.guarded_step import GuardedStep
-from ...health.passes import Pass
-from . import seams
+from ...replay.passes import Pass
+from ...session.guarded_step import GuardedStep
+from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import LoggedValues
 
 SKIPPED_KEY = "skipped_total"
 
 
-class Update:
+class OptimizerStep:
     """Owns one optimizer's step, from its first pass to its decision."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit, optimizer: Any) -> None:
@@ -63,17 +63,17 @@ class Updates:
         self.trainer, self.fit = trainer, fit
         self.pass_: Pass | None = None
         self.is_guarding = False
-        self.skipped: list[Update] = []
+        self.skipped: list[OptimizerStep] = []
         """The updates of this batch that were not applied."""
         self._may_step = False
-        self._has_own_hooks = seams.has_gradient_hooks(trainer)
+        self._has_own_hooks = private_api.has_gradient_hooks(trainer)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         plugin = self.trainer.precision_plugin
-        undo.callback(seams.wrap(plugin, "backward", self.backward))
-        undo.callback(seams.wrap(plugin, "optimizer_step", self.optimizer_step))
-        undo.callback(seams.wrap(plugin, "train_step_context", self.train_step_context))
-        undo.callback(seams.wrap_end_of_batch(self.trainer, self.end_of_batch))
+        undo.callback(private_api.wrap(plugin, "backward", self.backward))
+        undo.callback(private_api.wrap(plugin, "optimizer_step", self.optimizer_step))
+        undo.callback(private_api.wrap(plugin, "train_step_context", self.train_step_context))
+        undo.callback(private_api.wrap_end_of_batch(self.trainer, self.end_of_batch))
         for optimizer in self.trainer.optimizers:
             undo.enter_context(optimizer.register_step_pre_hook(self._refuse_unchecked_step))
 
@@ -103,17 +103,17 @@ class Updates:
             if scaler is not None:
                 table["scaler"] = scaler
 
-    def decide(self, update: Update) -> bool:
+    def decide(self, update: OptimizerStep) -> bool:
         """The user's own hooks may spoil the gradients, so they run before the last check."""
         return update.decide(functools.partial(self._run_hooks_and_clip, update) if self._has_own_hooks else None)
 
-    def _run_hooks_and_clip(self, update: Update) -> None:
+    def _run_hooks_and_clip(self, update: OptimizerStep) -> None:
         trainer = self.trainer
         with torch.autocast(trainer.strategy.root_device.type, enabled=False):
             self.clip()
-            seams.run_hooks_and_clip(trainer.precision_plugin, trainer.lightning_module, update.optimizer)
+            private_api.run_hooks_and_clip(trainer.precision_plugin, trainer.lightning_module, update.optimizer)
 
-    def apply(self, update: Update, loss: Any, options: dict[str, Any]) -> Any:
+    def apply(self, update: OptimizerStep, loss: Any, options: dict[str, Any]) -> Any:
         """Lightning's hooks, its clipping and the optimizer's step, on gradients that were found fit."""
         optimizer = update.optimizer
         calls: list[None] = []
@@ -164,9 +164,9 @@ class Updates:
                     update.logged.left_out(with_end_of_batch=trainer.lightning_module.automatic_optimization)
                 )
             stock()
-        return seams.log_row(trainer, {SKIPPED_KEY: torch.tensor(float(count))})
+        return private_api.log_row(trainer, {SKIPPED_KEY: torch.tensor(float(count))})
 
-    def note_skip(self, update: Update) -> None:
+    def note_skip(self, update: OptimizerStep) -> None:
         self.skipped.append(update)
         self.trainer.progress_bar_metrics[SKIPPED_KEY] = count = self.fit.skipped
         self.trainer.callback_metrics[SKIPPED_KEY] = torch.tensor(float(count))

@@ -62,11 +62,11 @@ def test_a_version_whose_seam_has_changed_is_refused(tmp_path, monkeypatch, name
 
 
 def test_only_a_causal_model_shifts_its_labels(tmp_path):
-    from safetrain.hosts.huggingface import seams
+    from safetrain.hosts.transformers import private_api
 
     from .programs import llama, t5, texts
 
-    assert [seams.shifts_labels(trainer(tmp_path, model(), texts())) for model in (llama, t5)] == [True, False]
+    assert [private_api.shifts_labels(trainer(tmp_path, model(), texts())) for model in (llama, t5)] == [True, False]
 
 
 def test_mistakes_in_the_call_are_named(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import safetrain
 from safetrain import ConfigurationError
-from safetrain.hosts.lightning.seams import SEAMS
+from safetrain.hosts.lightning.private_api import SEAMS
 
 from .models import Classifier, batches, fit, trainer_for
 

@@ -1,0 +1,1 @@
+"""The occasional closer look for faults that leave the loss finite."""

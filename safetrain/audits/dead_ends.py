@@ -1,0 +1,151 @@
+"""Why a weight gets no gradient: whether the pass uses it at all, and which op turns its gradient into zeros."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_private
+from ..diagnosis.sites import Site, SiteFinder
+from ..state import nests
+from ..state.graph import graph_nodes
+from ..state.observer import Observer, uncompiled
+from ..state.tensors import is_dense
+
+# The derivative of these is 0 where the data say so: a factor of 0, elements that nothing selects, or attention
+# to a single key.
+_SELECTS = re.compile(
+    r"Mul|Index|Gather|Scatter|Where|Masked|Topk|Select|Slice|Unbind|Split|Stack|Cat|Embedding|ScaledDot|SafeSoftmax"
+)
+# Between a term of the loss and the loss there are only these.
+_ADDS_UP = re.compile(
+    r"(Add|Sum|Mean|Mul|Div|ToCopy|Stack|Cat|Clone|View|UnsafeView|Squeeze|Unsqueeze|Index|MaskedFill|Where)Backward|_"
+)
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    """An op that receives a gradient and passes on only zeros."""
+
+    site: Site
+    is_idle: bool
+    """Whether it is a factor of 0, a selection of nothing, or a term of the loss that is 0: a hinge at rest."""
+
+
+class DeadEndObserver(Observer, torch_private.DispatchMode):
+    """Follows one replay for the sake of `weights`. It reads the device once, when asked."""
+
+    def __init__(self, paths: dict[str, nn.Module], weights: Sequence[Tensor]) -> None:
+        torch_private.DispatchMode.__init__(self)
+        self._sites, self._weights = SiteFinder(paths), {id(weight): at for at, weight in enumerate(weights)}
+        self._storages = {w.untyped_storage(): at for at, w in enumerate(weights) if _is_plain(w)}
+        self.used = {at for at, weight in enumerate(weights) if not _is_plain(weight)}
+        """The positions of the weights that some op was given."""
+        self._flags: list[Tensor] = []
+        self._outputs: dict[Site, int | None] = {}
+        self._edges: list[_Edge] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._sites.start()
+        try:
+            # On one thread, autograd's node numbers are unique.
+            with uncompiled(), torch.autograd.set_multithreading_enabled(False), self:
+                yield
+        finally:
+            self._sites.stop()
+
+    def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
+        if id(shard) in self._weights:
+            self._weights[id(whole)] = self._weights[id(shard)]
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        site, result = self._sites.locate(torch_private.op_name(op)), op(*args, **kwargs)
+        if not site.backward:
+            storages = (tensor.untyped_storage() for tensor in nests.tensors_in(args) if _is_plain(tensor))
+            self.used.update(self._storages[storage] for storage in storages if storage in self._storages)
+            if not op.is_view:
+                self._outputs[site] = self._flag(nests.tensors_in(result)[:1])
+        return result
+
+    def before_backward(self, loss: Tensor) -> None:
+        nodes = graph_nodes(loss)
+        reached = _weights_behind(nodes, self._weights)
+        terms = set(nodes[:1])
+        for node in nodes:
+            following = [each for each, _ in node.next_functions]
+            is_term, behind = node in terms, [reached.get(each, frozenset()) for each in following]
+            if is_term and _ADDS_UP.match(node.name()):
+                terms.update(following)
+            if any(behind):  # The hook must not hold a node, or the graph would never be freed.
+                node.register_hook(functools.partial(self._note, behind, is_term))
+
+    def _note(
+        self, behind: list[frozenset[int]], is_term: bool, passed: Sequence[Any], received: Sequence[Any]
+    ) -> None:
+        if (node := torch_private.running_node()) is None or (alive := self._flag(received)) is None:
+            return
+        for weights, gradient in zip(behind, passed, strict=False):
+            if weights and (passed_on := self._flag([gradient])) is not None:
+                is_empty, site = not gradient.numel(), self._sites.of_node(node[0])
+                selects = is_empty or _SELECTS.match(node[1]) is not None
+                self._edges.append(_Edge(site, weights, alive, passed_on, selects, is_term))
+
+    def _flag(self, tensors: Sequence[Any]) -> int | None:
+        """The position of a flag that says whether the tensors hold anything but zeros."""
+        found = [tensor.detach().any() for tensor in tensors if _is_plain(tensor)]
+        if not found:
+            return None
+        self._flags.append(functools.reduce(torch.logical_or, found))
+        return len(self._flags) - 1
+
+    def dead_ends(self) -> dict[int, DeadEnd]:
+        """For each weight's position, the op nearest to the loss that stops its gradient, if one was seen."""
+        flags = torch.stack([flag.to(self._flags[0].device) for flag in self._flags]).tolist() if self._flags else []
+        found: dict[int, DeadEnd] = {}
+        for edge in self._edges:
+            if flags[edge.received] and not flags[edge.passed_on]:
+                output = self._outputs.get(edge.site)
+                rests = edge.is_term and output is not None and not flags[output]
+                found = dict.fromkeys(edge.weights, DeadEnd(edge.site, edge.selects or rests)) | found
+        return found
+
+
+@dataclass(frozen=True)
+class _Edge:
+    """One gradient that a node passed on towards `weights`. `received` and `passed_on` are positions of flags."""
+
+    site: Site
+    weights: frozenset[int]
+    received: int
+    passed_on: int
+    selects: bool
+    is_term: bool
+
+
+def _weights_behind(nodes: list[Any], weights: dict[int, int]) -> dict[Any, frozenset[int]]:
+    """For each node, the positions of the weights that backward reaches from it."""
+    callers: dict[Any, list[Any]] = {}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            callers.setdefault(following, []).append(node)
+    reached: dict[Any, set[int]] = {}
+    for leaf in nodes:
+        if (at := weights.get(id(getattr(leaf, "variable", None)))) is not None:
+            queue = [leaf]
+            for node in queue:
+                if at not in reached.setdefault(node, set()):
+                    reached[node].add(at)
+                    queue += callers.get(node, [])
+    return {node: frozenset(found) for node, found in reached.items()}
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)

@@ -1,0 +1,107 @@
+"""The part of an audit that explains why weights get no gradient, or only zeros."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from ..diagnosis.sites import Site
+from ..incidents.incident import Incident
+from ..incidents.log import NOTED, Note
+from ..incidents.wording import listed
+from ..monitors.silence import SilentLayers
+from ..precision.promotion import PrecisionPlan
+from ..replay.stats import StepStats
+from ..replay.step import Step
+from ..state.model_index import ModelIndex
+from .dead_ends import DeadEnd, DeadEndObserver
+
+logger = logging.getLogger("safetrain")
+
+
+def explain_silence(
+    step: Step, precision_plan: PrecisionPlan, stats: StepStats, dead: Sequence[str], silence: SilentLayers
+) -> list[Note]:
+    """Notes on the `dead` layers, which ran and whose gradients are absent or zero in fp32 too."""
+    model_index = step.model_index
+    layers = [
+        name if layer is None else layer for layer, name in zip(model_index.layers, model_index.names, strict=True)
+    ]
+    positions = [at for at, layer in enumerate(layers) if layer in dead]
+    observer = DeadEndObserver(model_index.paths, [model_index.weights[at] for at in positions])
+    if not step.trial(precision_plan, stats.scale, observer).healthy:
+        observer.used.update(range(len(positions)))
+    used, ends = set[int](), dict[int, DeadEnd]()
+    for ranks_used, ranks_ends in step.ranks.gather((observer.used, observer.dead_ends())):
+        used.update(positions[at] for at in ranks_used)
+        ends = {positions[at]: end for at, end in ranks_ends.items()} | ends
+    unused = [at for at in positions if at not in used and at not in stats.measured]
+    zeros = [at for at in positions if at in stats.measured]
+    cut_off = [at for at in positions if at not in unused and at not in zeros]
+    # If nothing at all is learned, even a factor of 0 is a fault.
+    idle = [at for at in zeros if stats.grad_norm != 0 and at in ends and ends[at].is_idle]
+    zeros = [at for at in zeros if at not in idle]
+
+    def subjects(chosen: list[int]) -> list[str]:
+        # A module that holds others is not to be blamed, or frozen, for a parameter of its own.
+        names = (model_index.names[at] if _holds_others(model_index, layers[at]) else layers[at] for at in chosen)
+        return list(dict.fromkeys(names))
+
+    if idle and not silence.told_of_idleness:
+        silence.told_of_idleness = True
+        if step.ranks.rank == 0:
+            logger.info("%s is idle: its gradient is 0 for now. Nothing need be wrong.", _quoted(subjects(idle)))
+    notes = [Note(_unused([model_index.names[at] for at in unused]), NOTED)] if unused else []
+    if zeros:
+        site = next((ends[at].site for at in zeros if at in ends), Site())
+        notes.append(Note(_only_zeros(model_index, subjects(zeros), site, everywhere=stats.grad_norm == 0)))
+    if cut_off:
+        notes.append(Note(_cut_off(model_index, subjects(cut_off))))
+    return notes
+
+
+def _holds_others(model_index: ModelIndex, layer: str) -> bool:
+    module = model_index.paths.get(layer)
+    return module is not None and any(True for child in module.children() for _ in child.parameters())
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return listed([repr(name or "<model>") for name in names])
+
+
+def _incident(model_index: ModelIndex, subject: str, detail: str, fix: str, site: Site | None = None) -> Incident:
+    module, tensor = (subject or None, None) if subject in model_index.paths else (None, subject)
+    op, file, line = (site.op, site.file, site.line) if site else (None, None, None)
+    return Incident(
+        kind="no_gradient",
+        phase="backward",
+        module=module,
+        tensor=tensor,
+        op=op,
+        file=file,
+        line=line,
+        detail=detail,
+        fix=fix,
+    )
+
+
+def _unused(names: list[str]) -> Incident:
+    detail = f"The step never uses {_quoted(names)}, although its module runs. That does no harm."
+    fix = (
+        f"if it is meant, call requires_grad_(False) on {'those parameters' if names[1:] else 'that parameter'} alone."
+    )
+    return Incident(kind="no_gradient", phase="backward", tensor=names[0], detail=detail, fix=fix)
+
+
+def _only_zeros(model_index: ModelIndex, subjects: list[str], site: Site, *, everywhere: bool) -> Incident:
+    cause = f" The derivative of {site.op} is 0 for every element." if site.op else ""
+    who = "Every layer" if everywhere else _quoted(subjects)
+    detail = f"{who} ran and got only zeros as its gradient, for several steps and in fp32 too.{cause}"
+    fix = "look for a clamp, a dead ReLU, a saturated or rounding op, or a factor of 0 on the way to the loss."
+    return _incident(model_index, subjects[0], detail, fix, site)
+
+
+def _cut_off(model_index: ModelIndex, subjects: list[str]) -> Incident:
+    detail = f"{_quoted(subjects)} ran and got no gradient, for several steps: the loss is not connected to it."
+    fix = "look for detach(), no_grad() or an unused output. If it is meant, call requires_grad_(False) on it."
+    return _incident(model_index, subjects[0], detail, fix)

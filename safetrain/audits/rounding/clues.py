@@ -1,0 +1,226 @@
+"""The local tests: from a sample of one op's operands, whether rounding may have spoiled it, in words.
+
+They are cheap and lean to suspicion. Nothing is reported until a replay has confirmed it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...precision.autocasting import NAMES
+from . import samples
+from .samples import Values, ratio, rms, rounding_error, spacing, typical
+
+_SPOILED = 0.05
+"""An error of this share of a result is twenty times that of an ordinary rounding to bf16."""
+_BLURRED = 0.1
+"""For rounding beside a spread or an increment, where only a part of the error reaches the result."""
+_SIZEABLE_ANGLE = 0.02
+"""In radians. bf16 reaches it at an angle of 16, and fp16 at 128."""
+_MASKED = 9000
+"""A row of scores that is further from 0 is masked throughout, with -10,000 or less."""
+_LARGEST_COUNT = 2.0**24
+"""Above it every fp32 number is whole, and is a mask's value rather than a count."""
+
+
+@dataclass(frozen=True)
+class RoundingClue:
+    detail: str
+    fix: str
+
+
+def _apart(near: float, half: torch.dtype) -> str:
+    return f"near {_number(near)}, {NAMES[half]}'s values are {_number(float(spacing(near, half)))} apart"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
+
+
+def _finite(*arrays: Values) -> list[Values]:
+    """The arrays at one length, without the places where any holds a mask's value."""
+    spread = np.broadcast_arrays(*arrays)
+    keep = np.all([np.isfinite(each) for each in spread], axis=0)
+    return [each[keep] for each in spread]
+
+
+_KEEP_THE_NUMBERS = (
+    "keep these numbers as integers or in fp32, and compute with them outside autocast. Cast only what is then small, "
+    "such as their sine and cosine, or their distance from the mean."
+)
+
+
+def in_a_cast(exact: Values, size: int, half: torch.dtype) -> RoundingClue | None:
+    """Whole numbers that change, or measurements that no longer differ. There are `size` in all."""
+    (exact,) = _finite(exact)
+    after = samples.rounded(exact, half)
+    changed = exact[after != exact]
+    if len(np.unique(np.abs(changed))) < 2:  # A constant, or a mask.
+        return None
+    where = _apart(typical(changed), half)
+    if samples.are_whole(exact) and np.abs(exact).max() < _LARGEST_COUNT:
+        count = str(len(changed)) if size == len(exact) else f"{len(changed) / len(exact):.0%}"
+        return RoundingClue(f"{count} of these {size:,} whole numbers change: {where}.", _KEEP_THE_NUMBERS)
+    if ratio(rms(after - exact), float(exact.std())) > _BLURRED:
+        return RoundingClue(f"These values differ by about {_number(exact.std())}, and {where}.", _KEEP_THE_NUMBERS)
+    return None
+
+
+def in_stored_numbers(stored: Values, half: torch.dtype) -> RoundingClue | None:
+    """Whole numbers beyond those that `half` can tell apart."""
+    (stored,) = _finite(stored)
+    large = stored[(np.abs(stored) > samples.largest_whole(half)) & (np.abs(stored) < _LARGEST_COUNT)]
+    if len(np.unique(large)) < 2 or not samples.are_whole(stored) or samples.are_round(stored, half):
+        return None
+    return RoundingClue(f"It holds whole numbers, and {_apart(typical(large), half)}.", _KEEP_THE_NUMBERS)
+
+
+_WIDEN_THE_TERMS = (
+    "compute the terms and their difference in fp32, outside autocast. It is too late to widen them after."
+)
+
+
+def in_a_difference(
+    terms: list[tuple[Values, bool]], half: torch.dtype, *, magnified: bool, is_residual: bool
+) -> RoundingClue | None:
+    """A sum of two signed `terms`, each with whether it was rounded, that is no larger than their rounding."""
+    left, right = _finite(*(values for values, _ in terms))
+    if not left.size:
+        return None
+    error = np.hypot(
+        *(rounding_error(each, half) * inexact for each, (_, inexact) in zip((left, right), terms, strict=True))
+    )
+    result = np.abs(left + right)
+    if is_residual and not magnified:
+        # A prediction that is as near to its target as half precision can be is a success.
+        spread = max(left.std(), right.std()) if min(len(values) for values, _ in terms) > 1 else np.inf
+        spoiled = rms(error) > _SPOILED * max(spread, rms(result))
+    elif magnified:
+        spoiled = rms(error / np.maximum(np.maximum(result, error), np.finfo(float).tiny)) > _SPOILED
+    else:
+        spoiled = rms(error) > _SPOILED * rms(result)
+    if not spoiled:
+        return None
+    worst = error > _SPOILED * result
+    worst = worst if worst.any() else error > 0
+    size = max(typical(left[worst]), typical(right[worst]))
+    share = "" if worst.mean() > 0.9 else f"In {worst.mean():.0%} of the elements, "
+    what = f"{share}{'two' if share else 'Two'} terms cancel to about {_number(typical(result[worst]))}"
+    return RoundingClue(f"{what}, but {_apart(size, half)}.", _WIDEN_THE_TERMS)
+
+
+def near_one(values: Values, pole: float, half: torch.dtype, op: str | None, *, magnified: bool) -> RoundingClue | None:
+    """An op that depends on how far its input is from `pole`."""
+    terms = [(values, True), (np.array([-pole]), False)]
+    if in_a_difference(terms, half, magnified=magnified, is_residual=False) is None:
+        return None
+    return RoundingClue(
+        f"{op} depends on how far its input is from {pole:g}, but {_apart(0.999 * pole, half)}.",
+        "compute that input in fp32, outside autocast. It is too late to widen it after.",
+    )
+
+
+def in_scores(tops: Values, half: torch.dtype) -> RoundingClue | None:
+    """The highest score of each row of a softmax. Scores that differ by 1 have weights that differ by e."""
+    tops = tops[np.abs(tops) < _MASKED]
+    if rms(spacing(tops, half)) / np.sqrt(12) <= _BLURRED:
+        return None
+    largest = float(np.abs(tops).max())
+    return RoundingClue(
+        f"A softmax must tell apart scores that reach {_number(largest)}, but {_apart(largest, half)}.",
+        "add the bias to the scores in fp32, and cast only what the softmax gives.",
+    )
+
+
+def in_a_spread(mean: Values, deviation: Values, half: torch.dtype) -> RoundingClue | None:
+    """A norm layer or variance whose input differs from its mean by little more than its rounding."""
+    mean, deviation = _finite(mean, deviation)
+    error = np.where(mean == 0, 0.0, spacing(mean, half) / np.sqrt(12))
+    blur = error / np.maximum(np.maximum(deviation, error), np.finfo(float).tiny)
+    if rms(blur) <= _BLURRED:
+        return None
+    worst = blur > _BLURRED
+    detail = (
+        f"The input of a variance differs from its mean by about {_number(typical(deviation[worst]))}, but "
+        f"{_apart(typical(mean[worst]), half)}."
+    )
+    return RoundingClue(detail, "subtract the offset in fp32 first, or compute this input in fp32, outside autocast.")
+
+
+def in_an_angle(angles: Values, half: torch.dtype) -> RoundingClue | None:
+    (angles,) = _finite(angles)
+    # Angles that are whole by accident of rounding are not exact, so `rounding_error` will not do.
+    if rms(spacing(angles, half)) / np.sqrt(12) <= _SIZEABLE_ANGLE:
+        return None
+    largest = float(np.abs(angles).max())
+    return RoundingClue(
+        f"Angles reach {_number(largest)} radians, and {_apart(largest, half)}.",
+        "build positions and angles in fp32, outside autocast, and cast only their sine and cosine.",
+    )
+
+
+def in_a_position(positions: Values, unit: float, half: torch.dtype) -> RoundingClue | None:
+    """Positions that are to be told apart by `unit`, as indices are by 1 and a sampling grid by a pixel."""
+    (positions,) = _finite(positions)
+    if rms(rounding_error(positions, half)) <= _BLURRED * abs(unit):
+        return None
+    where = _apart(float(np.abs(positions).max()), half)
+    return RoundingClue(
+        f"These positions are used in steps of {_number(abs(unit))}, but {where}.",
+        "compute the positions in fp32, outside autocast, and do not cast them.",
+    )
+
+
+_WIDEN_THE_SUM = "keep the running sum in fp32, and cast it only when it is complete."
+
+
+def in_a_running_sum(before: Values, exact: Values, half: torch.dtype) -> RoundingClue | None:
+    """One more addition to a sum that has grown too large for its increments."""
+    before, exact = _finite(before, exact)
+    lost = ratio(rms(samples.rounded(exact, half) - exact), rms(exact - before))
+    if lost <= _BLURRED:
+        return None
+    size = f"about {_number(rms(exact - before))}"
+    return RoundingClue(f"Increments of {size} round away in this sum: {_apart(rms(before), half)}.", _WIDEN_THE_SUM)
+
+
+def in_a_scattered_sum(found: Values, exact: Values, half: torch.dtype) -> RoundingClue | None:
+    got, wanted = _finite(found, exact)
+    if ratio(rms(got - wanted), rms(wanted)) <= _SPOILED / 2:
+        return None
+    at = int(np.abs(got - wanted).argmax())
+    what = f"A sum of {_number(wanted[at])} comes out as {_number(got[at])}"
+    return RoundingClue(f"{what}, as its increments round away: {_apart(got[at], half)}.", _WIDEN_THE_SUM)
+
+
+_STALLS_AT = 0.2
+"""A bf16 average that stops this far from its target has a decay of 0.99; BatchNorm's 0.9 stops at 3%."""
+_LEFT_UNDONE = 0.25
+NO_MOVE = 1e-6
+"""A wanted change below this share of the value is fp32's own rounding."""
+
+
+def in_stored_state(before: Values, after: Values, exact: Values, rate: float, half: torch.dtype) -> str | None:
+    """An update of a moving average that takes `rate` of the way to its target, or of a sum if that is 0."""
+    before, after, exact = _finite(before, after, exact)
+    wanted = exact - before
+    if rms(wanted) <= NO_MOVE * rms(before):
+        return None
+    if rate <= NO_MOVE:
+        if ratio(rms(after - exact), rms(wanted)) <= _LEFT_UNDONE:
+            return None
+        return f"Its increments of about {_number(rms(wanted))} round away: {_apart(rms(before), half)}."
+    # An average stops for good where its step is below half the spacing, however well it moves today.
+    gap = wanted / rate
+    target = before + gap
+    stall = spacing(target, half) / 2 / rate
+    undone = ratio(rms(np.minimum(np.abs(gap), stall)), rms(gap))
+    if ratio(rms(stall), rms(target)) <= _STALLS_AT or undone <= _LEFT_UNDONE:
+        return None
+    return (
+        f"Each update should move it {100 * rate:.2g}% of the way to its target, but {_apart(rms(target), half)}. "
+        f"Such steps round away with {undone:.0%} of the way still to go."
+    )

@@ -1,0 +1,232 @@
+"""Which ops are examined, and what is sampled from each. A probe judges the samples once they have been read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...diagnosis.sites import Site
+from ...state import nests
+from ...state.tensors import HALF
+from . import clues, samples
+from .attribution import Calls, of_cast, of_operands, of_storage, of_sum
+from .averages import BATCH_NORMS, formula_for
+from .lineage import ADDING, Made, RoundedOperand, Value
+from .op_call import SampledOp
+from .samples import Sample, is_plain
+from .suspect import PERIODIC, WHOLE_OP, Suspect
+
+Probe = Callable[[Value | None, Calls], Iterable[Suspect]]
+"""It is given the lineage of its op's result."""
+
+_ARITHMETIC = ADDING | {"mul", "div"}
+_LOSSES = frozenset({"mse_loss", "smooth_l1_loss", "huber_loss"})
+# Near these numbers, what each computes depends on its input's distance from them, and the nearest count most.
+_POLES = {"log1p": -1.0} | dict.fromkeys(("acos", "asin", "acosh", "atanh", "logit", "binary_cross_entropy"), 1.0)
+_PRODUCTS = frozenset({"log", "cumprod", "prod", "pow"})  # So it is for these near 1, where all count alike.
+_EXPONENTIALS = frozenset({"softmax", "safe_softmax", "log_softmax"})
+_SIZES = frozenset({"pow", "abs", "linalg_vector_norm", "norm"})
+_NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
+_VARIANCES = {"var": 0.5, "var_mean": 0.5, "std": 1.0, "std_mean": 1.0}  # The power that gives the deviation.
+_TO_WHOLE = frozenset({"floor", "ceil", "round", "trunc", "frac"})
+_GRID_SAMPLERS = frozenset({"grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler"})
+_SCATTERED_SUMS = frozenset({"index_add", "scatter_add", "scatter_reduce", "index_put"})
+_SHORTEST_LOOP = 16
+"""Fewer increments than this cannot round away by much, even in bf16."""
+
+
+def probes_for(call: SampledOp) -> list[Probe]:
+    """A line in a loop is examined at its visits 1, 2, 3, 4, 6, 8, 12 and so on."""
+    odd_part = call.visit // (call.visit & -call.visit)
+    if odd_part > 3 or "out" in call.kwargs or not all(map(is_plain, nests.tensors_in(call.args))):
+        return []
+    return [probe for examine in _EXAMINERS for probe in examine(call)]
+
+
+def _stored_numbers(call: SampledOp) -> Iterator[Probe]:
+    def probe(sample: Sample, stored: Value, *_: object) -> Iterable[Suspect]:
+        return of_storage(clues.in_stored_numbers(sample.values, stored.half), stored, stored.site, stored.uses)
+
+    for arg, value in zip(call.args, call.values, strict=True):
+        if value is not None and value.made is Made.STORED and value.site is call.site:
+            yield functools.partial(probe, call.sampler.take(arg), value)
+
+
+def _casts(call: SampledOp) -> Iterator[Probe]:
+    """Numbers that are cast to half precision, or made in it."""
+    name, args, dtype = call.name, call.args, call.kwargs.get("dtype")
+    if (source := call.cast_source) is not None:
+        is_exact = source.dtype not in (*HALF, torch.bool) and call.values[name == "copy"] is None
+        if is_exact and (dtype or args[0].dtype) in HALF and not call.lineage.is_weight(source):
+            yield functools.partial(_cast_probe, call.sampler.take(source), None)
+    elif (name in ("arange", "linspace") and dtype in HALF) or (name == "cumsum" and (dtype or args[0].dtype) in HALF):
+        if is_plain(exact := call.in_fp32()):
+            yield functools.partial(_cast_probe, call.sampler.take(exact), None)
+    elif name in _ARITHMETIC and any(each.dtype in HALF for each in nests.tensors_in(args)):
+        for at, arg in enumerate(args):  # Integers take the dtype of the tensor beside them.
+            if isinstance(arg, Tensor) and not arg.is_floating_point() and arg.dtype != torch.bool:
+                yield functools.partial(
+                    _cast_probe, call.sampler.take(arg), {RoundedOperand(call.place, at): call.site}
+                )
+
+
+def _cast_probe(
+    exact: Sample, uses: Mapping[RoundedOperand, Site] | None, made: Value | None, calls: Calls
+) -> Iterator[Suspect]:
+    if made is not None and made.rounded_here:
+        yield from of_cast(clues.in_a_cast(exact.values, exact.size, made.half), made, uses or made.uses, calls)
+
+
+def _differences(call: SampledOp) -> Iterator[Probe]:
+    name, site = call.name, call.site
+    if name not in ("add", "sub", "rsub", *_LOSSES):
+        return
+    pair, operands = call.args[:2], call.operands(0, 1)
+    tensors = [each for each in pair if isinstance(each, Tensor)]
+    if not operands or (len(tensors) == 2 and tensors[0].is_set_to(tensors[1])):
+        return
+    shape = torch.broadcast_shapes(*(each.shape for each in tensors))
+    left, right = (call.sampler.take(each, shape) for each in pair)
+    alpha = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 and name not in _LOSSES else 1)
+    signs = {"add": (1, alpha), "rsub": (-alpha, 1)}.get(name, (1, -alpha))
+    inexact = [RoundedOperand(call.place, at) in operands for at in (0, 1)]
+    # A prediction and its target have one shape, and are not two parts of one tensor as a box's corners are.
+    are_peers = all(each.shape == shape for each in tensors)
+    are_peers &= len({each.untyped_storage() for each in tensors}) == len(tensors)
+    half, decides = next(iter(operands.values())).half, not torch.is_grad_enabled()
+    in_half = any(each.dtype in HALF for each in tensors)
+    # A prediction that is a given value plus a small change loses the change, and is no success however near it is.
+    is_shifted = any(root.rounded_here and root.site.op in ADDING for each in operands.values() for root in each.roots)
+
+    def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
+        if made is None:
+            return
+        terms = [(signs[0] * left.values, inexact[0]), (signs[1] * right.values, inexact[1])]
+        is_residual = not is_shifted and (name in _LOSSES or (are_peers and _its_size_is_used(made)))
+        clue = clues.in_a_difference(terms, half, magnified=made.magnified, is_residual=is_residual)
+        yield from of_operands(clue, "a difference", site, operands, calls, in_half=in_half, decides=decides)
+        if name == "add" and made.rounded_here and samples.are_whole(exact := terms[0][0] + terms[1][0]):
+            yield from of_cast(clues.in_a_cast(exact, max(left.size, right.size), half), made, made.uses, calls)
+
+    yield probe
+
+
+def _its_size_is_used(value: Value) -> bool:
+    squares = [use for use in value.uses if use.place.op == "mul" and use._replace(position=1) in value.uses]
+    return any(use.position == 0 for use in squares) or any(use.place.op in _SIZES for use in value.uses)
+
+
+def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
+    """Ops that hide a difference: the logarithm of 0.999, or its 1,000th power, is all in the missing 0.001."""
+    name, site = call.name, call.site
+    is_low_power = name == "pow" and isinstance(call.args[1], (int, float)) and call.args[1] < _SHORTEST_LOOP
+    if (name not in _POLES and name not in _PRODUCTS) or is_low_power or not (operands := call.operands(0)):
+        return
+    sample, half = call.sampler.take(call.args[0]), next(iter(operands.values())).half
+
+    def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
+        clue = clues.near_one(sample.values, _POLES.get(name, 1.0), half, site.op, magnified=name in _POLES)
+        return of_operands(clue, "a value near 1", site, operands, calls)
+
+    yield probe
+
+
+def _shifted_scores(call: SampledOp) -> Iterator[Probe]:
+    """A softmax takes differences, so an offset that is added to all of its scores only costs them digits."""
+    site, operands = call.site, call.operands(0) if call.name in _EXPONENTIALS else {}
+    if not any(each.rounded_here and each.site.op in ADDING for one in operands.values() for each in one.roots):
+        return
+    tops, half = call.sampler.take(call.args[0].amax(call.args[1])), next(iter(operands.values())).half
+    yield lambda _, calls: of_operands(clues.in_scores(tops.values, half), "a softmax's input", site, operands, calls)
+
+
+def _spreads(call: SampledOp) -> Iterator[Probe]:
+    """Norm layers and variances, which subtract a mean on the inside."""
+    name, site = call.name, call.site
+    uses_running_statistics = name in BATCH_NORMS and not call.args[5]
+    if (name not in _NORMS and name not in _VARIANCES) or uses_running_statistics or not (operands := call.operands(0)):
+        return
+    half, is_norm = next(iter(operands.values())).half, name in _NORMS
+    # A norm gives each mean and inverse deviation. Of a variance's input, a typical element must do.
+    centre = call.sample_result(1) if is_norm else call.sampler.take(call.args[0])
+    spread, power = call.sample_result(2 if is_norm else 0), _VARIANCES.get(name, -1.0)
+
+    def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
+        mean = centre.values if is_norm else np.array([samples.typical(centre.values)])
+        clue = clues.in_a_spread(mean, spread.values**power, half)
+        return of_operands(clue, "the input of a variance", site, operands, calls)
+
+    yield probe
+
+
+def _angles_and_positions(call: SampledOp) -> Iterator[Probe]:
+    """Ops for which an error counts by its size, however large the value is."""
+    name, args, site = call.name, call.args, call.site
+    unit: float | None
+    if name in PERIODIC:
+        at, unit = int(name == "polar"), None
+    elif name in _TO_WHOLE or (name == "to_copy" and call.kwargs.get("dtype") in (torch.int32, torch.int64)):
+        at, unit = 0, 1.0
+    elif name in ("remainder", "fmod") and isinstance(args[1], (int, float)):
+        at, unit = 0, min(abs(args[1]), 1.0)
+    elif name in _GRID_SAMPLERS:
+        at, unit = 1, 2 / max(args[0].shape[2:])
+    else:
+        return
+    if not (operands := call.operands(at)):
+        return
+    sample, half = call.sampler.take(args[at]), next(iter(operands.values())).half
+
+    def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
+        if unit is None:
+            return of_operands(clues.in_an_angle(sample.values, half), "an angle", site, operands, calls)
+        return of_operands(clues.in_a_position(sample.values, unit, half), "a position", site, operands, calls)
+
+    yield probe
+
+
+def _loops(call: SampledOp) -> Iterator[Probe]:
+    """A line that adds to its own last result, many times over."""
+    formula = formula_for(call.name, call.kwargs) if call.name in ADDING and call.visit >= _SHORTEST_LOOP else None
+    if formula is None:
+        return
+    count, compute, factor = formula
+    lengths = [value.additions if value else 0 for value in call.values[:count]]
+    if max(lengths) < _SHORTEST_LOOP - 1:
+        return
+    at, site = lengths.index(max(lengths)), call.site
+    shape = torch.broadcast_shapes(*(each.shape for each in nests.tensors_in(call.args)))
+    taken, operand = [call.sampler.take(arg, shape) for arg in call.args[:count]], RoundedOperand(call.place, at)
+
+    def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
+        if made is not None and made.rounded_here:
+            exact = compute(factor, *(sample.values for sample in taken))
+            yield from of_sum(clues.in_a_running_sum(taken[at].values, exact, made.half), made, site, operand, calls)
+
+    yield probe
+
+
+def _scattered_sums(call: SampledOp) -> Iterator[Probe]:
+    """These may add one element at a time, in the dtype of their destination."""
+    overwrites = call.name == "index_put" and not any(call.args[3:4])
+    if call.name not in _SCATTERED_SUMS or call.args[0].dtype not in HALF or overwrites:
+        return
+    site, operand = call.site, RoundedOperand(call.place, WHOLE_OP)
+    exact, found = call.sampler.take(call.in_fp32()), call.sample_result()
+
+    def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
+        if made is not None:
+            clue = clues.in_a_scattered_sum(found.values, exact.values, made.half)
+            yield from of_sum(clue, made, site, operand, calls)
+
+    yield probe
+
+
+_EXAMINERS = (
+    *(_stored_numbers, _casts, _differences, _distances_from_one, _shifted_scores),
+    *(_spreads, _angles_and_positions, _loops, _scattered_sums),
+)

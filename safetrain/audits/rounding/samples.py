@@ -1,0 +1,133 @@
+"""A few elements of many tensors, brought from the device in one read, and the arithmetic of their rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ...state.tensors import is_dense
+
+Values = NDArray[np.float64]
+
+SAMPLE_SIZE = 512
+"""Enough to meet a fault that touches 1% of the elements."""
+_GOLDEN = (math.sqrt(5) - 1) / 2
+ROUND_BITS = 4
+"""Numbers such as 0.75 and 1,024 need so few significant bits that they were not rounded, but meant."""
+
+
+class Sample:
+    """Some elements of a tensor. `values` holds them once `ElementSampler.read` has run."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        """The number of elements in the whole tensor."""
+        self.values: Values = np.zeros(0)
+
+
+class ElementSampler:
+    """Takes samples without waiting for the device. Tensors of one shape are sampled at the same places."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[Any, ...], tuple[Tensor, ...]] = {}
+        self._unread: list[tuple[Sample, Tensor]] = []
+
+    def take(self, value: Tensor | float, shape: Sequence[int] | None = None, into: Sample | None = None) -> Sample:
+        """Sample a tensor or number, broadcast to `shape`."""
+        sample = into or Sample()
+        if not isinstance(value, Tensor):
+            sample.values = np.array([value], dtype=np.float64)
+            return sample
+        whole = value.detach() if shape is None else value.detach().expand(shape)
+        sample.size = whole.numel()
+        taken = whole.clone() if sample.size <= SAMPLE_SIZE else whole[self._places_in(whole)]
+        self._unread.append((sample, taken.reshape(-1)))
+        return sample
+
+    def _places_in(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        key = (tensor.shape, tensor.device)
+        if key not in self._places:
+            # Strides of the golden ratio spread evenly over every dimension, and draw no random number.
+            size, stride = tensor.numel(), round(tensor.numel() * _GOLDEN)
+            while math.gcd(size, stride) != 1:
+                stride += 1
+            flat, places = torch.arange(0, SAMPLE_SIZE * stride, stride, device=tensor.device), []
+            for length in reversed(tensor.shape):
+                places.append(flat % length)
+                flat = flat // length
+            self._places[key] = tuple(reversed(places))
+        return self._places[key]
+
+    def read(self) -> None:
+        """Fill in the samples, with one read for each device."""
+        groups: dict[torch.device, dict[torch.dtype, list[tuple[Sample, Tensor]]]] = {}
+        for pair in self._unread:
+            groups.setdefault(pair[1].device, {}).setdefault(pair[1].dtype, []).append(pair)
+        self._unread = []
+        for by_dtype in groups.values():
+            joined = torch.cat([torch.cat([taken for _, taken in pairs]).float() for pairs in by_dtype.values()])
+            values, start = np.array(joined.tolist()), 0
+            for sample, taken in (pair for pairs in by_dtype.values() for pair in pairs):
+                sample.values, start = values[start : start + len(taken)], start + len(taken)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is an ordinary tensor of real numbers, with memory of its own to look at."""
+    return type(value) in (Tensor, nn.Parameter) and is_dense(value) and value.numel() > 0 and not value.is_complex()
+
+
+def view_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Which part of its storage a tensor is."""
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def spacing(values: Values | float, half: torch.dtype) -> Values:
+    """How far apart the numbers of `half` are, near each value."""
+    limits = torch.finfo(half)
+    return np.asarray(limits.eps * 2.0 ** np.floor(np.log2(np.maximum(np.abs(values), limits.tiny))))
+
+
+def rounding_error(values: Values, half: torch.dtype) -> Values:
+    """The typical error of values that were rounded to `half`. Masks and other round numbers have none."""
+    if are_round(values, half):
+        return np.zeros_like(values)
+    return np.where(values == 0, 0.0, spacing(values, half) / math.sqrt(12))
+
+
+def largest_whole(half: torch.dtype) -> float:
+    """`half` holds every whole number up to this one."""
+    return 2 / torch.finfo(half).eps
+
+
+def are_whole(values: Values) -> bool:
+    return bool(np.all(values == np.round(values)))
+
+
+def are_round(values: Values, half: torch.dtype) -> bool:
+    """Whether all are small whole numbers, or all have just a few significant bits."""
+    small = bool(np.all(np.abs(values) < largest_whole(half)))
+    return (small and are_whole(values)) or are_whole(np.frexp(values)[0] * 2**ROUND_BITS)
+
+
+def rounded(values: Values, half: torch.dtype) -> Values:
+    apart = spacing(values, half)
+    return np.asarray(np.round(values / apart) * apart)
+
+
+def rms(values: Values) -> float:
+    return math.sqrt(np.mean(np.square(values))) if values.size else 0.0
+
+
+def typical(values: Values) -> float:
+    return float(np.median(np.abs(values)))
+
+
+def ratio(part: float, whole: float) -> float:
+    """`part / whole`, where nothing of nothing is 0."""
+    return part / whole if whole else math.inf if part else 0.0

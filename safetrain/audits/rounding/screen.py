@@ -1,0 +1,158 @@
+"""Watches an ordinary pass for places where rounding may spoil the result. It reads the device once, when asked."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ... import torch_private
+from ...diagnosis.ranges import UNINITIALISED
+from ...diagnosis.sites import SiteFinder
+from ...state import nests
+from ...state.observer import Observer, uncompiled
+from ...state.tensors import HALF
+from .averages import BATCH_NORMS, StoredUpdates
+from .lineage import ADDING, MOVING, Made, Place, RoundedOperand, RoundingLineage, Value
+from .op_call import SampledOp, locate
+from .probes import Probe, probes_for
+from .samples import ElementSampler, is_plain
+from .suspect import Suspect, merged
+
+logger = logging.getLogger("safetrain")
+
+# By the position of the operand whose smallest elements count most.
+_MAGNIFYING = {"div": 1, "addcdiv": 2} | dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "log", "log2", "log10"), 0)
+_MAKE_NUMBERS = frozenset({"arange", "linspace"})
+_CHECKS = frozenset({"isposinf", "isneginf", "isnan", "isinf"})
+
+
+class RoundingObserver(Observer, torch_private.DispatchMode):
+    """Samples the operands of the forward ops that can lose information. It may be entered many times."""
+
+    def __init__(self, paths: dict[str, nn.Module]) -> None:
+        torch_private.DispatchMode.__init__(self)
+        self._paths = paths
+        self.before_pass()
+
+    def before_pass(self) -> None:
+        self._sites, self._lineage, self._sampler = (
+            SiteFinder(self._paths),
+            RoundingLineage(self._paths),
+            ElementSampler(),
+        )
+        self._updates = StoredUpdates(self._lineage, self._sampler)
+        self._visits: collections.Counter[Place] = collections.Counter()
+        self._probes: list[tuple[Probe, Value | None]] = []
+        self.failure: Exception | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._sites.start()
+        try:
+            with uncompiled(), self:
+                yield
+        finally:
+            self._sites.stop()
+        with self._never_failing():
+            self._updates.note_rebinding()
+
+    def suspects(self) -> list[Suspect]:
+        """One for each line, in the order in which they ran."""
+        found: list[Suspect] = []
+        with self._never_failing(), np.errstate(all="ignore"):
+            self._sampler.read()
+            found += self._updates.suspects()
+            found += (suspect for probe, made in self._probes for suspect in probe(made, self._sites.calls))
+        return merged(found)
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        finish = None
+        if self.failure is None and torch_private.running_node() is None and not _is_aside(op):
+            with self._never_failing():
+                finish = self._begin(op, args, kwargs)
+        result = op(*args, **kwargs)
+        if finish is not None:
+            with self._never_failing():
+                finish(result)
+        return result
+
+    @contextlib.contextmanager
+    def _never_failing(self) -> Iterator[None]:
+        # The pass is the user's own, and other ranks may be waiting inside it.
+        try:
+            yield
+        except Exception as error:
+            logger.debug("The watch for rounding failed.", exc_info=True)
+            self.failure = error.with_traceback(None)
+
+    def _begin(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None]:
+        """Look at the operands before an in-place op changes them. Returns what is left to do with its result."""
+        site, place = locate(self._sites, op)
+        name = place.op
+        written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
+        formulas = self._updates.before(name, args, kwargs, site)
+        values = [self._lineage.of(arg, site) for arg in args]
+        self._visits[place] += 1
+        call = SampledOp(op, args, kwargs, site, place, values, self._visits[place], self._lineage, self._sampler)
+        probes = probes_for(call)
+
+        def finish(result: Any) -> None:
+            outputs = written or nests.tensors_in(result)
+            self._updates.after(formulas, outputs)
+            if name in BATCH_NORMS:
+                self._updates.note_batch_norm(args, result, site)
+            made = self._trace(call, [output for output in outputs if is_plain(output)])
+            call.finish(result)
+            self._probes += ((probe, made) for probe in probes)
+
+        return finish
+
+    def _trace(self, call: SampledOp, outputs: list[Tensor]) -> Value | None:
+        """Note the op in its operands' lineage and in that of its outputs. Returns the first output's value."""
+        name, args = call.name, call.args
+        if not outputs:
+            return None
+        parents = [value for value in (call.values[1:] if name == "copy" else call.values) if value is not None]
+        listed = (self._lineage.of(each, call.site) for arg in args if isinstance(arg, list) for each in arg)
+        parents += filter(None, listed)
+        made = self._how_made(call, outputs[0], parents)
+        if made is not Made.MOVED:
+            for position, value in enumerate(call.values):
+                for root in value.roots if value else ():
+                    root.uses.setdefault(RoundedOperand(call.place, position), call.site)
+        takes_root = name == "pow" and isinstance(args[1], (int, float)) and args[1] < 1
+        if (at := 0 if takes_root else _MAGNIFYING.get(name)) is not None and (small := call.values[at]):
+            for earlier in small.ancestry():
+                earlier.magnified = True
+        found = [self._lineage.record(each, made, call.site, parents, adds=name in ADDING) for each in outputs]
+        return found[0]
+
+    def _how_made(self, call: SampledOp, output: Tensor, parents: list[Value]) -> Made:
+        if call.name in _MAKE_NUMBERS:
+            return Made.CAST
+        if (source := call.cast_source) is not None and source.dtype != output.dtype:
+            if output.dtype in HALF and not parents and not self._lineage.is_weight(source):
+                return Made.CAST
+            # Widening changes nothing, and neither does narrowing what has only been widened.
+            unchanged = all(root.rounded_here for parent in parents for root in parent.roots)
+            return (
+                Made.MOVED
+                if output.is_floating_point() and (unchanged or output.dtype not in HALF)
+                else Made.ELEMENTWISE
+            )
+        if call.name in MOVING:
+            return Made.MOVED
+        is_elementwise = torch.Tag.pointwise in call.op.tags and torch_private.op_name(call.op) not in UNINITIALISED
+        return Made.ELEMENTWISE if is_elementwise else Made.MIXED
+
+
+def _is_aside(op: Any) -> bool:
+    """Views compute nothing, and a check for infinities, such as another watch makes, is no use of a value."""
+    return bool(op.is_view) or torch_private.op_name(op) in _CHECKS

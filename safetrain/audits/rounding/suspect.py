@@ -1,0 +1,99 @@
+"""A place where rounding may have spoiled a result, with all that it takes to try it in a replay."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ...diagnosis.sites import Site
+from ...incidents.incident import Incident
+from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
+from .lineage import Place, RoundedOperand, Value
+
+WHOLE_OP = -1
+"""In place of an operand's position: the op rounds on the inside."""
+PERIODIC = frozenset({"sin", "cos", "polar"})
+_DEPTHS = (1, 2, 4)
+"""How many layers before the fault are tried in fp32, before a whole enclosing module is."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """It holds no tensor, so ranks can exchange it."""
+
+    incident: Incident
+    half: torch.dtype
+    operands: frozenset[RoundedOperand] = frozenset()
+    """What is rounded. With none, the fault is certain and needs no replay."""
+    stored: bool = False
+    """Whether they were rounded before the pass, so that no promotion can help."""
+    dormant: bool = False
+    """Whether it is a stored sum that still takes its increments, and will not once it has grown."""
+    shown_by: frozenset[Place] = frozenset()
+    """The ops whose results show the damage. With none, it is the operands themselves that show it."""
+    spoils_loss: bool = False
+    """Whether a wrong loss counts, beside right gradients. A difference near 0 is always wrong, and harmless."""
+    decides: bool | None = None
+    """For a difference, whether it runs under `no_grad`, as matching and mining do."""
+    cures: tuple[tuple[Promotion, ...], ...] = field(default=(), compare=False)
+    """What to try in fp32, smallest first."""
+
+    @property
+    def key(self) -> str:
+        """What a line's suspects have in common, in whichever layer, pass or rank they turn up."""
+        incident = self.incident
+        return f"{incident.file}:{incident.line} {incident.op}" + (" under no_grad" if self.decides else "")
+
+
+def merged(suspects: Iterable[Suspect]) -> list[Suspect]:
+    """One suspect for each line, which covers every layer that runs it."""
+    groups: dict[str, list[Suspect]] = {}
+    for suspect in sorted(suspects, key=lambda each: each.dormant):
+        groups.setdefault(suspect.key, []).append(suspect)
+    return [
+        dataclasses.replace(
+            group[0],
+            operands=frozenset().union(*(each.operands for each in group)),
+            shown_by=frozenset().union(*(each.shown_by for each in group)),
+            cures=tuple(
+                tuple(dict.fromkeys(itertools.chain(*level)))
+                for level in itertools.zip_longest(*(each.cures for each in group), fillvalue=())
+            ),
+        )
+        for group in groups.values()
+    ]
+
+
+def incident_at(site: Site, op: str | None, detail: str, fix: str, tensor: str | None = None) -> Incident:
+    return Incident(
+        kind="precision_loss",
+        phase="forward",
+        op=op,
+        module=site.module or None,
+        file=site.file,
+        line=site.line,
+        tensor=tensor,
+        detail=detail,
+        fix=fix,
+    )
+
+
+def cures_for(
+    blamed: Site, users: Sequence[Site], operands: Sequence[Value], calls: Mapping[str | None, Iterable[str]]
+) -> tuple[tuple[Promotion, ...], ...]:
+    """The blamed line's module, then those that use and feed it, then each that encloses it."""
+
+    def own_code(sites: Iterable[Site]) -> tuple[Promotion, ...]:
+        paths = dict.fromkeys(site.module for site in sites)
+        return tuple(Promotion(LOSS_FUNCTION if at is None else at, tuple(calls.get(at, ()))) for at in paths)
+
+    def fed_by(depth: int) -> tuple[Promotion, ...]:
+        earlier = [value.site for operand in operands for value in operand.ancestry(depth)]
+        return own_code([blamed, *users, *earlier])
+
+    enclosing = [(*fed_by(1), Promotion(path)) for path in reversed(blamed.modules)]
+    return (own_code([blamed]), own_code([blamed, *users]), *map(fed_by, _DEPTHS), *enclosing, (EVERYTHING,))

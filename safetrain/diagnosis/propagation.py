@@ -1,0 +1,136 @@
+"""How one op passes the labels of its non-finite inputs on to its output, and which elements it spoiled itself."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..incidents import advice
+from ..state import nests
+from . import taint
+from .origins import Cause, Origin, Origins
+from .sites import Site, familiar_name
+from .taint import Labels
+
+Sources = list[tuple[Tensor, Labels]]
+
+_ALSO_ELEMENTWISE = {"cast", "copy", "clone", "where", "masked_fill"}
+_MOVES_ELEMENTS = {"index", "index_select", "gather", "masked_select", "cat", "stack", "flip", "roll", "repeat"}
+_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
+# They update their running statistics without declaring it.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+
+
+class TracedOp:
+    """One op with its arguments."""
+
+    def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> None:
+        self.op, self.args, self.kwargs, self.site = op, args, kwargs, site
+        aten_name = torch_private.op_name(op)
+        self.name = familiar_name(aten_name)
+        self.written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
+        """The tensors that it changes in place."""
+        if aten_name in _BATCH_NORMS:
+            self.written += nests.tensors_in(args[3:5])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors whose values it uses."""
+        if self.name.endswith("_like") or self.name.startswith("new_"):
+            return []
+        ignores_first = self.name in _OVERWRITES or self.kwargs.get("beta") == 0
+        return nests.tensors_in((self.args[ignores_first:], {**self.kwargs, "out": None}))
+
+    def with_inputs_kept(self, keep: Callable[[Tensor], Tensor]) -> TracedOp:
+        """The same call, with copies of the inputs that it is about to change."""
+        if not self.written:
+            return self
+        kept, changed = copy.copy(self), set(map(id, self.written)) & set(map(id, self.inputs))
+        kept.args = nests.map_tensors(lambda tensor: keep(tensor) if id(tensor) in changed else tensor, self.args)
+        return kept
+
+    def is_elementwise(self, output: Tensor) -> bool:
+        return (torch.Tag.pointwise in self.op.tags or self.name in _ALSO_ELEMENTWISE) and _broadcast(
+            self.inputs, output
+        )
+
+    def labels_of(self, output: Tensor, sources: Sources, origins: Origins, newborn: Callable[[Tensor], int]) -> Labels:
+        """The labels of a non-finite `output`. `newborn` labels the elements that no source explains."""
+        elementwise = self.is_elementwise(output)
+        sources = [source for source in sources if self._counts(source, origins, elementwise)]
+        sources += self._constants(origins)
+        if elementwise and (label := taint.sole_cause(output, sources)):
+            return label
+        if elementwise:
+            labels = taint.inherited(output, self._selected(sources))
+            born = taint.non_finite(output).logical_and_(labels == 0)
+            return taint.simplified(labels.masked_fill_(born, newborn(born)) if bool(born.any()) else labels)
+        if self.name in _MOVES_ELEMENTS and (len(sources) > 1 or any(isinstance(s[1], Tensor) for s in sources)):
+            as_labels = functools.partial(_as_labels, origins)
+            return taint.simplified(self.op(*nests.map_tensors(as_labels, self.args), **self.kwargs))
+        has_nan = bool(output.isnan().any())
+        label = taint.likeliest(sources, nan_counts=has_nan)
+        if label > 0 or (label < 0 and not has_nan):
+            return label
+        return newborn(output.isnan() if label else taint.non_finite(output))
+
+    def _counts(self, source: tuple[Tensor, Labels], origins: Origins, elementwise: bool) -> bool:
+        """Note that this op uses a source, and say whether it can be the cause of the op's output."""
+        if not (label := taint.likeliest([source])):
+            return True
+        origin = origins[label]
+        origin.site = origin.site or self.site
+        if not self.site.backward:
+            origin.is_used = True
+            origin.is_masked = origin.is_masked or self._masks(source[0])
+        # What a kernel kept for its own backward, such as attention's padded logsumexp, is no fault.
+        return elementwise or origin.is_used or not origin.is_side_output
+
+    def _masks(self, values: Tensor) -> bool:
+        """Whether this op multiplies by ones and zeros, with a zero for each non-finite value."""
+        others = [tensor for tensor in self.inputs if tensor is not values and tensor.device == values.device]
+        if self.name != "mul" or len(others) != 1 or not _broadcast(others, values):
+            return False
+        kept = others[0] != 0
+        is_a_mask = bool(kept.any()) and bool((others[0] == kept).all())
+        return is_a_mask and not bool(taint.non_finite(values).logical_and_(kept).any())
+
+    def _constants(self, origins: Origins) -> Sources:
+        found: Sources = []
+        for number in self.args:
+            if isinstance(number, float) and not math.isfinite(number):
+                cause = Cause("invalid_operation", f"It brings in the constant {number}.", advice.FINITE_CONSTANT)
+                origin = Origin(cause, self.site.phase, self.site, is_specific=True)
+                found.append((torch.tensor(number), origins.label(origin, self.site, constant=math.isinf(number))))
+        return found
+
+    def _selected(self, sources: Sources) -> Sources:
+        """The sources without the elements that a selecting op leaves out."""
+        args = self.args
+        if self.name == "where":
+            return [(v.where(args[0] if v is args[1] else ~args[0], 0.0), labels) for v, labels in sources]
+        if self.name == "masked_fill":
+            chosen = [(v.to(args[1].device), ~args[1] if v is args[0] else args[1], labels) for v, labels in sources]
+            return [(values.where(mask, 0.0), labels) for values, mask, labels in chosen]
+        return sources
+
+
+def _as_labels(origins: Origins, tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    labels = origins.taint.get(tensor)
+    return taint.spread(tensor, 0 if labels is None else labels)
+
+
+def _broadcast(tensors: list[Tensor], output: Tensor) -> bool:
+    if any(tensor.is_complex() or tensor.layout != torch.strided for tensor in tensors):
+        return False
+    pairs = (pair for t in tensors for pair in zip(reversed(t.shape), reversed(output.shape), strict=False))
+    return all(tensor.dim() <= output.dim() for tensor in tensors) and all(have in (1, want) for have, want in pairs)

@@ -1,0 +1,120 @@
+"""How close a pass comes to the ends of fp16's range. Nothing is read from the device until it is asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_private
+from ..precision.loss_scale import FP16_MAX
+from ..state import nests
+from ..state.collectives import is_collective
+from ..state.graph import graph_nodes, track_real_gradients
+from ..state.observer import Observer, uncompiled
+from ..state.tensors import is_dense
+from . import custom_kernels
+from .causes import MEANT_AS_A_MASK
+from .custom_kernels import ALLOCATIONS, UNINITIALISED
+
+
+class RangeObserver(Observer):
+    """How close a pass comes to the ends of fp16's range, and which of `layers` ran."""
+
+    def __init__(self, *, gradients: bool, outputs: bool = False, layers: Sequence[tuple[str, nn.Module]] = ()) -> None:
+        self._gradients, self._outputs, self._layers = gradients, outputs, layers
+        self._overflows = _Overflows()
+        self._gradient_peaks: list[Tensor] = []
+        self.ran: set[str] = set()
+
+    def before_pass(self) -> None:
+        self._gradient_peaks, self._overflows.flags = [], []  # Only the last pass counts.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(uncompiled())
+            for path, layer in self._layers:
+                if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+                    stack.enter_context(layer.register_forward_hook(lambda *_, path=path: self.ran.add(path)))
+            if self._outputs:
+                stack.enter_context(self._overflows)
+            yield
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._gradients:
+            nodes = graph_nodes(loss)
+            is_real = track_real_gradients(nodes)
+            for at, node in enumerate(nodes):
+                node.register_prehook(functools.partial(self._note_gradients, is_real, at))
+
+    def _note_gradients(self, is_real: list[bool], at: int, gradients: Sequence[Tensor | None]) -> None:
+        if is_real[at]:
+            self._gradient_peaks += [g.detach().abs().amax() for g in gradients if g is not None and _is_fp16(g)]
+
+    def gradient_peaks(self) -> list[float]:
+        """The largest magnitude in each fp16 gradient. One that is not finite was masked away, or the pass failed."""
+        return [value for value in _read(self._gradient_peaks) if math.isfinite(value)]
+
+    def saw_infinity(self) -> bool:
+        """Whether a forward op put out an infinity in fp16, other than the -Inf of a mask."""
+        return any(_read(self._overflows.flags))
+
+
+class _Overflows(torch_private.DispatchMode):
+    """Flags the infinities that forward puts out in fp16, those of kernels that the dispatcher does not see too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flags: list[Tensor] = []
+        self._allocated: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.is_view or torch_private.running_node() is not None or is_collective(op):
+            return op(*args, **kwargs)
+        if (name := torch_private.op_name(op)) in UNINITIALISED:
+            result = op(*args, **kwargs)
+            if name in ALLOCATIONS and _is_fp16(result):
+                custom_kernels.clear(result)
+                self._allocated.add(result.untyped_storage())
+            return result
+        for tensor in filter(_is_fp16, nests.tensors_in(args) if self._allocated else ()):
+            if tensor.untyped_storage() in self._allocated:
+                with torch_private.unobserved():  # Another watch would take these ops for the user's.
+                    self.flags.append(tensor.isposinf().any())
+        result = op(*args, **kwargs)
+        # What an op puts out beside its result, such as a workspace, may be padded with anything.
+        results = [result[0]] if isinstance(result, tuple) and result else result
+        for output in filter(_is_fp16, nests.tensors_in(results)):
+            with torch_private.unobserved():
+                self.flags.append(output.isposinf().any() | (output.isneginf().any() & ~_holds_a_mask(args, output)))
+        return result
+
+
+def _holds_a_mask(args: tuple[Any, ...], output: Tensor) -> Tensor:
+    """Whether an op was given the lowest fp16 number, or one so low that it was meant as -Inf."""
+    found = output.new_full(
+        (), any(isinstance(arg, float) and arg <= MEANT_AS_A_MASK for arg in args), dtype=torch.bool
+    )
+    for tensor in nests.tensors_in(args):
+        if tensor.is_floating_point() and is_dense(tensor) and tensor.numel() and tensor.device == output.device:
+            found |= tensor.amin() <= (-FP16_MAX if tensor.dtype == torch.float16 else MEANT_AS_A_MASK)
+    return found
+
+
+def _is_fp16(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float16 and is_dense(tensor) and tensor.numel() > 0
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    if not scalars:
+        return []
+    # An autocast to bf16 may have been left around the step, and its stack refuses fp16.
+    with torch.autocast(scalars[0].device.type, enabled=False):
+        return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()

@@ -1,1 +1,0 @@
-"""The first stage: run a step, and read its health from the device."""

@@ -1,7 +1,0 @@
-"""A training loop that stays as it is. It is watched from outside, and only its model's calls can be run again."""
-
-from .attaching import attach, watch_process
-from .patches import PATCHES
-from .tally import summary_of
-
-__all__ = ["PATCHES", "attach", "summary_of", "watch_process"]

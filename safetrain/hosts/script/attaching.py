@@ -1,0 +1,66 @@
+"""The two ways in: for models and optimizers that the user names, and for all that a script makes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ...errors import ConfigurationError
+from ...state.modules import unwrap
+from ...state.nests import as_list
+from ..options import Options
+from ..refusals import refuse_foreign_updates
+from .loop import ScriptLoop
+from .patches import PATCHES
+from .watched import refuse_sharded
+
+_NEED_THE_WHOLE_STEP = {
+    "precision": "Use torch.autocast in the loop",
+    "loss_scale": "Use torch.amp.GradScaler in the loop",
+    "save_incidents": "Leave it out",
+}
+
+
+def attach(model: Any, optimizer: Any, options: Options) -> ScriptLoop:
+    """Protect the loop that trains `model` with `optimizer`. Either may be a list."""
+    models, optimizers = as_list(model), as_list(optimizer)
+    if not optimizers:
+        raise ConfigurationError("protect needs the loop's optimizer too. Call protect(model, optimizer).")
+    if unfit := [each for each in optimizers if not (hasattr(each, "param_groups") and hasattr(each, "step"))]:
+        raise ConfigurationError(f"Expected an optimizer and got a {type(unfit[0]).__name__}. Pass torch.optim's.")
+    asked = [name for name in _NEED_THE_WHOLE_STEP if getattr(options, name)]
+    for name in asked + ["skip_spikes"] * options.policy.skip_spikes:
+        raise ConfigurationError(
+            f"protect takes no {name} for a plain loop, whose own lines it cannot run. "
+            f"{_NEED_THE_WHOLE_STEP.get(name, 'Leave it out')}, or give the step to a safetrain.Guard."
+        )
+    for each in models:
+        refuse_foreign_updates(each, optimizers)
+        refuse_sharded(each)
+    held = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+    own = [id(weight) for each in models for weight in each.parameters() if weight.requires_grad]
+    if own and held.isdisjoint(own):
+        raise ConfigurationError("The optimizer holds none of this model's weights. Pass the model that it trains.")
+    loop = _loop_of(models, options) or ScriptLoop(options)
+    loop.watched.add_models(models)
+    PATCHES.add(loop)
+    for each in optimizers:
+        PATCHES.guard_step(loop, each)
+    return loop
+
+
+def _loop_of(models: list[nn.Module], options: Options) -> ScriptLoop | None:
+    """The loop that protects one of `models` already. A second optimizer joins it, or each fault is told twice."""
+    roots = set(map(unwrap, models))
+    loop = next((loop for loop in PATCHES.loops if roots.intersection(loop.watched.models)), None)
+    if loop is not None and loop.options != options:
+        raise ConfigurationError("This model is protected already, with other options. Pass the same ones again.")
+    return loop
+
+
+def watch_process(options: Options) -> ScriptLoop:
+    """A loop that finds the models of the optimizers that it is given."""
+    loop = ScriptLoop(options, finds_models=True)
+    PATCHES.add(loop)
+    return loop

@@ -1,0 +1,221 @@
+"""One window of gradient accumulation: the Trainer runs its first pass, and the core any other."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import ConfigurationError
+from ...incidents.incident import Incident
+from ...incidents.log import Note
+from ...recovery.decision import Decision
+from ...replay.passes import Pass
+from ...replay.stats import StepStats
+from ...session.engine import Engine
+from ...session.guarded_step import GuardedStep
+from . import labels, private_api
+from .bookkeeping import Bookkeeping
+from .casting import Casting
+
+
+@dataclass(eq=False)
+class _TrainingStepCall:
+    """One call of `training_step`."""
+
+    training_step: Callable[[Any, Any], Any]
+    """Takes the inputs and `num_items_in_batch`."""
+    inputs: Any
+    prepared: Any = None
+    """What the Trainer's own preparation made of the inputs, if it does more than move them."""
+    is_recorded: bool = False
+    is_left_out: bool = False
+    loss: Any = None
+
+
+class AccumulationWindow:
+    """Owns the calls of `training_step` that make one update, and says in which pass the Trainer's code is running."""
+
+    def __init__(
+        self, trainer: Any, engine: Engine, casting: Casting, bookkeeping: Bookkeeping, num_items: Any
+    ) -> None:
+        self._trainer, self._engine, self._casting, self._bookkeeping = trainer, engine, casting, bookkeeping
+        self.guarded = GuardedStep(engine, hosted=True, hosts_max_grad_norm=trainer.args.max_grad_norm or None)
+        self.guarded.step.leave_out_empty = self._leave_out_unlabelled
+        self._num_items = num_items
+        self._calls: list[_TrainingStepCall] = []
+        self._pass: Pass | None = None
+        self._awaits_preparation = self.is_replaying = self._failed = self._masters_keep_gradients = False
+        self._made_backward = False
+        self._calls_backward_itself = False
+        self.call: _TrainingStepCall | None = None
+        """The one that is running."""
+        bookkeeping.open_window()
+
+    def run_first(self, training_step: Callable[[Any, Any], Any], inputs: Any, *, prepares: bool) -> Any:
+        """A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it."""
+        call = _TrainingStepCall(training_step, copy.copy(inputs) if prepares else inputs)
+        self.call, self._pass, self._awaits_preparation = call, None, prepares
+        self._calls.append(call)
+        if not prepares:  # GRPO normalises its loss over all that it generated there.
+            self.guarded.step.reweigh = self._reweigh
+        self._made_backward = False
+        try:
+            if not prepares:
+                self._record(inputs)
+            with self._casting.running(self.guarded.plan.precision_plan):
+                call.loss = training_step(inputs, self._num_items)
+        except Exception:
+            if self._pass is None:
+                raise
+            with self.guarded.step.catching(self._pass):
+                raise
+            call.loss = self._nan()
+        else:
+            self._require_backward(self._current_pass(), call)
+        finally:
+            if call.is_recorded:
+                self._bookkeeping.end()
+            self.call = None
+        return call.loss
+
+    def _record(self, batch: Any) -> Pass:
+        call = self._calls[-1]
+        call.is_recorded = True
+        self._pass = self.guarded.record(batch, functools.partial(self._run_again, call))
+        self._bookkeeping.begin()
+        return self._pass
+
+    def _current_pass(self) -> Pass:
+        return self._pass or self._record(self._calls[-1].inputs)
+
+    def _run_again(self, call: _TrainingStepCall, pass_: Pass, _: Any) -> None:
+        accelerator = self._trainer.accelerator
+        self.call, self._pass, self.is_replaying = call, pass_, True
+        self._awaits_preparation = call.prepared is not None
+        self._made_backward = False
+        accelerator.sync_gradients = call is self._calls[self.guarded.step.kept[-1]]
+        self._bookkeeping.begin()
+        try:
+            with self._casting.running(pass_.precision_plan):
+                inputs = call.inputs if call.prepared is None else copy.copy(call.inputs)
+                call.loss = call.training_step(inputs, self._num_items)
+            self._require_backward(pass_, call)
+        finally:
+            self._bookkeeping.end()
+            self.call, self.is_replaying, accelerator.sync_gradients = None, False, True
+
+    def prepare_inputs(self, prepare: Callable[[Any], Any], inputs: Any) -> Any:
+        if self.call is None or not self._awaits_preparation:
+            return prepare(inputs)
+        self._awaits_preparation = False
+        if not self.is_replaying:
+            if self.call.is_recorded:
+                return prepare(inputs)
+            self.call.prepared = prepare(inputs)
+            self._record(self.call.prepared)
+        return self.call.prepared
+
+    def compute_loss(self, compute: Callable[[], Any], *, loss_only: bool) -> Any:
+        """A first pass that raises for its values goes on with a NaN, so that a subclass still counts the batch."""
+        pass_ = self._current_pass()
+        caught = self.guarded.step.catching(pass_) if loss_only and not self.is_replaying else contextlib.nullcontext()
+        with caught, pass_.running(), self._casting.promoted_loss():
+            return compute()
+        return self._nan()
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        pass_ = self._current_pass()
+        self._made_backward = True
+        if self.call is not None and self.call.is_left_out:
+            loss = self._engine.trained.strategy.weightless(loss.nan_to_num(0.0))
+        with contextlib.nullcontext() if self.is_replaying else self.guarded.step.catching(pass_):
+            pass_.backward(loss, functools.partial(Tensor.backward, **options))
+
+    def _require_backward(self, pass_: Pass, call: _TrainingStepCall) -> None:
+        """A subclass may leave a batch out. It may also call `loss.backward()` itself, if no loss scale is needed."""
+        if self._made_backward or pass_.error is not None:
+            return
+        self._calls_backward_itself = True
+        unscaled = not any(loss.any() for loss in pass_.losses) and pass_.precision_plan.uses_fp16
+        if unscaled and any(weight.grad is not None for weight in self._engine.model_index.weights):
+            raise ConfigurationError(
+                f"{type(self._trainer).__name__}.training_step makes gradients without a loss scale, which fp16 needs. "
+                "Call self.accelerator.backward(loss) in place of loss.backward()."
+            )
+        pass_.backward(torch.as_tensor(call.loss, device=self._engine.model_index.device).detach().mean())
+
+    def _nan(self) -> Tensor:
+        return torch.full((), math.nan, device=self._trainer.args.device)
+
+    def decide(self) -> Decision:
+        decision = self.guarded.decide(self._without_labels)
+        if decision.dropped or not decision.applies:
+            self._bookkeeping.count_the_first_pass()
+        if not decision.applies:
+            return decision
+        self._masters_keep_gradients = decision.precision_plan.uses_fp16 and bool(self._engine.updater.masters.of)
+        self.guarded.unscale(lend=not self._masters_keep_gradients)
+        if self._failed and self.guarded.step.ranks.any(any(call.is_left_out for call in self._calls)):
+            outcome = "Its loss, the mean of nothing, was left out, and the step's other batches were applied."
+            self._engine.tell([Note(labels.no_labels(in_whole_step=False), outcome=outcome)])
+        return decision
+
+    def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's clipping, of the masters' gradients if they would underflow in the weights."""
+        if not self._masters_keep_gradients:
+            return clip(parameters, *args, **kwargs)
+        holders = list(map(self._engine.updater.masters.gradient_holder, parameters))
+        return torch.nn.utils.clip_grad_norm_(holders, *args, **kwargs)
+
+    @property
+    def first_pass_stands(self) -> bool:
+        """Whether the losses that the Trainer was given still hold. An audit's replay changes none."""
+        first = self.guarded.step.first_pass
+        return first is not None and not self._failed and first.precision_plan is self._engine.precision_plan
+
+    def _reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
+        """The Trainer takes the mean over the batches, or else over their labels, which it then counts again."""
+        trainer = self._trainer
+        step = self.guarded.step
+        if self._calls_backward_itself or not private_api.counts_labels_as_usual(trainer):
+            return None
+        if self._num_items is None:
+            return len(self._calls) * len(kept) / sum(map(len, kept))
+        own = kept[step.ranks.rank]
+        batches = [batch if at in own else labels.masked(batch) for at, batch in enumerate(step.batches)]
+        _, num_items = trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
+        ranks_with_labels = sum(step.ranks.gather(bool(num_items > 0)))
+        if not ranks_with_labels:
+            return None
+        self._num_items = num_items
+        return len(kept) / ranks_with_labels
+
+    def _unlabelled(self) -> tuple[list[_TrainingStepCall], bool]:
+        """This rank's calls that have no labels, and whether no call of any rank has."""
+        step, shifted = self.guarded.step, private_api.shifts_labels(self._trainer)
+        batches = zip(self._calls, step.batches, strict=True)
+        found = [call for call, batch in batches if labels.has_no_labels(batch, shifted=shifted)]
+        return found, not step.ranks.any(len(found) < len(self._calls))
+
+    def _without_labels(self, first: StepStats) -> Incident | None:
+        # TRL divides by at least 1, so its loss and gradient are 0 instead.
+        if first.raised or (first.healthy and first.grad_norm > 0) or not self._unlabelled()[1]:
+            return None
+        return labels.no_labels(in_whole_step=True)
+
+    def _leave_out_unlabelled(self) -> bool:
+        """The stock Trainer learns from a window's other batches, and so must we."""
+        calls, is_all = self._unlabelled()
+        self._failed = True  # The core asks this after each pass that fails, on all ranks.
+        found = [] if is_all else [call for call in calls if not call.is_left_out and math.isnan(call.loss)]
+        for call in found:
+            call.is_left_out = True
+        return bool(found)

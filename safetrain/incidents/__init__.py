@@ -1,0 +1,1 @@
+"""What the user is told: incidents, their log, and all advice."""

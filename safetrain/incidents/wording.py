@@ -1,0 +1,18 @@
+"""Small pieces of the sentences that incidents are made of."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    """Such as "a, b and c"."""
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most} more"
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def describe_non_finite(values: Tensor) -> str:
+    """Such as "2 NaN in 160 values"."""
+    counts = {"NaN": int(values.isnan().sum()), "Inf": int(values.isinf().sum())}
+    return " and ".join(f"{count} {name}" for name, count in counts.items() if count) + f" in {values.numel()} values"

@@ -1,0 +1,1 @@
+"""What remembers earlier steps, to judge the next."""

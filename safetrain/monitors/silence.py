@@ -1,0 +1,90 @@
+"""Notices layers whose gradients stay absent or zero, from the norms that every step reads anyway."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..replay.stats import StepStats
+from ..state.model_index import ModelIndex
+
+# Zero-initialised layers keep those before them silent for a step each, and a hinge loss can rest for a while.
+_ALL_SILENT = 3
+_SILENT_FROM_THE_START = 8
+_FALLEN_SILENT = 100
+
+
+@dataclass
+class SilentLayers:
+    """Owns the record of which layers get no gradient, and since when."""
+
+    steps: int = 0
+    """Updates that should have taught something: with a learning rate and a loss that are not 0."""
+    since: dict[str, int] = field(default_factory=dict)
+    """The silent layers, each with the step at which it fell silent."""
+    all_silent_for: int = 0
+    had_a_loss: bool = False
+    probed: set[str] = field(default_factory=set)
+    examined: set[str] = field(default_factory=set)
+    told_of_idleness: bool = False
+
+    def observe(self, stats: StepStats, model_index: ModelIndex) -> None:
+        # A loss that has reached 0 is done. One that was never anything else has taught nothing.
+        self.had_a_loss |= stats.loss != 0
+        if (stats.loss == 0 and self.had_a_loss) or stats.learning_rate == 0:
+            return
+        if len(stats.measured) < len(model_index.weights) or 0.0 in stats.scaled_norms:
+            silent = silent_layers(stats, model_index)
+            self.since = {layer: self.since.get(layer, self.steps) for layer in silent}
+        elif self.since:
+            self.since = {}
+        self.all_silent_for = self.all_silent_for + 1 if stats.grad_norm == 0 else 0
+        self.steps += 1
+
+    def suspects(self) -> list[str]:
+        """The layers that have been silent for too long, and have not been examined yet."""
+        return [
+            layer
+            for layer, since in self.since.items()
+            if layer not in self.examined
+            and (
+                self.all_silent_for >= (_ALL_SILENT if self.had_a_loss else _SILENT_FROM_THE_START)
+                or self.steps - since >= (_FALLEN_SILENT if since else _SILENT_FROM_THE_START)
+            )
+        ]
+
+    def wants_a_probe(self) -> bool:
+        """True once for each layer that falls silent, since an overflow may be the cause."""
+        fallen = {layer for layer, since in self.since.items() if since and layer not in self.probed}
+        self.probed |= fallen
+        return bool(fallen)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "since": dict(self.since),
+            "all_silent_for": self.all_silent_for,
+            "had_a_loss": self.had_a_loss,
+            "probed": sorted(self.probed),
+            "examined": sorted(self.examined),
+            "told_of_idleness": self.told_of_idleness,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.all_silent_for, self.had_a_loss = state["steps"], state["all_silent_for"], state["had_a_loss"]
+        self.since, self.probed, self.examined = dict(state["since"]), set(state["probed"]), set(state["examined"])
+        self.told_of_idleness = state.get("told_of_idleness", False)
+
+
+def layer_norms(stats: StepStats, model_index: ModelIndex) -> dict[str, float]:
+    """The size of each layer's gradient. A parameter outside the model counts as a layer, by its name."""
+    norms = stats.norms()
+    layers: dict[str, float] = {}
+    for at, (layer, name) in enumerate(zip(model_index.layers, model_index.names, strict=True)):
+        key = name if layer is None else layer
+        layers[key] = layers.get(key, 0.0) + norms.get(at, 0.0)
+    return layers
+
+
+def silent_layers(stats: StepStats, model_index: ModelIndex) -> list[str]:
+    return [layer for layer, norm in layer_norms(stats, model_index).items() if norm == 0]

@@ -1,0 +1,387 @@
+"""A step as a function: it can be run again, from the same state and random numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..parallel.choosing import strategy_for
+from ..parallel.collective_abort import FailedElsewhere
+from ..parallel.hook_states import HookStates
+from ..parallel.own_gradients import OwnGradients
+from ..parallel.ranks import ALONE, Ranks
+from ..parallel.strategies import ddp_of
+from ..precision.autocasting import NOTHING
+from ..precision.derivatives import SoundDerivatives
+from ..precision.promotion import PrecisionPlan
+from ..state.devices import is_lost
+from ..state.model_index import ModelIndex
+from ..state.model_snapshot import ModelSnapshot, Stateful
+from ..state.observer import Observer, needs_the_compiler, uncompiled
+from ..state.random_state import RandomState
+from ..state.snapshot import BatchSnapshot
+from .backward import Backward, StartOver
+from .errors import may_be_numerical
+from .passes import Pass
+from .stats import LocalStats, StepStats, combined, read
+
+logger = logging.getLogger("safetrain")
+
+Run = Callable[[Pass, Any], Any]
+"""Runs one micro-batch in a pass: its loss inside `Pass.forward`, then `Pass.backward`."""
+
+Reweigh = Callable[[Sequence[Sequence[int]]], float | None]
+"""From each rank's positions of the micro-batches to keep, the factor for their losses. None if they weigh nothing."""
+
+
+_BATCH_CHANGED, _GRADIENT = attrgetter("snapshot.changed"), attrgetter("grad")
+
+
+class BatchSpoiled(Exception):
+    """A pass is needed again, but the loss function changed a batch of which there is no copy."""
+
+
+class TrainedModels:
+    """What steps are run on. It owns what lasts from one to the next: the inventory, snapshot and strategy."""
+
+    def __init__(
+        self, models: Sequence[nn.Module], parameters: Callable[[], Any], objects: Sequence[Stateful] = ()
+    ) -> None:
+        self.strategy = strategy_for(models)
+        self.model_index = ModelIndex(models, parameters)
+        if ddp_of(models[0]) is not None:
+            objects = [*objects, HookStates(lambda: self.model_index.models[0])]
+        self.snapshot = ModelSnapshot(self.model_index, objects)
+        self.backward = self._new_backward()
+        self.can_be_observed = True
+        self.derivatives = SoundDerivatives()
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.strategy.ranks
+
+    def refresh(self) -> None:
+        """Follow changes to the model's modules and weights."""
+        self.strategy.refresh()
+        self.model_index.refresh()
+        self.snapshot.refresh()
+        self.backward = self._new_backward()
+
+    def rewrap(self, model: nn.Module) -> None:
+        """The same model in another wrapper."""
+        self.model_index.models[0] = model
+        self.strategy = strategy_for(self.model_index.models)
+
+    def _new_backward(self) -> Backward:
+        weights = self.strategy.differentiated(self.model_index.weights)
+        return Backward(weights, self.model_index.models[1:], self.strategy)
+
+    def clear_gradients(self) -> None:
+        for weight in self.backward.weights:
+            weight.grad = None
+
+
+@dataclass(slots=True)
+class _MicroBatch:
+    data: Any
+    run: Run
+    snapshot: BatchSnapshot
+    random_state: RandomState | None
+
+
+@dataclass(slots=True)
+class StepOptions:
+    copy_batches: bool = False
+    """Copy the batches' tensors, in case the loss function changes them in place."""
+    thorough: bool = False
+    """Look for state that forward changes and the snapshot does not know of."""
+    local_stats: LocalStats = field(default_factory=LocalStats)
+    penalty_scales: Sequence[float] = ()
+    """What the loss's gradient penalties chose in an earlier step. They choose anew if that fails."""
+    can_make_room: bool = False
+    """Whether a mend holds memory that can be given back if a pass runs out of it."""
+
+
+class Step:
+    """Owns one step's micro-batches and the state from before them. It changes only gradients and what it puts back."""
+
+    def __init__(self, trained: TrainedModels, options: StepOptions | None = None) -> None:
+        self.trained, self.model_index, self.ranks = trained, trained.model_index, trained.ranks
+        self.options = options or StepOptions()
+        trained.clear_gradients()
+        trained.snapshot.capture(thorough=self.options.thorough)
+        self.random_state = RandomState.capture(self.model_index.device)
+        self._micro_batches: list[_MicroBatch] = []
+        self._dirty = self._had_trials = False
+        self.leave_out_empty: Callable[[], bool] = lambda: False
+        """Asked after a failure: whether micro-batches of weight 0 were found, and are left out from now on."""
+        self.reweigh: Reweigh | None = None
+        """Set by a loop that knows how its micro-batches are weighted. Without it none is dropped."""
+        self.kept: list[int] = []
+        """The positions of the micro-batches that this rank runs."""
+        self.dropped = 0.0
+        """The share of all ranks' micro-batches that is left out."""
+        self._gain = 1.0
+        self.unrestorable: list[str] = []
+        """Tensors that forward changed and that could not be put back."""
+        self.current: StepStats | None = None
+        """The reading of the gradients that the weights hold now, if they are fit to apply."""
+        self.first_pass: Pass | None = None
+        self.last_pass: Pass | None = None
+        self.own_gradients = OwnGradients(self.model_index)
+        """This rank's own, from the last trial that was watched."""
+
+    def add(self, data: Any, run: Run, *, own_random_state: bool = False) -> None:
+        """Record a micro-batch before it first runs. A loader may draw random numbers between two of them."""
+        snapshot = BatchSnapshot(data, copy=self.options.copy_batches)
+        later = own_random_state and self._micro_batches
+        random_state = RandomState.capture(self.model_index.device) if later else None
+        self.kept.append(len(self._micro_batches))
+        self._micro_batches.append(_MicroBatch(data, run, snapshot, random_state))
+
+    def keep_only(self, kept: Sequence[Sequence[int]]) -> bool:
+        """From now on each rank runs only the micro-batches at its positions. False if that cannot be."""
+        self.rewind()
+        gain = None if self.reweigh is None else self.reweigh(kept)
+        if gain is None:
+            return False
+        self._gain = gain
+        self.kept = list(kept[self.ranks.rank])
+        self.dropped = 1 - sum(map(len, kept)) / sum(self.ranks.gather(len(self._micro_batches)))
+        self.trained.strategy.forget_trials()
+        return True
+
+    @property
+    def batches(self) -> list[Any]:
+        return [each.data for each in self._micro_batches]
+
+    @property
+    def batch_changed(self) -> bool:
+        return any(map(_BATCH_CHANGED, self._micro_batches))
+
+    def new_pass(self, precision_plan: PrecisionPlan, scale: float, *observers: Observer | None) -> Pass:
+        """Go back to the start, for a pass that the caller runs and then gives to `check`."""
+        if self._dirty:
+            if self.ranks.any(any(each.snapshot.spoiled for each in self._micro_batches)):
+                raise BatchSpoiled
+            self.rewind()
+            if not self.options.thorough and not self.unrestorable:
+                self.trained.snapshot.probe()
+        self._dirty = True
+        present = list(filter(None, observers))
+        self.last_pass = Pass(precision_plan, scale, self.trained.strategy, present, self.options.penalty_scales)
+        self.last_pass.gain = self._gain
+        if self.trained.derivatives.ops:
+            self.last_pass.sound_derivatives = self.trained.derivatives
+        self.first_pass = self.first_pass or self.last_pass
+        return self.last_pass
+
+    def run(self, precision_plan: PrecisionPlan, scale: float, *observers: Observer | None) -> StepStats:
+        """A pass whose gradients can be applied."""
+        pass_ = self.new_pass(precision_plan, scale, *observers if self.trained.can_be_observed else ())
+        try:
+            self._run_all(pass_, averaged=True)
+        except Exception as error:
+            if not self._keep(error, pass_):
+                raise
+        return self.check(pass_)
+
+    @contextlib.contextmanager
+    def catching(self, pass_: Pass) -> Iterator[None]:
+        """Keeps an error in `pass_.error` if another pass may cure or explain it. Any other goes on its way."""
+        try:
+            yield
+        except Exception as error:
+            if not self._keep(error, pass_):
+                raise
+
+    def _keep(self, error: Exception, pass_: Pass) -> bool:
+        strategy = self.trained.strategy
+        is_mended = self.options.can_make_room or bool(pass_.precision_plan.promotions)
+        needs_room = is_mended and isinstance(error, torch.OutOfMemoryError)
+        if self.ranks.size == 1:
+            ours = needs_room or isinstance(error, StartOver) or _is_unobservable(pass_, error)
+        else:  # Otherwise all ranks must have raised, and they are unlikely to for these reasons.
+            ours = needs_room and strategy.can_stand_in
+        if not (ours or may_be_numerical(error)) or is_lost(self.model_index.device):
+            return False
+        stands_in = strategy.can_stand_in
+        if not (stands_in or strategy.regroup()):
+            return False
+        traceback.clear_frames(error.__traceback__)  # They hold the whole graph.
+        pass_.error = pass_.error or error
+        pass_.was_given_up |= not stands_in
+        if stands_in:  # The other ranks go on, and learn of the error from this NaN.
+            strategy.stand_in()
+            pass_.losses.append(torch.full((), math.nan, device=self.model_index.device))
+        return True
+
+    def check(self, pass_: Pass) -> StepStats:
+        """The health of a pass that has run, with its gradients averaged over the ranks."""
+        error = pass_.error
+        if not pass_.was_given_up:
+            stats = self._read(pass_, self.ranks)
+            if not stats.buffers_finite and self.ranks.any(self.trained.snapshot.excuse_masks()):
+                stats = self._read(pass_, self.ranks)
+            if not stats.forward_healthy:
+                stats.error = self._error_of_any_rank(error)
+                stats.raised = stats.error is not None
+            self.current = stats
+        elif self.ranks.size == 1 and error is not None and _is_unobservable(pass_, error):
+            unobserved = self.run(pass_.precision_plan, pass_.scale)
+            if not isinstance(unobserved.error, torch.OutOfMemoryError):
+                name = type(error).__name__
+                logger.warning("The step cannot run eagerly (%s), so audits will not see inside it.", name)
+                self.trained.can_be_observed = False
+            return unobserved
+        else:
+            stats = StepStats(pass_.scale, raised=True, error=error)
+        self.unrestorable += self.trained.snapshot.unrestorable()
+        if isinstance(error, StartOver) or (not stats.healthy and self._may_work_now(stats)):
+            return self.run(pass_.precision_plan, pass_.scale, *pass_.observers)
+        return stats
+
+    def _error_of_any_rank(self, own: Exception | None) -> Exception | None:
+        """This rank's error, or one in place of another's. If memory ran out anywhere, it says so on every rank."""
+        shared = None if own is None else (isinstance(own, torch.OutOfMemoryError), repr(own))
+        errors = [(*each, rank) for rank, each in enumerate(self.ranks.gather(shared)) if each is not None]
+        if not errors:
+            return None
+        is_out_of_memory, text, rank = max(errors)
+        if own is not None and isinstance(own, torch.OutOfMemoryError) == is_out_of_memory:
+            return own
+        kind = torch.OutOfMemoryError if is_out_of_memory else FailedElsewhere
+        return kind(f"The step raised on rank {rank}: {text}")
+
+    def _may_work_now(self, failed: StepStats) -> bool:
+        """Drop what may have failed the pass and is no fault. Return whether there was any."""
+        if scale_may_be_stale := bool(self.options.penalty_scales) and not failed.forward_healthy:
+            self.options.penalty_scales = ()
+        return self.ranks.any(self.leave_out_empty()) or scale_may_be_stale
+
+    def trial(
+        self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None = None, only: int | None = None
+    ) -> StepStats:
+        """A pass to learn from, whose errors only make the reading unhealthy. If it can, it averages nothing.
+
+        With `only`, just the micro-batch at that position runs.
+        """
+        strategy, observers = self.trained.strategy, []
+        if observer is not None:
+            self.own_gradients = strategy.own_gradients(self.model_index, observer)
+            observers = [self.own_gradients, observer]
+        pass_, self._had_trials = self.new_pass(precision_plan, scale, *observers), True
+        try:
+            with uncompiled(), strategy.trying():
+                self._run_all(pass_, averaged=False, only=only)
+            stats = self._read(pass_, self.ranks if strategy.trials_are_averaged else ALONE)
+        except Exception as error:
+            if is_lost(self.model_index.device):
+                raise
+            logger.debug("A trial pass failed.", exc_info=True)
+            stats = StepStats(scale, raised=True, error=error.with_traceback(None))
+            strategy.discard_pass()
+        self.unrestorable += self.trained.snapshot.unrestorable()
+        return stats if strategy.trials_are_averaged else combined(stats, self.ranks)
+
+    def raise_again(self, precision_plan: PrecisionPlan, scale: float, error: Exception) -> NoReturn:
+        """Raise a bug from a pass of its own. The frames of `error` were emptied, and a debugger needs them."""
+        self._run_all(self.new_pass(precision_plan, scale), averaged=False)
+        raise error
+
+    def check_gradients(self, gradients: Sequence[Tensor | None]) -> StepStats:
+        """The health of unscaled gradients that were changed after their pass."""
+        device, local_stats = self.model_index.device, LocalStats()
+        zero = torch.zeros((), device=device)
+        return read(
+            scale=1.0,
+            loss=zero,
+            gradients=gradients,
+            buffers=[],
+            metrics={},
+            local_stats=local_stats,
+            ranks=self.ranks,
+            device=device,
+            shards=self.trained.strategy.shards,
+        )
+
+    def rewind(self) -> None:
+        """Put back all that a pass changes."""
+        self.trained.clear_gradients()
+        self.current = None
+        if self._dirty:
+            self.trained.strategy.discard_pass()
+            self.trained.snapshot.restore()
+            self.random_state.restore(self.model_index.device)
+            for each in self._micro_batches:
+                each.snapshot.restore()
+            self._dirty = False
+
+    def commit(self) -> None:
+        """The update has begun, so there is no going back."""
+        self._dirty = False
+
+    def abandon(self, precision_plan: PrecisionPlan) -> None:
+        """Rewind for good, and leave the ranks ready for the next step."""
+        if self._had_trials and self.trained.strategy.trials_need_closing:
+            with contextlib.suppress(BatchSpoiled):
+                self.run(precision_plan, 1.0)
+        self.rewind()
+
+    def _run_all(self, pass_: Pass, *, averaged: bool, only: int | None = None) -> None:
+        strategy = self.trained.strategy
+        positions = self.kept if only is None else [position for position in self.kept if position == only]
+        with NOTHING if torch.is_grad_enabled() else torch.enable_grad(), pass_.running():
+            for position in positions:
+                each = self._micro_batches[position]
+                if each.random_state is not None:
+                    each.random_state.restore(self.model_index.device)
+                with strategy.averaging(averaged and position == positions[-1]):
+                    strategy.before_forward()
+                    try:
+                        each.run(pass_, each.data)
+                    except Exception as error:
+                        if not (averaged and strategy.can_stand_in and self._keep(error, pass_)):
+                            raise
+            if averaged and not positions:
+                strategy.before_forward()
+                strategy.stand_in()
+
+    def _read(self, pass_: Pass, ranks: Ranks) -> StepStats:
+        trained, device = self.trained, self.model_index.device
+        nonstationary = trained.backward.reaches_other_weights or self.model_index.has_rival
+        self.options.local_stats.nonstationary |= nonstationary
+        first, *later = pass_.losses or [torch.zeros((), device=device)]
+        stats = read(
+            scale=pass_.scale,
+            loss=sum(later, first),
+            gradients=list(map(_GRADIENT, self.model_index.weights)),
+            buffers=trained.snapshot.checked_buffers(),
+            metrics=pass_.metrics,
+            local_stats=self.options.local_stats,
+            ranks=ranks,
+            device=device,
+            shards=trained.strategy.shards,
+        )
+        stats.outputs = pass_.outputs
+        return stats
+
+
+def _is_unobservable(pass_: Pass, error: Exception) -> bool:
+    return bool(pass_.observers) and needs_the_compiler(error)
+
+
+def batch_names(batches: Sequence[Any]) -> dict[str, Any]:
+    """The micro-batches of a step, by the names that incidents use for them."""
+    if len(batches) == 1:
+        return {"batch": batches[0]}
+    return {f"micro_batches[{index}]": batch for index, batch in enumerate(batches)}

@@ -1,1 +1,0 @@
-"""Storing a run folder: checkpoints, logs and their formats."""

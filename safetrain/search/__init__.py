@@ -1,0 +1,1 @@
+"""The replays that find a fault's cause and its cure."""

@@ -1,0 +1,275 @@
+"""The replays of one step that find a fault and its cure. Every rank runs them, and comes to the same result."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from ..diagnosis.blame import (
+    Finding,
+    blame,
+    blame_error,
+    finding_from,
+    huge_gradient,
+    not_reproduced,
+    swallowed_overflow,
+    unexplained,
+)
+from ..diagnosis.similar_layers import SimilarLayerObserver
+from ..diagnosis.tracer import Tracer
+from ..incidents import advice
+from ..incidents.incident import Incident, site_of
+from ..incidents.wording import listed
+from ..parallel.collective_abort import FailedElsewhere
+from ..precision.autocasting import NAMES
+from ..precision.loss_scaler import LossScaler
+from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
+from ..precision.tf32 import how_to_turn_off
+from ..replay.errors import may_be_numerical
+from ..replay.stats import StepStats
+from ..replay.step import Step, batch_names
+from ..state import nests
+from ..state.modules import weight_dtypes
+from ..state.observer import Observer
+from ..state.tensors import HALF, is_finite, values_of
+from .loss_scale import ScaleSearch
+
+_MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
+_NO_CULPRIT = ("not_reproduced", "unexplained")
+_PHASES = ("input", "forward", "backward")
+_OWN_POLICY = "call fully_shard on it with MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype={dtype})"
+_WIDER_POLICY = "give the MixedPrecisionPolicy a wider param_dtype, and leave out precision="
+
+Spoilage = tuple[bool, bool]
+"""Whether a tensor holds NaN, and whether it holds Inf."""
+
+
+class FaultSearch:
+    """Questions about one step that are answered by running it again. It owns nothing."""
+
+    def __init__(self, step: Step, scaler: LossScaler) -> None:
+        self.step, self.model_index, self.ranks, self.scaler = step, step.model_index, step.ranks, scaler
+        named = list(batch_names(step.batches).items())
+        self.inputs = dict(named[position] for position in step.kept)
+
+    def trial(self, precision_plan: PrecisionPlan) -> StepStats:
+        """The step in another arithmetic, at a scale that does not overflow if there is one."""
+        if not precision_plan.uses_fp16:
+            return self.step.trial(precision_plan, 1.0)
+        search = ScaleSearch(functools.partial(self.step.trial, precision_plan), self.scaler, self.ranks)
+        return search.at(self.scaler.scale.value)
+
+    def why_failed(self, precision_plan: PrecisionPlan, scale: float) -> Finding:
+        """Trace the step, and give the finding of the rank on which its fault was born."""
+        tracer = Tracer(self.model_index.paths, self.inputs)
+        error = self.step.trial(precision_plan, scale, tracer).error
+        gradients = self.step.own_gradients.by_name()
+        try:
+            if isinstance(error, FailedElsewhere):
+                finding = not_reproduced()
+            elif error is None:
+                finding = blame(tracer, tracer.losses, gradients, self.step.trained.snapshot.checked_buffers())
+            else:
+                finding = blame_error(tracer, error) if may_be_numerical(error) else unexplained(error)
+        except Exception as failure:
+            finding = unexplained(failure)
+        if (
+            finding.shrinks_with_the_loss
+            and finding.incident.phase == "backward"
+            and self.scaler.scale.fixed
+            and scale > 1
+        ):
+            finding.incident.fix = advice.LOWER_FIXED_SCALE.format(scale=scale)
+        _name_foreign_precision(finding, precision_plan)
+        self._name_micro_batch(finding, tracer)
+        findings = self.ranks.gather(finding)
+        rank = min(range(len(findings)), key=lambda rank: lateness(findings[rank]))
+        if self.ranks.size > 1 and findings[rank].incident.kind != "not_reproduced":
+            findings[rank].incident.rank = rank
+        return findings[rank]
+
+    def _name_micro_batch(self, finding: Finding, tracer: Tracer) -> None:
+        """Give the position a field of its own, so that a fault is one incident wherever it falls."""
+        incident = finding.incident
+        kept = self.step.kept
+        if len(self.step.batches) == 1 or not kept:
+            return
+        if incident.kind == "bad_input" and incident.tensor is not None:
+            for position, name in zip(kept, self.inputs, strict=True):
+                if incident.tensor.startswith(name):
+                    incident.micro_batch = position
+                    incident.tensor = f"batch{incident.tensor.removeprefix(name)}"
+        elif finding.born_at is not None and finding.born_at.number >= 0:
+            incident.micro_batch = kept[min(tracer.losses_before(finding.born_at), len(kept) - 1)]
+
+    def swallowed_overflow(self, precision_plan: PrecisionPlan, scale: float) -> Finding | None:
+        tracer = Tracer(self.model_index.paths, self.inputs)
+        self.step.trial(precision_plan, scale, tracer)
+        rank, finding = self.ranks.first(swallowed_overflow(tracer))
+        if finding is not None:
+            finding.incident.rank = rank
+        return finding
+
+    def spoilage(self) -> dict[str, set[Spoilage]]:
+        """What this rank's batch entries hold in any micro-batch, for those that are not finite."""
+        self.step.rewind()
+        held: dict[str, set[Spoilage]] = {}
+        for batch in self.inputs.values():
+            for name, tensor in nests.named_tensors(batch):
+                values = values_of(tensor)
+                if values is not None and not is_finite(tensor):
+                    held.setdefault(name, set()).add((bool(values.isnan().any()), bool(values.isinf().any())))
+        return held
+
+    def recurrence(
+        self,
+        known: Sequence[Incident],
+        bad_inputs: Mapping[str, Spoilage],
+        precision_plan: PrecisionPlan,
+        *,
+        may_mend: bool,
+    ) -> Incident | None:
+        """The known fault that this failure repeats, if neither a lower loss scale nor a permitted promotion cures it.
+
+        One pass answers all that, and only the lines of the known faults are examined in it.
+        """
+        suspects = {incident.tensor: at for at, incident in enumerate(known) if incident.kind == "bad_input"}
+        # An entry may always hold harmless NaN for missing labels, and have failed on an Inf.
+        held = self.spoilage() if suspects else {}
+        bad = [name for name in held if name in suspects and (name not in bad_inputs or bad_inputs[name] in held[name])]
+        _, at = self.ranks.first(suspects[bad[0]] if bad else None)
+        widest = precision_plan.promoting(EVERYTHING) if may_mend and precision_plan.can_promote else precision_plan
+        repeat = None
+        if at is not None:
+            repeat = None if precision_plan.half_dtypes and self._at_the_floor(widest).healthy else known[at]
+        elif any(incident.op for incident in known):
+            stats, repeat = self._known_line(known, widest)
+            if stats.raised and widest is not precision_plan:  # Some kernel needs half precision.
+                repeat = self._known_line(known, precision_plan)[1]
+        return None if repeat is None else dataclasses.replace(repeat, count=1, saved_to=None)
+
+    def _known_line(
+        self, known: Sequence[Incident], precision_plan: PrecisionPlan
+    ) -> tuple[StepStats, Incident | None]:
+        lines = {(incident.file, incident.line) for incident in known if incident.op}
+        tracer = Tracer(self.model_index.paths, self.inputs, only=lines)
+        if (stats := self._at_the_floor(precision_plan, tracer)).healthy:
+            return stats, None
+        findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
+        born = {site_of(finding.incident): finding for finding in reversed(findings) if finding is not None}
+        repeat = next((each for each in known if site_of(each) in born), None)
+        if repeat is not None:
+            finding = born[site_of(repeat)]
+            self._name_micro_batch(finding, tracer)
+            repeat = dataclasses.replace(repeat, micro_batch=finding.incident.micro_batch, rows=finding.incident.rows)
+        rank, repeat = self.ranks.first(repeat)
+        return stats, None if repeat is None else dataclasses.replace(repeat, rank=rank)
+
+    def _at_the_floor(self, precision_plan: PrecisionPlan, observer: Observer | None = None) -> StepStats:
+        """A step that fails at the lowest loss scale fails at all of them."""
+        return self.step.trial(precision_plan, self.scaler.floor if precision_plan.uses_fp16 else 1.0, observer)
+
+    def fp32_would_cure(self, precision_plan: PrecisionPlan) -> bool:
+        return precision_plan.can_promote and self._at_the_floor(precision_plan.promoting(EVERYTHING)).healthy
+
+    def cure(
+        self, precision_plan: PrecisionPlan, finding: Finding, remaining: Callable[[PrecisionPlan], Finding | None]
+    ) -> PrecisionPlan | None:
+        """The least promotion for which nothing is `remaining`, or None if not even fp32 throughout helps."""
+        # An autocast in the user's own code brings half precision to a step that has none of its own.
+        may_be_half = precision_plan.can_promote or finding.dtype in HALF or finding.is_guess
+        if not finding.cures or not may_be_half or EVERYTHING in precision_plan.promotions:
+            return None
+        twins = SimilarLayerObserver(self.model_index.paths, finding)
+        in_fp32 = self._at_the_floor(all_fp32 := precision_plan.promoting(EVERYTHING), twins if twins.paths else None)
+        if not (fp32_works := in_fp32.healthy) and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
+            return None
+        seen, candidates = {finding.place}, list(finding.cures)
+        beyond = set().union(*self.ranks.gather(twins.beyond_fp16())) if twins.paths else set()
+        candidates[0] += tuple(Promotion(path) for path in twins.paths if path in beyond)
+        for _ in range(_MOST_TRIALS):
+            if not candidates:
+                break
+            attempt = precision_plan.promoting(*candidates.pop(0))
+            if attempt.promotions == precision_plan.promotions:
+                continue
+            if (following := remaining(attempt)) is None:
+                return attempt
+            # The fault has moved on to another place, so this promotion did its part.
+            if following.place not in seen and following.incident.kind not in _NO_CULPRIT:
+                seen.add(following.place)
+                precision_plan, candidates = attempt, list(following.cures)
+        return all_fp32 if fp32_works and remaining(all_fp32) is None else None
+
+    def _cannot_run(self, all_fp32: PrecisionPlan, finding: Finding) -> bool:
+        """A model that needs half precision somewhere, for a kernel or for memory, may still be cured in part."""
+        other = self.why_failed(all_fp32, 1.0)
+        return other.place != finding.place and (other.is_guess or other.incident.kind == "unexplained")
+
+    def failure_in(self, precision_plan: PrecisionPlan) -> Finding | None:
+        stats = self.trial(precision_plan)
+        return None if stats.healthy else self.why_failed(precision_plan, stats.scale)
+
+    def any_overflow_in(self, precision_plan: PrecisionPlan) -> Finding | None:
+        stats = self.trial(precision_plan)
+        return (self.swallowed_overflow if stats.healthy else self.why_failed)(precision_plan, stats.scale)
+
+
+def lateness(finding: Finding) -> tuple[bool, bool, int]:
+    """A collective carries a fault to other ranks, in forward or in backward. It was born where it is earliest."""
+    phase = finding.incident.phase
+    order = _PHASES.index(phase) if phase in _PHASES else len(_PHASES)
+    return finding.incident.kind == "not_reproduced", finding.is_relayed, order
+
+
+def _name_foreign_precision(finding: Finding, precision_plan: PrecisionPlan) -> None:
+    if finding.dtype in HALF and finding.dtype not in precision_plan.half_dtypes and finding.incident.op:
+        incident, name = finding.incident, NAMES[finding.dtype]
+        incident.detail = (
+            f"{incident.detail} The step's precision is {precision_plan.name}, so an autocast or a cast in your own code "
+            f"made this {name}."
+        )
+        if incident.kind in ("forward_overflow", "gradient_overflow") and name == "fp16":
+            incident.fix = advice.REMOVE_AUTOCAST.format(dtype=name)
+
+
+def describe_promotion(before: PrecisionPlan, after: PrecisionPlan, *, batch: str = "redone") -> str:
+    """What was promoted, what became of the batch, and how to write that into the model."""
+    added = [promotion for promotion in after.promotions if promotion not in before.promotions]
+    parts = listed([_describe(promotion) for promotion in added])
+    gathered, still_lost = _gathered_in_half(before, after), ""
+    if gathered is not None:
+        still_lost = (
+            f" The MixedPrecisionPolicy still gathers the weights there in {NAMES[gathered]}, so they are rounded "
+            f"before use, and their gradients must still fit {NAMES[gathered]}."
+        )
+        permanent = (_WIDER_POLICY if EVERYTHING in added else _OWN_POLICY).format(dtype=gathered)
+    elif EVERYTHING in added:
+        permanent = advice.PERMANENT_EVERYTHING
+    elif after.name == "fp32" and after.half_dtypes:
+        precision = NAMES[after.half_dtypes[0]]
+        permanent = advice.PERMANENT_PART_OF_HALF_MODEL.format(device=after.device.type, precision=precision)
+    else:
+        permanent = advice.PERMANENT_PART.format(device=after.device.type)
+    verb = "run" if len(added) > 1 else "runs"
+    done = f"From now on {parts} {verb} in fp32, and the batch was {batch}."
+    return f"{done}{still_lost} To make that permanent, {permanent}.{how_to_turn_off(after.device)}"
+
+
+def _gathered_in_half(before: PrecisionPlan, after: PrecisionPlan) -> torch.dtype | None:
+    """The half dtype to which sharding casts some weight of the parts that were just promoted."""
+    promoted = (part for path, part in after.paths.items() if after.is_promoted(path) and not before.is_promoted(path))
+    inside = {module for part in promoted for module in part.modules()}
+    paths = [path for path, module in after.paths.items() if module in inside]
+    used, stored = weight_dtypes(after.paths), {w.dtype for module in inside for w in module.parameters(recurse=False)}
+    return next((half for half in HALF if half not in stored and any(half in used[path] for path in paths)), None)
+
+
+def _describe(promotion: Promotion) -> str:
+    if promotion == EVERYTHING:
+        return "the whole step"
+    name = {LOSS_FUNCTION: "the loss function", "": "the model"}.get(promotion.path, repr(promotion.path))
+    return f"{name} (without the modules that it calls)" if promotion.spared else name

@@ -1,0 +1,1 @@
+"""All that a training loop's owner sees of safetrain."""

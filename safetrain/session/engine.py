@@ -1,0 +1,234 @@
+"""What lasts from one guarded step to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.ranges import RangeObserver
+from ..errors import ConfigurationError, TrainingHalted
+from ..incidents.incident import Incident
+from ..incidents.log import NOTED, IncidentLog, Note
+from ..monitors.divergence import Alarm
+from ..parallel.strategies import refuse_unsupported
+from ..precision.autocasting import DTYPES, resolve_precision
+from ..precision.loss_scale import LossScale
+from ..precision.loss_scaler import LossScaler
+from ..precision.promotion import PrecisionPlan
+from ..recovery.decider import Monitors
+from ..recovery.decision import StepPlan
+from ..replay.step import TrainedModels
+from ..settings import Policy
+from ..state.model_snapshot import Stateful
+from ..state.nests import as_list
+from ..state.random_state import RandomState
+from ..update.ema import Ema
+from ..update.families import adapt
+from ..update.half_weights import master_fp16_weights
+from ..update.movement import MovementCheck
+from ..update.state_checks import StateChecks
+from ..update.updater import Updater
+from .counters import Counters
+from .evaluation import Evaluation
+from .penalty_scales import KeptPenaltyScales
+from .reproducers import Reproducers
+
+logger = logging.getLogger("safetrain")
+
+
+class Engine:
+    """Owns the three stages' lasting state, the counters and the log. `GuardedStep` takes it through one step.
+
+    The arguments are those of `Guard`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        precision: str = "auto",
+        policy: Policy | None = None,
+        scheduler: Any = None,
+        max_grad_norm: float | None = None,
+        loss_scale: LossScale | None = None,
+        ema_decay: float | None = None,
+        also_restore: Any = (),
+        before_update: Callable[[dict[str, Tensor]], None] | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+        save_incidents: int = 0,
+        max_saved_bytes: int = 2**32,
+    ) -> None:
+        if loss_scale is not None and not isinstance(loss_scale, LossScale):
+            raise ConfigurationError(f"loss_scale is {loss_scale!r}. Pass LossScale(initial=..., fixed=...).")
+        others = [each for each in as_list(also_restore) if each is not model]
+        if unfit := [type(each).__name__ for each in others if not isinstance(each, Stateful)]:
+            raise ConfigurationError(
+                f"also_restore holds a {unfit[0]}. Pass a torch.nn.Module, or an object with state_dict and "
+                "load_state_dict."
+            )
+        refuse_unsupported(model)
+        adapters = adapt(as_list(optimizer))
+        self.trained = TrainedModels(
+            [model, *(each for each in others if isinstance(each, nn.Module))],
+            lambda: [weight for adapter in adapters for weight in adapter.weights],
+            [each for each in others if not isinstance(each, nn.Module)],
+        )
+        self.model_index = model_index = self.trained.model_index
+        self.policy, self.before_update, self.precision_is_auto = policy or Policy(), before_update, precision == "auto"
+        self.precision_plan = PrecisionPlan(self._autocast_dtype(precision), model_index.device, model_index.paths)
+        self.scaler, self.monitors, self.counters = LossScaler(loss_scale), Monitors(), Counters(self.policy.max_skips)
+        ema = None if ema_decay is None else Ema(ema_decay)
+        self.updater = Updater(model_index, adapters, as_list(scheduler), max_grad_norm, ema)
+        self.checks, self.movement = StateChecks(self.trained, self.updater), MovementCheck(self.updater)
+        self.log = IncidentLog(None if output_dir is None else Path(output_dir), is_main=self.trained.ranks.rank == 0)
+        self.reproducers = Reproducers(self.log, save_incidents, max_saved_bytes)
+        self.inference = Evaluation(self.trained, lambda note: self.tell([note]), may_mend=self.policy.may_mend)
+        self.penalty_scales = KeptPenaltyScales()
+        self.alarm: Alarm | None = None
+        """What the divergence monitor made of the last step."""
+        self.untried_random_state: RandomState | None = None
+        self.torn: Incident | None = None
+        """Why the weights or the optimizer's state can no longer be trusted, until a state is loaded."""
+        self.step_number: int | None = None
+        """What incidents call the present step, if not by the engine's own count."""
+        self.can_go_back: Callable[[Incident], bool] | None = None
+        """Whether the loop will catch this halt and return to an earlier state. It then logs the incident itself."""
+        self._needs_inspection = True
+
+    def _autocast_dtype(self, precision: str) -> torch.dtype:
+        own = self.trained.strategy.precision
+        resolved = resolve_precision("fp32" if own and precision == "auto" else precision, self.model_index.device)
+        if own and resolved not in ("fp32", own):
+            raise ConfigurationError(
+                f"precision is {precision!r}, and the model's MixedPrecisionPolicy computes in {own}. Leave precision "
+                "out, or give both the same."
+            )
+        return DTYPES[resolved]
+
+    @property
+    def precision(self) -> str:
+        """What the steps compute in, by autocast or by a sharded model's own policy."""
+        return self.trained.strategy.precision or self.precision_plan.name
+
+    def plan(self, *, rewinds_random_state: bool) -> StepPlan:
+        """Inspect the state if that is due, and say how the next step is to be run."""
+        if self.torn is not None:
+            raise TrainingHalted(self.torn)
+        self.trained.strategy.settle()
+        counters, audits, every, checks = self.counters, self.monitors.audits, self.policy.audit_every, self.checks
+        audited = audits.is_due(updates := counters.updates, every)
+        fresh, loaded = self._needs_inspection or self.model_index.has_changed(), checks.state_was_loaded()
+        if fresh or loaded or audited or checks.moments_were_written():
+            self._inspect(fresh=fresh, loaded=loaded, audited=audited)
+        precision_plan, self.alarm = self.precision_plan, None
+        return StepPlan(
+            precision_plan=precision_plan,
+            scale=self.scaler.scale.value if precision_plan.uses_fp16 else 1.0,
+            audited=audited,
+            observer=None if every is None else audits.observer(audited, precision_plan, self.model_index),
+            scale_observer=RangeObserver(gradients=True)
+            if precision_plan.uses_fp16 and not self.scaler.found
+            else None,
+            max_grad_norm=self.updater.max_grad_norm,
+            updates=updates,
+            known=self.log.incidents,
+            repeats_random_numbers=rewinds_random_state and counters.skipped_in_a_row > 0,
+            untried_random_state=self.untried_random_state,
+        )
+
+    def _inspect(self, *, fresh: bool, loaded: bool, audited: bool) -> None:
+        """The checks that are too dear for every step."""
+        checks, may_mend = self.checks, self.policy.may_mend
+        if fresh or (audited and self.model_index.modules_changed()):
+            self._index_models()
+        if fresh or loaded:
+            with self.giving_up_without_memory():
+                if (incident := checks.bad_weight()) is not None:
+                    self.halt(incident, "Training halted before the step.")
+                self.tell(checks.huge_weight())
+            self.tell(master_fp16_weights(self.updater, self.trained.ranks, may_mend=may_mend))
+            self.updater.track_weights()
+        elif audited:
+            self.trained.backward.survey_again()
+            with self.giving_up_without_memory():
+                if (incident := checks.bad_weight()) is not None:
+                    self.tell([Note(incident, outcome="Training will halt if it reaches the loss.")])
+                else:
+                    self.tell(checks.check_ranks_agree(may_mend=may_mend))
+        with self.giving_up_without_memory():
+            self.tell(checks.check_optimizers(may_mend=may_mend))
+        self._needs_inspection = False
+
+    def _index_models(self) -> None:
+        self.trained.refresh()
+        old, model_index = self.precision_plan, self.model_index
+        self.precision_plan = PrecisionPlan(old.dtype, model_index.device, model_index.paths, old.promotions)
+
+    def start_afresh(self) -> None:
+        """Forget what is known of the weights and the optimizers' state, since others have been loaded."""
+        self.trained.refresh()
+        self._needs_inspection, self.torn = True, None
+
+    @contextlib.contextmanager
+    def giving_up_without_memory(self) -> Iterator[None]:
+        """Spans a check that training can do without."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            if self.trained.ranks.size > 1:  # The others may be waiting in one of its collectives.
+                raise
+            logger.warning("An audit at step %d ran out of memory, and was given up. Training goes on.", self.number)
+
+    def unhealthy(self) -> Incident | None:
+        """Why the present state must not be saved, if so. Optimizer state is repaired first, or halts the run."""
+        self.trained.strategy.settle()
+        incident = self.torn or self.checks.bad_weight()
+        if incident is None:
+            self.tell(self.checks.check_optimizers(may_mend=self.policy.may_mend))
+        return incident
+
+    @property
+    def number(self) -> int:
+        """The step that incidents name."""
+        return self.counters.steps if self.step_number is None else self.step_number
+
+    def tell(self, notes: Iterable[Note], number: int | None = None) -> None:
+        """Log what was done. Under the policy "raise" nothing is done but to stop."""
+        for note in notes:
+            if self.policy.name == "raise" and note.action != NOTED:
+                self.halt(note.incident, "Training stopped at its first incident, as policy='raise' asks.", number)
+            if note.action == "halted":
+                self.halt(note.incident, note.outcome, number)
+            self.log.add(note, self.number if number is None else number)
+
+    def halt(self, incident: Incident, outcome: str, number: int | None = None) -> NoReturn:
+        if self.policy.name != "raise" and self.can_go_back is not None and self.can_go_back(incident):
+            raise TrainingHalted(incident)
+        raise TrainingHalted(self.log.add(Note(incident, "halted", outcome), self.number if number is None else number))
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The arithmetic of the steps, for validation and inference."""
+        with self.inference.running(self.precision_plan):
+            yield
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """The model holds its averaged weights inside, if there are any."""
+        if (ema := self.updater.ema) is None:
+            yield
+            return
+        self.trained.strategy.settle()  # Weights that are still gathered would miss the swap, either way.
+        with ema.swapped_in():
+            try:
+                yield
+            finally:
+                self.trained.strategy.settle()

@@ -1,0 +1,87 @@
+"""A Guard's state dict. Its keys are written out here, so that the attributes behind them can be renamed."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import CheckpointError
+from ..incidents.incident import from_record
+from ..precision import wide_buffers
+from ..precision.autocasting import DTYPES, resolve_precision
+from ..precision.promotion import PrecisionPlan, Promotion
+from ..update.masters import Level
+from ..update.saved_masters import load_masters, saved_masters
+from .engine import Engine
+
+logger = logging.getLogger("safetrain")
+
+FORMAT = 1
+# Each stored key, and the attribute of `Counters` that it holds.
+_COUNTERS = {
+    "steps": "steps",
+    "skipped": "skipped",
+    "redone": "redone",
+    "skipped_in_a_row": "skipped_in_a_row",
+    "loss_fn_changes_batch": "loss_fn_changes_batch",
+}
+
+
+def state_dict(engine: Engine) -> dict[str, Any]:
+    if engine.torn is not None:
+        raise CheckpointError(f"{engine.torn.detail} That state is not saved. Go back to a checkpoint.")
+    ema = engine.updater.ema
+    return {
+        "format": FORMAT,
+        "precision": engine.precision,
+        "promotions": [{"path": each.path, "spared": each.spared} for each in engine.precision_plan.promotions],
+        "sound_derivatives": {path: sorted(ops) for path, ops in engine.trained.derivatives.ops.items()},
+        "wide_buffers": wide_buffers.state_dict(engine.model_index.paths),
+        "loss_scale": engine.scaler.scale.state_dict(),
+        "penalty_scales": list(engine.penalty_scales.values),
+        "masters": saved_masters(engine.updater),
+        "masters_level": int(engine.updater.masters.level),
+        "ema": None if ema is None else ema.state_dict(),
+        "counters": {key: getattr(engine.counters, attribute) for key, attribute in _COUNTERS.items()},
+        "dropped": engine.counters.dropped,
+        "recent_skips": list(engine.counters.recent_skips),
+        "audit": engine.monitors.audits.state_dict(),
+        "divergence": engine.monitors.divergence.state_dict(),
+        "bad_inputs": {name: list(held) for name, held in engine.monitors.bad_inputs.items()},
+        "incidents": [dataclasses.asdict(incident) for incident in engine.log.incidents],  # Its fields are public.
+    }
+
+
+def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
+    if "format" not in state:
+        raise CheckpointError(
+            "This is not a Guard's state dict. A GradScaler's goes to guard.loss_scale.load_state_dict."
+        )
+    if state["format"] > FORMAT:
+        raise CheckpointError(f"This Guard state has format {state['format']}. Upgrade safetrain to load it.")
+    engine.start_afresh()
+    model_index, saved_in = engine.model_index, state["precision"]
+    adopts = engine.precision_is_auto and engine.trained.strategy.precision is None
+    precision = resolve_precision(saved_in, model_index.device) if adopts else engine.precision
+    if precision != saved_in:
+        logger.warning("The state was saved in %s and goes on in %s, without its promotions.", saved_in, precision)
+    promotions = [Promotion(p["path"], tuple(p["spared"])) for p in state["promotions"] if precision == saved_in]
+    dtype = DTYPES[precision] if adopts else engine.precision_plan.dtype
+    engine.precision_plan = PrecisionPlan(dtype, model_index.device, model_index.paths, promotions)
+    engine.trained.derivatives.ops = {path: frozenset(ops) for path, ops in state.get("sound_derivatives", {}).items()}
+    wide_buffers.load_state_dict(model_index.paths, state.get("wide_buffers", {}))
+    load_masters(engine.updater, state["masters"], state.get("masters_level", Level.FULL))
+    if (ema := engine.updater.ema) is not None and state["ema"] is not None:
+        ema.load_state_dict(state["ema"])
+    engine.updater.track_weights()
+    engine.scaler.scale.load_state_dict(state["loss_scale"])
+    engine.penalty_scales.values = list(state.get("penalty_scales", ()))
+    counts = {attribute: state["counters"][key] for key, attribute in _COUNTERS.items()}
+    engine.counters = dataclasses.replace(engine.counters, **counts, recent_skips=list(state["recent_skips"]))
+    engine.counters.dropped = state.get("dropped", 0.0)
+    engine.monitors.audits.load_state_dict(state["audit"])
+    engine.monitors.divergence.load_state_dict(state["divergence"])
+    engine.monitors.bad_inputs = {name: (nan, inf) for name, (nan, inf) in state.get("bad_inputs", {}).items()}
+    engine.log.incidents = [from_record(record) for record in state["incidents"]]

@@ -1,0 +1,1 @@
+"""The loaders' batches: each rank's share, their indices, and the place in an epoch."""

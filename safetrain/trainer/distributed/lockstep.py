@@ -1,0 +1,135 @@
+"""Validation on several ranks when the user's code has collectives in it, and the ranks' batches differ."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ...errors import ConfigurationError
+from ...state import nests
+from .placement import to_device
+from .processes import Processes
+
+logger = logging.getLogger("safetrain")
+
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+_NEED_EQUAL_SHAPES = ("allgather", "allreduce", "reducescatter")  # As they appear in op names, less the underscores.
+_is_kept_in_step = contextvars.ContextVar("is_kept_in_step", default=False)
+
+
+class LoneCollective(ConfigurationError):
+    """A collective that the other ranks would not join, or would join with tensors of other shapes."""
+
+
+class _BeforeCollectives(torch_private.DispatchMode):
+    """Calls a function with each collective's name and shapes, before it starts."""
+
+    def __init__(self, function: Callable[[str, list[tuple[int, ...]]], None]) -> None:
+        super().__init__()
+        self._function = function
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.namespace in _COLLECTIVE_NAMESPACES:
+            self._function(op.name(), [tuple(tensor.shape) for tensor in nests.tensors_in(args[:1])])
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _before_collectives(function: Callable[[str, list[tuple[int, ...]]], None]) -> Iterator[None]:
+    # Code that meets the compiler under a dispatch mode would stay uncompiled for good.
+    with torch.compiler.set_stance("force_eager"), _BeforeCollectives(function):
+        yield
+
+
+def collectives_refused() -> contextlib.AbstractContextManager[None]:
+    """For work that the other ranks do not share: a collective raises `LoneCollective`, and does not hang."""
+
+    def refuse(name: str, shapes: Any) -> None:
+        if not _is_kept_in_step.get():
+            raise LoneCollective(
+                f"evaluate calls {name} for a validation batch that not every rank has, so it would wait for ever. "
+                "Override validation_step instead, or make the number of batches a multiple of the number of ranks."
+            )
+
+    return _before_collectives(refuse)
+
+
+def results_in_lockstep(
+    step: Callable[[Any], Any], batches: Iterable[Any], processes: Processes
+) -> Iterator[tuple[Any, Any]]:
+    """Each of this rank's batches with `step(batch)`. Every rank must go through it to the end."""
+    if processes.size == 1:
+        yield from ((batch, step(batch)) for batch in batches)
+        return
+    token = _is_kept_in_step.set(True)
+    try:
+        remaining, latest, left_out = iter(batches), None, 0
+        while True:
+            batch = next(remaining, None)
+            latest = latest if batch is None else batch
+            sizes = processes.gather(None if batch is None else nests.sample_count(batch))
+            if all(size is None for size in sizes):
+                break
+            try:
+                result = step(batch) if len(set(sizes)) == 1 else _RaggedRound(processes).run(step, batch, latest)
+            except LoneCollective:
+                left_out += sum(size or 0 for size in sizes)
+                continue
+            if batch is not None:
+                yield batch, result
+    finally:
+        _is_kept_in_step.reset(token)
+    if left_out and processes.is_main:
+        logger.warning(
+            "Validation left out %d samples: a collective in it needs batches of one size on all ranks, and theirs "
+            "differed. Give the validation loader drop_last=True.",
+            left_out,
+        )
+
+
+class _RaggedRound:
+    """One batch a rank, where some rank has none or one of another size. It owns the ranks' checks on each other.
+
+    A rank with no batch stays idle, unless the others reach a collective. Then it joins them with a spare batch.
+    """
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._has_asked = self._is_shared = False
+
+    def run(self, step: Callable[[Any], Any], batch: Any, latest: Any) -> Any:
+        lends_batch = any(self._processes.gather(latest is None))
+
+        def before(name: str, shapes: Any) -> None:
+            if not self._has_asked:
+                self._ask([to_device(latest, torch.device("cpu"))] if lends_batch else [])
+            if any(kind in name.replace("_", "") for kind in _NEED_EQUAL_SHAPES):
+                self._agree((name, shapes))
+
+        if batch is None:
+            if not (offers := self._ask(None)):
+                return None
+            latest = to_device(offers[0][0], self._processes.device) if latest is None else latest
+        with _before_collectives(before):
+            result = step(latest)
+        if not self._has_asked:
+            self._ask(None)
+        if self._is_shared:
+            self._agree(None)
+        return result
+
+    def _ask(self, offer: list[Any] | None) -> list[list[Any]]:
+        """The offers of the ranks that have reached a collective."""
+        offers = [each for each in self._processes.gather(offer) if each is not None]
+        self._has_asked, self._is_shared = True, bool(offers)
+        return offers
+
+    def _agree(self, collective: Any) -> None:
+        if any(each != collective for each in self._processes.gather(collective)):
+            raise LoneCollective("The ranks' collectives differ.")

@@ -1,0 +1,74 @@
+"""TensorBoard and the others, through accelerate's trackers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate import tracking
+
+from ...errors import ConfigurationError, unknown_choice
+
+logger = logging.getLogger("safetrain")
+
+
+def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
+    for name in trackers:
+        if isinstance(name, tracking.GeneralTracker):
+            continue
+        if name not in tracking.LOGGER_TYPE_TO_CLASS:
+            raise unknown_choice("tracker", name, tracking.LOGGER_TYPE_TO_CLASS)
+        # accelerate would pass over a missing package in silence.
+        if name not in map(str, tracking.get_available_trackers()):
+            raise ConfigurationError(f"The tracker {name!r} is not installed. Run: pip install {name}")
+        if folder is None:
+            raise ConfigurationError(f"The tracker {name!r} is named after the run's folder. Set output_dir.")
+
+
+class Trackers:
+    """Owns the started trackers of one run."""
+
+    def __init__(self, trackers: Sequence[Any], folder: Path | None, first_step: int) -> None:
+        self._trackers = [self._create(tracker, folder, first_step) for tracker in trackers]
+        for tracker in self._trackers:
+            if hasattr(tracker, "start"):
+                tracker.start()
+
+    @staticmethod
+    def _create(tracker: Any, folder: Path | None, first_step: int) -> Any:
+        if not isinstance(tracker, str) or folder is None:
+            return tracker
+        kind = tracking.LOGGER_TYPE_TO_CLASS[tracker]
+        # purge_step hides what an interrupted run logged after its last checkpoint.
+        options = {"purge_step": first_step} if tracker == "tensorboard" and first_step else {}
+        return kind(tracker, folder, **options) if kind.requires_logging_directory else kind(folder.name)
+
+    def store_config(self, config: Mapping[str, Any]) -> None:
+        """Hand over the settings, flat and plain, which is all that some trackers take."""
+        values = dict(_flattened(config))
+        for tracker in self._trackers:
+            try:
+                tracker.store_init_configuration(values)
+            except Exception as error:  # Each service has its own limits, and none is worth the run.
+                logger.warning("The tracker %s did not take the config: %r", type(tracker).__name__, error)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        if self._trackers:
+            values = {key: float(value) for key, value in row.items() if isinstance(value, (int, float))}
+            del values["step"]
+            for tracker in self._trackers:
+                tracker.log(values, step=row["step"])
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.finish()
+
+
+def _flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, (int, float, str)) else str(value)

@@ -1,0 +1,1 @@
+"""Saving a run, going on with it, and exporting its model."""

@@ -1,0 +1,169 @@
+"""Carries what the user changed for a resume into the checkpoint's state, before that is loaded."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ... import torch_private
+from ...errors import CheckpointError
+from ..guarded_models import GuardedModels
+from .declared_settings import DeclaredSettings, differences, group_differences, group_settings
+
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # What schedulers start from.
+_NEED_STATE = ("amsgrad", "centered")  # Switched on, they need tensors that the saved state lacks.
+_FIRST_STEP_ONLY = ("initial_accumulator_value",)
+_PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch", "_last_lr")
+_FOLLOW_THE_RATE = ("base_lrs", "max_lrs", "_last_lr")
+
+
+class Changes:
+    """Owns one resume's differences between the program and the checkpoint, and rewrites `ensemble` to follow them.
+
+    A changed schedule is run from its start to the checkpoint's step, so it goes on as if it had always been so.
+    """
+
+    def __init__(self, guarded: GuardedModels, declared: DeclaredSettings, ensemble: dict[str, Any]) -> None:
+        self._guarded, self._declared, self._ensemble = guarded, declared, ensemble
+        self.applied: list[str] = []
+        self.refused: list[str] = []
+        self.new_rates: list[str] = []
+
+    def apply(self, old: Mapping[str, Any] | None, *, metric_changed: bool) -> None:
+        """`old` is what the checkpoint's program declared, or None for format 1."""
+        declared, optimizers = self._declared, self._guarded.all_optimizers()
+        is_guess, old = old is None, old or declared.of_format_1(self._ensemble)
+        in_groups, edits = group_differences(old["groups"], declared.groups), declared.edits_since_last_run()
+        pairs = zip(old["schedulers"], declared.schedulers, strict=True)
+        in_schedulers = [differences(*pair) for pair in pairs]
+        for index, optimizer in enumerate(optimizers):
+            saved = self._ensemble["optimizers"][index]["param_groups"]
+            rates = [group_settings(group).get("lr") for group in saved]
+            changed = {(group, key) for at, group, key, *_ in in_groups if at == index}
+            schedules = {
+                at: scheduler
+                for at, scheduler in enumerate(self._guarded.all_schedulers())
+                if not isinstance(scheduler, ReduceLROnPlateau)
+                and (len(optimizers) == 1 or _drives(scheduler, optimizer))
+            }
+            own = [each for at in schedules for each in in_schedulers[at] if _last(each[0]) not in _FOLLOW_THE_RATE]
+            retimed = set(range(len(saved))) if own else {group for group, key in changed if key in _RATES}
+            self._note_groups(index, [each for each in (*in_groups, *edits) if each[0] == index])
+            self._note_scheduler(own)
+            if retimed and schedules:
+                moved = self._catch_up(optimizer, schedules)
+                changed |= {(group, key) for group in retimed for key in (*_RATES, *moved)}
+            for group, key in changed | {(group, key) for at, group, key, *_ in edits if at == index}:
+                live = optimizer.param_groups[group]
+                if key in live and not _cannot_change(optimizer, key, saved[group].get(key)):
+                    saved[group][key] = copy.deepcopy(live[key])
+            if is_guess and not retimed:
+                self._note_unexplained_rates(index, saved)
+            if schedules and (now := [group_settings(group).get("lr") for group in saved]) != rates:
+                self.new_rates.append(f"The learning rate goes on at {_shown(now)}, and was {_shown(rates)}.")
+        for at, scheduler in enumerate(self._guarded.all_schedulers()):
+            if isinstance(scheduler, ReduceLROnPlateau) and (in_schedulers[at] or metric_changed):
+                self._renew_plateau(at, scheduler, in_schedulers[at], metric_changed)
+
+    def _note_groups(self, index: int, changes: list[tuple[int, int, str, Any, Any]]) -> None:
+        optimizer = self._guarded.all_optimizers()[index]
+        saved = self._ensemble["optimizers"][index]["param_groups"]
+        scheduled = {group for _, group, key, *_ in changes if key == "initial_lr"}
+        for _, group, key, old, new in changes:
+            if key == "lr" and group in scheduled:
+                continue
+            what = f"{self._group_name(index, group)}{'lr' if key == 'initial_lr' else key}"
+            if _cannot_change(optimizer, key, saved[group].get(key)):
+                self.refused.append(f"{what} stays {old} and does not become {new}")
+                self._declared.groups[index][group][key] = old  # So that every later resume says so too.
+            else:
+                self.applied.append(f"{what} from {_shown(old)} to {_shown(new)}")
+
+    def _note_scheduler(self, changes: list[tuple[str, Any, Any]]) -> None:
+        # Private entries mostly follow from the arguments, so they are named only if nothing else differs.
+        public = [each for each in changes if not each[0].startswith("_")] or changes
+        told = (f"the scheduler's {_last(key)} from {_shown(old)} to {_shown(new)}" for key, old, new in public)
+        self.applied += dict.fromkeys(told)
+
+    def _note_unexplained_rates(self, index: int, saved: list[dict[str, Any]]) -> None:
+        """Format 1 does not say whether a group's rate was given so, or set so during the run."""
+        for group, (theirs, ours) in enumerate(zip(saved, self._declared.groups[index], strict=True)):
+            key = "initial_lr" if "initial_lr" in ours else "lr"
+            has_plateau = any(isinstance(each, ReduceLROnPlateau) for each in self._guarded.epoch_schedulers)
+            if (rate := group_settings(theirs).get(key)) != ours.get(key) and not has_plateau:
+                self.refused.append(f"{self._group_name(index, group)}lr stays {rate} and does not become {ours[key]}")
+
+    def _group_name(self, index: int, group: int) -> str:
+        guarded = self._guarded
+        name = [name for name, optimizers in guarded.optimizers.items() for _ in optimizers][index]
+        has_groups = len(guarded.all_optimizers()[index].param_groups) > 1
+        return (f"{name}'s " if guarded.is_named else "") + (f"group {group}'s " if has_groups else "")
+
+    def _catch_up(self, optimizer: Any, schedules: Mapping[int, Any]) -> set[str]:
+        """Advance the program's new schedulers to the checkpoint's step. Return the groups' keys that they moved."""
+        saved = self._ensemble["schedulers"]
+        counts = {at: (_count(saved[at]), _count(each.state_dict())) for at, each in schedules.items()}
+        if None in (count for pair in counts.values() for count in pair):
+            raise CheckpointError(
+                "The learning rate or its schedule has changed, but a scheduler has no last_epoch by which to find "
+                "its place. Resume with the earlier settings, or start a new run with init_from."
+            )
+        missing = {at: max((then or 0) - (now or 0), 0) for at, (then, now) in counts.items()}
+        groups = [{key: copy.deepcopy(v) for key, v in g.items() if key != "params"} for g in optimizer.param_groups]
+        states = {at: copy.deepcopy(each.state_dict()) for at, each in schedules.items()}
+        torch_private.mark_as_stepped(optimizer)
+        longest = max(missing.values())
+        try:
+            for done in range(longest):  # An epoch scheduler's turns are spread between the others'.
+                for at, scheduler in schedules.items():
+                    if (done + 1) * missing[at] // longest > done * missing[at] // longest:
+                        scheduler.step()
+        except ValueError as error:
+            for at, scheduler in schedules.items():
+                scheduler.load_state_dict(states[at])
+            for group, before in zip(optimizer.param_groups, groups, strict=True):
+                group.update(before)
+            raise CheckpointError(
+                f"The changed schedule does not reach the checkpoint's {longest} updates ({error}). Make it longer."
+            ) from error
+        for at, scheduler in schedules.items():
+            saved[at] = scheduler.state_dict()
+        pairs = zip(groups, optimizer.param_groups, strict=True)
+        return {key for pair in pairs for key, *_ in differences(*map(group_settings, pair))}
+
+    def _renew_plateau(self, at: int, scheduler: Any, changes: list[tuple[str, Any, Any]], new_metric: bool) -> None:
+        saved, fresh = self._ensemble["schedulers"][at], scheduler.state_dict()
+        self._note_scheduler([each for each in changes if each[0] not in (*_PLATEAU_PROGRESS, "mode_worse")])
+        is_comparable = not new_metric and saved.get("mode") == fresh["mode"]
+        progress = {key: saved[key] for key in _PLATEAU_PROGRESS if key in saved and is_comparable}
+        self._ensemble["schedulers"][at] = fresh | progress
+
+
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    own = getattr(getattr(scheduler, "scheduler", scheduler), "optimizer", None)
+    return getattr(own, "param_groups", None) is optimizer.param_groups
+
+
+def _cannot_change(optimizer: Any, key: str, saved: Any) -> bool:
+    needs_state = key in _NEED_STATE or (key == "momentum" and "centered" in optimizer.defaults)  # RMSprop's.
+    return key in _FIRST_STEP_ONLY or (needs_state and not saved)
+
+
+def _count(state: Mapping[str, Any]) -> int | None:
+    """How often a scheduler has advanced. A ChainedScheduler leaves the counting to its parts."""
+    if isinstance(count := state.get("last_epoch"), (int, float)):
+        return int(count)
+    return next(map(_count, state.get("_schedulers", ())), None)
+
+
+def _last(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return _shown(value[0]) if len(value) == 1 else f"({', '.join(map(_shown, value))})"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,142 @@
+"""The optimizer and scheduler settings that a program asks for, so that a resume can tell what the user changed.
+
+A checkpoint's own values will not do for that: schedulers, callbacks and rollbacks have changed them since.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..guarded_models import GuardedModels
+
+Settings = dict[str, Any]
+
+
+class DeclaredSettings:
+    """Owns the settings as they were before the Trainer's first step, and the groups as its last run left them."""
+
+    def __init__(self, guarded: GuardedModels) -> None:
+        self._guarded = guarded
+        self.groups: list[list[Settings]] = []
+        """For each optimizer, each parameter group's settings."""
+        self.schedulers: list[Settings] = []
+        self._left: list[list[Settings]] | None = None
+
+    def note_start(self) -> None:
+        """Take the settings down, unless an earlier run of this Trainer has moved them on."""
+        if self._left is None:
+            self.groups = self.present_groups()
+            self.schedulers = [_scheduler_settings(each) for each in self._guarded.all_schedulers()]
+
+    def note_end(self) -> None:
+        """Remember the groups as a run leaves them."""
+        self._left = self.present_groups()
+
+    def edits_since_last_run(self) -> list[tuple[int, int, str, Any, Any]]:
+        """The optimizer, group, key, old and new value of what was set by hand between two calls of `fit`."""
+        return group_differences(self._left or [], self.present_groups())
+
+    def present_groups(self) -> list[list[Settings]]:
+        """The groups' settings as they are now."""
+        return [[group_settings(group) for group in each.param_groups] for each in self._guarded.all_optimizers()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"groups": self.groups, "schedulers": self.schedulers}
+
+    def of_format_1(self, ensemble: Mapping[str, Any]) -> dict[str, Any]:
+        """What a checkpoint of format 1 reveals: the optimizers' defaults, and the schedulers' arguments."""
+        groups = []
+        for optimizer, ours, old in zip(
+            self._guarded.all_optimizers(), self.groups, ensemble["optimizer_settings"], strict=True
+        ):
+            new = group_settings(optimizer.defaults)
+            old = group_settings(old)
+            if "lr" in old:
+                old["initial_lr"], new["initial_lr"] = old["lr"], new.get("lr")
+            groups.append(
+                [{key: old[key] for key in old if key in each and each[key] == new.get(key)} for each in ours]
+            )
+        schedulers = []
+        for scheduler, saved in zip(self._guarded.all_schedulers(), ensemble["schedulers"], strict=True):
+            arguments = set(inspect.signature(type(scheduler).__init__).parameters) - {"last_epoch"}
+            schedulers.append(_flat({key: value for key, value in saved.items() if key in arguments}))
+        return {"groups": groups, "schedulers": schedulers}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Key, old and new value. Keys that only one side has come from another version of a library, not from the user."""
+    return [(key, old[key], new[key]) for key in old if key in new and old[key] != new[key] and old[key] == old[key]]
+
+
+def group_differences(old: list[list[Settings]], new: list[list[Settings]]) -> list[tuple[int, int, str, Any, Any]]:
+    """`differences` of all groups, each with the index of its optimizer and of its group."""
+    return [
+        (optimizer, group, *difference)
+        for optimizer, optimizers in enumerate(zip(old, new, strict=False))
+        for group, groups in enumerate(zip(*optimizers, strict=False))
+        for difference in differences(*groups)
+    ]
+
+
+def group_settings(group: Mapping[str, Any]) -> Settings:
+    """A parameter group's numbers, flags and names."""
+    return _flat({key: value for key, value in group.items() if key not in ("params", "param_names")}, depth=1)
+
+
+def _scheduler_settings(scheduler: Any) -> Settings:
+    settings = _flat(scheduler.state_dict()) | {"kind": type(scheduler).__name__}
+    # A state dict leaves functions out, and transformers' schedules keep their lengths in one.
+    parts = [getattr(scheduler, "scheduler", scheduler)]
+    for part in parts:
+        parts += vars(part).get("_schedulers", [])
+    for index, part in enumerate(parts):
+        for number, function in enumerate(getattr(part, "lr_lambdas", ())):
+            settings |= _flat(_numbers_in(function), f"{index}.{number}.")
+    return settings
+
+
+def _numbers_in(function: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        found, function = {"arguments": function.args, **function.keywords}, function.func
+    if inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
+            variables = inspect.getclosurevars(function)
+            named = {**variables.globals, **variables.nonlocals}
+            found = {name: value for name, value in named.items() if isinstance(value, numbers.Real)} | found
+        constants = (*function.__code__.co_consts, *(function.__defaults__ or ()))
+        found["the numbers in its function"] = [each for each in constants if isinstance(each, numbers.Real)]
+    return found
+
+
+_NOT_PLAIN = object()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return value.tolist()
+    if isinstance(value, Mapping) and all(isinstance(key, int) for key in value):  # Milestones.
+        return _plain(sorted(value.items(), key=lambda item: item[0]))
+    if isinstance(value, (list, tuple)):
+        items = list(map(_plain, value))
+        return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else items
+    return value if value is None or type(value) in (bool, int, float, str) else _NOT_PLAIN
+
+
+def _flat(state: Any, prefix: str = "", depth: int = 6) -> Settings:
+    """The plain values in nested dicts and lists, by dotted path."""
+    settings: Settings = {}
+    for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if (plain := _plain(value)) is not _NOT_PLAIN:
+            settings[f"{prefix}{key}"] = plain
+        elif depth > 1 and isinstance(value, (Mapping, list)):
+            settings |= _flat(value, f"{prefix}{key}.", depth - 1)
+    return settings

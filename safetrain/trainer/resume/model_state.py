@@ -1,0 +1,218 @@
+"""The state of a Trainer's models, optimizers, schedulers and Guards, as checkpoints and rollbacks keep it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ... import torch_private
+from ...errors import CheckpointError
+from ...incidents.wording import listed
+from ...state import nests
+from ...state.modules import module_paths
+from ...state.shards import fitted_to
+from ...state.storage import copy_of
+from ...update.families import Adapter
+from ..distributed.placement import follow_weights, is_plain, weights_outside
+from ..guarded_models import GuardedModels
+
+State = tuple[int, Mapping[str, Tensor], Mapping[str, Any]]
+"""A step, with `weights_of` and `state_dict` as they were before it."""
+
+
+def weights_of(guarded: GuardedModels) -> dict[str, Tensor]:
+    return {name: value for name, value in guarded.whole.state_dict().items() if is_plain(value)}
+
+
+def paths_of(guarded: GuardedModels) -> dict[str, nn.Module]:
+    """Every module, by the path that its weights' names start with."""
+    return module_paths([guarded.whole])
+
+
+def trained_weights(guarded: GuardedModels) -> list[Tensor]:
+    """The tensors that an update may move."""
+    groups = (group for optimizer in guarded.all_optimizers() for group in optimizer.param_groups)
+    return [weight for group in groups for weight in group["params"] if weight.requires_grad]
+
+
+def frozen_names(guarded: GuardedModels) -> list[str]:
+    """Those of `weights_of` that no optimizer moves, buffers too. A model that is trained whole has none."""
+    trained = set(trained_weights(guarded))
+    if all(weight in trained for weight in guarded.whole.parameters()):
+        return []
+    return [
+        name
+        for name, value in guarded.whole.state_dict(keep_vars=True).items()
+        if is_plain(value)
+        and value not in trained
+        and not (nn.parameter.is_lazy(value) or value.is_quantized or value.is_meta)
+    ]
+
+
+def outside_the_weights(guarded: GuardedModels) -> dict[str, Any]:
+    """What `load_weights` needs beside `weights_of`."""
+    return {
+        "extra_state": {name: value for name, value in guarded.whole.state_dict().items() if not is_plain(value)},
+        "outside_weights": weights_outside(guarded.whole, guarded.all_optimizers()),
+    }
+
+
+def without_optimizers(guarded: GuardedModels) -> dict[str, Any]:
+    """`outside_the_weights`, and the Guards' state."""
+    guards = {name: guard.state_dict() for name, guard in guarded.guards.items()}
+    return outside_the_weights(guarded) | {"guards": guards}
+
+
+def state_dict(guarded: GuardedModels) -> dict[str, Any]:
+    """Everything but `weights_of`. Of an optimizer that is divided between the ranks, it has this rank's share."""
+    return without_optimizers(guarded) | {
+        "optimizer_types": _optimizer_types(guarded),
+        "optimizers": [adapter.state_dict() for adapter in _adapters(guarded)],
+        "schedulers": [_without_functions(scheduler.state_dict()) for scheduler in guarded.all_schedulers()],
+    }
+
+
+def _adapters(guarded: GuardedModels) -> list[Adapter]:
+    return [adapter for engine in guarded.engines.values() for adapter in engine.updater.adapters]
+
+
+def is_divided(guarded: GuardedModels) -> bool:
+    """Whether each rank holds the optimizer state and master weights of different weights, as under ZeRO."""
+    return any(adapter.is_partitioned for adapter in _adapters(guarded))
+
+
+def own_share(guarded: GuardedModels) -> dict[str, Any]:
+    """What this rank alone holds of `state_dict`, on the host."""
+    share: dict[str, Any] = {
+        "states": [adapter.state_dict()["state"] if adapter.is_partitioned else {} for adapter in _adapters(guarded)],
+        "masters": {name: guard.state_dict()["masters"] for name, guard in guarded.guards.items()},
+    }
+    return dict(nests.map_tensors(lambda tensor: tensor.detach().cpu(), share))
+
+
+def with_shares(state: dict[str, Any], shares: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """`state_dict` with every rank's `own_share`. It then loads on any number of ranks."""
+    for share in shares:
+        for saved, states in zip(state["optimizers"], share["states"], strict=True):
+            saved["state"] = saved["state"] | states
+        for name, masters in share["masters"].items():
+            state["guards"][name]["masters"] |= masters
+    return state
+
+
+def has_same_optimizers(guarded: GuardedModels, state: Mapping[str, Any]) -> bool:
+    return bool(state["optimizer_types"] == _optimizer_types(guarded))
+
+
+def _optimizer_types(guarded: GuardedModels) -> list[str]:
+    return [
+        f"{name}: {type(each).__name__.removeprefix('Guarded')} of {[len(g['params']) for g in each.param_groups]}"
+        for name, optimizers in guarded.optimizers.items()
+        for each in optimizers
+    ]
+
+
+def loadable(guarded: GuardedModels, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """`entries` as `load_state_dict` needs them. Of a whole tensor, a sharded weight gets this rank's part."""
+    state = guarded.whole.state_dict()  # It carries the modules' versions, without which they expect old keys.
+    entries = {name: fitted_to(state.get(name), value) for name, value in entries.items()}
+    state.clear()
+    state.update(entries)
+    return state
+
+
+def _fitted_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    weights = dict(zip(numbers, (w for group in optimizer.param_groups for w in group["params"]), strict=True))
+    states = {at: nests.map_tensors(functools.partial(fitted_to, weights[at]), s) for at, s in saved["state"].items()}
+    return {**saved, "state": states}
+
+
+def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    """Load the models alone, and the optimized tensors outside them."""
+    _refuse(_misfits(guarded, weights))
+    guarded.whole.load_state_dict(loadable(guarded, {**weights, **state["extra_state"]}))
+    outside = weights_outside(guarded.whole, guarded.all_optimizers())
+    for weight, saved in zip(outside, state["outside_weights"], strict=True):
+        weight.data.copy_(saved)
+
+
+def load(
+    guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any], *, keep_schedule: bool = False
+) -> None:
+    """With `keep_schedule`, the learning rates and schedulers stay where they are."""
+    require_fit(guarded, weights, state)
+    load_weights(guarded, weights, state)
+    for adapter, saved in zip(_adapters(guarded), state["optimizers"], strict=True):
+        optimizer = adapter.optimizer
+        saved = _fitted_state(optimizer, saved) if guarded.sharded_units else saved
+        groups = adapter.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
+        places = [{k: v.device for k, v in group.items() if isinstance(v, Tensor)} for group in optimizer.param_groups]
+        # Copied, since load_state_dict keeps the tensors that it is given.
+        copies = {id(tensor): copy_of(tensor, tensor.device) for tensor in nests.tensors_in(saved)}
+        adapter.load_state_dict(copy.deepcopy(dict(saved), copies) | {"param_groups": groups})
+        for group, devices in zip(optimizer.param_groups, places, strict=True):  # A rate that is held on the device.
+            group.update({k: group[k].to(device) for k, device in devices.items() if isinstance(group.get(k), Tensor)})
+        torch_private.mark_as_stepped(optimizer)
+        follow_weights(adapter.core if adapter.is_partitioned else optimizer)
+    if not keep_schedule:
+        for scheduler, saved in zip(guarded.all_schedulers(), state["schedulers"], strict=True):
+            scheduler.load_state_dict(saved)
+    for name, guard in guarded.guards.items():
+        guard.load_state_dict(state["guards"][name])
+
+
+def _misfits(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> list[str]:
+    ours = weights_of(guarded)
+    differences = {name: "is missing" for name in ours if name not in weights}
+    differences |= {name: "is not in this model" for name in weights if name not in ours}
+    differences |= {
+        name: f"has shape {tuple(weights[name].shape)} and not {tuple(weight.shape)}"
+        for name, weight in ours.items()
+        if name in weights and not nn.parameter.is_lazy(weight) and weights[name].shape != weight.shape
+    }
+    if differences and _adapts_itself(guarded, weights, differences.keys()):
+        return []
+    return [f"{name!r} {difference}" for name, difference in differences.items()]
+
+
+def _adapts_itself(guarded: GuardedModels, weights: Mapping[str, Tensor], misfits: Collection[str]) -> bool:
+    """Whether the modules cope when they load, as quantisation's observers do by resizing. It is tried on a copy."""
+    live = guarded.whole.state_dict(keep_vars=True)
+    shared = {id(value): value for name, value in live.items() if name not in misfits}
+    try:
+        trial = copy.deepcopy(guarded.whole, shared)
+        entries = loadable(guarded, {name: weights[name] for name in misfits if name in weights})
+        missing, unexpected = trial.load_state_dict(entries, strict=False)
+    except Exception:  # Whatever the modules' own code raises, they do not cope.
+        return False
+    return not unexpected and set(missing).isdisjoint(misfits)
+
+
+def require_fit(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    """Refuse the state of another model, optimizer or set of schedulers, before anything is changed."""
+    differences = _misfits(guarded, weights)
+    if not has_same_optimizers(guarded, state):
+        differences.append(f"its optimizers are {state['optimizer_types']} and not {_optimizer_types(guarded)}")
+    if len(state["schedulers"]) != len(guarded.all_schedulers()):
+        differences.append(f"it has {len(state['schedulers'])} schedulers and not {len(guarded.all_schedulers())}")
+    _refuse(differences)
+
+
+def _refuse(differences: list[str]) -> None:
+    if differences:
+        raise CheckpointError(
+            f"The checkpoint is of another model or optimizer: {listed(differences, most=3)}. "
+            "Resume with the same ones, or start a new run from its weights with init_from."
+        )
+
+
+def _without_functions(state: Any) -> Any:
+    """A scheduler's functions are code, which the program supplies again when it resumes."""
+    if type(state) is dict:
+        return {key: _without_functions(value) for key, value in state.items() if not callable(value)}
+    return [_without_functions(item) for item in state] if type(state) is list else state

@@ -1,0 +1,66 @@
+"""The checkpoint that a run leaves when an exception or a halt ends it."""
+
+from __future__ import annotations
+
+from ...incidents.incident import Incident
+from ...parallel.failure_handshake import FailureHandshake
+from ...update.state_checks import non_finite
+from ..parts import Parts
+from . import model_state
+from .checkpointer import Checkpointer
+
+
+class Rescue:
+    """Owns the way in which the ranks find out, without a hang, whether all of them have failed at the same step."""
+
+    def __init__(self, parts: Parts, checkpointer: Checkpointer) -> None:
+        self._parts, self._checkpointer = parts, checkpointer
+        self._handshake = None if checkpointer.store is None else FailureHandshake(parts.processes.size)
+
+    def save(self, halt: Incident | None) -> str | None:
+        """Write a checkpoint if the state is whole and healthy. Return what to tell the user. It never raises."""
+        if self._handshake is None:
+            return None
+        try:
+            return self._save(self._handshake, halt)
+        except Exception as error:  # It must not hide the error that ended the run.
+            return f"The state at step {self._parts.unit.step} could not be saved: {error!r}"
+
+    def _save(self, handshake: FailureHandshake, halt: Incident | None) -> str | None:
+        unit, checkpointer = self._parts.unit, self._checkpointer
+        flaw, is_current = self._flaw(), checkpointer.is_current()
+        together = handshake.are_alike((unit.step, unit.epoch, flaw, is_current))
+        if unit.step == 0 or not (together or unit.is_main):
+            return None
+        guarded = self._parts.guarded
+        if not together and (guarded.sharded_units or model_state.is_divided(guarded)):
+            flaw = flaw or "Other ranks hold parts of the state, and did not answer"
+        how_to_go_on = checkpointer.spared.how_to_go_on
+        if is_current:
+            return how_to_go_on(halt)
+        if flaw is not None:
+            return f"{flaw}, so step {unit.step} is not saved. {how_to_go_on(halt)}"
+        if together:
+            checkpointer.save()
+            return how_to_go_on(halt)
+        with self._parts.processes.alone():
+            aside = checkpointer.save_alone()
+        lacks = "without the other ranks' RNG state"
+        if aside is None:
+            return f"Rank 0 has saved alone, {lacks}. {how_to_go_on(halt)}"
+        if checkpointer.spared.diverged_at() is not None:
+            return how_to_go_on(halt)
+        return f"{how_to_go_on(halt)} That is exact. Rank 0 has also saved this step, {lacks}: resume={str(aside)!r}."
+
+    def _flaw(self) -> str | None:
+        """Found with no collective, since the model's group may have been left in the middle of one."""
+        guarded = self._parts.guarded
+        if any(engine.torn is not None for engine in guarded.engines.values()):
+            return "The state is torn"
+        statistics = [
+            each for each in guarded.whole.named_buffers() if each[0].rpartition(".")[2].startswith("running_")
+        ]
+        suspects = non_finite([*guarded.whole.named_parameters(), *statistics])
+        if any((values.isnan() | values.isposinf()).any() for _, values in suspects):  # -Inf can be a mask.
+            return "The weights are not finite"
+        return None

@@ -1,0 +1,76 @@
+"""Copies of the training state in host memory, and going back to one while the schedule goes on."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ...precision.promotion import PrecisionPlan
+from ...state import nests
+from ...state.storage import copy_of
+from ..distributed.placement import weights_outside
+from ..guarded_models import GuardedModels
+from ..resume import model_state
+
+
+class KeptState(NamedTuple):
+    """The models and everything else, as they were before `step`."""
+
+    step: int
+    weights: Mapping[str, Tensor]
+    rest: Mapping[str, Any]
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy in host memory. A lazy module's placeholder has nothing to copy."""
+    return tensor if nn.parameter.is_lazy(tensor) else copy_of(tensor, "cpu")
+
+
+def keep(guarded: GuardedModels, step: int) -> KeptState:
+    """Copy the present state."""
+    weights, rest = nests.map_tensors(on_host, (model_state.weights_of(guarded), model_state.state_dict(guarded)))
+    return KeptState(step, weights, copy.deepcopy(rest, {id(tensor): tensor for tensor in nests.tensors_in(rest)}))
+
+
+def optimized_weights(guarded: GuardedModels, state: KeptState) -> list[tuple[Tensor, Tensor]]:
+    """Each weight that an optimizer holds, with its value in `state`."""
+    optimizers = guarded.all_optimizers()
+    held = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+    live = guarded.whole.state_dict(keep_vars=True)
+    pairs = [(weight, state.weights[name]) for name, weight in live.items() if id(weight) in held]
+    pairs += zip(weights_outside(guarded.whole, optimizers), state.rest["outside_weights"], strict=True)
+    return [(weight, saved) for weight, saved in pairs if not nn.parameter.is_lazy(saved)]
+
+
+def restore(
+    guarded: GuardedModels, state: KeptState, promotions: Mapping[str, PrecisionPlan], lr_factor: float
+) -> None:
+    """Load `state`. Incidents, counters and the schedule stay, and each Guard gets the given `promotions`."""
+    engines = guarded.engines
+    history = {name: (engine.log.incidents, engine.counters) for name, engine in engines.items()}
+    observers = {name: copy.copy(engine.monitors.divergence) for name, engine in engines.items()}
+    live = model_state.weights_of(guarded)
+    weights = {name: live[name] if nn.parameter.is_lazy(saved) else saved for name, saved in state.weights.items()}
+    model_state.load(guarded, weights, state.rest, keep_schedule=True)
+    for name, engine in engines.items():
+        engine.log.incidents, engine.counters = history[name]
+        engine.precision_plan = promotions[name]
+        if not engine.monitors.divergence.seen:  # With no history, a burst that goes on would pass for normal.
+            engine.monitors.divergence = observers[name]
+            engine.monitors.divergence.return_to_start()
+    if lr_factor != 1:
+        _scale_learning_rate(guarded, lr_factor)
+
+
+def _scale_learning_rate(guarded: GuardedModels, factor: float) -> None:
+    for optimizer in guarded.all_optimizers():
+        for group in optimizer.param_groups:
+            group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    schedulers = guarded.all_schedulers()
+    for scheduler in schedulers:
+        schedulers += vars(scheduler).get("_schedulers", [])
+        if hasattr(scheduler, "base_lrs"):
+            scheduler.base_lrs = [rate * factor for rate in scheduler.base_lrs]
