@@ -105,7 +105,8 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
 
 def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     """Register `kernel(op, *args, **kwargs)` by aten name, for use inside `kernels_enabled`."""
-    fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    fallback = torch.library.Library("_", "IMPL")
+    aten = torch.library.Library("aten", "IMPL")
     never_compile(_uncompiled_call, nor_its_callees=True)
     fallback.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
     for name, kernel in kernels.items():
@@ -122,7 +123,8 @@ def register_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
 
 def register_cuda_autocast_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     """Register `kernel(op, *args)` for ops that CUDA's autocast has no rule for. Its `op` goes on as torch would."""
-    aten, key = torch.library.Library("aten", "IMPL"), torch._C._parse_dispatch_key("AutocastCUDA")
+    aten = torch.library.Library("aten", "IMPL")
+    key = torch._C._parse_dispatch_key("AutocastCUDA")
     never_compile(_uncompiled_call, nor_its_callees=True)
 
     def call(kernel: Callable[..., Any], op: Any, keys: Any, *args: Any) -> Any:
@@ -481,7 +483,8 @@ def calls_through(module: nn.Module, function: Callable[[Any, tuple[Any, ...], d
 
     It takes the place that `Module.compile` uses, which copies and pickles leave out.
     """
-    compiled, call = vars(module).get("_compiled_call_impl"), module_call(module)
+    compiled = vars(module).get("_compiled_call_impl")
+    call = module_call(module)
     vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: function(call, args, kwargs)
     try:
         yield

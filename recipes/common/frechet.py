@@ -10,7 +10,8 @@ from torch import Tensor
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
     """|m1 - m2|² + tr(C1 + C2 - 2 (C1 C2)^½) for the means and covariances of the flattened images."""
-    (mean_a, root_a), (mean_b, root_b) = _fit_gaussian(first), _fit_gaussian(second)
+    (mean_a, root_a) = _fit_gaussian(first)
+    (mean_b, root_b) = _fit_gaussian(second)
     # With C = RᵀR, tr (C1 C2)^½ is the sum of the singular values of R1 R2ᵀ. That is exact for singular
     # covariances too, and never builds a matrix of pixels by pixels.
     shared = torch.linalg.svdvals(root_a @ root_b.T).sum()

@@ -43,7 +43,8 @@ def labelled(image: Tensor, text: str, colour: str = "white") -> Image.Image:
 def grid(pictures: Sequence[Image.Image], columns: int = 10) -> Image.Image:
     """Pictures of one size, row by row."""
     columns = min(columns, len(pictures))
-    width, height = pictures[0].width + GAP, pictures[0].height + GAP
+    width = pictures[0].width + GAP
+    height = pictures[0].height + GAP
     sheet = Image.new("RGB", (columns * width + GAP, -(-len(pictures) // columns) * height + GAP), BACKGROUND)
     for index, picture in enumerate(pictures):
         row, column = divmod(index, columns)

@@ -13,7 +13,8 @@ class Spread(Samples[T]):
     """At most `limit` samples from all over the data set, which may be sorted by class."""
 
     def __init__(self, samples: Samples[T], limit: int) -> None:
-        self._samples, self._count = samples, min(limit, len(samples))
+        self._samples = samples
+        self._count = min(limit, len(samples))
 
     def __len__(self) -> int:
         return self._count

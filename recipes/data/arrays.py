@@ -14,9 +14,11 @@ class ArrayImages(Samples[Labelled]):
     """Keeps the bytes, and scales and resizes one image at a time. `white` is the value of a full pixel."""
 
     def __init__(self, pixels: NDArray[np.uint8], labels: list[int], *, white: int, size: int, channels: int) -> None:
-        self._pixels, self._labels = pixels, labels
+        self._pixels = pixels
+        self._labels = labels
         self._levels = np.linspace(-1, 1, white + 1, dtype=np.float32)
-        self._size, self._channels = size, channels
+        self._size = size
+        self._channels = channels
 
     def __len__(self) -> int:
         return len(self._labels)

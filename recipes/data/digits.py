@@ -62,7 +62,8 @@ def _split_digits() -> tuple[_Part, _Part]:
     from sklearn.datasets import load_digits  # slow to import, and no other source needs it
 
     digits = load_digits()
-    pixels, labels = digits.images.astype(np.uint8), digits.target
+    pixels = digits.images.astype(np.uint8)
+    labels = digits.target
     # Every fifth of each class: no random numbers, so no library release can move the split.
     held = np.zeros(len(labels), dtype=bool)
     for digit in range(len(CLASSES)):

@@ -58,7 +58,8 @@ def _replace(url: str, target: Path, sha256: str) -> None:
 
 def _get(url: str, title: str) -> bytes:
     with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-        total, raw = int(response.headers.get("Content-Length") or 0), bytearray()
+        total = int(response.headers.get("Content-Length") or 0)
+        raw = bytearray()
         with wrap_file(response, total, description=title, console=Console(stderr=True)) as shown:
             while max(total, len(raw)) <= MAX_DOWNLOAD_BYTES and (chunk := shown.read(2**16)):
                 raw += chunk

@@ -74,7 +74,8 @@ def _find(folder: Path, name: str) -> Path | None:
 
 
 def _read(image_file: Path, label_file: Path, classes: int, size: int, channels: int) -> ArrayImages:
-    pixels, labels = read_idx(image_file, 3), read_idx(label_file, 1)
+    pixels = read_idx(image_file, 3)
+    labels = read_idx(label_file, 1)
     if len(pixels) != len(labels):
         raise DataError(
             f"{image_file} has {len(pixels):,} images, but {label_file.name} has {len(labels):,} labels. "

@@ -35,7 +35,8 @@ class ImageFolder(Source):
 
     def images(self, size: int | None = None, channels: int | None = None, labelled: bool = True) -> Splits[Labelled]:
         shape = image_shape(size, channels, natural=(32, 3))
-        fraction, scan = check_fraction(self.val_fraction), Scan(skip_bad=self.skip_bad)
+        fraction = check_fraction(self.val_fraction)
+        scan = Scan(skip_bad=self.skip_bad)
         classes, *groups = self._listing(labelled)
         train, val = (_checked(part, classes, scan) for part in groups)
         skipped = scan.finish()

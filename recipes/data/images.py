@@ -23,11 +23,13 @@ from .source import Samples, T, check_shape
 
 MAX_PIXELS = 80_000_000
 
-_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_START_OF_SCAN = b"\xff\xda"
+_END_OF_IMAGE = b"\xff\xd9"
 # A JPEG's data may end in a zero byte or two by chance.
 _BLANK_END = bytes(8)
 # A WebP of one flat colour ends in a zero byte for each 10,000 pixels. Ten times that is suspect.
-_PIXELS_PER_ZERO, _FEWEST_ZEROS = 1000, 256
+_PIXELS_PER_ZERO = 1000
+_FEWEST_ZEROS = 256
 
 
 def read_image(path: str | os.PathLike[str], size: int, channels: int) -> Tensor:
@@ -108,7 +110,8 @@ def _is_unfinished(file: JpegImageFile, path: Path) -> bool:
     """The decoder takes zeros for pixels. Cameras pad whole files with zeros too, but after the end marker."""
     if not _ends_in(path, _BLANK_END):
         return False
-    raw, start = path.read_bytes(), 0
+    raw = path.read_bytes()
+    start = 0
     for _, metadata in file.applist:  # A thumbnail in there has markers of its own.
         start = raw.find(metadata, start) + len(metadata)
     return raw.find(_END_OF_IMAGE, raw.find(_START_OF_SCAN, start)) < 0

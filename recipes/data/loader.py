@@ -17,7 +17,8 @@ Transform = Callable[[Any, np.random.Generator], Any]
 Collate = Callable[[list[Any]], Any]
 
 # Separate streams of random numbers.
-_ORDER, _TRANSFORM = 1, 2
+_ORDER = 1
+_TRANSFORM = 2
 
 
 class Indexable(Protocol):
@@ -49,13 +50,16 @@ class Loader:
         self.dataset = dataset
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self._workers = whole_number("workers", workers, 0)
-        self._shuffle, self._drop_last = shuffle, drop_last
+        self._shuffle = shuffle
+        self._drop_last = drop_last
         self._seed = seed % 2**64  # NumPy refuses negative seeds
         self._transform = transform
         self.collate_fn = collate or default_collate
         self.last_batch_indices: list[int] | None = None
         """The data set's indices of the batch that was handed out last. The Trainer names them in an incident."""
-        self._rank, self._world_size, self._even = 0, 1, True
+        self._rank = 0
+        self._world_size = 1
+        self._even = True
         self._epoch = self._position = 0
         self._resuming = False
 
@@ -75,7 +79,9 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the transforms' random numbers. A position loaded for this epoch is kept."""
         if epoch != self._epoch or not self._resuming:
-            self._epoch, self._position, self._resuming = epoch, 0, False
+            self._epoch = epoch
+            self._position = 0
+            self._resuming = False
 
     def set_rank(self, rank: int, world_size: int, *, even: bool) -> None:
         """Give only this rank's part of each batch of `world_size * batch_size` samples.
@@ -84,7 +90,9 @@ class Loader:
         some, as every rank must join every training step; `even=False` leaves ranks without that batch.
         """
         whole_number("rank", rank, 0, whole_number("world_size", world_size, 1) - 1)
-        self._rank, self._world_size, self._even = rank, world_size, even
+        self._rank = rank
+        self._world_size = world_size
+        self._even = even
 
     def state_dict(self) -> dict[str, int]:
         return {
@@ -96,9 +104,11 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next `iter` go on after the last batch that was handed out."""
-        self._epoch, self._resuming = state["epoch"], True
+        self._epoch = state["epoch"]
+        self._resuming = True
         self._position = state["position"] * state["joined_size"] // self._joined_size
-        then, now = (state["samples"], state["joined_size"]), (len(self.dataset), self._joined_size)
+        then = (state["samples"], state["joined_size"])
+        now = (len(self.dataset), self._joined_size)
         if then != now:
             log.warning(
                 "The resume is not exact: %d samples in batches of %d are now %d in batches of %d.", *then, *now

@@ -33,8 +33,12 @@ class Scenes(Samples[Boxed]):
         channels: int,
     ) -> None:
         self._glyphs = [_cropped_to_ink(glyph) for glyph in glyphs]
-        self._labels, self._count, self._seed, self._most = labels, count, seed, most
-        self._size, self._channels = size, channels
+        self._labels = labels
+        self._count = count
+        self._seed = seed
+        self._most = most
+        self._size = size
+        self._channels = channels
 
     def __len__(self) -> int:
         return self._count

@@ -86,7 +86,8 @@ class Source:
 
 def image_shape(size: int | None, channels: int | None, natural: tuple[int, int]) -> tuple[int, int]:
     """The checked size and channels, with the source's natural ones in place of None."""
-    size, channels = natural[0] if size is None else size, natural[1] if channels is None else channels
+    size = natural[0] if size is None else size
+    channels = natural[1] if channels is None else channels
     check_shape(size, channels)
     return size, channels
 

@@ -33,7 +33,8 @@ class Voc(Source):
 
     def detections(self, size: int | None = None, channels: int | None = None) -> Splits[Boxed]:
         shape = image_shape(size, channels, natural=(128, 3))
-        fraction, scan = check_fraction(self.val_fraction), Scan(skip_bad=self.skip_bad)
+        fraction = check_fraction(self.val_fraction)
+        scan = Scan(skip_bad=self.skip_bad)
         flag("data.keep_difficult", self.keep_difficult)
         wanted = [unicodedata.normalize("NFC", name) for name in class_names(self.classes) or []]
         pairs = find_pairs(self._root_folder("the folder that holds Annotations/ and JPEGImages/"), scan)

@@ -106,7 +106,8 @@ def _size(root: Element, path: Path) -> tuple[float, float] | None:
 
 
 def _object(element: Element, path: Path) -> Object:
-    box, name = element.find("bndbox"), _text(element, "name")
+    box = element.find("bndbox")
+    name = _text(element, "name")
     if box is None or not name:
         raise DataError(
             f"{_at(element, path)}: the object has no <{'bndbox' if name else 'name'}>. Add it or delete the object."
@@ -124,7 +125,8 @@ def _object(element: Element, path: Path) -> Object:
 
 
 def _edge(box: Element, name: str, path: Path) -> float:
-    element, text = box.find(name), _text(box, name)
+    element = box.find(name)
+    text = _text(box, name)
     if element is None:
         raise DataError(f"{_at(box, path)}: the box has no <{name}>. Add it or delete the object.")
     if re.fullmatch(r"[1-9],\d{3}", text):
@@ -150,7 +152,11 @@ def _turned(box: Corners, turn: int) -> Corners:
     """EXIF orientations 5 to 8 all swap the axes, and differ in which they then mirror."""
     top, left, bottom, right = box
     if turn in (6, 7):
-        left, right = 1 - right, 1 - left
+        left, right = _mirrored(left, right)
     if turn in (7, 8):
-        top, bottom = 1 - bottom, 1 - top
+        top, bottom = _mirrored(top, bottom)
     return left, top, right, bottom
+
+
+def _mirrored(start: float, end: float) -> tuple[float, float]:
+    return 1 - end, 1 - start

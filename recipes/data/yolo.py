@@ -28,10 +28,12 @@ class Yolo(Source):
 
     def detections(self, size: int | None = None, channels: int | None = None) -> Splits[Boxed]:
         shape = image_shape(size, channels, natural=(128, 3))
-        fraction, scan = check_fraction(self.val_fraction), Scan(skip_bad=self.skip_bad)
+        fraction = check_fraction(self.val_fraction)
+        scan = Scan(skip_bad=self.skip_bad)
         wanted = class_names(self.classes)
         layout = find_layout(self._existing_root("the data set's folder, its data.yaml or a CSV of pairs"), scan)
-        classes, keypoints = _classes(layout, wanted), bool(layout.spec and layout.spec.keypoints)
+        classes = _classes(layout, wanted)
+        keypoints = bool(layout.spec and layout.spec.keypoints)
         parts = [_checked(pairs, classes, scan, keypoints) for pairs in (layout.train, layout.val)]
         skipped = scan.finish()
         names = classes.names or _numbered_classes(parts[0] + parts[1])
@@ -39,7 +41,8 @@ class Yolo(Source):
 
 
 def _classes(layout: Layout, wanted: list[str] | None) -> Classes:
-    spec, folders = layout.spec, dict.fromkeys(label.parent for _, label in layout.train + layout.val if label)
+    spec = layout.spec
+    folders = dict.fromkeys(label.parent for _, label in layout.train + layout.val if label)
     if wanted:
         return Classes(layout.root, folders, ClassList(wanted, "data.classes"), overrides=True)
     declared = ClassList(spec.names, str(spec.file)) if spec and spec.names else None

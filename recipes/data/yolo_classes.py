@@ -43,7 +43,8 @@ class Classes:
         overrides: bool = False,
     ) -> None:
         """`declared` names all classes; with `overrides` it is the user's option. `count` is a data.yaml's `nc`."""
-        finder, self._root = Finder(), Path(os.path.abspath(root))
+        finder = Finder()
+        self._root = Path(os.path.abspath(root))
         self._list_in = cache(lambda folder, names: _read_list(finder.first(names, [folder])))
         top = self._list_in(root, NAME_FILES) or self._list_in(root / "labels", NAME_FILES)
         own = {folder: self._nearest(folder) for folder in folders}
@@ -89,7 +90,8 @@ class Classes:
                     "none, so its numbers could follow either. Put the right list there, or delete the wrong one."
                 )
             self._by_name[folder] = found or main
-        self._main, self.names = main, list(main.names)
+        self._main = main
+        self.names = list(main.names)
         self._labels = {self._key(name): label for label, name in enumerate(main.names)}
         for name in (name for each in lists if may_add for name in each.names):
             if self._labels.setdefault(self._key(name), len(self.names)) == len(self.names):

@@ -37,7 +37,8 @@ def _fields(text: str) -> list[str]:
 def _class(field: str, classes: list[str] | None, where: str) -> int:
     if not re.match(r"[-+.\d]", field):
         raise DataError(f"{where}: the class is {quoted(field)}, but must be its number, counted from 0.")
-    value, count = number(field, where), len(classes) if classes else MAX_CLASSES
+    value = number(field, where)
+    count = len(classes) if classes else MAX_CLASSES
     if value.is_integer() and 0 <= value < count:
         return int(value)
     fix = "Correct the line or add the class's name." if classes else "Correct the line."

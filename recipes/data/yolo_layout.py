@@ -31,7 +31,8 @@ from .text import MAX_LIST_BYTES, read_lines
 from .yolo_classes import NAME_FILES
 from .yolo_yaml import YAML_NAMES, DataYaml, read_data_yaml
 
-_YAML, _CSV = (".yaml", ".yml"), (".csv", ".tsv")
+_YAML = (".yaml", ".yml")
+_CSV = (".csv", ".tsv")
 _IMAGE_FOLDERS = ("images", "jpegimages")
 _LEADING_UP = re.compile(r"^(\.\.[/\\]+)+")
 # Roboflow writes this for folders that lie beside the data.yaml.
@@ -64,7 +65,9 @@ def find_layout(root: Path, scan: Scan) -> Layout:
 
 class _Search:
     def __init__(self, root: Path, scan: Scan) -> None:
-        self._root, self._scan, self._finder = root, scan, Finder()
+        self._root = root
+        self._scan = scan
+        self._finder = Finder()
         self._label_folders = cache(self._find_label_folders)
 
     def layout(self, yaml_file: Path | None, csv_file: Path | None) -> Layout:
@@ -76,7 +79,8 @@ class _Search:
             )
         elif csv_file := csv_file or _choose_csv(self._root):
             val_file = _validation_csv(csv_file)
-            train, val = list(self._from_csv(csv_file)), list(self._from_csv(val_file)) if val_file else []
+            train = list(self._from_csv(csv_file))
+            val = list(self._from_csv(val_file)) if val_file else []
         else:
             train, val = self._from_folders()
         if train and not any(is_within(pair.image, self._root) for pair in train):
@@ -130,7 +134,8 @@ class _Search:
         if not images:
             raise DataError(f"{no_images(folder)} It holds {contents(folder)}.")
         pairs = [Pair(image, self._label_for(image)) for image in images]
-        labels, used = self._label_folders(folder)[0], {pair.label for pair in pairs}
+        labels = self._label_folders(folder)[0]
+        used = {pair.label for pair in pairs}
         spare = (file for file in walk(labels) if file.suffix.lower() == ".txt" and file not in used)
         warn_about((file for file in spare if fold(file.name) not in NAME_FILES), "Label files that have no image")
         return pairs

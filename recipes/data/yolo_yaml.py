@@ -74,7 +74,8 @@ def _fix_for(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 def _count(node: yaml.Node, names: list[str] | None, path: Path) -> int:
-    count, where = _text(node, path), _at(node, path)
+    count = _text(node, path)
+    where = _at(node, path)
     if not re.fullmatch(r"\d{1,6}(\.0*)?", count) or not 1 <= float(count) <= MAX_CLASSES:
         raise DataError(f"{where}: nc must be a whole number from 1 to {MAX_CLASSES:,}, not {quoted(count)}.")
     if names is not None and len(names) != float(count):

@@ -87,14 +87,16 @@ class UNet(nn.Module):
         predicts: str = "velocity",
     ) -> None:
         super().__init__()
-        self.no_class, self.predicts = classes, predicts
+        self.no_class = classes
+        self.predicts = predicts
         condition = 4 * widths[0]
         self.time = TimeEmbedding(condition)
         self.label = nn.Embedding(classes + 1, condition)
         self.stem = nn.Conv2d(channels, widths[0], 3, padding=1)
 
         def level(inputs: int, index: int) -> nn.ModuleList:
-            width, attention = widths[index], index >= len(widths) - attention_levels
+            width = widths[index]
+            attention = index >= len(widths) - attention_levels
             return nn.ModuleList(
                 Block(width if block else inputs, width, condition, attention=attention, dropout=dropout)
                 for block in range(depth)
@@ -116,7 +118,8 @@ class UNet(nn.Module):
                 x = block(x, condition)
             return x
 
-        x, skips = self.stem(images), []
+        x = self.stem(images)
+        skips = []
         for level, shrink in zip(self.encoder, self.shrink, strict=True):
             skips.append(through(level, x))
             x = shrink(skips[-1])

@@ -57,7 +57,8 @@ class Sampler:
                 guided, model, state, timesteps, labels, self.guidance, where=partial(_place, now, state)
             )
             image = self._limited(clean_estimate(state, now, prediction, model.predicts))
-            (signal, spread), (next_signal, next_spread) = levels(now), levels(then)
+            (signal, spread) = levels(now)
+            (next_signal, next_spread) = levels(then)
             direction = (state - signal * image) / spread
             if self.method == "ddpm":
                 # DDPM's posterior keeps only this much of the old noise, and draws the rest afresh.

@@ -39,8 +39,11 @@ class DiffusionTrainer(RecipeTrainer):
         **options: Any,
     ) -> None:
         super().__init__(unet, optimizer, **options)
-        self.unet, self.label_dropout = unet, label_dropout
-        self.sampler, self.judge, self.eval_samples = sampler, judge, eval_samples
+        self.unet = unet
+        self.label_dropout = label_dropout
+        self.sampler = sampler
+        self.judge = judge
+        self.eval_samples = eval_samples
 
     def compute_loss(self, model: nn.Module, batch: Any) -> Tensor:
         images, labels = batch
@@ -100,7 +103,8 @@ def build(
     checks.one_of(PREDICTIONS, predicts=predicts)
     if hazard:
         # The mistake: an error in predicted noise is divided by a tiny signal, and nothing limits the result.
-        predicts, limit = "noise", "none"
+        predicts = "noise"
+        limit = "none"
     eval_sampler = Sampler(sampler, sampler_steps, guidance, limit, batch_size=4 * batch_size)
 
     splits = data.images(size, channels, labelled=False)

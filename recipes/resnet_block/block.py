@@ -29,7 +29,8 @@ class RestyleBlock(nn.Module):
     def encode(self, features: Tensor) -> Tensor:
         if self.naive_std:
             # The mistake: the root has no derivative at 0, and an eps outside the root does not give it one.
-            mean, std = features.mean((2, 3)), features.var((2, 3), correction=0).sqrt() + 1e-5
+            mean = features.mean((2, 3))
+            std = features.var((2, 3), correction=0).sqrt() + 1e-5
         else:
             mean, std = ops.mean_std(features, (2, 3), correction=0)
         code: Tensor = self.encoder(torch.cat([mean, std], dim=1))

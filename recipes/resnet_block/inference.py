@@ -30,7 +30,8 @@ def predict(
     checks.positive(count=count, batch_size=batch_size)
     model, card = load_model(run_dir, ResNet, device)
     infer = GuardedInference(precision, device, log.warning)
-    rows, tiles = [], []
+    rows = []
+    tiles = []
     for items, images in batches(read_inputs(inputs, data.images, card, count), batch_size):
         logits = infer(model, images.to(device))
         probabilities, labels = logits.float().softmax(1).max(1)

@@ -79,7 +79,8 @@ class ResNet(nn.Module):
         self.head = nn.Linear(widths[-1] + blocks * block_hidden, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        x, codes = self.stem(images), []
+        x = self.stem(images)
+        codes = []
         for number, stage in enumerate(self.stages, start=1):
             x = stage(x)
             if number == self.block_after:

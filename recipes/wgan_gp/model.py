@@ -26,7 +26,8 @@ class Generator(nn.Module):
 
     def __init__(self, size: int, channels: int, *, width: int, hidden: int, latent: int) -> None:
         super().__init__()
-        self.size, self.latent = size, latent
+        self.size = size
+        self.latent = latent
         side, widths = pyramid(size, width)
         self.project = nn.Sequential(
             nn.Linear(latent, hidden),

@@ -42,9 +42,12 @@ class GanTrainer(RecipeTrainer):
         **options: Any,
     ) -> None:
         super().__init__({"critic": critic, "generator": generator}, optimizers, **options)
-        self.generator, self.critic = generator, critic
-        self.n_critic, self.penalty_weight = n_critic, penalty_weight
-        self.judge, self.eval_samples = judge, eval_samples
+        self.generator = generator
+        self.critic = critic
+        self.n_critic = n_critic
+        self.penalty_weight = penalty_weight
+        self.judge = judge
+        self.eval_samples = eval_samples
 
     def training_step(self, batch: Any) -> None:
         reals = [real for real, _ in getattr(batch, "parts", [batch])]  # There are several with `accumulate`.
@@ -82,7 +85,8 @@ class CorruptedGanTrainer(GanTrainer):
 
     def __init__(self, *args: Any, adam: GuardedAdam, corrupt_at: int, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.adam, self.corrupt_at = adam, corrupt_at
+        self.adam = adam
+        self.corrupt_at = corrupt_at
 
     def training_step(self, batch: Any) -> None:
         if self.step == self.corrupt_at:
@@ -125,7 +129,8 @@ def build(
 
     shape = {"size": splits.size, "channels": splits.channels, "hidden": hidden}
     architecture = {**shape, "width": generator_width, "latent": latent}
-    generator, critic = Generator(**architecture), Critic(**shape, width=critic_width)
+    generator = Generator(**architecture)
+    critic = Critic(**shape, width=critic_width)
     critic_adam = GuardedAdam(critic.parameters(), lr=critic_lr, betas=BETAS)
     generator_adam = GuardedAdam(generator.parameters(), lr=generator_lr, betas=BETAS)
 

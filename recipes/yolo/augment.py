@@ -37,6 +37,8 @@ def seen_through(window: Window, boxes: Tensor) -> Tensor:
 
 def _project(centre: float, length: float, start: float, end: float) -> tuple[float, float, float]:
     """Along one axis: the new centre and length, and the share that is still visible."""
-    centre, length = (centre - start) / (end - start), length / abs(end - start)
-    low, high = max(centre - length / 2, 0.0), min(centre + length / 2, 1.0)
+    centre = (centre - start) / (end - start)
+    length = length / abs(end - start)
+    low = max(centre - length / 2, 0.0)
+    high = min(centre + length / 2, 1.0)
     return (low + high) / 2, high - low, (high - low) / length if high > low else 0.0

@@ -23,7 +23,8 @@ class Detections(NamedTuple):
 
 def to_corners(boxes: Tensor) -> Tensor:
     """From centre and size. A negative size, which a linear output can be, gives an empty box."""
-    centre, half = boxes[..., :2], boxes[..., 2:4].clamp(min=0) / 2
+    centre = boxes[..., :2]
+    half = boxes[..., 2:4].clamp(min=0) / 2
     return torch.cat([centre - half, centre + half], dim=-1)
 
 
@@ -34,14 +35,16 @@ def encode(boxes: Tensor, grid: int) -> Tensor:
     """
     target = np.zeros((grid, grid, 6), dtype=np.float32)
     for label, x, y, width, height in sorted(boxes.tolist(), key=lambda box: box[3] * box[4]):
-        column, row = min(int(x * grid), grid - 1), min(int(y * grid), grid - 1)
+        column = min(int(x * grid), grid - 1)
+        row = min(int(y * grid), grid - 1)
         target[row, column] = x * grid - column, y * grid - row, width, height, 1, label
     return torch.from_numpy(target)
 
 
 def decode(boxes: Tensor, classes: Tensor, *, min_score: float, max_overlap: float) -> list[Detections]:
     """The network's output as detections, on the CPU. A score is the box's confidence times its cell's best class."""
-    boxes, classes = boxes.float().cpu(), classes.float().cpu()
+    boxes = boxes.float().cpu()
+    classes = classes.float().cpu()
     grid = boxes.shape[1]
     cells = torch.stack(torch.meshgrid(torch.arange(grid), torch.arange(grid), indexing="xy"), dim=-1)
     centres = (boxes[..., :2] + cells[:, :, None]) / grid
@@ -58,7 +61,8 @@ def decode(boxes: Tensor, classes: Tensor, *, min_score: float, max_overlap: flo
 def suppress(found: Detections, max_overlap: float) -> Detections:
     """Drop each box that overlaps a better one of its class by an IoU above `max_overlap`."""
     order = found.scores.argsort(descending=True, stable=True)
-    corners, labels = found.corners[order], found.labels[order]
+    corners = found.corners[order]
+    labels = found.labels[order]
     clashes = ((ops.box_iou(corners, corners) > max_overlap) & (labels[:, None] == labels)).numpy()
     kept: list[int] = []
     for index in range(len(order)):

@@ -39,7 +39,9 @@ def predict(
     model, card = load_model(run_dir, YoloDetector, device)
     infer = GuardedInference(precision, device, log.warning)
     source = read_inputs(inputs, data.detections, card, count)
-    folder, rows, done = fresh_folder(run_dir), [], 0
+    folder = fresh_folder(run_dir)
+    rows = []
+    done = 0
     for items, images in batches(source, batch_size):
         output = infer(model, images.to(device))
         for item, found in zip(items, decode(*output, min_score=min_score, max_overlap=max_overlap), strict=True):

@@ -22,8 +22,11 @@ def yolo_loss(
 
     Predicted sizes can be negative, which is why their `root` is signed.
     """
-    boxes, classes = boxes.float(), classes.float()  # Sums of squares outgrow fp16.
-    truth, has_object, label = target[..., None, :4], target[..., 4:5] > 0, target[..., 5:6]
+    boxes = boxes.float()
+    classes = classes.float()  # Sums of squares outgrow fp16.
+    truth = target[..., None, :4]
+    has_object = target[..., 4:5] > 0
+    label = target[..., 5:6]
 
     # Of a cell's boxes, the one that fits the object best is responsible for it.
     with torch.no_grad():

@@ -53,7 +53,9 @@ class YoloDetector(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.grid, self.boxes, self.stride = grid, boxes, 1
+        self.grid = grid
+        self.boxes = boxes
+        self.stride = 1
         self.features = nn.Sequential()
         for layer in PAPER if backbone == "paper" else small_backbone(size, grid):
             self.stride *= 2 if layer is None else layer[2]

@@ -43,7 +43,8 @@ class Detector(RecipeTrainer):
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         infer = self.guarded_inference()
-        matches, pictures = [], []
+        matches = []
+        pictures = []
         for images, truths in loader:
             detections = decode(*infer(self.model, images), min_score=RANKED_SCORE, max_overlap=self.max_overlap)
             for image, found, truth in zip(images, detections, truths, strict=True):

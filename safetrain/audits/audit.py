@@ -53,16 +53,19 @@ class Audit:
         self._memory = memory
         self._updates = updates
         self._known = known
-        self._model_index, self._ranks = search.model_index, search.ranks
+        self._model_index = search.model_index
+        self._ranks = search.ranks
         self.notes: list[Note] = []
 
     def examine(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
-        step, memory = self._search.step, self._memory
+        step = self._search.step
+        memory = self._memory
         suspects = shared_suspects(step, observer.rounding) if observer.rounding else []
         if observer.reach is not None:
             self.notes += memory.left_out.examine(step, observer.reach, self._updates)
         remedy = self._ranges(precision_plan, stats, observer) or AuditCure(precision_plan, stats.scale, [])
-        every, may_mend = self._policy.audit_every or 1, self._policy.may_mend
+        every = self._policy.audit_every or 1
+        may_mend = self._policy.may_mend
         losses = PrecisionAudit(step, remedy.scale, memory.retries, self._updates, every, may_mend)
         mended = losses.examine(remedy.precision_plan, suspects)
         self.notes += losses.reported
@@ -73,7 +76,9 @@ class Audit:
         """Look for an overflow that was swallowed, and then for gradients that are lost."""
         if (ranges := observer.ranges) is None:
             return None
-        search, memory, updates = self._search, self._memory, self._updates
+        search = self._search
+        memory = self._memory
+        updates = self._updates
         peaks = ranges.gradient_peaks()
         seen = (ranges.saw_infinity(), min(peaks, default=1.0), max(peaks, default=0.0), ranges.ran)
         infinities, lows, highs, ran = zip(*self._ranks.gather(seen), strict=True)
@@ -112,7 +117,8 @@ class Audit:
         return AuditCure(cured, stats.scale, [note])
 
     def _silent_though_they_ran(self, stats: StepStats, ran: set[str]) -> list[str]:
-        model_index, suspects = self._model_index, self._memory.silence.suspects()
+        model_index = self._model_index
+        suspects = self._memory.silence.suspects()
         if not suspects:
             return []
         self._memory.silence.examined.update(suspects)
@@ -127,7 +133,8 @@ class Audit:
         self, precision_plan: PrecisionPlan, half: StepStats, reference: dict[str, float], lost: list[str]
     ) -> AuditCure | None:
         search = self._search
-        norms, exact = layer_norms(half, self._model_index), sum(reference[layer] for layer in lost)
+        norms = layer_norms(half, self._model_index)
+        exact = sum(reference[layer] for layer in lost)
         kept = sum(norms[layer] for layer in lost) / exact
         incident = Incident(
             kind="gradient_underflow",

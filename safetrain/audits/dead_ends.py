@@ -44,7 +44,8 @@ class DeadEndObserver(Observer, torch_private.DispatchMode):
 
     def __init__(self, paths: dict[str, nn.Module], weights: Sequence[Tensor]) -> None:
         torch_private.DispatchMode.__init__(self)
-        self._sites, self._weights = SiteFinder(paths), {id(weight): at for at, weight in enumerate(weights)}
+        self._sites = SiteFinder(paths)
+        self._weights = {id(weight): at for at, weight in enumerate(weights)}
         self._storages = {w.untyped_storage(): at for at, w in enumerate(weights) if _is_plain(w)}
         self.used = {at for at, weight in enumerate(weights) if not _is_plain(weight)}
         """The positions of the weights that some op was given."""
@@ -67,7 +68,8 @@ class DeadEndObserver(Observer, torch_private.DispatchMode):
             self._weights[id(whole)] = self._weights[id(shard)]
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site, result = self._sites.locate(torch_private.op_name(op)), op(*args, **kwargs)
+        site = self._sites.locate(torch_private.op_name(op))
+        result = op(*args, **kwargs)
         if not site.backward:
             storages = (tensor.untyped_storage() for tensor in nests.tensors_in(args) if _is_plain(tensor))
             self.used.update(self._storages[storage] for storage in storages if storage in self._storages)
@@ -81,7 +83,8 @@ class DeadEndObserver(Observer, torch_private.DispatchMode):
         terms = set(nodes[:1])
         for node in nodes:
             following = [each for each, _ in node.next_functions]
-            is_term, behind = node in terms, [reached.get(each, frozenset()) for each in following]
+            is_term = node in terms
+            behind = [reached.get(each, frozenset()) for each in following]
             if is_term and _ADDS_UP.match(node.name()):
                 terms.update(following)
             if any(behind):  # The hook must not hold a node, or the graph would never be freed.
@@ -94,7 +97,8 @@ class DeadEndObserver(Observer, torch_private.DispatchMode):
             return
         for weights, gradient in zip(behind, passed, strict=False):
             if weights and (passed_on := self._flag([gradient])) is not None:
-                is_empty, site = not gradient.numel(), self._sites.of_node(node[0])
+                is_empty = not gradient.numel()
+                site = self._sites.of_node(node[0])
                 selects = is_empty or _SELECTS.match(node[1]) is not None
                 self._edges.append(_Edge(site, weights, alive, passed_on, selects, is_term))
 

@@ -31,7 +31,8 @@ def explain_silence(
     observer = DeadEndObserver(model_index.paths, [model_index.weights[at] for at in positions])
     if not step.trial(precision_plan, stats.scale, observer).healthy:
         observer.used.update(range(len(positions)))
-    used, ends = set[int](), dict[int, DeadEnd]()
+    used = set[int]()
+    ends = dict[int, DeadEnd]()
     for ranks_used, ranks_ends in step.ranks.gather((observer.used, observer.dead_ends())):
         used.update(positions[at] for at in ranks_used)
         ends = {positions[at]: end for at, end in ranks_ends.items()} | ends

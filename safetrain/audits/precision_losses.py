@@ -22,7 +22,9 @@ logger = logging.getLogger("safetrain")
 
 _MOST_ROUNDS = 4  # Each mends one line. What is left waits for a later audit.
 # A harmless suspect is tried again when the run is four times as old, and a nearly harmful one at twice the age.
-_FIRST_RETRY, _BACKOFF, _SHORT_BACKOFF = 3, 4, 2
+_FIRST_RETRY = 3
+_BACKOFF = 4
+_SHORT_BACKOFF = 2
 _LAST_EXTRA_AUDIT = 400  # Until then a model changes too fast to wait for the regular audits.
 _HEADROOM = 4  # In fp16, a promotion can change gradients enough to overflow at the step's own loss scale.
 
@@ -60,7 +62,8 @@ def shared_suspects(step: Step, observer: rounding.RoundingObserver) -> list[rou
 
 def replay_of(step: Step, scale: float) -> rounding.Replay:
     """Runs the step for an inquiry. Its results are the layers' gradients."""
-    model_index, lowered = step.model_index, max(scale / _HEADROOM, min(scale, 1.0))
+    model_index = step.model_index
+    lowered = max(scale / _HEADROOM, min(scale, 1.0))
 
     def replay(precision_plan: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
         if not (stats := step.trial(precision_plan, lowered, trial)).healthy:
@@ -94,7 +97,8 @@ class PrecisionAudit:
 
     def examine(self, precision_plan: PrecisionPlan, suspects: Sequence[rounding.Suspect]) -> PrecisionPlan:
         """Try the suspects of the step's own pass. Returns the arithmetic in which it is to be redone."""
-        replay, cure = replay_of(self.step, self.scale), self.may_mend
+        replay = replay_of(self.step, self.scale)
+        cure = self.may_mend
         for _ in range(_MOST_ROUNDS):
             due = [suspect for suspect in suspects if self.retries.are_due(suspect, self.updates)]
             verdicts = rounding.investigate(precision_plan, due, replay, cure=cure and precision_plan.can_promote)
@@ -103,7 +107,8 @@ class PrecisionAudit:
             if not verdicts or (cured := verdicts[-1].cured) is None:
                 break
             # The same numbers may be rounded again further on, and a fault may have hidden behind this one.
-            precision_plan, observer = cured, rounding.RoundingObserver(cured.paths)
+            precision_plan = cured
+            observer = rounding.RoundingObserver(cured.paths)
             self.step.trial(precision_plan, self.scale, observer)
             suspects = shared_suspects(self.step, observer)
         return precision_plan

@@ -84,7 +84,8 @@ class AuditMemory:
 
     def observer(self, due: bool, precision_plan: PrecisionPlan, model_index: ModelIndex) -> AuditObserver | None:
         """What to observe in the next step, if anything."""
-        any_silent, fp16 = bool(self.silence.since), precision_plan.uses_fp16
+        any_silent = bool(self.silence.since)
+        fp16 = precision_plan.uses_fp16
         suspects = self.silence.suspects() if any_silent else []
         gradients = fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
         outputs = (fp16 and self.jumps.wants_a_look) or gradients
@@ -112,8 +113,11 @@ class AuditMemory:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.silence.load_state_dict(state["silence"])
-        self.follow_up, self.fading = state["follow_up"], list(state["fading"])
-        self.jumps, self.retries, self.left_out = GradientJumps(), Retries(), UnoptimizedWeights()
+        self.follow_up = state["follow_up"]
+        self.fading = list(state["fading"])
+        self.jumps = GradientJumps()
+        self.retries = Retries()
+        self.left_out = UnoptimizedWeights()
         if "jumps" in state:  # The first release stored none of these.
             retries = state["retries"]
             self.jumps.load_state_dict(state["jumps"])

@@ -50,7 +50,9 @@ class UnoptimizedWeights:
             self.decided_at = updates + _UNMOVED_FOR if step.ranks.any(bool(self._open)) else None
         if self.decided_at is None or updates < self.decided_at:
             return []
-        cases, self._open, self.decided_at = self._open, [], None
+        cases = self._open
+        self._open = []
+        self.decided_at = None
         self._settled.update((id(weight), weight) for weight, _ in cases)
         same = [
             (_norm(weight) == before.to(local(weight).device)).to(step.model_index.device) for weight, before in cases

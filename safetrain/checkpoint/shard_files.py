@@ -41,7 +41,9 @@ def taken_out(tree: Any, name: str, sharded: dict[str, Tensor]) -> Any:
 
 def write(sharded: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, Any]:
     """Every rank writes its parts. All get the files' entries for the manifest, or the same OSError."""
-    dcp, numbers, size = _library(), {}, 0
+    dcp = _library()
+    numbers = {}
+    size = 0
     for key, tensor in sharded.items():
         numbers[key] = 1 + size // _FILE_BYTES
         size += tensor.numel() * tensor.element_size() // ranks.size
@@ -86,10 +88,13 @@ def put_back(tree: Any, checkpoint: Path, model_weights: Mapping[str, Tensor]) -
 
     Of a tensor that has the shape of a sharded weight in `model_weights`, only this rank's part is read.
     """
-    models, tensors = _sharded_by_shape(model_weights), dict[str, Tensor]()
+    models = _sharded_by_shape(model_weights)
+    tensors = dict[str, Tensor]()
 
     def allocate(reference: Mapping[str, Any], _: str) -> Tensor:
-        key, shape, dtype = reference[_REFERENCE], torch.Size(reference["shape"]), reference["dtype"]
+        key = reference[_REFERENCE]
+        shape = torch.Size(reference["shape"])
+        dtype = reference["dtype"]
         if key not in tensors:
             tensors[key] = empty_on_host(models[shape], dtype) if shape in models else torch.empty(shape, dtype=dtype)
         return tensors[key]

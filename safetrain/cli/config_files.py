@@ -37,7 +37,8 @@ class ConfigFiles:
         if config_dir is None and config_name is not None:
             if not Path(config_name).is_file():
                 raise ConfigurationError(f"--config-name {config_name} needs its folder. Add --config-dir DIR.")
-            config_dir, config_name = Path(config_name).parent, Path(config_name).name
+            config_dir = Path(config_name).parent
+            config_name = Path(config_name).name
         if config_dir is not None and not config_dir.is_dir():
             raise missing_folder("--config-dir", config_dir)
         own = [] if config_dir is None else [config_dir.resolve()]
@@ -64,7 +65,8 @@ class ConfigFiles:
 
     def is_choice(self, override: Override) -> bool:
         """Whether the override picks a file of a group, and does not set a value."""
-        group, value = override.key_or_group, override.value()
+        group = override.key_or_group
+        value = override.value()
         if group in OUR_GROUPS:
             return True
         choices = {} if "." in group or isinstance(value, dict) else self.choices(group)

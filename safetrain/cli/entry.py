@@ -95,7 +95,8 @@ class _CurrentStderr(logging.Handler):
 
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("safetrain"), _CurrentStderr()
+    logger = logging.getLogger("safetrain")
+    handler = _CurrentStderr()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)

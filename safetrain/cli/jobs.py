@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..compare.comparing import compare_updates
 from ..compare.rehearsal import ComparedStep
 from ..errors import ConfigurationError, TrainingHalted, missing_folder
-from ..parallel.shutdown import LEAVING
+from ..parallel.shutdown import SHUTDOWN
 from ..precision import exported
 from ..precision.autocasting import default_device, resolve_precision
 from ..session.endings import DATA_LEFT_OUT, DIVERGED, FINISHED
@@ -53,7 +53,8 @@ def run_jobs(configs: list[DictConfig], arguments: list[list[str]]) -> int:
     """Run a multirun's jobs, show their table, and return the highest exit status."""
     processes = Processes(_device(configs[0]))
     _assign_folders(configs, multirun=True)
-    table, worst = JobTable(arguments, [Path(config.output_dir) for config in configs]), 0
+    table = JobTable(arguments, [Path(config.output_dir) for config in configs])
+    worst = 0
     try:
         for number, config in enumerate(configs):
             logger.info("Job %d of %d: %s", number + 1, len(configs), " ".join(arguments[number]))
@@ -62,7 +63,8 @@ def run_jobs(configs: list[DictConfig], arguments: list[list[str]]) -> int:
                 status = _run(config)
                 worst = max(worst, _EXIT_STATUS[status])
             except Exception as error:
-                status, is_a_mistake = "failed", isinstance(error, ConfigurationError)
+                status = "failed"
+                is_a_mistake = isinstance(error, ConfigurationError)
                 if processes.size > 1:  # The other ranks may be waiting for this one inside the job.
                     raise
                 logger.error("Error: %s", error, exc_info=not is_a_mistake)
@@ -102,7 +104,7 @@ def _run(config: DictConfig) -> str:
     seed_all(config.seed)
     folder = Path(config.output_dir)
     try:
-        with LEAVING.work():
+        with SHUTDOWN.work():
             if config.mode == "train":
                 return _train(config, folder)
             {"predict": _predict, "benchmark": _benchmark}[config.mode](config, folder)

@@ -33,7 +33,8 @@ def declares(name: str, node: DictConfig, argument: str) -> bool:
 def call(name: str, config: DictConfig, offered: Mapping[str, Callable[[], Any]]) -> Any:
     """The target of `config[name]` gets that node's options, and those it declares of `offered` and the own keys."""
     node = config[name]
-    target, options = _locate(name, node), options_of(node)
+    target = _locate(name, node)
+    options = options_of(node)
     parameters = inspect.signature(target).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hints = _type_hints(target)
@@ -59,7 +60,8 @@ def call(name: str, config: DictConfig, offered: Mapping[str, Callable[[], Any]]
 
 def _locate(name: str, node: DictConfig) -> Callable[..., Any]:
     noisy = logging.getLogger("hydra.utils")
-    noisy.disabled, was_disabled = True, noisy.disabled
+    was_disabled = noisy.disabled
+    noisy.disabled = True
     try:
         return hydra.utils.get_method(node.get("_target_", ""))
     except (ImportError, ValueError) as error:
@@ -80,7 +82,8 @@ def _type_hints(target: Any) -> dict[str, Any]:
 
 def _fits(value: Any, hint: Any) -> bool:
     """False only where the annotation is plain enough to be sure."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return any(_fits(value, argument) for argument in arguments)
     if origin is typing.Literal:
@@ -91,7 +94,8 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def _in_words(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_in_words, arguments))
     if origin is typing.Literal:

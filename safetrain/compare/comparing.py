@@ -28,7 +28,9 @@ from . import meters
 from .comparison import Comparison, LayerMargin, Measurement
 from .rehearsal import ComparedStep, CopiedOptimizers, Rehearsal
 
-_WARM_UPS, _FEWEST_ROUNDS, _LAYERS_SHOWN = 2, 5, 3
+_WARM_UPS = 2
+_FEWEST_ROUNDS = 5
+_LAYERS_SHOWN = 3
 
 
 def compare_precisions(
@@ -115,7 +117,8 @@ def _as_a_step(update: ComparedStep) -> Iterator[Step]:
 
 def _precisions_of(device: torch.device) -> tuple[list[str], list[str]]:
     """The precisions that `device` can run, and what to know about them."""
-    names, notes = [], []
+    names = []
+    notes = []
     for name, dtype in DTYPES.items():
         try:
             names.append(resolve_precision(name, device))
@@ -132,7 +135,8 @@ class _TimedPrecision:
     """Owns one update's rehearsal in each precision, and how far each is from fp32, before and after mending."""
 
     def __init__(self, step: Step, update: ComparedStep) -> None:
-        self.step, self.ranges = step, meters.LayerRanges(step.model_index.paths)
+        self.step = step
+        self.ranges = meters.LayerRanges(step.model_index.paths)
         self._optimizers = CopiedOptimizers(update) if update.optimizers else None
         self.rehearsals: dict[str, Rehearsal] = {}
         self.plain_distances: dict[str, float | None] = {}
@@ -193,7 +197,8 @@ def _take_turns(trials: Sequence[_TimedPrecision], names: Sequence[str], seconds
 
 def _measurement(trials: Sequence[_TimedPrecision], name: str, rates: list[float]) -> Measurement:
     """With several updates, it gives the worst of each figure."""
-    limits, rehearsals = torch.finfo(DTYPES[name]), [trial.rehearsals[name] for trial in trials]
+    limits = torch.finfo(DTYPES[name])
+    rehearsals = [trial.rehearsals[name] for trial in trials]
     overflow = [(layer, peak, limits.max / peak) for t in trials for layer, peak in t.ranges.outputs.items() if peak]
     underflow = [
         (layer, peak, peak * trial.rehearsals[name].scale / limits.tiny)

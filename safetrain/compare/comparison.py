@@ -65,7 +65,8 @@ class Comparison:
         return [self._verdict(name) for name in self.results if name != "fp32"]
 
     def _verdict(self, name: str) -> str:
-        half, full = self.results[name], self.results["fp32"]
+        half = self.results[name]
+        full = self.results["fp32"]
         ratio = half.samples_per_second / full.samples_per_second
         if _is_faster(half, full):
             speed = f"{name} is {ratio:.2f}x as fast as fp32 here"
@@ -151,7 +152,8 @@ class Comparison:
                 name: None if (distance := _final_distance(m)) is None else 100 * distance for name, m in results
             },
         }
-        shapes, y = [f'<text x="16" y="24" fill="#555">{html.escape(self.hardware)}</text>'], 32
+        shapes = [f'<text x="16" y="24" fill="#555">{html.escape(self.hardware)}</text>']
+        y = 32
         for title, values in panels.items():
             y += 28
             shapes.append(f'<text x="16" y="{y}" font-weight="bold">{title}</text>')

@@ -76,10 +76,13 @@ class Rehearsal:
     """Owns the arithmetic and the loss scale with which a Guard would go on, and what it would report."""
 
     def __init__(self, step: Step, dtype: torch.dtype, optimizers: CopiedOptimizers | None = None) -> None:
-        self._step, self._optimizers, self._scaler = step, optimizers, LossScaler()
+        self._step = step
+        self._optimizers = optimizers
+        self._scaler = LossScaler()
         self.precision_plan = PrecisionPlan(dtype, step.model_index.device, step.model_index.paths)
         self.incidents: list[Incident] = []
-        self.scale, self.applies = 1.0, True
+        self.scale = 1.0
+        self.applies = True
         self._penalty_scales: list[float] = []
 
     def at_its_best_scale(self) -> StepStats:
@@ -94,7 +97,9 @@ class Rehearsal:
 
     def mend(self) -> None:
         """Make a Guard's first audits on this batch, and keep what they change."""
-        step, scaler, monitors = self._step, self._scaler, Monitors()
+        step = self._step
+        scaler = self._scaler
+        monitors = Monitors()
         for updates in range(_AUDITS):
             observer = monitors.audits.observer(True, self.precision_plan, step.model_index)
             plan = StepPlan(
@@ -104,7 +109,8 @@ class Rehearsal:
             decision = decide(
                 step, step.run(self.precision_plan, self.scale, observer), plan, Policy(), scaler, monitors
             )
-            self.precision_plan, self.applies = decision.precision_plan, decision.applies
+            self.precision_plan = decision.precision_plan
+            self.applies = decision.applies
             found = (replace(note.incident, action=note.action) for note in decision.notes)
             self.incidents += [each for each in found if each not in self.incidents]
             if not decision.applies:

@@ -128,8 +128,10 @@ def swallowed_overflow(tracer: Tracer) -> Finding | None:
 
 def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Finding:
     """The finding for an origin, with a sentence on what its values led to."""
-    born_at, cause = origin.site or Site(), _with_its_mask(origin)
-    site, from_outside = origin.culprit or born_at, cause.kind in _FROM_OUTSIDE
+    born_at = origin.site or Site()
+    cause = _with_its_mask(origin)
+    site = origin.culprit or born_at
+    from_outside = cause.kind in _FROM_OUTSIDE
     incident = Incident(
         kind=cause.kind,
         phase=origin.phase,

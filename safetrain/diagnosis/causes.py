@@ -80,20 +80,26 @@ def origin_of_birth(birth: Birth, lineages: Lineages) -> Origin:
     if origin := from_a_huge_weight(birth.made, lineages):
         return origin
     seen = _examine_elements(birth) if birth.elementwise else _examine_whole(birth)
-    rows, site, dtype = describe_rows(birth.born, birth.batch_size), birth.site, birth.output.dtype
+    rows = describe_rows(birth.born, birth.batch_size)
+    site = birth.site
+    dtype = birth.output.dtype
     limit = f"beyond {NAMES.get(dtype, dtype)}'s limit of {torch.finfo(dtype).max:.5g}"
     if seen.overflowed and site.backward:
         return too_large_a_gradient(birth.made, lineages, f"{birth.some('gradient')} {limit}{rows}. {seen.words}")
     forward = lineages.forward_of(birth.made)
     if seen.overflowed:
-        kind, detail = "forward_overflow", f"{birth.some('value')} {limit}{rows}. {seen.words}"
+        kind = "forward_overflow"
+        detail = f"{birth.some('value')} {limit}{rows}. {seen.words}"
         clue = seen.clue or _why_too_large(birth.made, lineages)
     else:
         clue = seen.clue or (clues.at_a_pole(forward) if forward else None)
-        kind, detail = "invalid_operation", f"{birth.some('result')} not finite{rows}. {seen.words}"
+        kind = "invalid_operation"
+        detail = f"{birth.some('result')} not finite{rows}. {seen.words}"
     if site.backward:
-        op, operand = site.op or birth.name, forward and forward.critical
-        kind, detail = "singular_gradient", f"{birth.some('input')} where {op} has no finite derivative{rows}."
+        op = site.op or birth.name
+        operand = forward and forward.critical
+        kind = "singular_gradient"
+        detail = f"{birth.some('input')} where {op} has no finite derivative{rows}."
         if operand and operand.lowest == 0:
             detail = f"{birth.some('input')} exactly 0{rows}, where {op} has no finite derivative."
         elif not (clue and clue.words):
@@ -251,7 +257,8 @@ def _examine_whole(birth: Birth) -> _Values:
 
 def _known_edge(birth: Birth, inputs: list[Tensor]) -> tuple[str, str | None] | None:
     """The words and the fix for an op over a whole tensor that was given one of its edge cases."""
-    name, tensors = birth.name, nests.tensors_in(birth.args)
+    name = birth.name
+    tensors = nests.tensors_in(birth.args)
     if any(isinstance(arg, float) and math.isnan(arg) for arg in birth.args):
         return "It writes the constant NaN.", advice.FINITE_CONSTANT
     if name.removesuffix("_mean") in ("std", "var") and tensors[0].numel() <= birth.output.numel():

@@ -26,7 +26,8 @@ _ROUNDINGS = 8
 # Two values this close, as a share of the largest, are equal to within a decomposition's accuracy.
 _REPEATED = 1e-5
 # The least that a denominator can be if the derivative, 1 / x^2, is to leave room in the dtype.
-_FLOOR_IN_FP16, _FLOOR = 1e-2, 1e-6
+_FLOOR_IN_FP16 = 1e-2
+_FLOOR = 1e-6
 
 _COPIES = {"cast", "clone", "index", "gather", "index_select", "cat", "stack", "unsafe_view"}
 _KEEPS_ZERO = _COPIES | {"sqrt", "mul", "pow", "abs", "neg", "sum", "mean"}
@@ -61,7 +62,8 @@ def at_a_pole(made: Lineage) -> Clue | None:
         return Clue(f"A matrix has repeated {values}, where its vectors have no derivative.", advice.PART_THE_VALUES)
     if (operand := made.critical) is None:
         return None
-    at_zero, at_one = operand.nearest_zero == 0, made.op in _ENDS_AT_ONE
+    at_zero = operand.nearest_zero == 0
+    at_one = made.op in _ENDS_AT_ONE
     if at_zero and not at_one and (clue := _lost_eps(operand)):
         return clue
     if (at_zero or at_one) and (clue := _lost_margin(operand) or _saturated(made, operand)):
@@ -214,7 +216,8 @@ def explosion(made: Lineage, lineages: Lineages) -> Explosion | None:
 
 
 def _why_steep(forward: Lineage, floor: float) -> tuple[str, str] | None:
-    op, operand = str(forward.op), forward.critical
+    op = str(forward.op)
+    operand = forward.critical
     if forward.closest_pair is not None:
         return "Two values of a matrix are nearly equal, so its derivative", advice.PART_THE_VALUES
     if op in _NORM_LAYERS:

@@ -51,7 +51,8 @@ class Handover:
 
     def origin(self, values: Tensor) -> Origin:
         """The origin of non-finite `values` that the writer made from sound inputs."""
-        site, overflowed = self.site, bool(values.isinf().any())
+        site = self.site
+        overflowed = bool(values.isinf().any())
         held = f"{describe_non_finite(values)}, in {NAMES[values.dtype]}"
         if self.is_collective:
             detail = f"It returned {held}, though this rank's part was finite."
@@ -81,7 +82,9 @@ class UnseenWrites:
     """Owns the storages that may have changed since the tracer saw them, and labels what no op explains."""
 
     def __init__(self, origins: Origins, lineages: Lineages, sites: SiteFinder) -> None:
-        self._origins, self._lineages, self._sites = origins, lineages, sites
+        self._origins = origins
+        self._lineages = lineages
+        self._sites = sites
         self._pending: weakref.WeakKeyDictionary[Any, Handover] = weakref.WeakKeyDictionary()
         self.sent_to_other_ranks: Origin | None = None
         """The first fault that was given to a collective."""
@@ -90,8 +93,10 @@ class UnseenWrites:
 
     def handover(self, op: Any, inputs: list[Tensor], site: Site) -> Handover | None:
         """Who may write to the tensors of this op once it has run, if anyone."""
-        origins, around = self._origins, self._sites.surroundings
-        function, collective = around.function(), is_collective(op)
+        origins = self._origins
+        around = self._sites.surroundings
+        function = around.function()
+        collective = is_collective(op)
         is_fresh = torch_private.op_name(op) in ALLOCATIONS
         if collective:
             given = inputs

@@ -56,7 +56,8 @@ class Lineage:
 
     def ancestry(self, through: Callable[[Lineage], bool]) -> Iterator[Lineage]:
         """This lineage and those behind it, nearest first, going only `through` the ones that are accepted."""
-        queue, seen = deque([self]), {self}
+        queue = deque([self])
+        seen = {self}
         while queue:
             yield (each := queue.popleft())
             if through(each):

@@ -32,7 +32,10 @@ class TracedOp:
     """One op with its arguments."""
 
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> None:
-        self.op, self.args, self.kwargs, self.site = op, args, kwargs, site
+        self.op = op
+        self.args = args
+        self.kwargs = kwargs
+        self.site = site
         aten_name = torch_private.op_name(op)
         self.name = familiar_name(aten_name)
         self.written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
@@ -52,7 +55,8 @@ class TracedOp:
         """The same call, with copies of the inputs that it is about to change."""
         if not self.written:
             return self
-        kept, changed = copy.copy(self), set(map(id, self.written)) & set(map(id, self.inputs))
+        kept = copy.copy(self)
+        changed = set(map(id, self.written)) & set(map(id, self.inputs))
         kept.args = nests.map_tensors(lambda tensor: keep(tensor) if id(tensor) in changed else tensor, self.args)
         return kept
 

@@ -50,7 +50,8 @@ class ErrorClues:
     """Keeps, through a traced pass, what is needed to explain an error that ends it."""
 
     def __init__(self, origins: Origins, sites: SiteFinder) -> None:
-        self._origins, self._sites = origins, sites
+        self._origins = origins
+        self._sites = sites
         self._tests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._just_read: int | None = None
         """If the last op read a number out to Python: the fault behind that number, or 0."""
@@ -66,11 +67,13 @@ class ErrorClues:
         label = self._fault_behind(inputs) if flags or name in _READS else 0
         # A factorisation only returns a flag, and what reads the flag raises.
         if not label and name in _FACTORISATIONS and bool(outputs[-1].any()):
-            site, cause = replace(site, op=name.removesuffix("_ex")), _singular(name, inputs[0], outputs[-1])
+            site = replace(site, op=name.removesuffix("_ex"))
+            cause = _singular(name, inputs[0], outputs[-1])
             label = self._origins.label(Origin(cause, site.phase, site, position=len(self._sites.finished)), site)
         if label:
             self._tests.update((flag.untyped_storage(), label) for flag in flags)
-        self._just_read, self._just_exported = label if name in _READS else None, 0
+        self._just_read = label if name in _READS else None
+        self._just_exported = 0
 
     def after_detach(self, tensor: Tensor) -> None:
         """A tensor leaves for NumPy by way of detach, and SciPy or scikit-learn may refuse it."""
@@ -104,7 +107,8 @@ class ErrorClues:
 
     def conclude(self, error: BaseException, site: Site) -> Raised:
         """Explain the `error` that ended the pass. `site` is where its traceback points."""
-        refusal, self._refusal = self._refusal, None
+        refusal = self._refusal
+        self._refusal = None
         if refusal is not None and refusal[0] is error:
             return refusal[1]
         label = self._just_read or (self._just_exported if isinstance(error, ValueError) else 0)
@@ -147,7 +151,8 @@ def _singular(name: str, matrices: Tensor, failures: Tensor) -> Cause:
     if name != "linalg_cholesky_ex":
         return Cause("invalid_operation", "A matrix is singular.", advice.PSEUDO_INVERSE)
     spectrum = torch.linalg.eigvalsh(matrix.double())
-    lowest, highest = float(spectrum[0]), float(spectrum[-1])
+    lowest = float(spectrum[0])
+    highest = float(spectrum[-1])
     detail = f"A matrix's eigenvalues run from {lowest:.3g} to {highest:.3g}"
     if lowest >= -_NEARLY_SINGULAR * float(spectrum.mean()) / 2:
         return Cause("invalid_operation", f"{detail}: it is singular to within its rounding.", advice.SCALE_THE_JITTER)

@@ -28,13 +28,16 @@ class RangeObserver(Observer):
     """How close a pass comes to the ends of fp16's range, and which of `layers` ran."""
 
     def __init__(self, *, gradients: bool, outputs: bool = False, layers: Sequence[tuple[str, nn.Module]] = ()) -> None:
-        self._gradients, self._outputs, self._layers = gradients, outputs, layers
+        self._gradients = gradients
+        self._outputs = outputs
+        self._layers = layers
         self._overflows = _Overflows()
         self._gradient_peaks: list[Tensor] = []
         self.ran: set[str] = set()
 
     def before_pass(self) -> None:
-        self._gradient_peaks, self._overflows.flags = [], []  # Only the last pass counts.
+        self._gradient_peaks = []
+        self._overflows.flags = []  # Only the last pass counts.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -123,7 +123,8 @@ class SiteFinder:
         self._outer_frames = set(_stack(sys._getframe()))
 
     def stop(self) -> None:
-        self._outer_frames, self.surroundings = set(), Surroundings()
+        self._outer_frames = set()
+        self.surroundings = Surroundings()
 
     def locate(self, aten_name: str) -> Site:
         """The site of the op that is about to run."""
@@ -169,8 +170,11 @@ class SiteFinder:
         return replace(site, op=names[-1] if names else None)
 
     def _read(self, aten_name: str, frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, Surroundings]:
-        file, line, around = None, None, Surroundings()
-        modules, in_a_module = [], False
+        file = None
+        line = None
+        around = Surroundings()
+        modules = []
+        in_a_module = False
         for frame, frame_line in frames:
             code = frame.f_code
             if frame in self._outer_frames or code.co_name == "_engine_run_backward":
@@ -185,7 +189,9 @@ class SiteFinder:
                 around.recomputing = True
             elif not code.co_filename.startswith(_NOT_THE_USERS):
                 if file is None:
-                    file, line, around.user_frame = code.co_filename, frame_line, frame
+                    file = code.co_filename
+                    line = frame_line
+                    around.user_frame = frame
             elif code.co_name == "__format__" or code.co_filename.endswith(_PRINTING):
                 around.printing = True
             if not in_a_module and around.function_frame is None and torch_private.is_function_call(code):

@@ -55,7 +55,8 @@ def spread(values: Tensor, labels: Labels) -> Tensor:
 
 def simplified(labels: Tensor) -> Labels:
     """One label in place of a tensor of them, if that says the same."""
-    low, high = int(labels.min()), int(labels.max())
+    low = int(labels.min())
+    high = int(labels.max())
     only = high or low
     return only if bool(((labels == only) | (labels == 0)).all()) else labels
 

@@ -53,7 +53,9 @@ class Tracer(Observer, torch_private.DispatchMode):
         only: Collection[tuple[str | None, int | None]] | None = None,
     ) -> None:
         torch_private.DispatchMode.__init__(self)
-        self.sites, self.lineages, self._origins = SiteFinder(paths), Lineages(), Origins()
+        self.sites = SiteFinder(paths)
+        self.lineages = Lineages()
+        self._origins = Origins()
         self.unseen = UnseenWrites(self._origins, self.lineages, self.sites)
         self.losses: list[Tensor] = []
         self.first_huge_gradient: Lineage | None = None
@@ -63,7 +65,9 @@ class Tracer(Observer, torch_private.DispatchMode):
         """What is known about the error that ended the pass."""
         self._rows = SampleRows(inputs.values())
         self._errors = ErrorClues(self._origins, self.sites)
-        self._paths, self._inputs, self._only = paths, inputs, only
+        self._paths = paths
+        self._inputs = inputs
+        self._only = only
         self._batch_sizes = [nests.sample_count(batch) for batch in inputs.values()] or [0]
         self._is_paused = False
         self._forward_ends: list[int] = []
@@ -121,10 +125,15 @@ class Tracer(Observer, torch_private.DispatchMode):
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_paused or self.failure is not None:
             return op(*args, **kwargs)
-        call, handover, known = None, None, len(self.origins)
-        site, name, inputs = Site(), torch_private.op_name(op), []
+        call = None
+        handover = None
+        known = len(self.origins)
+        site = Site()
+        name = torch_private.op_name(op)
+        inputs = []
         with self._never_failing():
-            site, inputs = self.sites.locate(name), nests.tensors_in((args, kwargs))
+            site = self.sites.locate(name)
+            inputs = nests.tensors_in((args, kwargs))
             is_watched = self._only is None or (site.file, site.line) in self._only
             is_passive = op.is_view or name in UNINITIALISED or is_collective(op)
             if not (is_passive or self.sites.surroundings.printing):
@@ -201,7 +210,8 @@ class Tracer(Observer, torch_private.DispatchMode):
         is_weight = isinstance(stored, nn.Parameter)
         lineage = self.lineages.start(values, name, path) if is_weight else self.lineages.start(values)
         if not math.isfinite(lineage.peak):
-            cause, own = bad_weight(name, values), values_of(stored)
+            cause = bad_weight(name, values)
+            own = values_of(stored)
             is_elsewhere = own is None or is_finite(own.to(used.dtype))
             if not is_elsewhere and is_finite(own):
                 detail = f"{name!r} is finite, and too large for the fp16 in which its MixedPrecisionPolicy gathers it."
@@ -211,7 +221,8 @@ class Tracer(Observer, torch_private.DispatchMode):
             lineage.name = None
 
     def _follow(self, call: TracedOp, result: Any) -> None:
-        site, results = call.site, nests.tensors_in(result)
+        site = call.site
+        results = nests.tensors_in(result)
         distinct = {id(output): output for output in [*results, *call.written]}
         outputs = [values for values in map(values_of, distinct.values()) if values is not None]
         made = self.lineages.record(call.name, site, [*call.args, *call.kwargs.values()], call.inputs, outputs)
@@ -229,14 +240,16 @@ class Tracer(Observer, torch_private.DispatchMode):
         if nothing_spread and (label := taint.likeliest(self._origins.labelled(call.inputs))):
             origin = self._origins[label]
             origin.swallowed_by[site.op or ""] = None
-            origin.is_used, origin.is_masked = True, origin.is_masked or call.name in _SELECTS
+            origin.is_used = True
+            origin.is_masked = origin.is_masked or call.name in _SELECTS
 
     def _label_birth(self, call: TracedOp, output: Tensor, made: Lineage, is_side_output: bool, born: Tensor) -> int:
         site = call.site
         size = self._batch_sizes[min(len(self.losses) - site.backward, len(self._batch_sizes) - 1)]
         birth = Birth(call.op, call.args, call.kwargs, output, born, call.is_elementwise(output), made, size)
         origin = origin_of_birth(birth, self.lineages)
-        origin.position, origin.is_side_output = len(self.sites.finished), is_side_output
+        origin.position = len(self.sites.finished)
+        origin.is_side_output = is_side_output
         origin.is_elementwise = birth.elementwise
         origin.rows = None if is_side_output else self._rows.samples_in(born)
         if site.backward and (forward := self._origins.of_op(site)):

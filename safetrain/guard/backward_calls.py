@@ -18,7 +18,8 @@ class BadGradients(BaseException):
     """Ends the function before it can apply them. It is no Exception, so that the function cannot catch it."""
 
     def __init__(self, losses: list[Tensor], gradients: list[Tensor]) -> None:
-        self.losses, self.gradients = losses, gradients
+        self.losses = losses
+        self.gradients = gradients
 
 
 class BackwardCalls(TorchFunctionMode):
@@ -26,7 +27,8 @@ class BackwardCalls(TorchFunctionMode):
 
     def __init__(self, device: torch.device, before_backward: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._device, self._before_backward = device, before_backward
+        self._device = device
+        self._before_backward = before_backward
         self._at_first: dict[Tensor, Tensor | None] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

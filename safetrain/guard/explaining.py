@@ -14,7 +14,8 @@ from torch import nn
 from .. import torch_private
 from ..audits import rounding
 from ..diagnosis.blame import Finding, blame, blame_error, finding_from, swallowed_overflow
-from ..diagnosis.tracer import Origin, Tracer
+from ..diagnosis.origins import Origin
+from ..diagnosis.tracer import Tracer
 from ..incidents.incident import Incident, from_record
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
 from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
@@ -52,7 +53,8 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     paths = module_paths(models)
     precision_plan = PrecisionPlan(DTYPES[resolve_precision(precision, device)], device, paths)
     inputs = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-    arguments, buffers = BatchSnapshot(list(inputs.values()), copy=True), BufferSnapshot(paths.values())
+    arguments = BatchSnapshot(list(inputs.values()), copy=True)
+    buffers = BufferSnapshot(paths.values())
     buffers.capture()
 
     def call() -> list[Any]:
@@ -62,7 +64,8 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
         precision_plan: PrecisionPlan, observer: Observer, call: Callable[[], list[Any]] = call, *, keep: bool = False
     ) -> CallOutcome:
         """One call. Its gradients outlast it only if it is healthy, and is to `keep` them."""
-        outcome, backward = CallOutcome(), BackwardCalls(device, observer.before_backward)
+        outcome = CallOutcome()
+        backward = BackwardCalls(device, observer.before_backward)
         try:
             with (
                 random_state_kept(device),
@@ -74,7 +77,8 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
             ):
                 outcome.results = call()
         except BadGradients as bad:
-            outcome.results, outcome.gradients = [*bad.losses], bad.gradients
+            outcome.results = [*bad.losses]
+            outcome.gradients = bad.gradients
         except Exception as error:
             outcome.error = error
         finally:

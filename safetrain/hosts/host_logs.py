@@ -17,8 +17,11 @@ class HostLogs:
     """Owns the summary and the metrics of a protected run, in the formats of a Trainer's. Only rank 0 has them."""
 
     def __init__(self, engine: Engine, folder: Path, first_step: int) -> None:
-        self._engine, self._steps, self._began = engine, first_step, time.perf_counter()
-        own, incidents = folder / HOSTED_LOGS, folder / "incidents.jsonl"
+        self._engine = engine
+        self._steps = first_step
+        self._began = time.perf_counter()
+        own = folder / HOSTED_LOGS
+        incidents = folder / "incidents.jsonl"
         with contextlib.suppress(OSError):  # RunLogs tells of a folder that cannot be written.
             own.mkdir(parents=True, exist_ok=True)
             # Hosts reuse their folder, and the incidents of the run before may be why this one was started.
@@ -29,7 +32,9 @@ class HostLogs:
         self.save_point()
 
     def add(self, step: int, decision: Decision) -> None:
-        stats, applies, self._steps = decision.stats, decision.applies, step + 1
+        stats = decision.stats
+        applies = decision.applies
+        self._steps = step + 1
         row = {
             "step": step,
             "skipped": not applies,

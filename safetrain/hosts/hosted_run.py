@@ -41,7 +41,8 @@ class HostedRun:
         self.options = options
         self.engine: Engine | None = None
         self._logs: HostLogs | None = None
-        self._saved_after, self._saves_of_these_weights = -1, 0
+        self._saved_after = -1
+        self._saves_of_these_weights = 0
         self._saves_since_the_rise = 0
         self._has_a_sound_checkpoint = False
         self._has_news = False
@@ -68,7 +69,9 @@ class HostedRun:
         also_restore: Sequence[Any] = (),
     ) -> Engine:
         """Build a fresh engine. `precision` and `output_dir` are the host's, and yield to the user's."""
-        options, self._logs, self._saved_after = self.options, None, -1
+        options = self.options
+        self._logs = None
+        self._saved_after = -1
         refuse_foreign_updates(model, as_list(optimizer))
         self.engine = Engine(
             model,
@@ -101,7 +104,8 @@ class HostedRun:
     def end(self, error: BaseException | None = None) -> None:
         """Training is over, because of `error` if there is one."""
         ending = self.ending() if error is None else ending_by(error)
-        logs, self._logs = self._logs, None
+        logs = self._logs
+        self._logs = None
         if logs is not None:
             logs.end(ending)
         if self._has_news and ending.last_line and self.engine is not None and self.engine.trained.ranks.rank == 0:
@@ -127,9 +131,11 @@ class HostedRun:
         self._keep_a_checkpoint_from_before_a_divergence(engine, keeps)
         if self._logs is not None:
             self._logs.save_point()
-        counters, latest = engine.counters, engine.log.latest
+        counters = engine.counters
+        latest = engine.log.latest
         self._saves_of_these_weights = self._saves_of_these_weights + 1 if counters.updates == self._saved_after else 1
-        self._saved_after, skips = counters.updates, counters.skipped_in_a_row
+        self._saved_after = counters.updates
+        skips = counters.skipped_in_a_row
         if not skips or not keeps or self._saves_of_these_weights < keeps or latest is None:
             return True
         if skips >= _A_RUN_OF_SKIPS and engine.policy.max_skips is not None:

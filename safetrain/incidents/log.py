@@ -38,7 +38,8 @@ class IncidentLog:
     """Owns the incidents so far. Each is logged, written to `folder` and shown to the listeners once, then counted."""
 
     def __init__(self, folder: Path | None, *, is_main: bool) -> None:
-        self.folder, self._is_main = folder, is_main
+        self.folder = folder
+        self._is_main = is_main
         self.incidents: list[Incident] = []
         self.latest: Incident | None = None
         self.update: str | None = None
@@ -54,13 +55,16 @@ class IncidentLog:
         known = find(self.incidents, incident, note.action) if note.counted else None
         records = self._samples_behind(note)
         if known is not None:
-            known.count, known.last_step = known.count + 1, step
+            known.count = known.count + 1
+            known.last_step = step
             add_samples(known, records, step)
         else:
             incident.samples = None
             add_samples(incident, records, step)
             incident.step = incident.last_step = step
-            incident.action, incident.outcome, incident.update = note.action, note.outcome, self.update
+            incident.action = note.action
+            incident.outcome = note.outcome
+            incident.update = self.update
             if self.postscript is not None:
                 incident.outcome = f"{note.outcome} {self.postscript(incident)}".rstrip()
             self.incidents.append(incident)

@@ -19,22 +19,27 @@ _SOME_HISTORY = 10  # Until then the loss of a few samples, or a warm-up's rate,
 _NONSTATIONARY_HISTORY = 20  # A GAN's losses start near 0, and take this long to find their size.
 _NONSTATIONARY_BASELINE = 3  # One value of a loss that crosses 0 is no size to compare with.
 _OPENING_SPREAD = 10  # A larger loss within the opening is a blow-up, and must not pass for the normal level.
-_NO_HISTORY_CAUTION, _SHORT_HISTORY_CAUTION = 50, 5  # The largest of few values is easily exceeded.
+_NO_HISTORY_CAUTION = 50
+_SHORT_HISTORY_CAUTION = 5  # The largest of few values is easily exceeded.
 
-_FIRST_LOSS, _FIRST_GRADIENT = 1e4, 300  # One update can lower a loss a lot, so the first batch gets more room.
+_FIRST_LOSS = 1e4
+_FIRST_GRADIENT = 300  # One update can lower a loss a lot, so the first batch gets more room.
 _FIRST_GRADIENT_ALONE = 1e6  # Zero-initialised layers change the gradient's size by less in their first updates.
 _SAME_LEVEL = 10  # Two losses within this factor confirm each other.
 _LONGEST_UPDATE = 10  # No sound first update moves the weights further than this.
 
-_RUNAWAY, _NONSTATIONARY_RUNAWAY = 100, 1000  # Times the opening loss. An untrained model is far better than that.
+_RUNAWAY = 100
+_NONSTATIONARY_RUNAWAY = 1000  # Times the opening loss. An untrained model is far better than that.
 _RUNAWAY_GRADIENT = 5  # Weights that grow give larger gradients. An added constant does not.
 _GROWTH = 3  # A loss that has jumped to a new objective's level does not go on to grow this much.
 _PACE = 4  # In half a window. A loss that drifts steadily, as a generator's does, at most doubles in that span.
-_FAR_GONE, _FAR_GONE_PACE = 1e5, 1.25  # Times the opening loss. So high up, slow growth is no drift either.
+_FAR_GONE = 1e5
+_FAR_GONE_PACE = 1.25  # Times the opening loss. So high up, slow growth is no drift either.
 _RECORD = 2  # Noise rarely doubles the largest recent loss, and hardly ever several times running.
 _CONFIRMING = 3  # Steps. One high loss is a hard batch, and one jump is a new objective.
 
-_LR_BURST, _WARM_UP_BURST = 4, 50  # Times the highest rate so far. A warm-up multiplies it in its first steps.
+_LR_BURST = 4
+_WARM_UP_BURST = 50  # Times the highest rate so far. A warm-up multiplies it in its first steps.
 _GRADIENT_SHOCK = 20  # Times the largest recent norm: large enough to knock the weights out of their minimum.
 _SHOCK_WATCHED = 100  # Steps. Harm that shows later has another cause.
 _SETBACK_STEPS = 5  # Noise does not stay above all recent losses for so long.
@@ -135,14 +140,16 @@ class DivergenceMonitor:
         """The usual loss of late, and the loss of a model that has lost half of what it had learnt."""
         recent = list(self.losses)[-_LATELY:]
         recent = (recent[:-1] if without_last else recent) or recent
-        usual, largest = statistics.median(recent), max(recent)
+        usual = statistics.median(recent)
+        largest = max(recent)
         return usual, max(largest + _NOISE_MARGIN * abs(largest), (usual + self.first_loss) / 2)
 
     def observe(
         self, loss: float, norm: float, lr: float, *, nonstationary: bool, max_grad_norm: float | None = None
     ) -> Alarm | None:
         """Judge a step before it is applied. `nonstationary` is for a loss with no steady level, such as a GAN's."""
-        self.lr, self.nonstationary = lr, nonstationary
+        self.lr = lr
+        self.nonstationary = nonstationary
         alarm = None if nonstationary else self._spoiled_start(loss, norm)
         if alarm is None and self.seen >= (_NONSTATIONARY_BASELINE if nonstationary else 1):
             setback = self._setback(loss, norm)
@@ -168,15 +175,18 @@ class DivergenceMonitor:
         if self.seen < _OPENING and (
             self.opening_loss == 0 or abs(loss) < _OPENING_SPREAD * self.opening_loss or self.signed
         ):
-            self.opening_loss, self.opening_norm = max(self.opening_loss, abs(loss)), max(self.opening_norm, norm)
+            self.opening_loss = max(self.opening_loss, abs(loss))
+            self.opening_norm = max(self.opening_norm, norm)
         self.seen += 1
 
     def _spoiled_start(self, loss: float, norm: float) -> Alarm | None:
         """The first batch has nothing to be compared with until two more have been seen."""
         if len(self.losses) != 2:
             return None
-        (first, second), (first_norm, second_norm) = self.losses, self.norms
-        usual, usual_norm = max(second, loss), max(second_norm, norm)
+        (first, second) = self.losses
+        (first_norm, second_norm) = self.norms
+        usual = max(second, loss)
+        usual_norm = max(second_norm, norm)
         if not (0 < usual < _SAME_LEVEL * min(second, loss) and first_norm > _FIRST_GRADIENT * usual_norm):
             return None
         # To explain the fall, one update would have had to move the weights by first / first_norm.
@@ -187,7 +197,9 @@ class DivergenceMonitor:
         self.losses.popleft()
         self.norms.popleft()
         self.spikes.restart(self.losses, self.norms)
-        self.first_loss, self.opening_loss, self.opening_norm = second, usual, usual_norm
+        self.first_loss = second
+        self.opening_loss = usual
+        self.opening_norm = usual_norm
         if self.seen >= _CONFIRMING:  # A rollback has undone that update already.
             return None
         detail = f"The first batch had a loss of {first:.4g} and a gradient norm of {first_norm:.4g}"
@@ -216,7 +228,8 @@ class DivergenceMonitor:
         self.last_loss = loss
         self.records_in_a_row = self.records_in_a_row + 1 if is_record else 0
         if not loss > (_NONSTATIONARY_RUNAWAY if nonstationary else _RUNAWAY) * self.opening_loss > 0:
-            self.steps_high, self.first_high_loss = 0, 0.0
+            self.steps_high = 0
+            self.first_high_loss = 0.0
             return None
         self.steps_high += 1
         if self.steps_high <= _CONFIRMING:
@@ -237,15 +250,18 @@ class DivergenceMonitor:
         """A model can be wrecked with no large loss, as when a classifier falls back to guessing."""
         if self.shock_age is None:
             if self.lr_is_bursting:
-                self.shock_age, self.setback_level = 0, math.inf if self.nonstationary else self.levels()[1]
+                self.setback_level = math.inf if self.nonstationary else self.levels()[1]
+                self.shock_age = 0
             elif not self.nonstationary and self._is_a_shock(norm):
                 # A loss that was high before this gradient was applied is not its doing.
-                self.shock_age, self.setback_level = 0, max(self.levels()[1], (1 + _NOISE_MARGIN) * loss)
+                self.setback_level = max(self.levels()[1], (1 + _NOISE_MARGIN) * loss)
+                self.shock_age = 0
             return None
         self.shock_age += 1
         self.steps_set_back = self.steps_set_back + 1 if loss > self.setback_level else 0
         if self.shock_age > _SHOCK_WATCHED:
-            self.shock_age, self.steps_set_back = None, 0
+            self.shock_age = None
+            self.steps_set_back = 0
         if self.steps_set_back != _SETBACK_STEPS:
             return None
         cause = f"{self.shock_age} steps after a jump of the learning rate or the gradient norm"
@@ -257,12 +273,17 @@ class DivergenceMonitor:
 
     def return_to_start(self) -> None:
         """Keep what is known of normal sizes for a model that is back at its initial weights."""
-        self.losses, self.norms = deque([self.first_loss], _WINDOW), deque([self.opening_norm], _WINDOW)
+        self.losses = deque([self.first_loss], _WINDOW)
+        self.norms = deque([self.opening_norm], _WINDOW)
         self.seen = max(self.seen, _CONFIRMING)  # The first update is undone, and raises no alarm any more.
         self.spikes = SpikeMemory()
         self.spikes.restart(self.losses, self.norms)
-        self.alarms_in_a_row, self.shock_age, self.steps_set_back = 0, None, 0
-        self.steps_high, self.first_high_loss, self.records_in_a_row = 0, 0.0, 0
+        self.alarms_in_a_row = 0
+        self.shock_age = None
+        self.steps_set_back = 0
+        self.steps_high = 0
+        self.first_high_loss = 0.0
+        self.records_in_a_row = 0
 
     def state_dict(self) -> dict[str, Any]:
         history = {"losses": list(self.losses), "norms": list(self.norms), "spikes": self.spikes.state_dict()}
@@ -272,7 +293,8 @@ class DivergenceMonitor:
         defaults = DivergenceMonitor()
         for key, attribute in _STORED.items():
             setattr(self, attribute, state.get(key, getattr(defaults, attribute)))
-        self.losses, self.norms = deque(state["losses"], _WINDOW), deque(state["norms"], _WINDOW)
+        self.losses = deque(state["losses"], _WINDOW)
+        self.norms = deque(state["norms"], _WINDOW)
         if "spikes" in state:
             self.spikes = SpikeMemory.from_state_dict(state["spikes"])
         else:

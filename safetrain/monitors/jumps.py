@@ -16,7 +16,8 @@ from ..replay.stats import StepStats
 
 _WINDOW = 4  # Steps are judged this many at a time, so that the others only keep their norms.
 _PACE = 0.25  # The usual noise is that of the last four windows or so.
-_LEAST_JUMP, _DEVIATIONS = math.log(3), 3  # A norm must change threefold, beyond its own noise.
+_LEAST_JUMP = math.log(3)
+_DEVIATIONS = 3  # A norm must change threefold, beyond its own noise.
 _DRIFT = math.log(10)  # An overflow can also spread slowly, and then one layer's norm parts from the others'.
 _SETTLED_AFTER = 4  # Windows. Before that layers part from each other anyway, as those that began at zero wake up.
 _FEWEST_ELEMENTS = 16  # The norm of fewer passes through 0 by chance.
@@ -41,7 +42,9 @@ class GradientJumps:
 
     def _window(self, weights: Sequence[Tensor]) -> Any:
         """A row for each step. A norm of 0 is left to `SilentLayers`: it becomes NaN, which compares as no jump."""
-        steps, self._steps, sizes = self._steps, [], np.zeros((_WINDOW, len(weights)))
+        steps = self._steps
+        self._steps = []
+        sizes = np.zeros((_WINDOW, len(weights)))
         for row, (measured, norms, scale) in zip(sizes, steps, strict=True):
             if max(measured, default=0) < len(weights):  # Weights may have been frozen since.
                 row[list(measured)] = np.divide(norms, scale)
@@ -49,9 +52,13 @@ class GradientJumps:
         return np.log(sizes, out=np.full_like(sizes, np.nan), where=counts)
 
     def _judge(self, sizes: Any) -> bool:
-        level, noise = np.median(sizes, axis=0), np.median(np.abs(np.diff(sizes, axis=0)), axis=0)
+        level = np.median(sizes, axis=0)
+        noise = np.median(np.abs(np.diff(sizes, axis=0)), axis=0)
         if len(self._level) != len(level):
-            self._level, self._level_before, self._noise, self._seen = level, level, np.nan_to_num(noise), 0
+            self._level = level
+            self._level_before = level
+            self._noise = np.nan_to_num(noise)
+            self._seen = 0
         if self._seen <= _SETTLED_AFTER:
             self._level_at_last_look = level
         floor = np.fmax.reduce(self._level, initial=-np.inf) + _FAINTEST
@@ -62,14 +69,17 @@ class GradientJumps:
         jumped &= self._level > floor
         drift = (level - self._level_at_last_look)[(self._level_at_last_look > floor) & ~np.isnan(level)]
         self._owed = bool(self._owed or jumped.any() or (drift.size and np.ptp(drift) > _DRIFT))
-        self._level_before, self._level = self._level, np.where(np.isnan(level), self._level, level)
+        self._level_before = self._level
+        self._level = np.where(np.isnan(level), self._level, level)
         self._noise = self._noise + _PACE * np.nan_to_num(noise - self._noise)
-        self._seen, self._since_look = self._seen + 1, self._since_look + 1
+        self._seen = self._seen + 1
+        self._since_look = self._since_look + 1
         if not self._owed or self._since_look < self._wait:
             return False
         # Each look that follows closely on another doubles the wait for the next.
         self._wait = 1 if self._since_look > 2 * _LONGEST_WAIT else min(max(2 * self._wait, 1), _LONGEST_WAIT)
-        self._owed, self._since_look = False, 0
+        self._owed = False
+        self._since_look = 0
         self._level_before = self._level_at_last_look = self._level
         return True
 

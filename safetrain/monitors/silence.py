@@ -71,8 +71,12 @@ class SilentLayers:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.all_silent_for, self.had_a_loss = state["steps"], state["all_silent_for"], state["had_a_loss"]
-        self.since, self.probed, self.examined = dict(state["since"]), set(state["probed"]), set(state["examined"])
+        self.steps = state["steps"]
+        self.all_silent_for = state["all_silent_for"]
+        self.had_a_loss = state["had_a_loss"]
+        self.since = dict(state["since"])
+        self.probed = set(state["probed"])
+        self.examined = set(state["examined"])
         self.told_of_idleness = state.get("told_of_idleness", False)
 
 

@@ -21,9 +21,11 @@ _LOSS_ALONE = 1000  # A bounded gradient, as L1's is, hides labels that are plai
 _ORDINARY_SPREAD = 5  # The largest of 50 values is within this many times their median, unless their tail is heavy.
 _WIDEST_ALLOWANCE = 100  # A median near 0 says that most batches are easy, not that anything goes.
 
-_SMALLEST_ALIKE, _LARGEST_ALIKE = 0.1, 100  # An earlier spike vouches for smaller ones more than for larger ones.
+_SMALLEST_ALIKE = 0.1
+_LARGEST_ALIKE = 100  # An earlier spike vouches for smaller ones more than for larger ones.
 # So many spikes among so few ordinary steps are no outliers: the data has changed. A damaged shard is over sooner.
-_LASTING_SPIKES, _LASTING_SPAN = 32, 64
+_LASTING_SPIKES = 32
+_LASTING_SPAN = 64
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,10 @@ class SpikeMemory:
         """Take a step's sizes for normal ones."""
         self.steps += 1
         if self.steps % _HALF_MEMORY == 0:
-            self.peak_losses, self.peak_norms = [self.peak_losses[1], 0.0], [self.peak_norms[1], 0.0]
-        self.peak_losses[1], self.peak_norms[1] = max(self.peak_losses[1], abs(loss)), max(self.peak_norms[1], norm)
+            self.peak_losses = [self.peak_losses[1], 0.0]
+            self.peak_norms = [self.peak_norms[1], 0.0]
+        self.peak_losses[1] = max(self.peak_losses[1], abs(loss))
+        self.peak_norms[1] = max(self.peak_norms[1], norm)
 
     def restart(self, losses: Sequence[float], norms: Sequence[float]) -> None:
         """Know of no sizes but these."""
@@ -74,7 +78,9 @@ class SpikeMemory:
         max_grad_norm: float | None,
     ) -> Spike | None:
         """Compare a step with the recent `losses` and `norms`. `caution` widens the limits while little is known."""
-        loss, peak_loss, peak_norm = abs(loss), max(*self.peak_losses, opening_loss), max(self.peak_norms)
+        loss = abs(loss)
+        peak_loss = max(*self.peak_losses, opening_loss)
+        peak_norm = max(self.peak_norms)
         if (loss <= _LOSS_JUMP * peak_loss and norm <= _GRADIENT_ALONE * peak_norm) or peak_norm == 0:
             return None
         loss_ratio = loss / max(peak_loss, _plausible(losses)) / caution if peak_loss else 0.0
@@ -124,6 +130,7 @@ class SpikeMemory:
 def _plausible(recent: Sequence[float]) -> float:
     """How large the next value may well be: the wider the recent ones are spread, the further above the largest."""
     sizes = [abs(value) for value in recent]
-    largest, median = max(sizes), statistics.median(sizes)
+    largest = max(sizes)
+    median = statistics.median(sizes)
     spread = largest / median if median else math.inf
     return largest * min(max(spread / _ORDINARY_SPREAD, 1), _WIDEST_ALLOWANCE)

@@ -20,18 +20,21 @@ class _Pairs:
     """Pairs of boxes as corners, each axis scaled to about 1 so that no area overflows or underflows."""
 
     def __init__(self, boxes1: Tensor, boxes2: Tensor) -> None:
-        first, second = widen(boxes1).unflatten(-1, (2, 2)), widen(boxes2).unflatten(-1, (2, 2))
+        first = widen(boxes1).unflatten(-1, (2, 2))
+        second = widen(boxes2).unflatten(-1, (2, 2))
         self.extent = torch.maximum(peak(first, (-2,)), peak(second, (-2,))).squeeze(-2)
         self.scale = binary_scale(self.extent)
         self.low1, self.high1 = self._corners(first)
         self.low2, self.high2 = self._corners(second)
-        self.size1, self.size2 = self.high1 - self.low1, self.high2 - self.low2
+        self.size1 = self.high1 - self.low1
+        self.size2 = self.high2 - self.low2
         common = _area((torch.minimum(self.high1, self.high2) - torch.maximum(self.low1, self.low2)).relu())
         self.union = _area(self.size1) + _area(self.size2) - common
         self.iou = divide(common, self.union)
 
     def _corners(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = boxes[..., 0, :] / self.scale, boxes[..., 1, :] / self.scale
+        low = boxes[..., 0, :] / self.scale
+        high = boxes[..., 1, :] / self.scale
         return low, torch.maximum(low, high)
 
     def hull(self) -> Tensor:
@@ -83,7 +86,8 @@ def complete_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none
     _check(boxes1, boxes2, least_ndim=1)
     pairs = _Pairs(boxes1, boxes2)
     proportions = pairs.proportions()
-    between, hull = ((pairs.low1 - pairs.low2) + (pairs.high1 - pairs.high2)) / 2, pairs.hull()
+    between = ((pairs.low1 - pairs.low2) + (pairs.high1 - pairs.high2)) / 2
+    hull = pairs.hull()
     distance = divide((between * proportions).square().sum(-1), (hull * proportions).square().sum(-1))
     angle1, shaped1 = _angle(pairs.size1 * proportions)
     angle2, shaped2 = _angle(pairs.size2 * proportions)

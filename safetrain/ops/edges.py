@@ -72,7 +72,8 @@ def divide(input: Tensor | float, other: Tensor | float, *, rounding_mode: str |
     >>> divide(torch.tensor([1.0, 0.0, 3.0]), torch.tensor([0.0, 0.0, 2.0]))
     tensor([0.0000, 0.0000, 1.5000])
     """
-    top, bottom = _operand(input, other), _operand(other, input)
+    top = _operand(input, other)
+    bottom = _operand(other, input)
     # A product, not a selection, so that a NaN over 0 stays NaN.
     return torch.divide(top, nonzero(bottom), rounding_mode=rounding_mode) * (bottom != 0)
 

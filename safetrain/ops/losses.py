@@ -118,7 +118,8 @@ def binary_cross_entropy(
     tensor(100.)
     """
     _require_same_shape("binary_cross_entropy", input, target)
-    p, t = widen(input), widen(target)
+    p = widen(input)
+    t = widen(target)
     variance = p * (1 - p)
     steepness = (variance != 0) / variance.clamp(min=_VARIANCE_FLOOR)
     log_p = with_slope(torch.where(p == 0, _LOG_FLOOR, nonzero(p).log()).clamp(min=_LOG_FLOOR), p, (1 - p) * steepness)
@@ -141,7 +142,8 @@ def focal_loss(
     _require_same_shape("focal_loss", input, target)
     if not gamma >= 0 or (alpha is not None and not alpha <= 1):
         raise ValueError(f"focal_loss needs gamma >= 0 and alpha <= 1, got gamma={gamma} and alpha={alpha}.")
-    x, t = widen(input), widen(target)
+    x = widen(input)
+    t = widen(target)
     # 1 - p_t without the subtraction. Where it meets the floor, the loss has underflowed anyway.
     miss = (t * torch.sigmoid(-x) + (1 - t) * torch.sigmoid(x)).clamp(min=torch.finfo(x.dtype).tiny)
     # The derivative of `pow` would form miss ** (gamma - 1), which overflows for gamma < 1.
@@ -165,7 +167,8 @@ def dice_loss(
     _require_same_shape("dice_loss", input, target)
     if not smooth >= 0:
         raise ValueError(f"dice_loss needs smooth >= 0, got {smooth}.")
-    p, t = widen(input), widen(target)
+    p = widen(input)
+    t = widen(target)
     dims = resolve_dims(p, tuple(range(1, p.ndim)) if dim is None else dim)
     # A faint prediction of an empty target would otherwise have gradient Inf * 0.
     scale = binary_scale(torch.maximum(peak(p, dims), peak(t, dims)).clamp(min=smooth))

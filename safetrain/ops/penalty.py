@@ -64,7 +64,8 @@ def _interpolate(real: Tensor, fake: Tensor, mix: Tensor | float | None, generat
         raise TypeError(f"gradient_penalty needs floating-point batches, got {dtype}. Convert them with .float().")
     if mix is None:
         mix = torch.rand(len(real), device=real.device, generator=generator)
-    real, fake = widen(real.detach()), widen(fake.detach())
+    real = widen(real.detach())
+    fake = widen(fake.detach())
     if isinstance(mix, Tensor):
         if mix.numel() not in (1, len(real)):
             raise ValueError(f"gradient_penalty got {mix.numel()} values of mix. Pass 1 or {len(real)}.")

@@ -89,14 +89,16 @@ def mean_std(
     (tensor(2.), tensor(1.))
     """
     moments = _moments("mean_std", input, dim, unbiased, correction)
-    mean, deviation = drop(moments.mean(), moments.dims, keepdim), drop(moments.std(), moments.dims, keepdim)
+    mean = drop(moments.mean(), moments.dims, keepdim)
+    deviation = drop(moments.std(), moments.dims, keepdim)
     return narrow(mean, input.dtype), narrow(deviation, input.dtype)
 
 
 def _moments(op: str, x: Tensor, dim: Dim, unbiased: bool | None, correction: float | None) -> Moments:
     require_floating(op, x)
     if isinstance(dim, bool):  # torch's older form, std(input, unbiased)
-        dim, unbiased = None, dim
+        unbiased = dim
+        dim = None
     if unbiased is not None and correction is not None:
         raise TypeError(f"{op} got both `unbiased` and `correction`. Pass only `correction`.")
     if correction is None:

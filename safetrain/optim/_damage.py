@@ -42,7 +42,8 @@ class Limits:
 
     @classmethod
     def of(cls, group: Mapping[str, Any], defaults: Mapping[str, Any]) -> Limits:
-        now, at_first = _betas(group), _betas(defaults)
+        now = _betas(group)
+        at_first = _betas(defaults)
         floor = min(_floor(*now), _floor(*at_first))
         return cls(now, _MARGIN * floor, _MARGIN * min(floor, 1 - now[1], 1 - at_first[1], _LAXEST_FLOOR))
 
@@ -87,7 +88,8 @@ def _damage(floor: float, first: Tensor, second: Tensor, maximum: Tensor | None 
     info = torch.finfo(second.dtype)
     # The square of a tiny gradient underflows while the gradient itself does not.
     underflow = max(4 * info.tiny * info.eps, torch.finfo(torch.float32).tiny)
-    finite, finite_first = second.abs() < math.inf, first.abs() < math.inf
+    finite = second.abs() < math.inf
+    finite_first = first.abs() < math.inf
     negative = finite & (second < 0)
     small = (_wide(first) * math.sqrt(floor)).square_().sub_(underflow) > second
     masks = [negative, ~finite, small & finite_first & finite & ~negative, ~finite_first]

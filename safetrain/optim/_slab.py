@@ -31,7 +31,9 @@ class Slab:
     """
 
     def __init__(self, params: list[Tensor], states: list[State], amsgrad: bool) -> None:
-        self.params, self.states, self.amsgrad = params, states, amsgrad
+        self.params = params
+        self.states = states
+        self.amsgrad = amsgrad
         self._layout = _layout(params)
         self._steps_to_audit = 0 if any(states) else AUDIT_EVERY
         self._audited = False

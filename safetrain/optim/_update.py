@@ -20,7 +20,8 @@ class AdamUpdate:
     """The parameters of a slab that have a gradient. Nothing is written to them or their state before `apply`."""
 
     def __init__(self, slab: Slab, group: Mapping[str, Any]) -> None:
-        self.slab, self.group = slab, group
+        self.slab = slab
+        self.group = group
         grads = [p.grad if p.grad is None else local(p.grad) for p in slab.params]
         self._active = [i for i, grad in enumerate(grads) if grad is not None]
         self.params = self._select(slab.params)
@@ -92,7 +93,8 @@ class AdamUpdate:
         ]
 
     def _run_kernel(self, weights: list[Tensor]) -> None:
-        group, views = self.group, self._views
+        group = self.group
+        views = self._views
         operands = [weights, self.grads, views["exp_avg"], views["exp_avg_sq"], views.get("max_exp_avg_sq", [])]
         if self._dtype.is_complex:
             operands = [[as_real(tensor) for tensor in tensors] for tensors in operands]

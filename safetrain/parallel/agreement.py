@@ -23,7 +23,8 @@ def first_disagreement(weights: Sequence[Tensor], ranks: Ranks, device: torch.de
     samples = torch.zeros(len(comparable), _SAMPLED + 1, device=device)
     for row, at in zip(samples, comparable, strict=True):
         values = weights[at].flatten()[:: max(1, weights[at].numel() // _SAMPLED)][:_SAMPLED]
-        row[: len(values)], row[-1] = values, torch.linalg.vector_norm(weights[at], dtype=torch.float64)
+        row[: len(values)] = values
+        row[-1] = torch.linalg.vector_norm(weights[at], dtype=torch.float64)
     everyone = ranks.gather_on_device(samples.flatten()).view(ranks.size, *samples.shape).cpu().nan_to_num()
     sizes = everyone[0].abs()
     tolerance = _SAME * torch.maximum(sizes, sizes[:, :-1].amax(1, keepdim=True))

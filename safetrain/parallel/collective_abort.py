@@ -36,7 +36,8 @@ class _Votes(torch_private.DispatchMode):
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
-        self._ranks, self.failed = ranks, False
+        self._ranks = ranks
+        self.failed = False
 
     def go_on(self) -> None:
         self.failed = self.failed or bool(self._ranks.highest(0))

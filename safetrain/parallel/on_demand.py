@@ -29,7 +29,8 @@ def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[
     if not units or on_host.size == 1 or _is_active.get():
         yield
         return
-    requests, token = _GatherRequests(torch_private.gathering_groups(units), on_host), _is_active.set(True)
+    requests = _GatherRequests(torch_private.gathering_groups(units), on_host)
+    token = _is_active.set(True)
     try:
         # Code that meets the compiler under a dispatch mode would stay uncompiled for good.
         eager = torch.compiler.set_stance("force_eager")
@@ -47,7 +48,8 @@ class _GatherRequests(torch_private.DispatchMode):
 
     def __init__(self, groups: list[Any], on_host: Ranks) -> None:
         super().__init__()
-        self.groups, self._on_host = groups, on_host
+        self.groups = groups
+        self._on_host = on_host
 
     def serve_until(self, wanted: int) -> None:
         """Return when all ranks are about to gather the group numbered `wanted`, or when none wants any."""

@@ -37,7 +37,8 @@ class GatheredGradients(OwnGradients):
 
     def __init__(self, model_index: ModelIndex, units: Sequence[nn.Module], observer: Observer) -> None:
         super().__init__(model_index)
-        self._units, self._observer = units, observer
+        self._units = units
+        self._observer = observer
         self._worst: dict[str, Tensor] = {}
         # Were all gradients below this, their norm would be below the limit.
         self._worst_size = TOO_LARGE_TO_SQUARE / math.sqrt(len(model_index.weights) or 1)
@@ -65,7 +66,8 @@ class GatheredGradients(OwnGradients):
             if math.isfinite(self._worst_size) and (values := values_of(weight.grad)) is not None:
                 size = peak(values) * math.sqrt(values.numel())
                 if not size < self._worst_size:
-                    self._worst, self._worst_size = {name: values}, size
+                    self._worst = {name: values}
+                    self._worst_size = size
 
     def by_name(self) -> dict[str, Tensor]:
         return self._worst

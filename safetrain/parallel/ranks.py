@@ -17,14 +17,16 @@ from .shutdown import SHUTDOWN
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
-_ARRIVALS, _SECONDS_BETWEEN_LOOKS = "safetrain/arrivals", 0.01
+_ARRIVALS = "safetrain/arrivals"
+_SECONDS_BETWEEN_LOOKS = 0.01
 
 
 class Ranks:
     """The processes of one group, which talk through `device`. All of them make each call, in the same order."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
-        self.group, self._device = group, device
+        self.group = group
+        self._device = device
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
         SHUTDOWN.has_other_ranks |= self.size > 1
@@ -53,7 +55,8 @@ class Ranks:
         """Whether every rank makes this call in time. It is no collective, so the others may be anywhere."""
         if self.group is None:
             return True
-        store, deadline = self.group.get_group_store(), time.monotonic() + seconds
+        store = self.group.get_group_store()
+        deadline = time.monotonic() + seconds
         arrived = store.add(_ARRIVALS, 1)
         complete = arrived + -arrived % self.size
         while store.add(_ARRIVALS, 0) < complete:

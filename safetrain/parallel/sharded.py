@@ -43,7 +43,9 @@ class Sharded(Strategy):
         mesh, placements = _one_mesh(self._own)
         device = local(self._own[0]).device
         groups = {each.is_shard(): Ranks(mesh.get_group(at), device) for at, each in enumerate(placements)}
-        self.ranks, self.shards, self.replicas = all_ranks(device), groups.get(True, ALONE), groups.get(False, ALONE)
+        self.ranks = all_ranks(device)
+        self.shards = groups.get(True, ALONE)
+        self.replicas = groups.get(False, ALONE)
         if mesh.size() < self.ranks.size:
             raise ConfigurationError(
                 f"The model is sharded over {mesh.size()} of the job's {self.ranks.size} processes, as under pipeline "
@@ -143,7 +145,8 @@ def _one_mesh(shards: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     """The mesh and placements of the weights. Layouts in which their norms would not add up are refused."""
     if not shards:
         raise ConfigurationError("fully_shard was told to ignore every weight. Leave it out, or shard some.")
-    mesh, placements = shards[0].device_mesh, shards[0].placements
+    mesh = shards[0].device_mesh
+    placements = shards[0].placements
     if any(shard.device_mesh != mesh for shard in shards):
         raise ConfigurationError(
             "Parts of the model are sharded over different meshes, as under expert or pipeline parallelism, which "

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 # Many short rests and not one long one, since a container's CPU limit can freeze every thread for longer than any.
-_RESTS, _SECONDS_PER_REST = 20, 0.005
+_RESTS = 20
+_SECONDS_PER_REST = 0.005
 
 
 class _Shutdown:

@@ -53,7 +53,8 @@ class Strategy:
     """Whether forward makes collectives, so that every rank must run each micro-batch to its end."""
 
     def __init__(self, model: nn.Module, others: Sequence[nn.Module]) -> None:
-        self.model, self._others = model, others
+        self.model = model
+        self._others = others
         self._other_ddps = [ddp for other in others if (ddp := ddp_of(other)) is not None]
 
     def refresh(self) -> None:
@@ -133,7 +134,8 @@ class Replicated(Strategy):
 
     def __init__(self, model: nn.Module, others: Sequence[nn.Module], ddp: DistributedDataParallel) -> None:
         super().__init__(model, others)
-        self.ddp, self.ranks = ddp, Ranks(ddp.process_group, next(ddp.parameters()).device)
+        self.ddp = ddp
+        self.ranks = Ranks(ddp.process_group, next(ddp.parameters()).device)
         self.replicas = self.ranks
         self._awaited: list[Tensor] = []
         # Any other collective in forward shows in the group's count.
@@ -218,7 +220,8 @@ class _Tie(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, counts: bool, *tied: Tensor) -> Tensor:
-        ctx.counts, ctx.others = counts, 1 + len(tied)
+        ctx.counts = counts
+        ctx.others = 1 + len(tied)
         ctx.set_materialize_grads(False)
         return loss.clone()
 

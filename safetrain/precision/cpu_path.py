@@ -169,9 +169,11 @@ def _fp32_with_a_warning(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _depth_of_the_users_frame() -> int:
-    frame, depth = inspect.currentframe(), 0
+    frame = inspect.currentframe()
+    depth = 0
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame, depth = frame.f_back, depth + 1
+        frame = frame.f_back
+        depth = depth + 1
     return depth
 
 

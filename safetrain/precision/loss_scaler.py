@@ -34,14 +34,16 @@ class LossScaler:
 
     def record(self, used: float) -> None:
         """Adapt to an update that was applied at the scale `used`."""
-        scale, history = self.scale, self.scale._history
+        scale = self.scale
+        history = self.scale._history
         if scale.fixed:
             return
         if not history.found or used > scale.value:
             scale.maximum = max(scale.maximum, used)
             self._move_to(used)
         elif used < scale.value:
-            history.calm_updates, history.overflows = 0, history.overflows + 1
+            history.calm_updates = 0
+            history.overflows = history.overflows + 1
             if history.overflows >= scale.hysteresis:
                 self._move_to(max(used, scale.value / _STEEPEST_FALL))
         else:
@@ -50,4 +52,5 @@ class LossScaler:
                 self._move_to(max(scale.value, scale._within_limits(2 * scale.value)))
 
     def _move_to(self, value: float) -> None:
-        self.scale.value, self.scale._history = value, ScaleHistory(found=True)
+        self.scale.value = value
+        self.scale._history = ScaleHistory(found=True)

@@ -61,11 +61,15 @@ class PrecisionPlan:
         paths: dict[str, nn.Module],
         promotions: Sequence[Promotion] = (),
     ) -> None:
-        self.dtype, self.device, self.paths, self.promotions = dtype, device, paths, tuple(promotions)
+        self.dtype = dtype
+        self.device = device
+        self.paths = paths
+        self.promotions = tuple(promotions)
         self._weight_dtypes = weight_dtypes(paths)
         used = {dtype}.union(*self._weight_dtypes.values())
         self.half_dtypes = [half for half in HALF if half in used]
-        self.uses_fp16, self.device_type = torch.float16 in self.half_dtypes, device.type
+        self.uses_fp16 = torch.float16 in self.half_dtypes
+        self.device_type = device.type
         # Half weights cannot take a promoted part's fp32 output without autocast.
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
@@ -163,7 +167,10 @@ class _Forward:
         self, module: nn.Module, dtype: torch.dtype, device: torch.device, spares: bool, model_key: str
     ) -> None:
         self._model_key = model_key
-        self._module, self._dtype, self._device, self._spares = module, dtype, device, spares
+        self._module = module
+        self._dtype = dtype
+        self._device = device
+        self._spares = spares
         self._own: Any = vars(module).get("forward")
         self._own = self._own._own if isinstance(self._own, _Forward) else self._own
         self._forward = self._own or types.MethodType(type(module).forward, module)
@@ -231,7 +238,8 @@ class _Widen(TorchFunctionMode):
     def __init__(self, device: torch.device, spares: bool, nodes: tf32.NewNodes | None) -> None:
         super().__init__()
         self._nodes = nodes
-        self._device_type, self._spares = device.type, spares
+        self._device_type = device.type
+        self._spares = spares
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

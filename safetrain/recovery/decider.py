@@ -51,8 +51,13 @@ class _Decider:
     """Owns one decision while it is being made: the arithmetic so far, and the notes."""
 
     def __init__(self, step: Step, plan: StepPlan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> None:
-        self._step, self._plan, self._policy, self._scaler, self._monitors = step, plan, policy, scaler, monitors
-        self._precision_plan, self._untried = plan.precision_plan, plan.untried_random_state
+        self._step = step
+        self._plan = plan
+        self._policy = policy
+        self._scaler = scaler
+        self._monitors = monitors
+        self._precision_plan = plan.precision_plan
+        self._untried = plan.untried_random_state
         self._notes: list[Note] = []
         self._alarm: Alarm | None = None
 
@@ -105,7 +110,8 @@ class _Decider:
         # An error is always traced in full: a known fault in the same batch says nothing about it.
         if failed.raised or not self._skipped:
             return None
-        search, bad_inputs = FaultSearch(self._step, self._scaler), self._monitors.bad_inputs
+        search = FaultSearch(self._step, self._scaler)
+        bad_inputs = self._monitors.bad_inputs
         may_mend = self._policy.may_mend
         known = [each for each in self._skipped if not (may_mend and awaits_replacement(each, search))]
         return search.recurrence(known, bad_inputs, self._precision_plan, may_mend=may_mend)
@@ -145,7 +151,9 @@ class _Decider:
         return stats
 
     def _recovered(self, failed: StepStats) -> StepStats | None:
-        search, may_mend, before = FaultSearch(self._step, self._scaler), self._policy.may_mend, self._precision_plan
+        search = FaultSearch(self._step, self._scaler)
+        may_mend = self._policy.may_mend
+        before = self._precision_plan
         finding = self._why_raised(search, failed.error, failed.scale) if failed.error is not None else None
         if finding is not None and site_of(finding.incident) in map(site_of, self._skipped):
             if redrawn := self._with_new_random_numbers(finding.incident):
@@ -217,10 +225,12 @@ class _Decider:
 
     def _with_new_random_numbers(self, incident: Incident) -> StepStats | None:
         # A skip puts the random state back, so an unlucky draw would return with every batch, for ever.
-        step, device = self._step, self._step.model_index.device
+        step = self._step
+        device = self._step.model_index.device
         if not (self._plan.repeats_random_numbers and incident.op and self._policy.may_mend):
             return None
-        original, advanced = step.random_state, self._untried or RandomState.capture(device)
+        original = step.random_state
+        advanced = self._untried or RandomState.capture(device)
         if not step.ranks.any(not advanced.equals(original)):
             return None
         step.random_state = advanced
@@ -235,7 +245,8 @@ class _Decider:
         return stats
 
     def _audited(self, stats: StepStats, observer: AuditObserver) -> StepStats | None:
-        search, before = FaultSearch(self._step, self._scaler), self._precision_plan
+        search = FaultSearch(self._step, self._scaler)
+        before = self._precision_plan
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
         remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes
@@ -253,7 +264,8 @@ class _Decider:
         return stats
 
     def _unless_a_spike(self, stats: StepStats) -> StepStats | None:
-        plan, policy = self._plan, self._policy
+        plan = self._plan
+        policy = self._policy
         alarm = self._alarm = spikes.alarm_for(stats, self._monitors.divergence, plan.max_grad_norm)
         if alarm is None:
             return stats

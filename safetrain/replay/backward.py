@@ -28,7 +28,9 @@ class Backward:
     """
 
     def __init__(self, weights: Sequence[Tensor], others: Sequence[nn.Module], strategy: Strategy) -> None:
-        self.weights, self._others, self._strategy = weights, others, strategy
+        self.weights = weights
+        self._others = others
+        self._strategy = strategy
         self._can_start_over = strategy.ranks.size == 1 and strategy.differentiates_in_part
         self.reaches_other_weights = False
         """Whether the loss depends on trainable weights that are not ours, as a GAN's does."""
@@ -70,7 +72,8 @@ class Backward:
 
     def _survey(self, loss: Tensor) -> None:
         nodes = graph_nodes(loss)
-        leaves, ours = _leaves(nodes), set(map(id, self._strategy.leaves(self.weights)))
+        leaves = _leaves(nodes)
+        ours = set(map(id, self._strategy.leaves(self.weights)))
         custom = [type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)]
         custom = [name for name in custom if not name.startswith(_TRANSPARENT)]
         hides_weights = bool(custom) and not ours <= set(map(id, leaves))

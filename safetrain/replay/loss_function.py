@@ -32,7 +32,9 @@ class _WeightedMean:
     """Owns each micro-batch's share of the loss."""
 
     def __init__(self, step: Step, loss_fn: LossFunction, count: int, weights: Weights | None) -> None:
-        self._strategy, self._loss_fn, self._count = step.trained.strategy, loss_fn, count
+        self._strategy = step.trained.strategy
+        self._loss_fn = loss_fn
+        self._count = count
         self._differentiate = functools.partial(step.trained.backward.run, getattr(loss_fn, "__code__", type(loss_fn)))
         self._shares = _shares(weights, count, step)
         self._metric_gain = 1.0
@@ -42,7 +44,9 @@ class _WeightedMean:
             self._empty = {at for at, weight in enumerate(weights) if not isinstance(weight, Tensor) and weight == 0}
 
     def run(self, index: int, pass_: Pass, batch: Any) -> None:
-        strategy, metrics, outputs = self._strategy, None, None
+        strategy = self._strategy
+        metrics = None
+        outputs = None
 
         def compute(model: nn.Module) -> Tensor:
             nonlocal metrics, outputs
@@ -65,7 +69,8 @@ class _WeightedMean:
     def leave_out_empty(self) -> bool:
         """Weights on the device are read only once the step has failed."""
         shares = [] if self._shares is None else self._shares.tolist()
-        before, self._empty = self._empty, self._empty | {at for at, share in enumerate(shares) if share == 0}
+        before = self._empty
+        self._empty = self._empty | {at for at, share in enumerate(shares) if share == 0}
         return self._empty != before
 
     def reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:

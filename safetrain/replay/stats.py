@@ -121,13 +121,16 @@ def read(
         dense = [local(g) if g.layout is torch.strided else _values(g) for g in gradients if g is not None]
     order, norms = measure(dense, 2.0, device)
     peaks = measure(buffers, math.inf, device)[1] if buffers else []
-    scalars, others, on_device = [*metrics.values(), *local_stats.learning_rates], [loss, *local_stats.state_flags], []
+    scalars = [*metrics.values(), *local_stats.learning_rates]
+    others = [loss, *local_stats.state_flags]
+    on_device = []
     for at, value in enumerate(scalars):
         if isinstance(value, Tensor) and value.is_cpu == loss.is_cpu:
             on_device.append(at)
             others.append(value)
     vector = torch.stack([*norms, *peaks, *(_scalar_on(device, each) for each in others)])
-    first_peak, at_loss = len(norms), len(norms) + len(peaks)
+    first_peak = len(norms)
+    at_loss = len(norms) + len(peaks)
     first_scalar = at_loss + 1 + len(local_stats.state_flags)
     stats = StepStats(
         scale,
@@ -142,7 +145,8 @@ def read(
         values = _read_together(stats, vector.detach(), (first_peak, at_loss, first_scalar), local_stats, ranks)
     else:
         values = vector.tolist()
-        stats.loss, stats.rank_losses = values[at_loss], values[at_loss : at_loss + 1]
+        stats.loss = values[at_loss]
+        stats.rank_losses = values[at_loss : at_loss + 1]
         stats.grad_norm = math.hypot(*values[:first_peak]) / scale
         stats.buffers_finite = math.isfinite(sum(values[first_peak:at_loss]))
         stats.state_suspect = any(values[at_loss + 1 : first_scalar])
@@ -165,7 +169,8 @@ def _read_together(
     stats: StepStats, vector: Tensor, starts: tuple[int, int, int], local_stats: LocalStats, ranks: Ranks
 ) -> list[float]:
     """Fill in what the ranks share, through one collective. Return `vector`, with the norms of whole gradients."""
-    (first_peak, at_loss, first_scalar), device = starts, vector.device
+    (first_peak, at_loss, first_scalar) = starts
+    device = vector.device
     summed = vector[first_peak:at_loss], vector[at_loss], vector[at_loss + 1 : first_scalar]
     own = [
         torch.linalg.vector_norm(vector[:first_peak]),
@@ -183,10 +188,14 @@ def _read_together(
     shared = (values[len(vector) + at :: len(own)] for at in range(len(own)))
     totals, peak_sums, losses, flags, highest_rates, nonstationary, samples = shared
     _require_same_gradients(totals)
-    stats.loss, stats.rank_losses = sum(losses) / ranks.size, losses
+    stats.loss = sum(losses) / ranks.size
+    stats.rank_losses = losses
     stats.grad_norm = (totals[0] if math.isfinite(sum(totals)) else sum(totals)) / stats.scale
-    stats.buffers_finite, stats.state_suspect = math.isfinite(sum(peak_sums)), any(flags)
-    stats.learning_rate, stats.nonstationary, stats.samples = max(highest_rates), any(nonstationary), int(min(samples))
+    stats.buffers_finite = math.isfinite(sum(peak_sums))
+    stats.state_suspect = any(flags)
+    stats.learning_rate = max(highest_rates)
+    stats.nonstationary = any(nonstationary)
+    stats.samples = int(min(samples))
     return values
 
 

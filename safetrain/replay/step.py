@@ -43,7 +43,8 @@ Reweigh = Callable[[Sequence[Sequence[int]]], float | None]
 """From each rank's positions of the micro-batches to keep, the factor for their losses. None if they weigh nothing."""
 
 
-_BATCH_CHANGED, _GRADIENT = attrgetter("snapshot.changed"), attrgetter("grad")
+_BATCH_CHANGED = attrgetter("snapshot.changed")
+_GRADIENT = attrgetter("grad")
 
 
 class BatchSpoiled(Exception):
@@ -115,7 +116,9 @@ class Step:
     """Owns one step's micro-batches and the state from before them. It changes only gradients and what it puts back."""
 
     def __init__(self, trained: TrainedModels, options: StepOptions | None = None) -> None:
-        self.trained, self.model_index, self.ranks = trained, trained.model_index, trained.ranks
+        self.trained = trained
+        self.model_index = trained.model_index
+        self.ranks = trained.ranks
         self.options = options or StepOptions()
         trained.clear_gradients()
         trained.snapshot.capture(thorough=self.options.thorough)
@@ -275,11 +278,13 @@ class Step:
 
         With `only`, just the micro-batch at that position runs.
         """
-        strategy, observers = self.trained.strategy, []
+        strategy = self.trained.strategy
+        observers = []
         if observer is not None:
             self.own_gradients = strategy.own_gradients(self.model_index, observer)
             observers = [self.own_gradients, observer]
-        pass_, self._had_trials = self.new_pass(precision_plan, scale, *observers), True
+        pass_ = self.new_pass(precision_plan, scale, *observers)
+        self._had_trials = True
         try:
             with uncompiled(), strategy.trying():
                 self._run_all(pass_, averaged=False, only=only)
@@ -300,7 +305,8 @@ class Step:
 
     def check_gradients(self, gradients: Sequence[Tensor | None]) -> StepStats:
         """The health of unscaled gradients that were changed after their pass."""
-        device, local_stats = self.model_index.device, LocalStats()
+        device = self.model_index.device
+        local_stats = LocalStats()
         zero = torch.zeros((), device=device)
         return read(
             scale=1.0,
@@ -357,7 +363,8 @@ class Step:
                 strategy.stand_in()
 
     def _read(self, pass_: Pass, ranks: Ranks) -> StepStats:
-        trained, device = self.trained, self.model_index.device
+        trained = self.trained
+        device = self.model_index.device
         nonstationary = trained.backward.reaches_other_weights or self.model_index.has_rival
         self.options.local_stats.nonstationary |= nonstationary
         first, *later = pass_.losses or [torch.zeros((), device=device)]

@@ -12,7 +12,8 @@ from ._metrics import Floats
 from ._text import number
 
 # Values are drawn within these magnitudes, so that the axis's own arithmetic stays finite.
-HUGE, _TINY = 1e150, 1e-150
+HUGE = 1e150
+_TINY = 1e-150
 _WIDE = 50  # A spike this many times the usual value would flatten the rest of a linear chart.
 _MARGIN = 0.06
 _TICK_GAP = 0.09
@@ -49,7 +50,8 @@ class Axis:
 
 def value_axis(values: Floats, *, doublings: bool = False) -> Axis:
     """An axis for finite values. `doublings` suits a loss scale, which moves in powers of two."""
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if high - low <= max(_TINY, 1e-9 * abs(high)):
         return Axis("linear", np.asarray, low, low, [low])
     if low > _TINY and doublings and high >= 2 * low:
@@ -85,7 +87,8 @@ def _round_values(low: float, high: float) -> list[float]:
 
 
 def _powers(low: float, high: float, base: float) -> list[float]:
-    first, last = math.floor(math.log(low, base)), math.ceil(math.log(high, base))
+    first = math.floor(math.log(low, base))
+    last = math.ceil(math.log(high, base))
     return [float(base) ** exponent for exponent in range(first, last + 1, math.ceil((last - first + 1) / 6))]
 
 

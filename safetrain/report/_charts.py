@@ -99,16 +99,21 @@ def draw(series: Series, timeline: Timeline, skipped: Steps) -> Chart:
         return chart
     values = series.values.clip(-HUGE, HUGE)
     axis = value_axis(values[finite], doublings=role(series.name) == "scale")
-    chart.axis, chart.ticks, chart.caption = axis.kind, axis.ticks(), _caption(series.values)
+    chart.axis = axis.kind
+    chart.ticks = axis.ticks()
+    chart.caption = _caption(series.values)
     reduced = _reduce(series.steps, values, timeline, axis)
-    chart.line, chart.dots = _line(reduced.x, reduced.mean), _dots(reduced.x, reduced.mean)
+    chart.line = _line(reduced.x, reduced.mean)
+    chart.dots = _dots(reduced.x, reduced.mean)
     if (reduced.high > reduced.low).any():
         chart.spread = _spread(reduced)
     return chart
 
 
 def _caption(values: Floats) -> str:
-    low, high, last = np.nanmin(values), np.nanmax(values), values[~np.isnan(values)][-1]
+    low = np.nanmin(values)
+    high = np.nanmax(values)
+    last = values[~np.isnan(values)][-1]
     if low == high:
         return f"always {number(low)}" if len(values) > 1 else number(low)
     return (
@@ -118,7 +123,8 @@ def _caption(values: Floats) -> str:
 
 def _reduce(steps: Steps, values: Floats, timeline: Timeline, axis: Axis) -> _Reduced:
     order = np.argsort(steps, kind="stable")
-    steps, y = steps[order], (1 - axis.place(values[order])) * SIZE
+    steps = steps[order]
+    y = (1 - axis.place(values[order])) * SIZE
     starts = np.flatnonzero(np.diff(timeline.columns(steps), prepend=-1))
     finite = np.add.reduceat(~np.isnan(y), starts)
     mean = np.add.reduceat(np.nan_to_num(y), starts) / np.where(finite, finite, np.nan)

@@ -90,7 +90,8 @@ def read_incidents(path: Path) -> Incidents:
             shelf.append(_entry(number, row))
     ranked = [*filter(None, [found.halt]), *novel, *repeats]
     found.kept = list({entry.number: entry for entry in ranked}.values())
-    found.whole, found.notes = log.whole, log.notes
+    found.whole = log.whole
+    found.notes = log.notes
     if len(found.marks) >= _MAX_MARKS:
         found.notes.append(f"incidents.jsonl: after {_MAX_MARKS:,} marks, the charts mark only rollbacks and halts.")
     return found

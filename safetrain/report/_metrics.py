@@ -66,13 +66,16 @@ def title(name: str) -> str:
 def read_metrics(path: Path) -> Metrics:
     log = Log(path, lambda row: as_count(row.get("step")) is not None)
     columns = _Columns()
-    step_parts, skip_parts, seconds = [np.empty(0, np.int64)], [np.empty(0, bool)], None
+    step_parts = [np.empty(0, np.int64)]
+    skip_parts = [np.empty(0, bool)]
+    seconds = None
     for rows in log.chunks():
         step_parts.append(np.array([row["step"] for row in rows], dtype=np.int64))
         skip_parts.append(np.array([row.get("skipped") is True for row in rows]))
         seconds = as_finite(rows[-1].get("seconds")) or seconds
         columns.add(rows, step_parts[-1])
-    steps, skipped = np.concatenate(step_parts), np.concatenate(skip_parts)
+    steps = np.concatenate(step_parts)
+    skipped = np.concatenate(skip_parts)
     series = columns.series()
     names = len(series) + len(columns.dropped)
     return Metrics(series, names, steps, steps[skipped], seconds, log.notes)

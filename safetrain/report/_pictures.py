@@ -12,7 +12,8 @@ from PIL import Image
 
 from ._text import clip, listing, plural
 
-_LATEST_BYTES, _EARLIER_BYTES = 400_000, 70_000
+_LATEST_BYTES = 400_000
+_EARLIER_BYTES = 70_000
 _LONGEST_SIDE = 1600
 _MAX_PIXELS = 50_000_000
 _SMALL_SIDE = 320

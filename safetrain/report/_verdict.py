@@ -68,7 +68,8 @@ def judge(run: Run) -> Verdict:
 
 def _final_halt(run: Run) -> Entry | None:
     """The halt that ended the run. One that a resumed run got past does not count."""
-    halt, steps = run.incidents.halt, run.metrics.steps
+    halt = run.incidents.halt
+    steps = run.metrics.steps
     if halt is None or run.status == "halted":
         return halt
     passed = len(steps) > 0 and steps[-1] > max(halt.step or 0, halt.last_step or 0)

@@ -60,7 +60,8 @@ def _positive(text: str) -> int:
 
 def _run_file(script: str) -> None:
     """As `python script` does. runpy would take `__main__` away again, which pickles and exit handlers need."""
-    path, module = os.path.abspath(script), types.ModuleType("__main__")
+    path = os.path.abspath(script)
+    module = types.ModuleType("__main__")
     module.__file__ = path
     sys.path[: not getattr(sys.flags, "safe_path", False)] = [os.path.dirname(os.path.realpath(script))]
     sys.modules["__main__"] = module

@@ -34,8 +34,11 @@ class ScriptProtection:
     def __init__(
         self, *, policy: str, max_skips: int, output_dir: str | None, own_folder: Path, relaunch: list[str]
     ) -> None:
-        self._policy, self._max_skips, self._output_dir = policy, max_skips, output_dir
-        self._own_folder, self._relaunch = own_folder, relaunch
+        self._policy = policy
+        self._max_skips = max_skips
+        self._output_dir = output_dir
+        self._own_folder = own_folder
+        self._relaunch = relaunch
         self._loop: ScriptLoop | None = None
         self._trainers: weakref.WeakKeyDictionary[Any, HostedRun] = weakref.WeakKeyDictionary()
         self._summaries: list[str] = []

@@ -15,7 +15,8 @@ class AfterImport(importlib.abc.MetaPathFinder):
     """Owns the functions that still wait for their module."""
 
     def __init__(self, waiting: Mapping[str, Callable[[Any], None]]) -> None:
-        self._waiting, self._looking = dict(waiting), False
+        self._waiting = dict(waiting)
+        self._looking = False
 
     def install(self) -> None:
         for name in [name for name in self._waiting if name in sys.modules]:

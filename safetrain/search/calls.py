@@ -48,7 +48,10 @@ class CallSearch(FaultSearch):
         self, trained: TrainedModels, function: Callable[[Any], Any], data: Any, inputs: dict[str, Any], *, masks: bool
     ) -> None:
         super().__init__(Step(trained, StepOptions(copy_batches=True)), LossScaler(None))
-        self._function, self._data, self.inputs, self.masks = function, data, inputs, masks
+        self._function = function
+        self._data = data
+        self.inputs = inputs
+        self.masks = masks
         self._result: Any = None
         self.step.add(data, self._run)
 
@@ -65,7 +68,8 @@ class CallSearch(FaultSearch):
             pass_.backward(torch.full((), verdict, device=self.model_index.device))
 
     def why_failed(self, precision_plan: PrecisionPlan, scale: float) -> Finding:
-        tracer, self._result = Tracer(self.model_index.paths, self.inputs), None
+        tracer = Tracer(self.model_index.paths, self.inputs)
+        self._result = None
         error = self.step.trial(precision_plan, scale, tracer).error
         return finding_of(tracer, CallOutcome(numbers_in(self._result), error=error))
 

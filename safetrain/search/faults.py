@@ -51,7 +51,10 @@ class FaultSearch:
     """Questions about one step that are answered by running it again. It owns nothing."""
 
     def __init__(self, step: Step, scaler: LossScaler) -> None:
-        self.step, self.model_index, self.ranks, self.scaler = step, step.model_index, step.ranks, scaler
+        self.step = step
+        self.model_index = step.model_index
+        self.ranks = step.ranks
+        self.scaler = scaler
         named = list(batch_names(step.batches).items())
         self.inputs = dict(named[position] for position in step.kept)
 
@@ -187,7 +190,8 @@ class FaultSearch:
         in_fp32 = self._at_the_floor(all_fp32 := precision_plan.promoting(EVERYTHING), twins if twins.paths else None)
         if not (fp32_works := in_fp32.healthy) and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
             return None
-        seen, candidates = {finding.place}, list(finding.cures)
+        seen = {finding.place}
+        candidates = list(finding.cures)
         beyond = set().union(*self.ranks.gather(twins.beyond_fp16())) if twins.paths else set()
         candidates[0] += tuple(Promotion(path) for path in twins.paths if path in beyond)
         for _ in range(_MOST_TRIALS):
@@ -201,7 +205,8 @@ class FaultSearch:
             # The fault has moved on to another place, so this promotion did its part.
             if following.place not in seen and following.incident.kind not in _NO_CULPRIT:
                 seen.add(following.place)
-                precision_plan, candidates = attempt, list(following.cures)
+                precision_plan = attempt
+                candidates = list(following.cures)
         return all_fp32 if fp32_works and remaining(all_fp32) is None else None
 
     def _cannot_run(self, all_fp32: PrecisionPlan, finding: Finding) -> bool:
@@ -227,10 +232,11 @@ def lateness(finding: Finding) -> tuple[bool, bool, int]:
 
 def _name_foreign_precision(finding: Finding, precision_plan: PrecisionPlan) -> None:
     if finding.dtype in HALF and finding.dtype not in precision_plan.half_dtypes and finding.incident.op:
-        incident, name = finding.incident, NAMES[finding.dtype]
+        incident = finding.incident
+        name = NAMES[finding.dtype]
         incident.detail = (
-            f"{incident.detail} The step's precision is {precision_plan.name}, so an autocast or a cast in your own code "
-            f"made this {name}."
+            f"{incident.detail} The step's precision is {precision_plan.name}, so an autocast or a cast in your own "
+            f"code made this {name}."
         )
         if incident.kind in ("forward_overflow", "gradient_overflow") and name == "fp16":
             incident.fix = advice.REMOVE_AUTOCAST.format(dtype=name)
@@ -240,7 +246,8 @@ def describe_promotion(before: PrecisionPlan, after: PrecisionPlan, *, batch: st
     """What was promoted, what became of the batch, and how to write that into the model."""
     added = [promotion for promotion in after.promotions if promotion not in before.promotions]
     parts = listed([_describe(promotion) for promotion in added])
-    gathered, still_lost = _gathered_in_half(before, after), ""
+    gathered = _gathered_in_half(before, after)
+    still_lost = ""
     if gathered is not None:
         still_lost = (
             f" The MixedPrecisionPolicy still gathers the weights there in {NAMES[gathered]}, so they are rounded "
@@ -264,7 +271,8 @@ def _gathered_in_half(before: PrecisionPlan, after: PrecisionPlan) -> torch.dtyp
     promoted = (part for path, part in after.paths.items() if after.is_promoted(path) and not before.is_promoted(path))
     inside = {module for part in promoted for module in part.modules()}
     paths = [path for path, module in after.paths.items() if module in inside]
-    used, stored = weight_dtypes(after.paths), {w.dtype for module in inside for w in module.parameters(recurse=False)}
+    used = weight_dtypes(after.paths)
+    stored = {w.dtype for module in inside for w in module.parameters(recurse=False)}
     return next((half for half in HALF if half not in stored and any(half in used[path] for path in paths)), None)
 
 

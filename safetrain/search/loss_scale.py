@@ -59,7 +59,8 @@ class ScaleSearch:
 
     def _from_the_floor(self, *, below: float) -> StepStats:
         # One pass at the floor tells whether any scale will do, and measures which.
-        floor, observer = self.scaler.floor, RangeObserver(gradients=True)
+        floor = self.scaler.floor
+        observer = RangeObserver(gradients=True)
         if not (stats := self.attempt(floor, observer)).healthy:
             return stats
         scale = min(self.scaler.fitted(floor, self._peak(observer) or 0.0), below / _BACKOFF)

@@ -42,7 +42,8 @@ class Counters:
     def why_stuck(self) -> str | None:
         """The reason to halt, once. A run that goes on regardless gets as many tries again."""
         in_a_row = sum(1 for _ in itertools.takewhile(bool, reversed(self.recent_skips)))
-        skipped, seen = sum(self.recent_skips), len(self.recent_skips)
+        skipped = sum(self.recent_skips)
+        seen = len(self.recent_skips)
         if self.max_skips is None or (in_a_row < self.max_skips and skipped < _NEARLY_ALL * 2 * self.max_skips):
             return None
         self.recent_skips.clear()

@@ -82,12 +82,17 @@ class Engine:
             [each for each in others if not isinstance(each, nn.Module)],
         )
         self.model_index = model_index = self.trained.model_index
-        self.policy, self.before_update, self.precision_is_auto = policy or Policy(), before_update, precision == "auto"
+        self.policy = policy or Policy()
+        self.before_update = before_update
+        self.precision_is_auto = precision == "auto"
         self.precision_plan = PrecisionPlan(self._autocast_dtype(precision), model_index.device, model_index.paths)
-        self.scaler, self.monitors, self.counters = LossScaler(loss_scale), Monitors(), Counters(self.policy.max_skips)
+        self.scaler = LossScaler(loss_scale)
+        self.monitors = Monitors()
+        self.counters = Counters(self.policy.max_skips)
         ema = None if ema_decay is None else Ema(ema_decay)
         self.updater = Updater(model_index, adapters, as_list(scheduler), max_grad_norm, ema)
-        self.checks, self.movement = StateChecks(self.trained, self.updater), MovementCheck(self.updater)
+        self.checks = StateChecks(self.trained, self.updater)
+        self.movement = MovementCheck(self.updater)
         self.log = IncidentLog(None if output_dir is None else Path(output_dir), is_main=self.trained.ranks.rank == 0)
         self.reproducers = Reproducers(self.log, save_incidents, max_saved_bytes)
         self.inference = Evaluation(self.trained, lambda note: self.tell([note]), may_mend=self.policy.may_mend)
@@ -123,12 +128,17 @@ class Engine:
         if self.torn is not None:
             raise TrainingHalted(self.torn)
         self.trained.strategy.settle()
-        counters, audits, every, checks = self.counters, self.monitors.audits, self.policy.audit_every, self.checks
+        counters = self.counters
+        audits = self.monitors.audits
+        every = self.policy.audit_every
+        checks = self.checks
         audited = audits.is_due(updates := counters.updates, every)
-        fresh, loaded = self._needs_inspection or self.model_index.has_changed(), checks.state_was_loaded()
+        fresh = self._needs_inspection or self.model_index.has_changed()
+        loaded = checks.state_was_loaded()
         if fresh or loaded or audited or checks.moments_were_written():
             self._inspect(fresh=fresh, loaded=loaded, audited=audited)
-        precision_plan, self.alarm = self.precision_plan, None
+        precision_plan = self.precision_plan
+        self.alarm = None
         return StepPlan(
             precision_plan=precision_plan,
             scale=self.scaler.scale.value if precision_plan.uses_fp16 else 1.0,
@@ -146,7 +156,8 @@ class Engine:
 
     def _inspect(self, *, fresh: bool, loaded: bool, audited: bool) -> None:
         """The checks that are too dear for every step."""
-        checks, may_mend = self.checks, self.policy.may_mend
+        checks = self.checks
+        may_mend = self.policy.may_mend
         if fresh or (audited and self.model_index.modules_changed()):
             self._index_models()
         if fresh or loaded:
@@ -169,13 +180,15 @@ class Engine:
 
     def _index_models(self) -> None:
         self.trained.refresh()
-        old, model_index = self.precision_plan, self.model_index
+        old = self.precision_plan
+        model_index = self.model_index
         self.precision_plan = PrecisionPlan(old.dtype, model_index.device, model_index.paths, old.promotions)
 
     def start_afresh(self) -> None:
         """Forget what is known of the weights and the optimizers' state, since others have been loaded."""
         self.trained.refresh()
-        self._needs_inspection, self.torn = True, None
+        self._needs_inspection = True
+        self.torn = None
 
     @contextlib.contextmanager
     def giving_up_without_memory(self) -> Iterator[None]:

@@ -32,7 +32,9 @@ class Evaluation:
     """
 
     def __init__(self, trained: TrainedModels, tell: Callable[[Note], object], *, may_mend: bool) -> None:
-        self._trained, self._tell, self._may_mend = trained, tell, may_mend
+        self._trained = trained
+        self._tell = tell
+        self._may_mend = may_mend
         self.promotions: list[Promotion] = []
         self._built: tuple[PrecisionPlan, list[Promotion], PrecisionPlan] | None = None
         self._called_models: TrainedModels | None = None

@@ -62,7 +62,9 @@ class GuardedStep:
     """
 
     def __init__(self, engine: Engine, *, hosted: bool = False, hosts_max_grad_norm: float | None = None) -> None:
-        self._engine, self._hosted, self._number = engine, hosted, engine.number
+        self._engine = engine
+        self._hosted = hosted
+        self._number = engine.number
         self.plan = plan = engine.plan(rewinds_random_state=not hosted)
         plan.max_grad_norm = plan.max_grad_norm or hosts_max_grad_norm
         counters = engine.counters
@@ -95,7 +97,8 @@ class GuardedStep:
 
     def record(self, batch: Any, run: Run) -> Pass:
         """Note a micro-batch that the host is about to run, and return the pass to run it in."""
-        plan, watched = self.plan, self._engine.trained.can_be_observed
+        plan = self.plan
+        watched = self._engine.trained.can_be_observed
         self.step.add(batch, run, own_random_state=True)
         if self._first is None:
             observers = (plan.observer, plan.scale_observer) if watched else ()
@@ -105,7 +108,8 @@ class GuardedStep:
 
     def put_back_bad_buffers(self) -> None:
         """For a host that evaluates or saves in mid-step. If buffers were spoiled, the step still fails."""
-        snapshot, first = self._engine.trained.snapshot, self._first
+        snapshot = self._engine.trained.snapshot
+        first = self._first
         if first is not None and (buffers := snapshot.checked_buffers()):
             peaks = measure(buffers, math.inf, self._engine.model_index.device)[1]
             if not math.isfinite(total := float(torch.stack(peaks).sum())):
@@ -122,7 +126,9 @@ class GuardedStep:
         `known_cause` may find in the first reading a reason to skip that takes no replay. All ranks must agree.
         `hosts_hooks` run on the unscaled gradients, which are then checked again.
         """
-        engine, step, device = self._engine, self.step, self._engine.model_index.device
+        engine = self._engine
+        step = self.step
+        device = self._engine.model_index.device
         # A host's loader has drawn random numbers since the step began, and must not draw them again.
         hosts_random_state = RandomState.capture(device) if self._hosted else None
         decision = self._first_decision(known_cause)
@@ -146,7 +152,8 @@ class GuardedStep:
         if hosts_random_state is not None and (step.last_pass is not self._first or not decision.applies):
             hosts_random_state.restore(device)
         engine.counters.loss_fn_changes_batch |= step.batch_changed
-        engine.alarm, engine.untried_random_state = decision.alarm, decision.untried_random_state
+        engine.alarm = decision.alarm
+        engine.untried_random_state = decision.untried_random_state
         stands = step.last_pass is step.first_pass and decision.applies
         if notes := decision.notes if stands else self._admitting_what_stays(decision):
             engine.tell(notes, self._number)
@@ -159,7 +166,9 @@ class GuardedStep:
         return decision
 
     def _first_decision(self, known_cause: Callable[[StepStats], Incident | None] | None) -> Decision:
-        engine, step, plan = self._engine, self.step, self.plan
+        engine = self._engine
+        step = self.step
+        plan = self.plan
         if engine.monitors.divergence.has_little_history:  # Only then does it count.
             step.options.local_stats.samples = nests.sample_count(step.batches)
         try:
@@ -178,7 +187,9 @@ class GuardedStep:
 
     def _within_memory(self, stats: StepStats) -> StepStats:
         """A mend must not cost the run, so master weights give way to a pass that does not fit beside them."""
-        engine, step, plan = self._engine, self.step, self.plan
+        engine = self._engine
+        step = self.step
+        plan = self.plan
         while step.options.can_make_room and isinstance(stats.error, torch.OutOfMemoryError):
             step.rewind()
             notes = make_room(engine.updater, step.ranks)
@@ -256,7 +267,9 @@ class GuardedStep:
 
     def update(self, step_optimizers: Callable[[], Any] | None = None) -> None:
         """Apply the gradients, through a host's `step_optimizers` if given. Once begun, it is finished and counted."""
-        engine, updater, stats = self._engine, self._engine.updater, self._stats
+        engine = self._engine
+        updater = self._engine.updater
+        stats = self._stats
         if step_optimizers is not None:
             self._unscale_for_the_optimizers()
         if self._is_unscaled:
@@ -291,7 +304,8 @@ class GuardedStep:
                 engine.tell(engine.movement.after(self.step.ranks, may_mend=engine.policy.may_mend), self._number)
 
     def _count_update(self, stats: StepStats) -> None:
-        engine, scaler = self._engine, self._engine.scaler
+        engine = self._engine
+        scaler = self._engine.scaler
         engine.counters.count(applied=True, dropped=self.step.dropped)
         engine.checks.note_update()
         engine.monitors.audits.observe(stats, engine.model_index, engine.precision_plan)

@@ -34,12 +34,16 @@ class Reproducers:
         require_positive(max_saved_bytes=most_bytes)
         if per_site and log.folder is None:
             raise ConfigurationError("save_incidents needs somewhere to save them. Set output_dir too.")
-        self._log, self._per_site, self._most_bytes = log, per_site, most_bytes
+        self._log = log
+        self._per_site = per_site
+        self._most_bytes = most_bytes
         self._complained = False
 
     def save(self, failure: Failure, step: Step, number: int) -> None:
         """Call before the failure is logged. It may rewind the step. The rank where it was born saves its batch."""
-        log, incident, models = self._log, failure.incident, step.model_index.models
+        log = self._log
+        incident = failure.incident
+        models = step.model_index.models
         known = find(log.incidents, incident, failure.action)
         if log.folder is None or failure.precision_plan is None or (known.count if known else 0) >= self._per_site:
             return
@@ -48,7 +52,9 @@ class Reproducers:
         path = log.folder / "incidents" / f"{name}.safetensors"
         contents = nests.tensors_in([step.batches, [unwrap(model).state_dict() for model in models]])
         size = sum(tensor.numel() * tensor.element_size() for tensor in contents)
-        rank, strategy, saved = incident.rank or 0, step.trained.strategy, False
+        rank = incident.rank or 0
+        strategy = step.trained.strategy
+        saved = False
         may_fit = step.ranks.gather(size)[rank] <= self._most_bytes
         states = [strategy.whole_state(model, rank=rank) for model in models if may_fit]
         if step.ranks.rank == rank:

@@ -12,10 +12,11 @@ from ..replay.stats import StepStats
 class StepResult:
     """What became of one `Guard.step`."""
 
-    __slots__ = ("_applied", "_reading")
+    __slots__ = ("_applied", "_stats")
 
     def __init__(self, applied: bool, stats: StepStats) -> None:
-        self._applied, self._stats = applied, stats
+        self._applied = applied
+        self._stats = stats
 
     @property
     def applied(self) -> bool:

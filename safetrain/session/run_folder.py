@@ -47,7 +47,9 @@ class RunLogs:
     """The logs in `path`, and `incidents_file`. Only rank 0 has them. A full disk is reported, and ends no run."""
 
     def __init__(self, path: Path, incidents_file: Path) -> None:
-        self.path, self._metrics, self._incidents_file = path, path / METRICS_FILE, incidents_file
+        self.path = path
+        self._metrics = path / METRICS_FILE
+        self._incidents_file = incidents_file
         self._unwritten: list[bytes] = []
         self._size = 0
         self._flushed_at = time.monotonic()
@@ -78,7 +80,8 @@ class RunLogs:
                 if file.tell() > self._size:  # A write that failed may have left part of its rows.
                     file.truncate(self._size)
                 written = file.write(b"".join(self._unwritten))
-            self._size, self._unwritten = self._size + written, []
+            self._size = self._size + written
+            self._unwritten = []
             if to_disk:
                 flush_to_disk(self._metrics)
 

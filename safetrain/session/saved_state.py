@@ -62,7 +62,8 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     if state["format"] > FORMAT:
         raise CheckpointError(f"This Guard state has format {state['format']}. Upgrade safetrain to load it.")
     engine.start_afresh()
-    model_index, saved_in = engine.model_index, state["precision"]
+    model_index = engine.model_index
+    saved_in = state["precision"]
     adopts = engine.precision_is_auto and engine.trained.strategy.precision is None
     precision = resolve_precision(saved_in, model_index.device) if adopts else engine.precision
     if precision != saved_in:

@@ -18,7 +18,8 @@ def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor | float]]:
     if isinstance(result, Tensor):
         loss: Any = result
     elif isinstance(result, Mapping):
-        loss, others = result.get("loss"), scalars_in(result)
+        loss = result.get("loss")
+        others = scalars_in(result)
         others.pop("loss", None)
         if "outputs" in others and getattr(result["outputs"], "shape", None):  # The predictions for a batch of one.
             del others["outputs"]

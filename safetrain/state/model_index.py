@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .modules import module_paths, named_state
 
-_IS_TRAINED, _KIND = attrgetter("requires_grad"), attrgetter("device", "dtype", "__class__")
+_IS_TRAINED = attrgetter("requires_grad")
+_KIND = attrgetter("device", "dtype", "__class__")
 
 
 class ModelIndex:
@@ -22,7 +23,8 @@ class ModelIndex:
     """
 
     def __init__(self, models: Sequence[nn.Module], parameters: Callable[[], Iterable[Tensor]]) -> None:
-        self.models, self._parameters = list(models), parameters
+        self.models = list(models)
+        self._parameters = parameters
         self.refresh()
 
     def refresh(self) -> None:

@@ -42,7 +42,8 @@ class ModelSnapshot:
     """
 
     def __init__(self, model_index: ModelIndex, objects: Sequence[Stateful] = ()) -> None:
-        self._model_index, self._objects = model_index, objects
+        self._model_index = model_index
+        self._objects = objects
         self._written: set[str] = set()
         self.excused: set[tuple[int, str]] = set()
         """Buffers that hold infinities on purpose, such as masks, by module `id` and name."""
@@ -103,7 +104,8 @@ class ModelSnapshot:
         changed = {id(tensor) for tensor, old, new in zip(copied, versions, now, strict=True) if old != new}
         self._copies.restore()
         for container, original in self._containers:
-            items, old_items = _items(container), _items(original)
+            items = _items(container)
+            old_items = _items(original)
             is_same = len(items) == len(old_items) and all(map(operator.is_, items, old_items))
             if not is_same and (_tensors_of(items) or _tensors_of(old_items)):
                 changed.add(id(container))
@@ -128,12 +130,14 @@ class ModelSnapshot:
         """The tensors that were changed since `probe` and cannot be put back. From the next step on they can."""
         if self._marks is None:
             return []
-        (marks, samples), (new_marks, new_samples) = self._marks, self._current_marks()
+        (marks, samples) = self._marks
+        (new_marks, new_samples) = self._current_marks()
         written = [name for name, mark in marks.items() if new_marks.get(name) != mark]
         if not written and samples:
             differs = [(old != new).any(1).cpu() for old, new in zip(samples, new_samples, strict=True)]
             written = [name for name, moved in zip(marks, torch.cat(differs).tolist(), strict=True) if moved]
-        guessed, self._marks = self._moving.keys(), None
+        guessed = self._moving.keys()
+        self._marks = None
         self._written.update(written)
         unrestorable = [name for name in written if name not in guessed]
         self._moving = {name: weight for name, weight in self._weights.items() if name in self._written}
@@ -159,13 +163,16 @@ class ModelSnapshot:
         checked = [buffer for buffer in self.buffers.dense() if buffer.is_floating_point() and buffer.numel()]
         if not self.excused:
             return checked
-        live, modules = self.buffers.live(), self._model_index.modules
+        live = self.buffers.live()
+        modules = self._model_index.modules
         wanted = {id(buffer) for at, name, buffer in live if (id(modules[at]), name) not in self.excused}
         return [buffer for buffer in checked if id(buffer) in wanted]
 
     def excuse_masks(self) -> bool:
         """Stop checking buffers that forward filled with -Inf and nothing worse. Return whether there were any."""
-        before, captured, modules = len(self.excused), self.buffers.copies.by_id(), self._model_index.modules
+        before = len(self.excused)
+        captured = self.buffers.copies.by_id()
+        modules = self._model_index.modules
         checked = set(map(id, self.checked_buffers()))
         for at, name, buffer in self.buffers.live():
             if buffer is None or id(buffer) not in checked or bool((buffer.isnan() | buffer.isposinf()).any()):

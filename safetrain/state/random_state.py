@@ -23,12 +23,14 @@ class _PythonState:
     def __init__(self) -> None:
         self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
         # All of the C object but its header, whatever its layout.
-        start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        start = object.__basicsize__
+        end = random.Random.__mro__[1].__basicsize__
         self._view = (ctypes.c_char * (end - start)).from_address(id(self._generator) + start)
         self._last: tuple[Any, Any] = (None, None)
 
     def __call__(self) -> Any:
-        raw, (last_raw, state) = (self._view.raw, self._generator.gauss_next), self._last
+        raw = (self._view.raw, self._generator.gauss_next)
+        (last_raw, state) = self._last
         if raw != last_raw:
             state = random.getstate()
             self._last = raw, state
@@ -49,8 +51,10 @@ class _NumpyState:
         if type(bits) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         if bits is not self._bits:
-            self._bits, self._view = bits, (ctypes.c_char * self._RAW_BYTES).from_address(bits.ctypes.state_address)
-        raw, (last_raw, state) = self._view.raw, self._last
+            self._bits = bits
+            self._view = (ctypes.c_char * self._RAW_BYTES).from_address(bits.ctypes.state_address)
+        raw = self._view.raw
+        (last_raw, state) = self._last
         # A spare normal number is held outside the raw state.
         if raw != last_raw or state["has_gauss"]:
             state = np.random.get_state(legacy=False)
@@ -58,7 +62,8 @@ class _NumpyState:
         return state
 
 
-_python_state, _numpy_state = _PythonState(), _NumpyState()
+_python_state = _PythonState()
+_numpy_state = _NumpyState()
 
 
 @dataclass

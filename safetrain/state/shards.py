@@ -32,7 +32,8 @@ def part_for(model: Any, tensor: Tensor) -> Tensor:
         return local(tensor)
     for at, placement in enumerate(model.placements):
         if placement.is_shard():
-            size, mesh = tensor.size(placement.dim), model.device_mesh
+            size = tensor.size(placement.dim)
+            mesh = model.device_mesh
             each = -(-size // mesh.size(at))
             start = min(size, each * mesh.get_local_rank(at))
             tensor = tensor.narrow(placement.dim, start, min(each, size - start))

@@ -90,7 +90,8 @@ def write_atomically(path: Path, text: str) -> None:
 class _Encoder:
     def __init__(self, *, keep_tensors: bool = True, prefix: str = "") -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._keep_tensors, self._prefix = keep_tensors, prefix
+        self._keep_tensors = keep_tensors
+        self._prefix = prefix
         self._names: dict[int, tuple[str, Tensor]] = {}
 
     def encode(self, value: Any, where: str) -> Any:

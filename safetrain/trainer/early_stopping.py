@@ -26,7 +26,9 @@ class EarlyStopping(Callback):
         require_direction("metric", metric)
         if not min_delta >= 0:
             raise ConfigurationError(f"min_delta is {min_delta!r}. Set it to 0 or more; metric gives the direction.")
-        self.patience, self.metric, self.min_delta = patience, metric, min_delta
+        self.patience = patience
+        self.metric = metric
+        self.min_delta = min_delta
         self.default_metric = "min:loss"
         """What is watched without `metric`. A run sets it to its `best`."""
         self._watched: str | None = None
@@ -37,14 +39,17 @@ class EarlyStopping(Callback):
         """A run that had stopped stays stopped when it is resumed, unless the patience or the metric has changed."""
         watched = self.metric or self.default_metric
         if watched != self._watched or trainer.step == 0:
-            self._watched, self._best_score, self._waited = watched, None, 0
+            self._watched = watched
+            self._best_score = None
+            self._waited = 0
         self._stop_if_out_of_patience(trainer)
 
     def on_validation_end(self, trainer: Any, metrics: Mapping[str, float]) -> None:
         """A metric that is not finite is no improvement."""
         score = score_of(self.metric or self.default_metric, metrics)
         if math.isfinite(score) and (self._best_score is None or score < self._best_score - self.min_delta):
-            self._best_score, self._waited = score, 0
+            self._best_score = score
+            self._waited = 0
         else:
             self._waited += 1
         self._stop_if_out_of_patience(trainer)
@@ -62,7 +67,9 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The patience is the program's, not the checkpoint's."""
-        self._watched, self._best_score, self._waited = state["metric"], state["best_score"], state["waited"]
+        self._watched = state["metric"]
+        self._best_score = state["best_score"]
+        self._waited = state["waited"]
 
 
 def has_stopped(callback: Callback) -> bool:

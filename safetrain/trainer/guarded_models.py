@@ -160,7 +160,8 @@ class GuardedModels:
         self._follow_unfreezing(name)
         if self.latest_updates is not None:
             self.latest_updates[name] = RecordedUpdate(name, loss_fn, batches, weights, step)
-        self.engines[name].step_number, rates = step, LearningRates(self.optimizers[name])
+        self.engines[name].step_number = step
+        rates = LearningRates(self.optimizers[name])
         log = self.engines[name].log
         log.find_samples = functools.partial(samples_of_update, batches, self._processes)
         try:

@@ -51,9 +51,12 @@ class TrainingLoop:
     """Owns the order of one run: steps, validations, checkpoints and its ending. It calls the unit for the work."""
 
     def __init__(self, parts: Parts, request: FitRequest) -> None:
-        self._parts, self._request = parts, request
-        self._unit, self._guarded = parts.unit, parts.guarded
-        self._processes, self._settings = parts.processes, parts.settings
+        self._parts = parts
+        self._request = request
+        self._unit = parts.unit
+        self._guarded = parts.guarded
+        self._processes = parts.processes
+        self._settings = parts.settings
         stoppers = [each for each in self._unit.callbacks if isinstance(each, EarlyStopping)]
         needs_metrics = self._settings.best or stoppers or any(map(_is_plateau, self._guarded.epoch_schedulers))
         if needs_metrics and not request.evaluates:
@@ -89,7 +92,8 @@ class TrainingLoop:
     def run(self) -> dict[str, Any]:
         """Train to the end, and return the summary."""
         on_incident = functools.partial(self._tell, "on_incident")
-        can_go_back, postscript = self._rollbacks.can_go_back, self._checkpointer.spared.postscript
+        can_go_back = self._rollbacks.can_go_back
+        postscript = self._checkpointer.spared.postscript
         watched = self._guarded.watched(self._after_update, on_incident, can_go_back, postscript)
         with self._log.opened(self._request.continues(self._unit.output_dir)), self._signals, watched:
             self._start()
@@ -112,11 +116,13 @@ class TrainingLoop:
         self._rollbacks.after_update(name, self._unit.step, result)
 
     def _after_going_back(self, to_step: int) -> None:
-        self._log.totals.rollbacks, self._log.totals.validated_at = self._rollbacks.count, None
+        self._log.totals.rollbacks = self._rollbacks.count
+        self._log.totals.validated_at = None
         self._checkpoint_is_owed = self._checkpointer.note_gone_back(to_step)
 
     def _start(self) -> None:
-        unit, settings = self._unit, self._settings
+        unit = self._unit
+        settings = self._settings
         if settings.seed is not None:
             seed_all(settings.seed + self._processes.rank)
         # A module that the user put in eval mode inside a training model, such as a frozen BatchNorm, stays so.
@@ -145,7 +151,8 @@ class TrainingLoop:
 
     def _train(self) -> int:
         """Return the signal or request that stopped the loop, or 0."""
-        unit, settings = self._unit, self._settings
+        unit = self._unit
+        settings = self._settings
         while (wish := self._processes.highest(self._wish())) < _STOP_REQUEST:
             if settings.is_over(unit.step, unit.epoch):
                 return 0
@@ -181,7 +188,8 @@ class TrainingLoop:
         return 0
 
     def _step(self, batches: list[Any]) -> None:
-        unit, settings = self._unit, self._settings
+        unit = self._unit
+        settings = self._settings
         self._rollbacks.before_step(unit.step)
         self._row = {"step": unit.step, "epoch": unit.epoch, "skipped": False}
         updates = self._updates_so_far()
@@ -217,7 +225,9 @@ class TrainingLoop:
         self._log.add(self._row, sum(map(nests.sample_count, batches)) * self._processes.size)
 
     def _between_steps(self, *, stepped: bool) -> None:
-        step, settings, feed = self._unit.step, self._settings, self._feed
+        step = self._unit.step
+        settings = self._settings
+        feed = self._feed
         improved = stepped and _is_multiple(step, settings.validate_every) and self._validate()
         if settings.is_over(step, 0) and self._processes.highest(feed.position == feed.batches_per_epoch()):
             feed.take(1, self._is_stopping)  # The last step completed an epoch, and only the loader can confirm it.
@@ -236,7 +246,8 @@ class TrainingLoop:
 
     def _end_epoch(self) -> bool:
         """Return whether its validation was the best so far."""
-        unit, schedulers = self._unit, self._guarded.epoch_schedulers
+        unit = self._unit
+        schedulers = self._guarded.epoch_schedulers
         improved = (self._settings.validate_every is None or any(map(_is_plateau, schedulers))) and self._validate()
         for scheduler in schedulers:
             scheduler.step(*[self._settings.watched(self._log.totals.metrics)] if _is_plateau(scheduler) else [])
@@ -249,7 +260,8 @@ class TrainingLoop:
 
     def _validate(self) -> bool:
         """Return whether this is the best validation so far."""
-        unit, totals = self._unit, self._log.totals
+        unit = self._unit
+        totals = self._log.totals
         if not self._request.evaluates or totals.validated_at == unit.step:
             return False
         started = time.perf_counter()
@@ -333,7 +345,8 @@ class TrainingLoop:
     def _interrupt(self, number: int) -> None:
         if not self._checkpointer.is_current():
             self._checkpoint()
-        unit, name = self._unit, signal.Signals(number).name
+        unit = self._unit
+        name = signal.Signals(number).name
         how = f"To go on, run again with resume=True and output_dir={unit.output_dir}"
         if self._checkpointer.spared.diverged_at() is not None:
             how = self._checkpointer.spared.how_to_go_on()
@@ -385,7 +398,8 @@ class TrainingLoop:
 
 def _device_failure(error: BaseException | None) -> BaseException | None:
     """The first error of the device that led to `error`. Whatever cleans up after it fails in the same way."""
-    first, seen = None, set()
+    first = None
+    seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         first = error if isinstance(error, torch.AcceleratorError) else first

@@ -33,7 +33,8 @@ class StopSignals:
             if number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
                 raise KeyboardInterrupt
             return
-        self.received, self._received_at = number, time.monotonic()
+        self.received = number
+        self._received_at = time.monotonic()
         # A scheduler signals loader workers too, and torch's handler for their death raises in mid-update.
         if hasattr(signal, "SIGCHLD"):
             self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)

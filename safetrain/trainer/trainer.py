@@ -136,7 +136,8 @@ class Trainer(TrainingUnit):
             )
         weights = WeightStore(guarded, processes, save_frozen=save_frozen)
         super().__init__(guarded, processes, weights, output_dir, callbacks)
-        self._settings, self._declared = settings, DeclaredSettings(guarded)
+        self._settings = settings
+        self._declared = DeclaredSettings(guarded)
         self._loop: TrainingLoop | None = None
 
     def fit(
@@ -198,7 +199,9 @@ class Trainer(TrainingUnit):
 
 def first_updates(trainer: Trainer, batch: Any) -> list[tuple[list[nn.Module], Any, Any, list[Any]]]:
     """Take a training step. Give each update's models (the updated one first), loss function, batch and optimizers."""
-    guarded, update, made = trainer._guarded, trainer.update, []
+    guarded = trainer._guarded
+    update = trainer.update
+    made = []
 
     def record(name: str, loss_fn: Any, first: Any, *others: Any, **options: Any) -> Any:
         result = update(name, loss_fn, first, *others, **options)

@@ -46,12 +46,17 @@ class TrainingUnit:
         output_dir: Path | None,
         callbacks: Sequence[Callback],
     ) -> None:
-        self._guarded, self._processes, self._weight_store = guarded, processes, weights
-        self.output_dir, self.callbacks = output_dir, list(callbacks)
+        self._guarded = guarded
+        self._processes = processes
+        self._weight_store = weights
+        self.output_dir = output_dir
+        self.callbacks = list(callbacks)
         self.model = guarded.whole
         """The plain model, never wrapped. With several, a ModuleDict of them."""
-        self.models, self.guards = guarded.models, guarded.guards
-        self.device, self.is_main = self._processes.device, self._processes.is_main
+        self.models = guarded.models
+        self.guards = guarded.guards
+        self.device = self._processes.device
+        self.is_main = self._processes.is_main
         self.step = 0
         """The number of `training_step` calls so far, skipped ones too."""
         self.epoch = 0

@@ -32,14 +32,16 @@ class ValidationFaults:
     """
 
     def __init__(self, engine: Engine, processes: Processes) -> None:
-        self._engine, self._processes = engine, processes
+        self._engine = engine
+        self._processes = processes
         self._incurable: set[str] = set()
 
     def mended_by_batch(
         self, means: Callable[[], Metrics], function: Callable[[Any], Any], batches: Batches, step: int
     ) -> Metrics:
         """The `means` of `function` over the batches, taken again for as long as a batch can be mended."""
-        engine, metrics = self._engine, self._undisturbed(means)
+        engine = self._engine
+        metrics = self._undisturbed(means)
         while _not_finite(metrics):
             shares = self._processes.gather(self._faults_in(function, batches()))
             faults = [
@@ -62,7 +64,8 @@ class ValidationFaults:
         self, function: Callable[[Any], Any], loader: Iterable[Any]
     ) -> list[tuple[Incident, Sequence[Promotion]]]:
         """This rank's first faults that have no cure, with their samples, up to its first that has one."""
-        engine, faults = self._engine, list[tuple[Incident, Sequence[Promotion]]]()
+        engine = self._engine
+        faults = list[tuple[Incident, Sequence[Promotion]]]()
         # Each rank searches its own batches, which it cannot do through a collective.
         alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
         with contextlib.suppress(LoneCollective), alone, random_state_kept(engine.model_index.device):
@@ -90,7 +93,8 @@ class ValidationFaults:
 
     def mended_as_a_whole(self, evaluate: Callable[[], Metrics]) -> Metrics:
         """The last resort, for an `evaluate` of the user's own or one with collectives: all of it in fp32."""
-        engine, metrics = self._engine, self._undisturbed(evaluate)
+        engine = self._engine
+        metrics = self._undisturbed(evaluate)
         half = engine.inference.precision_plan(engine.precision_plan)
         if not (engine.policy.may_mend and half.can_promote):
             return metrics

@@ -35,7 +35,8 @@ class Ema:
         self._weights |= weights
         self._masters = masters
         self._of_masters = {}
-        averages, sources = [], []
+        averages = []
+        sources = []
         for name, weight in self._weights.items():
             average = self._average_for(name, weight)
             self.averages[name] = spread_like(weight, average)

@@ -29,14 +29,15 @@ _NOW_COUNT = (
 
 def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> list[Note]:
     """fp16 weights get masters before their first update, which with Adam would be NaN."""
-    model_index, own = updater.model_index, {weight for adapter in updater.adapters for weight in adapter.own_weights}
+    model_index = updater.model_index
+    own = {weight for adapter in updater.adapters for weight in adapter.own_weights}
     halves = [at for at, weight in enumerate(model_index.weights) if weight.dtype == torch.float16]
     bare = [at for at in halves if model_index.weights[at] in own and model_index.weights[at] not in updater.masters.of]
     if not halves or not (bare := sorted(set().union(*ranks.gather(bare)))):
         return []
     detail = (
-        f"Weights such as {model_index.names[bare[0]]!r} are stored in fp16, where small updates round away, and Adam's "
-        "eps and second moment round to 0."
+        f"Weights such as {model_index.names[bare[0]]!r} are stored in fp16, where small updates round away, and "
+        "Adam's eps and second moment round to 0."
     )
     incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32)
     weights = [model_index.weights[at] for at in bare]
@@ -56,7 +57,8 @@ def master_what_fits(
     """Give masters to the weights, or else to as many of the smallest as fit. Norms and biases suffer most."""
     chosen = sorted(weights, key=Tensor.numel)
     while chosen and not _added(updater, ranks, chosen, for_passes):
-        half, kept = sum(map(Tensor.numel, chosen)) / 2, 0
+        half = sum(map(Tensor.numel, chosen)) / 2
+        kept = 0
         chosen = [weight for weight in chosen if (kept := kept + weight.numel()) <= half]
     notes = [Note(incident, "master_weights", _outcome(updater, chosen), counted=False)] if chosen else []
     if len(chosen) < len(weights):

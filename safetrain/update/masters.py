@@ -264,7 +264,9 @@ class MasterWeights:
 
     def _give_gradients(self, block: MasterBlock, flat: Tensor) -> None:
         """Put fp32 copies of the gradients, times `factor`, into `flat` and on the masters."""
-        targets, sources, sparse = [], [], []
+        targets = []
+        sources = []
+        sparse = []
         for weight, slot in zip(block.weights, block.views(flat), strict=True):
             gradient = self.gradient_holder(weight).grad
             if gradient is not None and gradient.is_sparse:

@@ -61,7 +61,8 @@ class MovementCheck:
     @torch.no_grad()
     def before(self, divisor: Tensor | None) -> None:
         """Call with the clipped gradients, and what the kernels are still to divide them by."""
-        updater, self._samples = self._updater, []
+        updater = self._updater
+        self._samples = []
         self._passes_need = passes_need(updater)  # Read now, so that the optimizer's temporaries do not count.
         groups = {
             weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
@@ -81,7 +82,9 @@ class MovementCheck:
 
     @torch.no_grad()
     def after(self, ranks: Ranks, *, may_mend: bool) -> list[Note]:
-        updater, model_index, (samples, self._samples) = self._updater, self._updater.model_index, (self._samples, [])
+        updater = self._updater
+        model_index = self._updater.model_index
+        (samples, self._samples) = (self._samples, [])
         rows = []
         for sample in samples:
             weight = model_index.weights[sample.at]
@@ -97,7 +100,8 @@ class MovementCheck:
             mastered={at for at, weight in enumerate(model_index.weights) if weight in updater.masters.of},
         )
         by_rank = ranks.gather(own)
-        moved, due = set().union(*(each.moved for each in by_rank)), set().union(*(each.due for each in by_rank))
+        moved = set().union(*(each.moved for each in by_rank))
+        due = set().union(*(each.due for each in by_rank))
         # Under ZeRO, only the rank that updates a weight holds its master.
         mastered = set().union(*(each.mastered for each in by_rank))
         stuck = {at: share for each in by_rank for at, share in each.stuck.items() if at not in mastered}
@@ -116,7 +120,8 @@ class MovementCheck:
         return {at for at, weight in enumerate(weights) if weight.dtype == torch.bfloat16 and weight not in kept}
 
     def _rounded_away(self, stuck: dict[int, float], ranks: Ranks, *, may_mend: bool) -> list[Note]:
-        model_index, worst = self._updater.model_index, max(stuck, key=stuck.__getitem__)
+        model_index = self._updater.model_index
+        worst = max(stuck, key=stuck.__getitem__)
         name = model_index.names[worst]
         detail = f"{name!r} is stored in bf16, and {stuck[worst]:.0%} of its updates were too small to change it."
         where: dict[str, Any] = {"module": model_index.layers[worst] or None, "tensor": name}
@@ -130,7 +135,8 @@ class MovementCheck:
         return master_what_fits(self._updater, ranks, incident, weights, self._passes_need)
 
     def _idle(self, *, had_masters: bool) -> Note:
-        updater, self._idle_updates = self._updater, 0
+        updater = self._updater
+        self._idle_updates = 0
         names = " and ".join(type(adapter.optimizer).__name__ for adapter in updater.adapters)
         what = "master weight" if had_masters else "weight"
         detail = f"{names} made {_PATIENCE} updates in a row that moved no {what}, though the gradients were not 0."
@@ -138,7 +144,8 @@ class MovementCheck:
         incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=fix)
         if not had_masters:
             return Note(incident)
-        self._may_add_masters, incident.fix = False, KEEP_IN_FP32
+        self._may_add_masters = False
+        incident.fix = KEEP_IN_FP32
         updater.masters.remove(list(updater.masters.of))
         updater.track_weights()
         return Note(incident, outcome="It may not see the master weights, so they were taken away again.")

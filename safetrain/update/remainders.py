@@ -131,9 +131,11 @@ class MasterBlock:
         """Take the remainders of saved masters. The weights are left alone, and may be loaded before or after."""
         if self.remainders is None:
             return
-        positions, values = [], []
+        positions = []
+        values = []
         for rows in self.parts:
-            masters, span = self.empty(rows), self.span(rows)
+            masters = self.empty(rows)
+            span = self.span(rows)
             for view, source in zip(self.views(masters, rows), select(saved, rows), strict=True):
                 view.copy_(source)
             rounded = masters.to(self.dtype).float()

@@ -53,7 +53,9 @@ class StateChecks:
     """Owns what is remembered of the last update, to tell its damage from that of other writes."""
 
     def __init__(self, trained: TrainedModels, updater: Updater) -> None:
-        self._trained, self._model_index, self._updater = trained, trained.model_index, updater
+        self._trained = trained
+        self._model_index = trained.model_index
+        self._updater = updater
         self._cores = cores = [adapter.core for adapter in updater.adapters]
         self._plain_adams = [core for core in cores if not isinstance(core, GuardedAdam) and "betas" in core.defaults]
         self._states: list[Any] = [None] * len(cores)
@@ -75,7 +77,8 @@ class StateChecks:
 
     def state_was_loaded(self) -> bool:
         """True once after each `optimizer.load_state_dict`, and at the start."""
-        before, self._states = self._states, list(map(_STATE, self._cores))
+        before = self._states
+        self._states = list(map(_STATE, self._cores))
         return any(map(operator.is_not, before, self._states))
 
     def moments_were_written(self) -> bool:
@@ -93,7 +96,8 @@ class StateChecks:
         model_index = self._model_index
         incident = None
         for (path, name, tensor), values in non_finite([(entry, entry[2]) for entry in named_state(model_index.paths)]):
-            module, own_name = model_index.paths[path], name.rpartition(".")[2]
+            module = model_index.paths[path]
+            own_name = name.rpartition(".")[2]
             is_weight = isinstance(tensor, nn.Parameter)
             if is_weight and not bool((values.isnan() | values.isposinf()).any()):
                 continue  # -Inf can be a deliberate mask. If it is not, the step fails and says so.
@@ -111,7 +115,8 @@ class StateChecks:
         """Leftover memory in a weight may fail no step, and still drown every input. This looks only once."""
         if self._looked_for_huge_weights:
             return []
-        self._looked_for_huge_weights, incident = True, None
+        self._looked_for_huge_weights = True
+        incident = None
         state = named_state(self._model_index.paths)
         weights = _with_peaks([((path, name), each) for path, name, each in state if isinstance(each, nn.Parameter)])
         typical = statistics.median_low([peak for *_, peak in weights] or [0.0])
@@ -128,7 +133,8 @@ class StateChecks:
         if incident.tensor not in model_index.names:
             return
         at = model_index.names.index(incident.tensor)
-        now, then = torch_private.versions(model_index.weights), self._weight_versions
+        now = torch_private.versions(model_index.weights)
+        then = self._weight_versions
         if not self._trained.ranks.any(then is not None and len(then) == len(now) and then[at] == now[at]):
             return
         optimizer = next(a.core for a in self._updater.adapters if any(w is model_index.weights[at] for w in a.weights))
@@ -143,7 +149,9 @@ class StateChecks:
 
     def check_optimizers(self, *, may_mend: bool) -> list[Note]:
         """Repair impossible Adam state. Halt on state that cannot, or may not, be repaired."""
-        ranks, replicas, notes = self._trained.ranks, self._trained.strategy.replicas, []
+        ranks = self._trained.ranks
+        replicas = self._trained.strategy.replicas
+        notes = []
         for adapter in self._updater.adapters:
             optimizer = adapter.core
             with self._updater.masters.standing_in(adapter):
@@ -170,15 +178,18 @@ class StateChecks:
 
     def check_ranks_agree(self, *, may_mend: bool) -> list[Note]:
         """Replicas that have drifted apart train different models, and only rank 0's is saved."""
-        model_index, strategy = self._model_index, self._trained.strategy
-        weights, ranks = list(map(local, model_index.weights)), strategy.replicas
+        model_index = self._model_index
+        strategy = self._trained.strategy
+        weights = list(map(local, model_index.weights))
+        ranks = strategy.replicas
         found = first_disagreement(weights, ranks, model_index.device) if ranks.size > 1 else None
         if strategy.shards.size > 1 and ranks.size > 1:  # Each group has compared another part of the weights.
             rank, found = strategy.ranks.first(found if found and found[1] == ranks.rank else None)
             found = found and (found[0], rank or 0)
         if found is None:
             return []
-        name, layer = model_index.names[found[0]], model_index.layers[found[0]]
+        name = model_index.names[found[0]]
+        layer = model_index.layers[found[0]]
         incident = Incident(
             kind="bad_parameter",
             phase="optimizer",

@@ -46,7 +46,10 @@ class Updater:
                     f"A {type(scheduler).__name__} cannot advance once per update. Step a plateau or per-epoch "
                     "scheduler yourself, or pass it to a Trainer as epoch_scheduler."
                 )
-        self.model_index, self.adapters, self.schedulers, self.ema = model_index, adapters, list(schedulers), ema
+        self.model_index = model_index
+        self.adapters = adapters
+        self.schedulers = list(schedulers)
+        self.ema = ema
         self.optimizers = [adapter.optimizer for adapter in adapters]
         self.masters = MasterWeights(adapters)
         self._max_grad_norm = max_grad_norm

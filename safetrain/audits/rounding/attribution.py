@@ -57,7 +57,8 @@ def of_operands(
     if clue is None:
         return
     values = list(operands.values())
-    half, shown_by = values[0].half, frozenset(operand.place for operand in operands)
+    half = values[0].half
+    shown_by = frozenset(operand.place for operand in operands)
     ancestry = [each for value in values for each in value.ancestry()]
     roundings = [each for each in ancestry if each.rounded_here and each.made is not Made.STORED]
     # A rounded mask or scalar beside a computed term is not what spoils it.

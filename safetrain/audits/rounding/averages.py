@@ -90,7 +90,8 @@ class StoredUpdates:
     """Follows stored tensors through linear ops, until the result is written back or bound in their place."""
 
     def __init__(self, lineage: RoundingLineage, sampler: ElementSampler) -> None:
-        self._lineage, self._sampler = lineage, sampler
+        self._lineage = lineage
+        self._sampler = sampler
         self._known: weakref.WeakKeyDictionary[Any, dict[Any, _Formula | _State]] = weakref.WeakKeyDictionary()
         self._homes: weakref.WeakKeyDictionary[Any, dict[Any, _State]] = weakref.WeakKeyDictionary()
         self._updates: dict[_State, tuple[_Formula, Sample]] = {}
@@ -113,7 +114,8 @@ class StoredUpdates:
             formula = formulas[at] if at < len(formulas) else None
             if not is_plain(output):
                 continue
-            storage, view = output.untyped_storage(), view_of(output)
+            storage = output.untyped_storage()
+            view = view_of(output)
             if formula is None:
                 self._known.get(storage, {}).pop(view, None)
                 continue
@@ -161,7 +163,8 @@ class StoredUpdates:
         return any(state in self._updates for state in formula.states)
 
     def _follow(self, tensor: Tensor, site: Site) -> _Formula | _State | None:
-        storage, view = tensor.untyped_storage(), view_of(tensor)
+        storage = tensor.untyped_storage()
+        view = view_of(tensor)
         if (known := self._known.get(storage, {}).get(view)) is not None:
             return known
         if tensor.requires_grad or not self._lineage.is_from_outside(tensor):
@@ -173,7 +176,9 @@ class StoredUpdates:
     def suspects(self) -> Iterator[Suspect]:
         """Call once the sampler has been read."""
         for state, (formula, after) in self._updates.items():
-            before, exact, increment = state.before.values, formula.exact(), formula.exact(without=state)
+            before = state.before.values
+            exact = formula.exact()
+            increment = formula.exact(without=state)
             if not increment.any():  # It is only scaled, as by a normalisation.
                 continue
             kept = ((exact - increment) / before)[before != 0]

@@ -26,9 +26,11 @@ MATERIAL = 0.1
 """An error of this share of a layer's gradient. Healthy transformers in bf16 are near 0.03."""
 _NOTICEABLE = MATERIAL / 5
 """A young model leans little on fine detail, so an error of this size is likely to grow."""
-_SPOILED, _MAIN_CAUSE = 0.15, 2 / 3
+_SPOILED = 0.15
+_MAIN_CAUSE = 2 / 3
 """It is not waited for if the suspect's own result is this far off, and causes this much of it."""
-_SPOILED_WAVE, _FELT = 0.1, 0.004
+_SPOILED_WAVE = 0.1
+_FELT = 0.004
 """Attention starts out even, so positions whose sines are this far off need only be felt, at bf16's own rounding."""
 _MATERIAL_IF_SOUND = 3 * MATERIAL
 """Any difference cancels in a few elements by chance, and if its result is sound as a whole, that must do more harm."""
@@ -36,13 +38,15 @@ _MOST_GAIN = 4
 """A trial rounds the operands once, and the step many times. More error than this many times that has other causes."""
 _SHARE = 1 / 3
 """A suspect must cause this much of half precision's error, or the network merely amplifies whatever is rounded."""
-_RUINED, _SHARE_IF_RUINED = 0.5, 0.05
+_RUINED = 0.5
+_SHARE_IF_RUINED = 0.05
 """Less will do if half of its own result is error, since backward then cancels too."""
 _COSTLY = 0.01
 """Any rounding can flip a choice between near ties, and with it the gradient. A wrong choice also changes the loss."""
 _NEGLIGIBLE = 1e-3
 """A layer whose gradient is this small beside the whole may be all noise."""
-_FEW_NUMBERS, _LEADING = 8, 0.1
+_FEW_NUMBERS = 8
+_LEADING = 0.1
 """So may a gradient of a few numbers, each a sum that nearly cancels, unless it is this much of the whole."""
 _CURED = 0.25
 """The share of the error that a cure may leave."""
@@ -113,7 +117,8 @@ class _Confirmation:
         return None
 
     def judge(self, suspect: Suspect, *, cure: bool) -> RoundingVerdict:
-        errors, local_error = self._errors(self.half, suspect), self._local_error(self.half, suspect)
+        errors = self._errors(self.half, suspect)
+        local_error = self._local_error(self.half, suspect)
         is_wave = local_error > _SPOILED_WAVE and any(place.op in PERIODIC for place in suspect.shown_by)
         least = _FELT if is_wave else _NOTICEABLE
         may_matter = suspect.stored or max(errors.values(), default=0.0) > least
@@ -145,7 +150,8 @@ class _Confirmation:
         """Both of the first replays had the rounded tensor, so what parts them is the network's own `noise`."""
         effects = {name: effect for name, effect in self._errors(alone, suspect).items() if effect > noise[name]}
         worst = max(effects, key=effects.__getitem__, default="")
-        effect, is_spoiled = effects.get(worst, 0.0), self._local_error(alone, suspect) > _SPOILED
+        effect = effects.get(worst, 0.0)
+        is_spoiled = self._local_error(alone, suspect) > _SPOILED
         if effect <= (MATERIAL / 2 if is_spoiled else MATERIAL):
             return RoundingVerdict(suspect, may_grow=effect > _NOTICEABLE)
         return RoundingVerdict(

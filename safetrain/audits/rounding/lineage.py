@@ -87,7 +87,8 @@ class Value:
 
     def ancestry(self, mixings: int = 1) -> Iterator[Value]:
         """Itself and what it was computed from, nearest first, going back as far as that many mixing ops."""
-        queue, seen = [(self, mixings)], {self}
+        queue = [(self, mixings)]
+        seen = {self}
         for value, left in queue:
             yield value
             if (left := left - (value.made is Made.MIXED)) > 0 and len(seen) < _MOST_VISITS * mixings:

@@ -27,7 +27,8 @@ def plain_name(op: Any) -> str:
 
 def locate(sites: SiteFinder, op: Any) -> tuple[Site, Place]:
     """Where the op that is about to run is, for a message and for finding it again."""
-    site, frame = sites.locate(torch_private.op_name(op)), sites.surroundings.user_frame
+    site = sites.locate(torch_private.op_name(op))
+    frame = sites.surroundings.user_frame
     columns = () if frame is None else _columns(frame.f_code, frame.f_lasti)
     return site, Place(plain_name(op), site.file, site.line, site.module, columns)
 

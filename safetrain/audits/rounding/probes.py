@@ -58,7 +58,9 @@ def _stored_numbers(call: SampledOp) -> Iterator[Probe]:
 
 def _casts(call: SampledOp) -> Iterator[Probe]:
     """Numbers that are cast to half precision, or made in it."""
-    name, args, dtype = call.name, call.args, call.kwargs.get("dtype")
+    name = call.name
+    args = call.args
+    dtype = call.kwargs.get("dtype")
     if (source := call.cast_source) is not None:
         is_exact = source.dtype not in (*HALF, torch.bool) and call.values[name == "copy"] is None
         if is_exact and (dtype or args[0].dtype) in HALF and not call.lineage.is_weight(source):
@@ -82,10 +84,12 @@ def _cast_probe(
 
 
 def _differences(call: SampledOp) -> Iterator[Probe]:
-    name, site = call.name, call.site
+    name = call.name
+    site = call.site
     if name not in ("add", "sub", "rsub", *_LOSSES):
         return
-    pair, operands = call.args[:2], call.operands(0, 1)
+    pair = call.args[:2]
+    operands = call.operands(0, 1)
     tensors = [each for each in pair if isinstance(each, Tensor)]
     if not operands or (len(tensors) == 2 and tensors[0].is_set_to(tensors[1])):
         return
@@ -97,7 +101,8 @@ def _differences(call: SampledOp) -> Iterator[Probe]:
     # A prediction and its target have one shape, and are not two parts of one tensor as a box's corners are.
     are_peers = all(each.shape == shape for each in tensors)
     are_peers &= len({each.untyped_storage() for each in tensors}) == len(tensors)
-    half, decides = next(iter(operands.values())).half, not torch.is_grad_enabled()
+    half = next(iter(operands.values())).half
+    decides = not torch.is_grad_enabled()
     in_half = any(each.dtype in HALF for each in tensors)
     # A prediction that is a given value plus a small change loses the change, and is no success however near it is.
     is_shifted = any(root.rounded_here and root.site.op in ADDING for each in operands.values() for root in each.roots)
@@ -122,11 +127,13 @@ def _its_size_is_used(value: Value) -> bool:
 
 def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
     """Ops that hide a difference: the logarithm of 0.999, or its 1,000th power, is all in the missing 0.001."""
-    name, site = call.name, call.site
+    name = call.name
+    site = call.site
     is_low_power = name == "pow" and isinstance(call.args[1], (int, float)) and call.args[1] < _SHORTEST_LOOP
     if (name not in _POLES and name not in _PRODUCTS) or is_low_power or not (operands := call.operands(0)):
         return
-    sample, half = call.sampler.take(call.args[0]), next(iter(operands.values())).half
+    sample = call.sampler.take(call.args[0])
+    half = next(iter(operands.values())).half
 
     def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
         clue = clues.near_one(sample.values, _POLES.get(name, 1.0), half, site.op, magnified=name in _POLES)
@@ -137,23 +144,28 @@ def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
 
 def _shifted_scores(call: SampledOp) -> Iterator[Probe]:
     """A softmax takes differences, so an offset that is added to all of its scores only costs them digits."""
-    site, operands = call.site, call.operands(0) if call.name in _EXPONENTIALS else {}
+    site = call.site
+    operands = call.operands(0) if call.name in _EXPONENTIALS else {}
     if not any(each.rounded_here and each.site.op in ADDING for one in operands.values() for each in one.roots):
         return
-    tops, half = call.sampler.take(call.args[0].amax(call.args[1])), next(iter(operands.values())).half
+    tops = call.sampler.take(call.args[0].amax(call.args[1]))
+    half = next(iter(operands.values())).half
     yield lambda _, calls: of_operands(clues.in_scores(tops.values, half), "a softmax's input", site, operands, calls)
 
 
 def _spreads(call: SampledOp) -> Iterator[Probe]:
     """Norm layers and variances, which subtract a mean on the inside."""
-    name, site = call.name, call.site
+    name = call.name
+    site = call.site
     uses_running_statistics = name in BATCH_NORMS and not call.args[5]
     if (name not in _NORMS and name not in _VARIANCES) or uses_running_statistics or not (operands := call.operands(0)):
         return
-    half, is_norm = next(iter(operands.values())).half, name in _NORMS
+    half = next(iter(operands.values())).half
+    is_norm = name in _NORMS
     # A norm gives each mean and inverse deviation. Of a variance's input, a typical element must do.
     centre = call.sample_result(1) if is_norm else call.sampler.take(call.args[0])
-    spread, power = call.sample_result(2 if is_norm else 0), _VARIANCES.get(name, -1.0)
+    spread = call.sample_result(2 if is_norm else 0)
+    power = _VARIANCES.get(name, -1.0)
 
     def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
         mean = centre.values if is_norm else np.array([samples.typical(centre.values)])
@@ -165,21 +177,28 @@ def _spreads(call: SampledOp) -> Iterator[Probe]:
 
 def _angles_and_positions(call: SampledOp) -> Iterator[Probe]:
     """Ops for which an error counts by its size, however large the value is."""
-    name, args, site = call.name, call.args, call.site
+    name = call.name
+    args = call.args
+    site = call.site
     unit: float | None
     if name in PERIODIC:
-        at, unit = int(name == "polar"), None
+        at = int(name == "polar")
+        unit = None
     elif name in _TO_WHOLE or (name == "to_copy" and call.kwargs.get("dtype") in (torch.int32, torch.int64)):
-        at, unit = 0, 1.0
+        at = 0
+        unit = 1.0
     elif name in ("remainder", "fmod") and isinstance(args[1], (int, float)):
-        at, unit = 0, min(abs(args[1]), 1.0)
+        at = 0
+        unit = min(abs(args[1]), 1.0)
     elif name in _GRID_SAMPLERS:
-        at, unit = 1, 2 / max(args[0].shape[2:])
+        at = 1
+        unit = 2 / max(args[0].shape[2:])
     else:
         return
     if not (operands := call.operands(at)):
         return
-    sample, half = call.sampler.take(args[at]), next(iter(operands.values())).half
+    sample = call.sampler.take(args[at])
+    half = next(iter(operands.values())).half
 
     def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
         if unit is None:
@@ -198,9 +217,11 @@ def _loops(call: SampledOp) -> Iterator[Probe]:
     lengths = [value.additions if value else 0 for value in call.values[:count]]
     if max(lengths) < _SHORTEST_LOOP - 1:
         return
-    at, site = lengths.index(max(lengths)), call.site
+    at = lengths.index(max(lengths))
+    site = call.site
     shape = torch.broadcast_shapes(*(each.shape for each in nests.tensors_in(call.args)))
-    taken, operand = [call.sampler.take(arg, shape) for arg in call.args[:count]], RoundedOperand(call.place, at)
+    taken = [call.sampler.take(arg, shape) for arg in call.args[:count]]
+    operand = RoundedOperand(call.place, at)
 
     def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
         if made is not None and made.rounded_here:
@@ -215,8 +236,10 @@ def _scattered_sums(call: SampledOp) -> Iterator[Probe]:
     overwrites = call.name == "index_put" and not any(call.args[3:4])
     if call.name not in _SCATTERED_SUMS or call.args[0].dtype not in HALF or overwrites:
         return
-    site, operand = call.site, RoundedOperand(call.place, WHOLE_OP)
-    exact, found = call.sampler.take(call.in_fp32()), call.sample_result()
+    site = call.site
+    operand = RoundedOperand(call.place, WHOLE_OP)
+    exact = call.sampler.take(call.in_fp32())
+    found = call.sample_result()
 
     def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
         if made is not None:

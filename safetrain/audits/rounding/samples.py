@@ -54,10 +54,12 @@ class ElementSampler:
         key = (tensor.shape, tensor.device)
         if key not in self._places:
             # Strides of the golden ratio spread evenly over every dimension, and draw no random number.
-            size, stride = tensor.numel(), round(tensor.numel() * _GOLDEN)
+            size = tensor.numel()
+            stride = round(tensor.numel() * _GOLDEN)
             while math.gcd(size, stride) != 1:
                 stride += 1
-            flat, places = torch.arange(0, SAMPLE_SIZE * stride, stride, device=tensor.device), []
+            flat = torch.arange(0, SAMPLE_SIZE * stride, stride, device=tensor.device)
+            places = []
             for length in reversed(tensor.shape):
                 places.append(flat % length)
                 flat = flat // length
@@ -72,9 +74,11 @@ class ElementSampler:
         self._unread = []
         for by_dtype in groups.values():
             joined = torch.cat([torch.cat([taken for _, taken in pairs]).float() for pairs in by_dtype.values()])
-            values, start = np.array(joined.tolist()), 0
+            values = np.array(joined.tolist())
+            start = 0
             for sample, taken in (pair for pairs in by_dtype.values() for pair in pairs):
-                sample.values, start = values[start : start + len(taken)], start + len(taken)
+                sample.values = values[start : start + len(taken)]
+                start = start + len(taken)
 
 
 def is_plain(value: Any) -> bool:

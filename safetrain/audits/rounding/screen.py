@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_private
-from ...diagnosis.ranges import UNINITIALISED
+from ...diagnosis.custom_kernels import UNINITIALISED
 from ...diagnosis.sites import SiteFinder
 from ...state import nests
 from ...state.observer import Observer, uncompiled
@@ -42,11 +42,9 @@ class RoundingObserver(Observer, torch_private.DispatchMode):
         self.before_pass()
 
     def before_pass(self) -> None:
-        self._sites, self._lineage, self._sampler = (
-            SiteFinder(self._paths),
-            RoundingLineage(self._paths),
-            ElementSampler(),
-        )
+        self._sites = SiteFinder(self._paths)
+        self._lineage = RoundingLineage(self._paths)
+        self._sampler = ElementSampler()
         self._updates = StoredUpdates(self._lineage, self._sampler)
         self._visits: collections.Counter[Place] = collections.Counter()
         self._probes: list[tuple[Probe, Value | None]] = []
@@ -116,7 +114,8 @@ class RoundingObserver(Observer, torch_private.DispatchMode):
 
     def _trace(self, call: SampledOp, outputs: list[Tensor]) -> Value | None:
         """Note the op in its operands' lineage and in that of its outputs. Returns the first output's value."""
-        name, args = call.name, call.args
+        name = call.name
+        args = call.args
         if not outputs:
             return None
         parents = [value for value in (call.values[1:] if name == "copy" else call.values) if value is not None]

@@ -43,7 +43,8 @@ class TrialResults:
             names = dict.fromkeys(name for each in sketches for name in each)
             return {name: np.sum([each[name] for each in sketches if name in each], axis=0) for name in names}
 
-        results, local = summed([each.results for each in outcomes]), summed([each.local for each in outcomes])
+        results = summed([each.results for each in outcomes])
+        local = summed([each.local for each in outcomes])
         return TrialResults(results, local, sum(each.loss for each in outcomes) / len(outcomes))
 
 
@@ -57,7 +58,8 @@ class Trial(Observer, torch_private.DispatchMode):
         self, paths: dict[str, nn.Module], suspects: Sequence[Suspect], rounding: Suspect | None = None
     ) -> None:
         torch_private.DispatchMode.__init__(self)
-        self._sites, self._rounding = SiteFinder(paths), rounding
+        self._sites = SiteFinder(paths)
+        self._rounding = rounding
         self._watched: dict[Place, dict[str, tuple[Suspect, list[int]]]] = {}
         for suspect in suspects:
             for place in suspect.shown_by | {operand.place for operand in suspect.operands}:
@@ -121,7 +123,8 @@ class Trial(Observer, torch_private.DispatchMode):
     ) -> tuple[Any, ...]:
         if (suspect := self._rounding) is None or not positions:
             return args
-        written, changed = torch_private.written_arguments(op, args, kwargs), list(args)
+        written = torch_private.written_arguments(op, args, kwargs)
+        changed = list(args)
         has_node = torch.is_grad_enabled() and any(each.requires_grad for each in nests.tensors_in(args))
         for at in positions:
             if at < len(args) and is_plain(exact := args[at]):
@@ -183,7 +186,8 @@ def _rounded_again(stored: Tensor, half: torch.dtype) -> Tensor:
     """Values that `stored` may have had before it was rounded. Equal elements stay equal, and none grows."""
     if not stored.is_floating_point():
         return stored
-    wide, eps = stored.float(), torch.finfo(half).eps
+    wide = stored.float()
+    eps = torch.finfo(half).eps
     unit = wide.abs().clamp(min=torch.finfo(half).tiny).log2().floor().exp2()
     digits = wide.abs() / unit
     are_small_wholes = ((wide == wide.round()) & (wide.abs() < largest_whole(half))).all()

@@ -37,7 +37,9 @@ class _Stages:
     """Owns the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
-        self._trainer, self._fit, self._checkpoints = trainer, fit, CheckpointHooks(trainer, fit)
+        self._trainer = trainer
+        self._fit = fit
+        self._checkpoints = CheckpointHooks(trainer, fit)
         self._undo: contextlib.ExitStack | None = None
 
     def install(self) -> None:
@@ -51,7 +53,8 @@ class _Stages:
             private_api.wrap(strategy.launcher, "update_main_process_results", self._receive)
 
     def _setup(self, stock: Callable[..., None], trainer: Any) -> None:
-        is_fitting, module = trainer.state.fn == "fit", trainer.lightning_module
+        is_fitting = trainer.state.fn == "fit"
+        module = trainer.lightning_module
         setups.refuse_trainer(trainer)
         if is_fitting:
             private_api.require_seams_of_fit(trainer)
@@ -88,7 +91,9 @@ class _Stages:
         stock(exception)
 
     def _teardown(self, stock: Callable[[], None]) -> None:
-        undo, self._undo, self._checkpoints.before_saving = self._undo, None, None
+        undo = self._undo
+        self._undo = None
+        self._checkpoints.before_saving = None
         if undo is not None:
             undo.close()
         self._fit.end()

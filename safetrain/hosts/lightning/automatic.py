@@ -23,7 +23,8 @@ class AutomaticUpdates(Updates):
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         super().__init__(trainer, fit)
         self._metrics = list(filter(private_api.is_torchmetric, trainer.lightning_module.modules()))
-        self._feeds, self._metrics_after_skip = MetricFeeds([]), MetricCopies([])
+        self._feeds = MetricFeeds([])
+        self._metrics_after_skip = MetricCopies([])
         self._window: OptimizerStep | None = None
         self._replayed_outputs: dict[str, Any] = {}
 
@@ -35,7 +36,8 @@ class AutomaticUpdates(Updates):
         undo.callback(private_api.wrap(self.trainer.strategy, "training_step", self._training_step))
 
     def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
-        trainer, parts = self.trainer, self.trainer.accumulate_grad_batches
+        trainer = self.trainer
+        parts = self.trainer.accumulate_grad_batches
         if batch_idx % parts == 0:  # Here Lightning throws away the gradients of a window that was cut short.
             self.settle()
             self._window = None
@@ -72,7 +74,8 @@ class AutomaticUpdates(Updates):
         elif not window.kept_the_last_batch:
             return outputs | {"loss": self.no_loss()}
         elif window.was_replayed:
-            outputs, self._replayed_outputs = self._replayed_outputs, {}
+            outputs = self._replayed_outputs
+            self._replayed_outputs = {}
         return outputs
 
     @contextlib.contextmanager
@@ -81,7 +84,8 @@ class AutomaticUpdates(Updates):
             yield
 
     def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        window, pass_ = self._window, self.pass_
+        window = self._window
+        pass_ = self.pass_
         if window is None or pass_ is None or pass_ is not window.first:
             return stock(*args, **kwargs)
         with window.guarded.step.catching(pass_):
@@ -89,7 +93,8 @@ class AutomaticUpdates(Updates):
         return self.no_loss()
 
     def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-        window, pass_ = self._window, self.pass_
+        window = self._window
+        pass_ = self.pass_
         # Without a graph, a loss is Lightning's to complain about.
         if window is None or pass_ is None or not (tensor.requires_grad or pass_.error):
             stock(tensor, *args, **kwargs)
@@ -119,13 +124,15 @@ class AutomaticUpdates(Updates):
         self._window = self.pass_ = None
         if not applies:
             self.note_skip(window)
-            self._replayed_outputs, self._metrics_after_skip = {}, MetricCopies(self._metrics)
+            self._replayed_outputs = {}
+            self._metrics_after_skip = MetricCopies(self._metrics)
             return self.no_loss()
         return self.apply(window, self._replayed_outputs.get("loss") if window.was_replayed else loss, kwargs)
 
     def _decide(self, window: OptimizerStep) -> bool:
         self._feeds.note("pass")
-        of_others, of_batches = self._feeds.copy("others"), self._feeds.copy("end of batch")
+        of_others = self._feeds.copy("others")
+        of_batches = self._feeds.copy("end of batch")
         applies = self.decide(window)
         step = window.guarded.step
         if applies and len(step.kept) == len(step.batches):  # Otherwise they have counted a bad batch.
@@ -162,7 +169,8 @@ def _reweigh(window: OptimizerStep, kept: Sequence[Sequence[int]]) -> float:
 @contextlib.contextmanager
 def _without_idle_ddp(strategy: Any) -> Iterator[None]:
     """Through DDP, `training_step` looks like the model's `forward`, and its lines would be promoted as that."""
-    wrapped, ddp = strategy.model, ddp_of(strategy.model)
+    wrapped = strategy.model
+    ddp = ddp_of(strategy.model)
     if ddp is not None and not ddp.require_backward_grad_sync:
         strategy.model = strategy.lightning_module
     try:

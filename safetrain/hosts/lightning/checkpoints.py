@@ -23,7 +23,8 @@ class CheckpointHooks:
     """Owns the checkpoints whose removal is put off until training goes on."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
-        self._trainer, self._fit = trainer, fit
+        self._trainer = trainer
+        self._fit = fit
         self._spared: list[str] = []
         self._may_remove = True
         self.before_saving: Callable[[], None] | None = None

@@ -40,7 +40,8 @@ class ManualUpdates(Updates):
     def _run_batch(self, stock: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
         if not private_api.trains_for_real(self.trainer):
             return stock(kwargs)
-        self._batch, before = kwargs.get("batch"), self.trainer.global_step
+        self._batch = kwargs.get("batch")
+        before = self.trainer.global_step
         try:
             with self.guarding(), self._held_schedulers:
                 outputs = stock(kwargs)
@@ -62,7 +63,8 @@ class ManualUpdates(Updates):
         if private_api.is_no_closure(closure):
             raise ConfigurationError(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
         update = OptimizerStep(self.trainer, self.fit, optimizer)
-        guarded, run = update.guarded, functools.partial(self._run_closure, update, closure)
+        guarded = update.guarded
+        run = functools.partial(self._run_closure, update, closure)
         guarded.step.options.local_stats.nonstationary = len(self.trainer.optimizers) > 1
         update.first = first = guarded.record(self._batch, run)
         with guarded:
@@ -80,7 +82,8 @@ class ManualUpdates(Updates):
     def _run_closure(self, update: OptimizerStep, closure: Callable[[], Any], pass_: Pass, batch: Any) -> None:
         if pass_ is not update.first:
             update.logged.rewind_passes()
-        self.pass_, self._clippings = pass_, []
+        self.pass_ = pass_
+        self._clippings = []
         try:
             with torch.enable_grad(), pass_.forward():
                 self._loss = closure()

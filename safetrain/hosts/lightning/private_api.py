@@ -126,9 +126,12 @@ def hold_back_averaging(trainer: Any) -> None:
 @contextlib.contextmanager
 def inside_training_step(trainer: Any, batch: Any) -> Iterator[None]:
     """`self.log` takes the calls inside for those of `training_step` with `batch`, whose size weights its means."""
-    module, results = trainer.lightning_module, logged_values(trainer)
-    outer, module._current_fx_name = module._current_fx_name, "training_step"
-    results.batch, results.batch_size = batch, None
+    module = trainer.lightning_module
+    results = logged_values(trainer)
+    outer = module._current_fx_name
+    module._current_fx_name = "training_step"
+    results.batch = batch
+    results.batch_size = None
     try:
         yield
     finally:
@@ -150,7 +153,8 @@ def hook_of(entry: Any) -> str:
 
 def swap_step_value(entry: Any, value: Any) -> Any:
     """Set what the entry reports for the present step, or None for nothing, and return what it was."""
-    old, entry._forward_cache = entry._forward_cache, value
+    old = entry._forward_cache
+    entry._forward_cache = value
     return old
 
 

@@ -66,20 +66,26 @@ class ProtectedFit(HostedRun):
         """A stage begins. What was learnt about the same module still holds."""
         if self._module is not None and module is not self._module:
             self.load({})
-        self._module, self._shared = module, {}
+        self._module = module
+        self._shared = {}
 
     def load(self, states: dict[int, State], stock_scale: State | None = None) -> None:
         """Go on from these states, or from a stock GradScaler's, at the next step."""
         self.end()
-        self.engine, self.runs, self._optimizers, self._shared = None, {}, [], {}
-        self._waiting, self._stock_scale = dict(states), stock_scale or {}
+        self.engine = None
+        self.runs = {}
+        self._optimizers = []
+        self._shared = {}
+        self._waiting = dict(states)
+        self._stock_scale = stock_scale or {}
 
     def states(self) -> dict[int, State]:
         return self._waiting | {at: saved_state.state_dict(r.engine) for at, r in self.runs.items() if r.engine}
 
     def run_of(self, optimizer: Any) -> HostedRun:
         """The optimizer's run, which starts with its first step."""
-        trainer, optimizers = self._trainer, self._trainer.optimizers
+        trainer = self._trainer
+        optimizers = self._trainer.optimizers
         if optimizers != self._optimizers:
             is_whole = all(engine.torn is None for engine in self.engines)
             self.load(self.states() if is_whole else {}, self._stock_scale)
@@ -115,7 +121,8 @@ class ProtectedFit(HostedRun):
         """The run's precision and every optimizer's promotions, for what runs outside a guarded pass."""
         current = [engine.precision_plan for engine in self.engines]
         if current != self._shared_for:
-            self._shared, self._shared_for = {}, current
+            self._shared = {}
+            self._shared_for = current
         if with_loss_function not in self._shared:
             promotions = [each for each in self._promotions() if with_loss_function or each.path != LOSS_FUNCTION]
             self._shared[with_loss_function] = self._precision_plan(promotions)

@@ -47,7 +47,8 @@ def refuse_trainer(trainer: Any) -> None:
 
 
 def refuse_before_setup(trainer: Any) -> None:
-    module, mesh = trainer.lightning_module, trainer.lightning_module.device_mesh
+    module = trainer.lightning_module
+    mesh = trainer.lightning_module.device_mesh
     if mesh is not None and mesh["tensor_parallel"].size() > 1:
         raise ConfigurationError(
             "This ModelParallelStrategy uses tensor parallelism, which safetrain does not support. Pass it "
@@ -62,7 +63,8 @@ def refuse_before_setup(trainer: Any) -> None:
 
 def refuse_after_setup(trainer: Any) -> None:
     """What the core would refuse at the first step."""
-    model, optimizers = trainer.strategy.model, trainer.optimizers
+    model = trainer.strategy.model
+    optimizers = trainer.optimizers
     if any(is_a(optimizer, "_MockOptimizer") for optimizer in optimizers):
         raise ConfigurationError("configure_optimizers returned None, so there is no update to protect. Return yours.")
     refuse_foreign_updates(model, optimizers)

@@ -19,7 +19,8 @@ class LoggedValues:
     """Owns a copy of what `self.log` had added up when it was made."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._entries = trainer, private_api.logged_values(trainer)
+        self._trainer = trainer
+        self._entries = private_api.logged_values(trainer)
         self._before = {key: vars(entry).copy() for key, entry in self._entries.items()}
         self._marked: dict[str, Any] = {}
 

@@ -25,7 +25,9 @@ class OptimizerStep:
     """Owns one optimizer's step, from its first pass to its decision."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit, optimizer: Any) -> None:
-        self.optimizer, self._run, self._number = optimizer, fit.run_of(optimizer), trainer.global_step
+        self.optimizer = optimizer
+        self._run = fit.run_of(optimizer)
+        self._number = trainer.global_step
         assert self._run.engine is not None
         self._run.engine.step_number = self._number
         self.logged = LoggedValues(trainer)
@@ -60,7 +62,8 @@ class Updates:
     """Owns the pass that is running, and what the rest of a batch must know of a skip."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
-        self.trainer, self.fit = trainer, fit
+        self.trainer = trainer
+        self.fit = fit
         self.pass_: Pass | None = None
         self.is_guarding = False
         self.skipped: list[OptimizerStep] = []
@@ -93,7 +96,9 @@ class Updates:
     def guarding(self) -> Iterator[None]:
         """Spans a batch. The core scales the loss, so Lightning's GradScaler rests."""
         table = vars(self.trainer.precision_plugin)
-        scaler, self.is_guarding, self.skipped = table.get("scaler"), True, []
+        scaler = table.get("scaler")
+        self.is_guarding = True
+        self.skipped = []
         if scaler is not None:
             table["scaler"] = None
         try:
@@ -157,7 +162,8 @@ class Updates:
         """Give the loggers the count of skips in place of a skipped update's values, whether a row is due or not."""
         if not self.skipped:
             return stock()
-        trainer, count = self.trainer, self.fit.skipped
+        trainer = self.trainer
+        count = self.fit.skipped
         with contextlib.ExitStack() as stack:
             for update in self.skipped:
                 stack.enter_context(

@@ -24,7 +24,8 @@ _NEED_THE_WHOLE_STEP = {
 
 def attach(model: Any, optimizer: Any, options: Options) -> ScriptLoop:
     """Protect the loop that trains `model` with `optimizer`. Either may be a list."""
-    models, optimizers = as_list(model), as_list(optimizer)
+    models = as_list(model)
+    optimizers = as_list(optimizer)
     if not optimizers:
         raise ConfigurationError("protect needs the loop's optimizer too. Call protect(model, optimizer).")
     if unfit := [each for each in optimizers if not (hasattr(each, "param_groups") and hasattr(each, "step"))]:

@@ -83,8 +83,10 @@ class Calls:
                 computed.add(id(tensor := tensor.detach()))
             return tensor
 
-        arguments, first = nests.map_tensors(kept, (args, kwargs)), torch_private.newest_node_number() + 1
-        state, setting = RandomState.capture(device), CallSite.now(device.type)
+        arguments = nests.map_tensors(kept, (args, kwargs))
+        first = torch_private.newest_node_number() + 1
+        state = RandomState.capture(device)
+        setting = CallSite.now(device.type)
         return ModelCall(module, arguments, computed, state, setting, torch.is_grad_enabled(), range(first, first))
 
     def finish(self, call: ModelCall, output: Any) -> None:
@@ -108,7 +110,8 @@ class Calls:
         """After a backward. A script that sums its losses keeps their graphs, and must not keep our batches."""
         for number, call in list(self._live.items()):
             if call.gradients and not graph_is_kept:
-                call.arguments, call.taped = ((), {}), None
+                call.arguments = ((), {})
+                call.taped = None
                 del self._live[number]
             call.gradients.clear()
 

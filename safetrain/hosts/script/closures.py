@@ -21,7 +21,9 @@ def step_with_closure(
     loop: ScriptLoop, stepper: ScriptOptimizer, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Check after each call of the closure. LBFGS has moved the weights by its second, so they are put back."""
-    closure, optimizer, losses = kwargs.get("closure") or args[0], stepper.optimizer, []
+    closure = kwargs.get("closure") or args[0]
+    optimizer = stepper.optimizer
+    losses = []
     calls_it_once = type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not torch.optim.LBFGS
     put_back = None if calls_it_once else _way_back(stepper)
 
@@ -49,7 +51,8 @@ def step_with_closure(
 
 
 def _way_back(stepper: ScriptOptimizer) -> Callable[[], None]:
-    state, weights = stepper.optimizer.state, stepper.weights
+    state = stepper.optimizer.state
+    weights = stepper.weights
     values = [weight.detach().clone() for weight in weights]
     # The tensors in LBFGS's long lists are replaced and never written to.
     entries = {

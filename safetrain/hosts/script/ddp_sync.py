@@ -27,6 +27,9 @@ class DdpSyncState:
 
     def after_backward(self, device: torch.device) -> tuple[Ranks, bool]:
         """The ranks that have just averaged, and whether all will learn of a skip that this rank decides on."""
-        ranks, saw_ddp = self._averaging, self._saw_ddp
-        self._averaging, self._saw_ddp, self.is_accumulating = None, False, saw_ddp and ranks is None
+        ranks = self._averaging
+        saw_ddp = self._saw_ddp
+        self._averaging = None
+        self._saw_ddp = False
+        self.is_accumulating = saw_ddp and ranks is None
         return ranks or ALONE, saw_ddp or all_ranks(device).size == 1

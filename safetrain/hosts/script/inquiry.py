@@ -19,7 +19,7 @@ from ...state.graph import graph_nodes
 from ...state.modules import unwrap
 from ...state.tensors import HALF, is_finite, values_of
 from .calls import ModelCall
-from .search import NeedsOtherRanks, Outcome, Replayer, are_sound
+from .replays import NeedsOtherRanks, Outcome, Replayer, are_sound
 from .tape import TapeEntry
 from .watched import ScriptModels
 
@@ -47,8 +47,11 @@ class Inquiry:
     def __init__(
         self, watched: ScriptModels, calls: Sequence[ModelCall], precision_plan: PrecisionPlan | None, scale: float
     ) -> None:
-        self._watched, self._precision_plan, self._scale = watched, precision_plan, scale
-        self._calls, self._replayer = calls, Replayer(watched, scale)
+        self._watched = watched
+        self._precision_plan = precision_plan
+        self._scale = scale
+        self._calls = calls
+        self._replayer = Replayer(watched, scale)
         self._reached = [call for call in calls if call.gradients]
         self._obstacle: Exception | None = None
         self.may_promote = False
@@ -57,7 +60,8 @@ class Inquiry:
         self, roots: Sequence[Tensor], loss: float, tape: tuple[list[TapeEntry], int] | None
     ) -> BackwardVerdict:
         """The cause of a backward from `roots` that left bad gradients or buffers, or began at a bad `loss`."""
-        bad_loss, bad_buffers = not is_finite(loss), not all(map(is_finite, self._watched.snapshot.checked_buffers()))
+        bad_loss = not is_finite(loss)
+        bad_buffers = not all(map(is_finite, self._watched.snapshot.checked_buffers()))
         may_be_the_scale = self._scale > 1 and not bad_loss and not bad_buffers
         verdict = self.in_forward(bad_loss=bad_loss, bad_buffers=bad_buffers)
         if verdict is None and not bad_loss:
@@ -153,7 +157,8 @@ class Inquiry:
 
     def _with_cure(self, call: ModelCall, finding: Finding, *, backward: bool) -> BackwardVerdict:
         """Add the least promotion with which the call is sound. Half weights could not take its fp32 output."""
-        model_index, half = self._watched.model_index, call.setting.autocast or finding.dtype
+        model_index = self._watched.model_index
+        half = call.setting.autocast or finding.dtype
         stored = {weight.dtype for module in model_index.modules for weight in module.parameters(recurse=False)}
         if not self.may_promote or half is None or half not in HALF or not stored.isdisjoint(HALF):
             return BackwardVerdict(finding)
@@ -171,7 +176,8 @@ class Inquiry:
             or not is_cured(all_fp32 := precision_plan.promoting(*whole))
         ):
             return BackwardVerdict(finding)
-        seen, cures = {finding.place}, list(finding.cures)
+        seen = {finding.place}
+        cures = list(finding.cures)
         for _ in range(_MOST_TRIALS):
             cures = [cure for cure in cures if all(each.path != LOSS_FUNCTION for each in cure)]
             if not cures:
@@ -181,7 +187,8 @@ class Inquiry:
             following = self._replayer.call(call, trial, backward=backward, traced=True).finding
             if following is not None and _has_a_culprit(following) and following.place not in seen:
                 seen.add(following.place)
-                precision_plan, cures = trial, list(following.cures)
+                precision_plan = trial
+                cures = list(following.cures)
         return BackwardVerdict(finding, all_fp32.promotions, half)
 
     def _scale_is_innocent(self, roots: Sequence[Tensor]) -> bool:
@@ -197,7 +204,8 @@ class Inquiry:
 
     def _placed(self, loss: float, bad_buffers: bool) -> Finding:
         """The finding for a fault that no call of the model has."""
-        frame, phase = users_frame(), "backward" if is_finite(loss) and not bad_buffers else "forward"
+        frame = users_frame()
+        phase = "backward" if is_finite(loss) and not bad_buffers else "forward"
         what = "A buffer is not finite" if bad_buffers else "The gradients are not finite, or too large to square"
         what = what if is_finite(loss) else f"The loss is {loss}"
         if self._obstacle is not None:
@@ -207,7 +215,8 @@ class Inquiry:
             detail = f"{what}. The model's call could not be run again, since it {why}."
             fix = "give the step to a safetrain.Guard, which replays all of it on all ranks."
         elif not self._reached:
-            detail, fix = f"{what}, and backward reached no call of the model that could be run again.", None
+            detail = f"{what}, and backward reached no call of the model that could be run again."
+            fix = None
         else:
             first = self._reached[0].setting
             detail = (
@@ -217,7 +226,8 @@ class Inquiry:
             fix = None
         if self._obstacle is None:
             detail += " The script's own lines are recorded from now on, to name the line if it happens again."
-        file, line = frame.f_code.co_filename, frame.f_lineno
+        file = frame.f_code.co_filename
+        line = frame.f_lineno
         return Finding(Incident(kind="unexplained", phase=phase, file=file, line=line, detail=detail, fix=fix))
 
 

@@ -31,8 +31,8 @@ from ..options import Options
 from .calls import Calls, ModelCall
 from .ddp_sync import DdpSyncState
 from .inquiry import BackwardVerdict, Inquiry
+from .replays import are_sound
 from .script_log import ScriptLog
-from .search import are_sound
 from .stepping import ScriptOptimizer
 from .tape import Tape
 from .watched import ScriptModels
@@ -50,7 +50,10 @@ class ScriptLoop(HostedRun):
     def __init__(self, options: Options, *, finds_models: bool = False) -> None:
         super().__init__(options)
         self.watched = ScriptModels(as_list(options.also_restore), finds_models=finds_models)
-        self.script_log, self._calls, self._tape, self._ddp_sync = ScriptLog(options), Calls(), Tape(), DdpSyncState()
+        self.script_log = ScriptLog(options)
+        self._calls = Calls()
+        self._tape = Tape()
+        self._ddp_sync = DdpSyncState()
         self._precision_plan: PrecisionPlan | None = None
         self._next_precision_plan: PrecisionPlan | None = None
         """A promotion waits for the end of the step: a graph that is recomputed must find its dtypes unchanged."""
@@ -114,7 +117,9 @@ class ScriptLoop(HostedRun):
         steppers = self.watched.steppers
         for stepper in steppers:
             stepper.notice_clearing()
-        self._calls.in_backward, was_recording, self._tape.is_recording = True, self._tape.is_recording, False
+        self._calls.in_backward = True
+        was_recording = self._tape.is_recording
+        self._tape.is_recording = False
         try:
             with self._precision_plan.installed() if self._precision_plan else contextlib.nullcontext():
                 yield
@@ -124,7 +129,8 @@ class ScriptLoop(HostedRun):
                 self._has_begun = self.watched.is_captured
                 self._check(roots, losses, scaler, [each for each in steppers if not each.is_spoiled])
         finally:
-            self._calls.in_backward, self._tape.is_recording = False, was_recording
+            self._calls.in_backward = False
+            self._tape.is_recording = was_recording
             self._calls.release(graph_is_kept=keeps_graph)
             self._tape.passes_left -= 1
 
@@ -135,8 +141,11 @@ class ScriptLoop(HostedRun):
         scaler: GradScaler | None,
         unspoiled: list[ScriptOptimizer],
     ) -> None:
-        watched, (ranks, may_differ) = self.watched, self._ddp_sync.after_backward(self.watched.model_index.device)
-        verdict, self._untold, stats = self._untold, None, None
+        watched = self.watched
+        (ranks, may_differ) = self._ddp_sync.after_backward(self.watched.model_index.device)
+        verdict = self._untold
+        self._untold = None
+        stats = None
         if unspoiled:
             stats = self._read(unspoiled, [loss for loss in losses if loss.numel() == 1], with_buffers=True)
             if not stats.buffers_finite and watched.snapshot.excuse_masks():
@@ -197,7 +206,8 @@ class ScriptLoop(HostedRun):
             return BackwardVerdict(None if scale > 1 and math.isfinite(loss) else unexplained(error))
 
     def _tell(self, verdict: BackwardVerdict, finding: Finding, step: int, shared: bool) -> None:
-        incident, model_index = finding.incident, self.watched.model_index
+        incident = finding.incident
+        model_index = self.watched.model_index
         if verdict.wants_tape:
             self._want_tape(math.inf)
         if incident.kind == "bad_parameter":
@@ -212,7 +222,8 @@ class ScriptLoop(HostedRun):
         if after.promotions != before.promotions:
             note = Note(incident, "promoted", describe_promotion(before, after, batch="skipped"))
         self.script_log.tell(note, step, shared=shared)
-        self._next_precision_plan, self.script_log.promoted = after, [promotion.name for promotion in after.promotions]
+        self._next_precision_plan = after
+        self.script_log.promoted = [promotion.name for promotion in after.promotions]
 
     def _want_tape(self, passes: float) -> None:
         """Once a fault is known to be in the script's own lines, the tape stays, to tell its repeats from others."""
@@ -256,14 +267,13 @@ class ScriptLoop(HostedRun):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_step(self, stepper: ScriptOptimizer, *, applied: bool) -> None:
         """The step is over. `applied` is true of a loss scale's overflow too, which is none of our business."""
-        script_log, number = self.script_log, stepper.taken
+        script_log = self.script_log
+        number = stepper.taken
         if not script_log.steps:
             script_log.note_rank()
-        stepper.taken, script_log.steps, script_log.skipped = (
-            number + 1,
-            script_log.steps + 1,
-            script_log.skipped + (not applied),
-        )
+        stepper.taken = number + 1
+        script_log.steps = script_log.steps + 1
+        script_log.skipped = script_log.skipped + (not applied)
         stepper.counters.count(applied=applied)
         if not applied:
             self.watched.restore()
@@ -285,7 +295,8 @@ class ScriptLoop(HostedRun):
 
     def end(self, error: BaseException | None = None) -> None:
         """Explain the last calls, if the script stopped at what they gave and never called backward."""
-        self._error, self._tape.passes_left = error, 0
+        self._error = error
+        self._tape.passes_left = 0
         self._tape.suspend()
         calls = self._calls.live() if self._has_begun and self.watched.steppers else []
         if calls and isinstance(error, Exception | SystemExit | None) and not is_lost(self.watched.model_index.device):

@@ -59,7 +59,8 @@ class Patches:
             self.remove(loop)
 
     def _install(self) -> None:
-        self._thread, this = threading.get_ident(), Patches
+        self._thread = threading.get_ident()
+        this = Patches
         for function in (this._call, this._step, this._scaler_step, step_with_closure):
             torch_private.never_compile(function, nor_its_callees=False)
         for bookkeeping in (ScriptLoop.before_call, ScriptLoop.after_call, ScriptLoop.call_raised):
@@ -111,8 +112,10 @@ class Patches:
     def _backward(self, stock: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._inside or self.paused or threading.get_ident() != self._thread:
             return stock(tensors, *args, **kwargs)
-        (scaler, loss), self._scaled = self._scaled or (None, tensors), None
-        roots, self._inside = nests.tensors_in(tensors), True
+        (scaler, loss) = self._scaled or (None, tensors)
+        self._scaled = None
+        roots = nests.tensors_in(tensors)
+        self._inside = True
         keeps_graph = any([*args[1:3], kwargs.get("retain_graph"), kwargs.get("create_graph")])
         try:
             with contextlib.ExitStack() as stack:
@@ -134,13 +137,16 @@ class Patches:
         found = [(loop, each) for loop in self.loops for each in loop.watched.steppers if each.optimizer is inner]
         if self.paused or not found or not scaler.is_enabled():
             return stock(scaler, optimizer, *args, **kwargs)
-        (loop, stepper), own = found[0], vars(inner).get("step")
-        taken, stepper.scaler = stepper.taken, scaler
+        (loop, stepper) = found[0]
+        own = vars(inner).get("step")
+        taken = stepper.taken
+        stepper.scaler = scaler
         inner.step = self._guarded(loop, stepper)
         try:
             result = stock(scaler, optimizer, *args, **kwargs)
         finally:
-            inner.step, stepper.scaler = own, None
+            inner.step = own
+            stepper.scaler = None
         if stepper.taken == taken:
             loop.scaler_skipped(stepper)
         return result
@@ -159,7 +165,8 @@ class Patches:
             self.remove(loop)
 
     def _guarded(self, loop: ScriptLoop, stepper: ScriptOptimizer) -> Callable[..., Any]:
-        own, kind = vars(stepper.optimizer).get("step"), type(stepper.optimizer)
+        own = vars(stepper.optimizer).get("step")
+        kind = type(stepper.optimizer)
 
         @functools.wraps(own or kind.step)  # A scheduler looks for the mark that it left on its own wrapper.
         def step(*args: Any, **kwargs: Any) -> Any:

@@ -75,7 +75,9 @@ class Replayer:
     """Replays from the state at the start of the step, with stand-ins for the weights: DDP's hooks are on the real."""
 
     def __init__(self, watched: ScriptModels, scale: float) -> None:
-        self._watched, self._model_index, self._scale = watched, watched.model_index, scale
+        self._watched = watched
+        self._model_index = watched.model_index
+        self._scale = scale
         self._stand_ins: dict[int, Tensor] = {}
         self._leaves: list[Tensor] = []
 
@@ -136,7 +138,8 @@ class Replayer:
     def _replay(
         self, run: Any, given: list[tuple[str, Tensor]], precision_plan: PrecisionPlan | None, traced: bool
     ) -> ReplayedCall:
-        outcome, snapshot = ReplayedCall(), self._watched.snapshot
+        outcome = ReplayedCall()
+        snapshot = self._watched.snapshot
         has_other_ranks = all_ranks(self._model_index.device).size > 1
         with self._leaving_no_trace(), precision_plan.installed() if precision_plan else contextlib.nullcontext():
             copies = {id(tensor): self._copy(tensor) for _, tensor in given}
@@ -185,7 +188,8 @@ class Replayer:
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        device, now = self._model_index.device, self._watched.another_snapshot()
+        device = self._model_index.device
+        now = self._watched.another_snapshot()
         tables = [torch_private.own_parameters(module) for module in self._model_index.modules]
         real = [(table, name, weight) for table in tables for name, weight in table.items() if weight is not None]
         self._watched.restore()
@@ -202,7 +206,8 @@ class Replayer:
         finally:
             for table, name, weight in real:
                 table[name] = weight
-            self._stand_ins, self._leaves = {}, []
+            self._stand_ins = {}
+            self._leaves = []
             now.restore()
             torch.clear_autocast_cache()
 

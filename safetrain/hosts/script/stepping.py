@@ -52,7 +52,8 @@ class ScriptOptimizer:
         """Leave a NaN in a gradient. It outlasts clipping and averaging, a scaler sees it, and zero_grad ends it."""
         held = ((weight, values_of(weight.grad)) for weight in self.weights)
         if found := next(((weight, values) for weight, values in held if values is not None), None):
-            self._spoiled, self.failed = found[0], True
+            self._spoiled = found[0]
+            self.failed = True
             found[1][(0,) * found[1].dim()] = torch.nan
 
     def notice_clearing(self) -> None:
@@ -61,7 +62,8 @@ class ScriptOptimizer:
             self.forget()
 
     def forget(self) -> None:
-        self._spoiled, self.failed = None, False
+        self._spoiled = None
+        self.failed = False
 
     @torch.no_grad()
     def zero_gradients(self) -> None:

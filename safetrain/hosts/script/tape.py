@@ -94,7 +94,8 @@ class Tape(TorchFunctionMode):
         if tensor not in self._made:
             return None
         last, position = self._made[tensor]
-        entries, seen = [last], {last}
+        entries = [last]
+        seen = {last}
         for entry in entries:
             for source, _ in entry.sources.values():
                 if source not in seen:

@@ -12,7 +12,8 @@ from ...state import nests
 from ...state.tensors import is_dense
 
 _FRAMES = 4  # The loop is at most a few calls above its backward.
-_DEPTH, _ENTRIES = 2, 32  # A batch is no deeper or longer. A data set is.
+_DEPTH = 2
+_ENTRIES = 32  # A batch is no deeper or longer. A data set is.
 
 
 def variable_names(tensors: Sequence[Tensor]) -> dict[int, str]:

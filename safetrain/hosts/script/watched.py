@@ -37,7 +37,8 @@ class ScriptModels:
     def add_models(self, models: Sequence[nn.Module]) -> None:
         self.models += [model for model in dict.fromkeys(map(unwrap, models)) if model not in self.models]
         self._modules = {id(module) for model in (*self.models, *self._others) for module in model.modules()}
-        self._taken, self.is_captured = None, False
+        self._taken = None
+        self.is_captured = False
 
     def add_optimizer(self, optimizer: Any, max_skips: int | None) -> ScriptOptimizer:
         self.steppers = [*self.steppers, stepper := ScriptOptimizer(optimizer, max_skips)]

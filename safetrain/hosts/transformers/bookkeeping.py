@@ -42,7 +42,8 @@ class Bookkeeping:
         self._counts: list[tuple[dict[Any, Any], Any, int]] | None = None
 
     def open_window(self) -> None:
-        self._spans, self._counts = [], None
+        self._spans = []
+        self._counts = None
 
     def begin(self) -> None:
         self._spans.append([_Mark(vars(self._trainer))])
@@ -66,7 +67,8 @@ class Bookkeeping:
                 items, length = before.lengths[at]
                 del items[length : after.lengths[at][1]]
             for at in before.tables.keys() & after.tables.keys():
-                (table, old), (_, new) = before.tables[at], after.tables[at]
+                (table, old) = before.tables[at]
+                (_, new) = after.tables[at]
                 for key, value in new.items():
                     if value is not (earlier := old.get(key, _ABSENT)) and (_is_tally(value) or _is_tally(earlier)):
                         counts += [(table, key, value)] if type(value) is int else []
@@ -74,7 +76,8 @@ class Bookkeeping:
                             table.pop(key, None)
                         else:
                             table[key] = earlier
-        self._spans, self._counts = [], counts[::-1] if self._counts is None else self._counts
+        self._spans = []
+        self._counts = counts[::-1] if self._counts is None else self._counts
         # A trainable weight that the optimizer lacks still counts in the Trainer's clipping.
         self._trainer.model.zero_grad()
 

@@ -28,7 +28,8 @@ class Casting:
     """
 
     def __init__(self, outside_steps: Callable[[], PrecisionPlan]) -> None:
-        self._outside_steps, self._token = outside_steps, object()
+        self._outside_steps = outside_steps
+        self._token = object()
         self._precision_plan: PrecisionPlan | None = None
         self._is_running = self._widens = False
         self._device_type = "cpu"
@@ -71,11 +72,9 @@ class Casting:
             return
         precision_plan = precision_plan or self._outside_steps()
         if precision_plan is not self._precision_plan:
-            self._precision_plan, self._device_type, self._dtype = (
-                precision_plan,
-                precision_plan.device.type,
-                _dtype_of(precision_plan),
-            )
+            self._precision_plan = precision_plan
+            self._device_type = precision_plan.device.type
+            self._dtype = _dtype_of(precision_plan)
         self._is_running = True
         try:
             with precision_plan.installed():

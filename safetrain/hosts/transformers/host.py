@@ -46,8 +46,11 @@ class _Host:
     """Owns the wrappers on one Trainer, and the window that is being accumulated."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
-        self.run, self._trainer = HostedRun(options), trainer
-        self._casting, self._bookkeeping, self._logs = Casting(self._precision_plan), Bookkeeping(trainer), Logs()
+        self.run = HostedRun(options)
+        self._trainer = trainer
+        self._casting = Casting(self._precision_plan)
+        self._bookkeeping = Bookkeeping(trainer)
+        self._logs = Logs()
         self._prepares = private_api.prepares_inputs_itself(trainer)
         self._accelerator: Any = None
         self._engine: Engine | None = None
@@ -69,14 +72,16 @@ class _Host:
         """Again for each run, since `model_init` makes a new model and a hyperparameter search a new Accelerator."""
         trainer = self._trainer
         if trainer.accelerator is not self._accelerator:
-            self._accelerator, trainer.accelerator.native_amp = trainer.accelerator, False
+            self._accelerator = trainer.accelerator
+            trainer.accelerator.native_amp = False
             private_api.wrap(trainer.accelerator, "autocast", self._casting.autocast)
         mixed = resolve_precision(self._precision, trainer.args.device) != "fp32"
         self._casting.adopt(unwrap(trainer.model), mixed=mixed)
 
     def _precision_plan(self) -> PrecisionPlan:
         """For evaluation. Until a step has shown which layers overflow in fp16, none runs in it."""
-        engine, device = self.run.engine, self._trainer.args.device
+        engine = self.run.engine
+        device = self._trainer.args.device
         if engine is not None and (engine.counters.steps or not engine.precision_plan.uses_fp16):
             return engine.precision_plan
         precision = resolve_precision(self._precision, device)
@@ -102,10 +107,13 @@ class _Host:
 
     def _begin(self, hooks: contextlib.ExitStack, resumed: Any, trial: Any, callbacks: Method, *args: Any) -> Any:
         """By now the model is wrapped, and the optimizer is made and loaded."""
-        trainer, accelerator, optimizer = self._trainer, self._accelerator, self._trainer.optimizer
+        trainer = self._trainer
+        accelerator = self._accelerator
+        optimizer = self._trainer.optimizer
         private_api.require_known_optimizer(optimizer)
         optimizer.scaler = None
-        self._engine, self._logs = self._engine_for(trial), Logs()
+        self._engine = self._engine_for(trial)
+        self._logs = Logs()
         if resumed is not None:
             checkpoints.load(self._engine, Path(resumed))
         self.run.open_logs(trainer.state.global_step)
@@ -125,8 +133,10 @@ class _Host:
 
     def _engine_for(self, trial: Any) -> Engine:
         """A second call of `train` goes on with the same optimizer, and so with its master weights and promotions."""
-        trainer, engine = self._trainer, self.run.engine
-        model, optimizer = trainer.model_wrapped, trainer.optimizer.optimizer
+        trainer = self._trainer
+        engine = self.run.engine
+        model = trainer.model_wrapped
+        optimizer = trainer.optimizer.optimizer
         if engine is not None and engine.updater.optimizers == [optimizer]:
             engine.trained.rewrap(model)
             return engine
@@ -140,7 +150,9 @@ class _Host:
         return self.run.start(model, optimizer, precision=self._precision, output_dir=folder, also_restore=others)
 
     def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        window, self._window, self._engine = self._window, None, None
+        window = self._window
+        self._window = None
+        self._engine = None
         try:
             if window is not None:
                 window.guarded.__exit__(kind, error, traceback)
@@ -148,11 +160,13 @@ class _Host:
             self.run.end(error)
 
     def _training_step(self, step: Method, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        trainer, engine = self._trainer, self._engine
+        trainer = self._trainer
+        engine = self._engine
         assert engine is not None
         if (window := self._window) is None:
             trainer.optimizer.train()  # A schedule-free optimizer moves the weights here, which is no part of the step.
-            engine.step_number, self._decision = trainer.state.global_step, None
+            engine.step_number = trainer.state.global_step
+            self._decision = None
             window = self._window = AccumulationWindow(
                 trainer, engine, self._casting, self._bookkeeping, num_items_in_batch
             )
@@ -187,7 +201,8 @@ class _Host:
         return clip(*args, **kwargs) if self._window is None else self._window.clip(clip, *args, **kwargs)
 
     def _optimizer_step(self, step: Method, *args: Any, **kwargs: Any) -> None:
-        window, decision = self._window, self._decision
+        window = self._window
+        decision = self._decision
         if window is None or decision is None:
             raise ConfigurationError(
                 "The Trainer's optimizer was stepped before its gradients were checked, as by a training_step that "

@@ -28,7 +28,9 @@ class Logs:
     """Owns the losses of one call of `train`. It changes nothing in the logs until a step is skipped or redone."""
 
     def __init__(self) -> None:
-        self._since_log, self._all, self._last_was_skipped = _Steps(), _Steps(), False
+        self._since_log = _Steps()
+        self._all = _Steps()
+        self._last_was_skipped = False
 
     def add(self, decision: Decision, *, first_pass_stands: bool) -> None:
         self._last_was_skipped = not decision.applies
@@ -41,9 +43,12 @@ class Logs:
     def correct(self, logs: dict[str, Any], skipped_in_all: int) -> None:
         """In place, since the Trainer returns the last of these as its metrics."""
         if "train_loss" in logs and "train_runtime" in logs:
-            steps, name = self._all, "train_loss"
+            steps = self._all
+            name = "train_loss"
         elif "loss" in logs and "learning_rate" in logs:
-            steps, name, self._since_log = self._since_log, "loss", _Steps()
+            steps = self._since_log
+            name = "loss"
+            self._since_log = _Steps()
             if self._last_was_skipped and "grad_norm" in logs:
                 logs["grad_norm"] = math.nan
             if skipped_in_all:

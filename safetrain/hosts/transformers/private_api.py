@@ -50,7 +50,8 @@ def require_known_optimizer(optimizer: AcceleratedOptimizer) -> None:
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Send calls of one object's method to `around(method, ...)`. Returns what undoes that."""
-    method, own = getattr(owner, name), vars(owner).get(name)
+    method = getattr(owner, name)
+    own = vars(owner).get(name)
     # With the method's signature, which transformers reads, and its attributes, which torch's schedulers do.
     vars(owner)[name] = functools.update_wrapper(functools.partial(around, method), method)
 

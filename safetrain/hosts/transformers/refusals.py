@@ -14,7 +14,8 @@ _SPLITS = {"tp_size": "Tensor", "cp_size": "Context", "sp_size": "Sequence", "pp
 
 
 def refuse_unsupported_setup(trainer: Any) -> None:
-    args, accelerator = trainer.args, trainer.accelerator
+    args = trainer.args
+    accelerator = trainer.accelerator
     if trainer.is_deepspeed_enabled or args.deepspeed:
         raise own_engine("DeepSpeed")
     if accelerator.distributed_type == "MEGATRON_LM":

@@ -46,7 +46,10 @@ class AccumulationWindow:
     def __init__(
         self, trainer: Any, engine: Engine, casting: Casting, bookkeeping: Bookkeeping, num_items: Any
     ) -> None:
-        self._trainer, self._engine, self._casting, self._bookkeeping = trainer, engine, casting, bookkeeping
+        self._trainer = trainer
+        self._engine = engine
+        self._casting = casting
+        self._bookkeeping = bookkeeping
         self.guarded = GuardedStep(engine, hosted=True, hosts_max_grad_norm=trainer.args.max_grad_norm or None)
         self.guarded.step.leave_out_empty = self._leave_out_unlabelled
         self._num_items = num_items
@@ -62,7 +65,9 @@ class AccumulationWindow:
     def run_first(self, training_step: Callable[[Any, Any], Any], inputs: Any, *, prepares: bool) -> Any:
         """A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it."""
         call = _TrainingStepCall(training_step, copy.copy(inputs) if prepares else inputs)
-        self.call, self._pass, self._awaits_preparation = call, None, prepares
+        self.call = call
+        self._pass = None
+        self._awaits_preparation = prepares
         self._calls.append(call)
         if not prepares:  # GRPO normalises its loss over all that it generated there.
             self.guarded.step.reweigh = self._reweigh
@@ -98,7 +103,9 @@ class AccumulationWindow:
 
     def _run_again(self, call: _TrainingStepCall, pass_: Pass, _: Any) -> None:
         accelerator = self._trainer.accelerator
-        self.call, self._pass, self.is_replaying = call, pass_, True
+        self.call = call
+        self._pass = pass_
+        self.is_replaying = True
         self._awaits_preparation = call.prepared is not None
         self._made_backward = False
         accelerator.sync_gradients = call is self._calls[self.guarded.step.kept[-1]]
@@ -110,7 +117,9 @@ class AccumulationWindow:
             self._require_backward(pass_, call)
         finally:
             self._bookkeeping.end()
-            self.call, self.is_replaying, accelerator.sync_gradients = None, False, True
+            self.call = None
+            self.is_replaying = False
+            accelerator.sync_gradients = True
 
     def prepare_inputs(self, prepare: Callable[[Any], Any], inputs: Any) -> Any:
         if self.call is None or not self._awaits_preparation:
@@ -200,7 +209,8 @@ class AccumulationWindow:
 
     def _unlabelled(self) -> tuple[list[_TrainingStepCall], bool]:
         """This rank's calls that have no labels, and whether no call of any rank has."""
-        step, shifted = self.guarded.step, private_api.shifts_labels(self._trainer)
+        step = self.guarded.step
+        shifted = private_api.shifts_labels(self._trainer)
         batches = zip(self._calls, step.batches, strict=True)
         found = [call for call, batch in batches if labels.has_no_labels(batch, shifted=shifted)]
         return found, not step.ranks.any(len(found) < len(self._calls))

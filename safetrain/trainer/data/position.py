@@ -30,7 +30,8 @@ class TrainingBatches:
     """Owns this rank's iterator over the training loader, and its place in the epoch."""
 
     def __init__(self, loader: Any, processes: Processes, *, shard: bool) -> None:
-        self._loader, self._processes = loader, processes
+        self._loader = loader
+        self._processes = processes
         self._share = share_of(loader, processes, even=True) if shard else loader
         self._keeper = _state_keeper(loader, self._share)
         self._batches: Iterator[IndexedBatch] = iter(())
@@ -45,7 +46,9 @@ class TrainingBatches:
         return length if length is None or self._share is self._loader else -(-length // self._processes.size)
 
     def begin(self, epoch: int, loader_state: Any = None) -> None:
-        self.epoch, self.exhausted, self._before_taking = epoch, False, None
+        self.epoch = epoch
+        self.exhausted = False
+        self._before_taking = None
         self.position = self._samples = self._first_size = 0
         self._epoch_start = {
             "random": stored(RandomState.capture(self._processes.device), RANDOM_STATE),
@@ -105,7 +108,8 @@ class TrainingBatches:
     def _count(self, batch: Any) -> None:
         size = nests.sample_count(batch)
         self._first_size = self._first_size if self.position else size
-        self.position, self._samples = self.position + 1, self._samples + size
+        self.position = self.position + 1
+        self._samples = self._samples + size
 
     def state_dict(self) -> dict[str, Any]:
         # A data set may begin its new pass only at the first batch, and until then reports the end of the last.
@@ -154,7 +158,8 @@ class TrainingBatches:
             self._read_forward(state)
 
     def _take_counts(self, state: Mapping[str, Any]) -> None:
-        self.position, self._samples = state["position"], state.get("samples", 0)
+        self.position = state["position"]
+        self._samples = state.get("samples", 0)
         self._first_size = state.get("first_batch_size", 0)
 
     def _go_on_anew(self, state: Mapping[str, Any]) -> None:
@@ -172,7 +177,8 @@ class TrainingBatches:
             announce("The loader starts anew, as fast_forward=False asks, so the resume is not exact.", always=True)
 
     def _read_forward(self, state: Mapping[str, Any]) -> None:
-        count, is_endless = state["position"], self.batches_per_epoch() is None
+        count = state["position"]
+        is_endless = self.batches_per_epoch() is None
         if is_endless and self._processes.is_main:
             hint = "To avoid that, give it state_dict and load_state_dict, or pass fast_forward=False."
             announce(f"Reading the loader forward by {count} batches. {hint}", always=count >= _LONG_REPLAY)

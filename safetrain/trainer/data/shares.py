@@ -75,13 +75,17 @@ class _Dealt:
     """Every nth item. With `even`, a last round that is short is filled from the first."""
 
     def __init__(self, items: Iterable[Any], processes: Processes, *, even: bool) -> None:
-        self._items, self._rank, self._size, self._even = items, processes.rank, processes.size, even
+        self._items = items
+        self._rank = processes.rank
+        self._size = processes.size
+        self._even = even
 
     def __len__(self) -> int:
         return len(range(0 if self._even else self._rank, len(self._items), self._size))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        items, first_round = iter(self._items), None
+        items = iter(self._items)
+        first_round = None
         while this_round := list(itertools.islice(items, self._size)):
             first_round = first_round or this_round
             if self._rank < len(this_round):
@@ -94,7 +98,8 @@ class _InStep:
     """Draws its items from random numbers that the ranks share, so that they shuffle alike."""
 
     def __init__(self, items: Any, processes: Processes) -> None:
-        self._items, self._processes = items, processes
+        self._items = items
+        self._processes = processes
         self._seed = 0
 
     def share_seed(self) -> None:
@@ -130,7 +135,10 @@ class OnDevice:
     """A loader whose batches arrive on the device. Other attributes are the loader's own."""
 
     def __init__(self, loader: Any, share: Any, device: torch.device, stopping: Callable[[], bool]) -> None:
-        self._loader, self._share, self._device, self._stopping = loader, share, device, stopping
+        self._loader = loader
+        self._share = share
+        self._device = device
+        self._stopping = stopping
         self.was_cut_short = False
         self._common_length: float = math.inf
 

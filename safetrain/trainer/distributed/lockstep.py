@@ -69,7 +69,9 @@ def results_in_lockstep(
         return
     token = _is_kept_in_step.set(True)
     try:
-        remaining, latest, left_out = iter(batches), None, 0
+        remaining = iter(batches)
+        latest = None
+        left_out = 0
         while True:
             batch = next(remaining, None)
             latest = latest if batch is None else batch
@@ -127,7 +129,8 @@ class _RaggedRound:
     def _ask(self, offer: list[Any] | None) -> list[list[Any]]:
         """The offers of the ranks that have reached a collective."""
         offers = [each for each in self._processes.gather(offer) if each is not None]
-        self._has_asked, self._is_shared = True, bool(offers)
+        self._has_asked = True
+        self._is_shared = bool(offers)
         return offers
 
     def _agree(self, collective: Any) -> None:

@@ -31,13 +31,15 @@ class Processes:
         no_accelerator = is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
         default = torch.device("cpu" if no_accelerator else torch.accelerator.current_accelerator() or "cpu")
         wanted = torch.device(os.environ.get("ACCELERATE_TORCH_DEVICE", default) if device is None else device)
-        self.size, self.rank = 1, 0
+        self.size = 1
+        self.rank = 0
         # accelerate's state is one per process and keeps its first device, so a run that is alone leaves it unset.
         if any(variable in os.environ for variable in _SIGNS_OF_A_LAUNCHER):
             SHUTDOWN.started_the_group |= torch.distributed.is_available() and not torch.distributed.is_initialized()
             # Without cpu=True, each process on a machine with no GPU would think itself the only one.
             state = PartialState(cpu=wanted.type == "cpu")
-            self.size, self.rank = state.num_processes, state.process_index
+            self.size = state.num_processes
+            self.rank = state.process_index
             if wanted.type != "cpu" and wanted.index is None:
                 wanted = torch.device(wanted.type, state.local_process_index % torch.accelerator.device_count())
         if self.size != (launched := int(os.environ.get("WORLD_SIZE", self.size))):
@@ -60,7 +62,8 @@ class Processes:
         """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
         if self.size == 1:
             return function()
-        result, complaint = None, None
+        result = None
+        complaint = None
         if self.is_main:
             try:
                 result = function()
@@ -75,7 +78,8 @@ class Processes:
     def alone(self) -> Iterator[None]:
         """Rank 0 acts as if it were the only one, since the others have died or are stuck."""
         before = self.size, self.on_host
-        self.size, self.on_host = 1, ALONE
+        self.size = 1
+        self.on_host = ALONE
         try:
             yield
         finally:

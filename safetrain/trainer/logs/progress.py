@@ -17,7 +17,8 @@ from rich.table import Column
 
 logger = logging.getLogger("safetrain")
 
-_BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+_BAR_SECONDS = 0.2
+_LINE_SECONDS = 10.0
 
 
 def printable(text: object) -> str:
@@ -38,9 +39,11 @@ class ProgressDisplay:
 
     def __init__(self, first_step: int, total: int | None) -> None:
         self._console = Console(stderr=True)
-        self._first_step, self._total = first_step, total
+        self._first_step = first_step
+        self._total = total
         self._started = time.monotonic()
-        self._shown_at, self._shown_step = -float("inf"), first_step
+        self._shown_at = -float("inf")
+        self._shown_step = first_step
         self._latest: dict[str, Any] = {}
         self._skipped = 0
         self._bar: Progress | None = None
@@ -87,7 +90,8 @@ class ProgressDisplay:
                 self._bar.stop()
 
     def _show(self) -> None:
-        self._shown_at, self._shown_step = time.monotonic(), self._latest["step"] + 1
+        self._shown_at = time.monotonic()
+        self._shown_step = self._latest["step"] + 1
         if self._bar:
             with self._writing():
                 self._bar.update(self._task, completed=self._shown_step, description=self._status(), refresh=True)

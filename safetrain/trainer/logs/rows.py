@@ -25,7 +25,8 @@ class Rows:
     """Owns the rule for names that collide, and the values of `Trainer.log` until they join a line."""
 
     def __init__(self, prefixes: Collection[str], *, is_main: bool) -> None:
-        self._prefixes, self._is_main = prefixes, is_main
+        self._prefixes = prefixes
+        self._is_main = is_main
         self._validated: set[str] = set()
         self._waiting: dict[str, Any] = {}
         self._renamed: set[str] = set()
@@ -66,7 +67,8 @@ class Rows:
         """Put the waiting values into `row`, with one read for each device."""
         if row is None or not self._waiting:
             return
-        values, self._waiting = self._waiting, {}
+        values = self._waiting
+        self._waiting = {}
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         for device in {tensor.device for tensor in tensors.values()}:
             wide = torch.float32 if device.type == "mps" else torch.float64

@@ -45,7 +45,10 @@ class RunLog:
     """Owns the run's totals, folder, progress display and trackers. Every rank keeps totals; only rank 0 writes."""
 
     def __init__(self, parts: Parts) -> None:
-        self._parts, self._unit, self._processes, self._settings = parts, parts.unit, parts.processes, parts.settings
+        self._parts = parts
+        self._unit = parts.unit
+        self._processes = parts.processes
+        self._settings = parts.settings
         prefixes = [f"{name}/" for name in parts.unit.guards] if parts.guarded.is_named else [""]
         self.rows = Rows(prefixes, is_main=parts.unit.is_main)
         self.began: tuple[int, Path | None] = 0, None
@@ -90,7 +93,8 @@ class RunLog:
         """Give the trackers the Trainer's settings, and the run folder's config.yaml if the program wrote one."""
         if not (self._settings.trackers and self._unit.is_main):
             return
-        guarded, config = self._parts.guarded, {}
+        guarded = self._parts.guarded
+        config = {}
         with contextlib.suppress(OSError, TypeError, ValueError, yaml.YAMLError):
             config = dict(yaml.safe_load((self.folder.path / "config.yaml").read_bytes())) if self.folder else {}
         config |= self._settings.stored() | {"precision": self._unit.precision, "world_size": self._processes.size}
@@ -102,8 +106,10 @@ class RunLog:
         self._trackers.store_config(config)
 
     def add(self, row: dict[str, Any], samples: int) -> None:
-        totals, now = self.totals, time.perf_counter()
-        elapsed, self._clock = now - self._clock, now
+        totals = self.totals
+        now = time.perf_counter()
+        elapsed = now - self._clock
+        self._clock = now
         totals.seconds += elapsed
         totals.skipped += row["skipped"]
         row["seconds"], row["samples_per_second"] = round(totals.seconds, 4), round(samples / max(elapsed, 1e-9), 2)
@@ -114,7 +120,8 @@ class RunLog:
 
     def add_validation(self, metrics: Mapping[str, float], seconds: float) -> None:
         totals = self.totals
-        totals.metrics, totals.validated_at = dict(metrics), self._unit.step
+        totals.metrics = dict(metrics)
+        totals.validated_at = self._unit.step
         totals.seconds += seconds
         self._clock += seconds  # Not the next step's time.
         if totals.last_row is not None:
@@ -153,10 +160,13 @@ class RunLog:
         if self._display is not None:
             self._display.close()
         self._trackers.close()
-        self._display, self._trackers = None, Trackers([], None, 0)
+        self._display = None
+        self._trackers = Trackers([], None, 0)
 
     def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
-        unit, totals, best = self._unit, self.totals, self._settings.best
+        unit = self._unit
+        totals = self.totals
+        best = self._settings.best
         sign = -1 if best is not None and best.startswith("max") else 1
         prefixes = {name: f"{name}: " if len(unit.guards) > 1 else "" for name in unit.guards}
         return {

@@ -27,16 +27,21 @@ class Changes:
     """
 
     def __init__(self, guarded: GuardedModels, declared: DeclaredSettings, ensemble: dict[str, Any]) -> None:
-        self._guarded, self._declared, self._ensemble = guarded, declared, ensemble
+        self._guarded = guarded
+        self._declared = declared
+        self._ensemble = ensemble
         self.applied: list[str] = []
         self.refused: list[str] = []
         self.new_rates: list[str] = []
 
     def apply(self, old: Mapping[str, Any] | None, *, metric_changed: bool) -> None:
         """`old` is what the checkpoint's program declared, or None for format 1."""
-        declared, optimizers = self._declared, self._guarded.all_optimizers()
-        is_guess, old = old is None, old or declared.of_format_1(self._ensemble)
-        in_groups, edits = group_differences(old["groups"], declared.groups), declared.edits_since_last_run()
+        declared = self._declared
+        optimizers = self._guarded.all_optimizers()
+        is_guess = old is None
+        old = old or declared.of_format_1(self._ensemble)
+        in_groups = group_differences(old["groups"], declared.groups)
+        edits = declared.edits_since_last_run()
         pairs = zip(old["schedulers"], declared.schedulers, strict=True)
         in_schedulers = [differences(*pair) for pair in pairs]
         for index, optimizer in enumerate(optimizers):
@@ -135,7 +140,8 @@ class Changes:
         return {key for pair in pairs for key, *_ in differences(*map(group_settings, pair))}
 
     def _renew_plateau(self, at: int, scheduler: Any, changes: list[tuple[str, Any, Any]], new_metric: bool) -> None:
-        saved, fresh = self._ensemble["schedulers"][at], scheduler.state_dict()
+        saved = self._ensemble["schedulers"][at]
+        fresh = scheduler.state_dict()
         self._note_scheduler([each for each in changes if each[0] not in (*_PLATEAU_PROGRESS, "mode_worse")])
         is_comparable = not new_metric and saved.get("mode") == fresh["mode"]
         progress = {key: saved[key] for key in _PLATEAU_PROGRESS if key in saved and is_comparable}

@@ -29,8 +29,12 @@ class Checkpointer:
     """Owns what goes into a checkpoint, and which is the best. Every rank calls each method."""
 
     def __init__(self, parts: Parts, feed: TrainingBatches, log: RunLog) -> None:
-        self._parts, self._feed, self._log = parts, feed, log
-        self._unit, self._guarded, self._processes = parts.unit, parts.guarded, parts.processes
+        self._parts = parts
+        self._feed = feed
+        self._log = log
+        self._unit = parts.unit
+        self._guarded = parts.guarded
+        self._processes = parts.processes
         folder = (self._unit.output_dir or Path()) / checkpoints.FOLDER
         self.store = None if self._unit.output_dir is None else checkpoints.Checkpoints(folder)
         self._weights = weight_files.CheckpointWeights(folder)
@@ -116,7 +120,9 @@ class Checkpointer:
 
     def save(self) -> None:
         """Write a checkpoint of the present state, and prune the old ones."""
-        store, before, step = self.store, self._log.totals, self._unit.step
+        store = self.store
+        before = self._log.totals
+        step = self._unit.step
         name = None if store is None else self._processes.on_main(lambda: store.next_name(step))
         if (score := self.new_best) is not None:
             self.new_best = None
@@ -175,7 +181,9 @@ class Checkpointer:
         beside: Path | None = None,
     ) -> None:
         """With `beside`, that checkpoint stays the one to resume from."""
-        guarded, best, left_out = self._guarded, self._log.totals.best_checkpoint, self._parts.weights.left_out
+        guarded = self._guarded
+        best = self._log.totals.best_checkpoint
+        left_out = self._parts.weights.left_out
         entries = {"step": self._unit.step, "name": name, "best": best, "exact": is_exact}
         if (sound := self.spared.before_divergence()) is not None:
             entries["before_divergence"] = sound.name

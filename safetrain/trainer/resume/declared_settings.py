@@ -60,7 +60,8 @@ class DeclaredSettings:
             new = group_settings(optimizer.defaults)
             old = group_settings(old)
             if "lr" in old:
-                old["initial_lr"], new["initial_lr"] = old["lr"], new.get("lr")
+                old["initial_lr"] = old["lr"]
+                new["initial_lr"] = new.get("lr")
             groups.append(
                 [{key: old[key] for key in old if key in each and each[key] == new.get(key)} for each in ours]
             )
@@ -106,7 +107,8 @@ def _scheduler_settings(scheduler: Any) -> Settings:
 def _numbers_in(function: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if isinstance(function, functools.partial):
-        found, function = {"arguments": function.args, **function.keywords}, function.func
+        found = {"arguments": function.args, **function.keywords}
+        function = function.func
     if inspect.isfunction(function):
         with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
             variables = inspect.getclosurevars(function)

@@ -14,7 +14,8 @@ class Rescue:
     """Owns the way in which the ranks find out, without a hang, whether all of them have failed at the same step."""
 
     def __init__(self, parts: Parts, checkpointer: Checkpointer) -> None:
-        self._parts, self._checkpointer = parts, checkpointer
+        self._parts = parts
+        self._checkpointer = checkpointer
         self._handshake = None if checkpointer.store is None else FailureHandshake(parts.processes.size)
 
     def save(self, halt: Incident | None) -> str | None:
@@ -27,8 +28,10 @@ class Rescue:
             return f"The state at step {self._parts.unit.step} could not be saved: {error!r}"
 
     def _save(self, handshake: FailureHandshake, halt: Incident | None) -> str | None:
-        unit, checkpointer = self._parts.unit, self._checkpointer
-        flaw, is_current = self._flaw(), checkpointer.is_current()
+        unit = self._parts.unit
+        checkpointer = self._checkpointer
+        flaw = self._flaw()
+        is_current = checkpointer.is_current()
         together = handshake.are_alike((unit.step, unit.epoch, flaw, is_current))
         if unit.step == 0 or not (together or unit.is_main):
             return None

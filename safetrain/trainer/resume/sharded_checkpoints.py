@@ -33,7 +33,8 @@ def write(
     processes: Processes,
 ) -> None:
     """Every rank must call it. The checkpoint gets its name only when every rank's files are on disk."""
-    tied, sharded = weight_files.tied_names(weights), dict[str, Tensor]()
+    tied = weight_files.tied_names(weights)
+    sharded = dict[str, Tensor]()
     stored = {name: weight for name, weight in weights.items() if name not in tied and name not in entries["left_out"]}
     trees = {
         weight_files.INDEX_FILE: shard_files.taken_out(stored, "model", sharded),
@@ -57,7 +58,8 @@ def write(
 def read(checkpoint: Path, guarded: GuardedModels, processes: Processes) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """This rank's weights and the rest of the state, in host memory. Every rank of a sharded model must call it."""
     ours = model_state.weights_of(guarded)
-    weights, state = weight_files.completed(checkpoint, ours), load_tree(checkpoint / checkpoints.STATE_FILE)
+    weights = weight_files.completed(checkpoint, ours)
+    state = load_tree(checkpoint / checkpoints.STATE_FILE)
     if manifests.read(checkpoint)["layout"] == manifests.SHARDED:
         state = shard_files.put_back(state, checkpoint, ours)
         if len(state["ranks"]) == processes.size:

@@ -73,12 +73,17 @@ class Starter:
     """Owns the beginning of one run: it fills the models, the log, the callbacks and the data's place."""
 
     def __init__(self, parts: Parts, feed: TrainingBatches, log: RunLog, checkpointer: Checkpointer) -> None:
-        self._parts, self._feed, self._log, self._checkpointer = parts, feed, log, checkpointer
-        self._unit, self._processes = parts.unit, parts.processes
+        self._parts = parts
+        self._feed = feed
+        self._log = log
+        self._checkpointer = checkpointer
+        self._unit = parts.unit
+        self._processes = parts.processes
 
     def start(self, request: FitRequest) -> None:
         """Every rank must call it."""
-        unit, weights = self._unit, self._parts.weights
+        unit = self._unit
+        weights = self._parts.weights
         self._parts.declared.note_start()
         checkpoint = self._processes.on_main(lambda: self._find(request))
         if checkpoint is not None and not checkpoint.is_dir():
@@ -105,7 +110,8 @@ class Starter:
             announce(message, always=bool(request.resume or request.init_from or self._parts.settings.progress))
 
     def _find(self, request: FitRequest) -> Path | None:
-        folder, store = self._unit.output_dir, self._checkpointer.store
+        folder = self._unit.output_dir
+        store = self._checkpointer.store
         if folder is not None and store is not None and request.names_the_run_in(folder):
             newest = store.newest_whole()
             if newest is None and (folder / weight_files.FILE).exists():
@@ -136,13 +142,15 @@ class Starter:
         return newest.parent / name
 
     def _resume(self, checkpoint: Path, request: FitRequest) -> None:
-        unit, guarded = self._unit, self._parts.guarded
+        unit = self._unit
+        guarded = self._parts.guarded
         weights, state = sharded_checkpoints.read(checkpoint, guarded, self._processes)
         model_state.require_fit(guarded, weights, state["ensemble"])
         changed = {key: pair for key, *pair in differences(state.get("settings", {}), self._parts.settings.stored())}
         self._follow_changes(state, changed)
         model_state.load(guarded, weights, state["ensemble"])
-        unit.step, unit.epoch = state["step"], state["epoch"]
+        unit.step = state["step"]
+        unit.epoch = state["epoch"]
         self._log.totals = Totals(**attributes(state["totals"], TOTALS))
         self._checkpointer.troubles.load_state_dict(state.get("troubles", {}))
         self._checkpointer.spared.load_state_dict(state.get("loss_trends", {}))
@@ -164,7 +172,8 @@ class Starter:
             self._warn(f"This checkpoint is from after the loss diverged at step {step}. {spared.way_back()}")
 
     def _require_learning_rate(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
-        unit, settings = self._unit, self._parts.settings
+        unit = self._unit
+        settings = self._parts.settings
         if settings.is_over(unit.step, unit.epoch) or any(map(has_stopped, unit.callbacks)):
             return
         taken = math.ceil(state["ranks"][0]["feed"]["position"] / settings.accumulate)
@@ -201,10 +210,12 @@ class Starter:
 
     def _adopt(self, checkpoint: Path, is_own: bool, *, keeps_best: bool) -> tuple[str | None, str | None]:
         """Make `checkpoint` the newest of this run's folder. Return its name there, and the best one's if it exists."""
-        store, folder = self._checkpointer.store, self._log.folder
+        store = self._checkpointer.store
+        folder = self._log.folder
         if store is None or folder is None:
             return None, None
-        name, best = checkpoints.name_of(checkpoint), best_named_by(checkpoint) if keeps_best else None
+        name = checkpoints.name_of(checkpoint)
+        best = best_named_by(checkpoint) if keeps_best else None
         if is_own:
             self._set_later_ones_aside(store, checkpoint)
         else:
@@ -228,7 +239,8 @@ class Starter:
             )
 
     def _start_best_again(self, resumed: str | None, *, metric_changed: bool) -> None:
-        totals, settings = self._log.totals, self._parts.settings
+        totals = self._log.totals
+        settings = self._parts.settings
         if totals.best_step is not None and settings.best is not None:
             why = "was chosen by another metric" if metric_changed else "is not in this run's folder"
             self._warn(f"The best so far, of step {totals.best_step}, {why}. The search for the best starts again.")
@@ -236,10 +248,13 @@ class Starter:
         was_scored = totals.validated_at == self._unit.step and settings.best and settings.best[4:] in totals.metrics
         score = settings.score(totals.metrics) if was_scored else None
         if resumed is not None and score is not None and math.isfinite(score):
-            totals.best_score, totals.best_step, totals.best_checkpoint = score, self._unit.step, resumed
+            totals.best_score = score
+            totals.best_step = self._unit.step
+            totals.best_checkpoint = resumed
 
     def _warn_of_short_schedules(self) -> None:
-        unit, total = self._unit, self._parts.settings.total_steps(self._feed.batches_per_epoch())
+        unit = self._unit
+        total = self._parts.settings.total_steps(self._feed.batches_per_epoch())
         for scheduler in self._parts.guarded.all_schedulers():
             length = getattr(scheduler, "T_max", None) or getattr(scheduler, "total_steps", None)
             is_per_step = getattr(scheduler, "last_epoch", -1) >= unit.step - self._log.totals.skipped > 0
@@ -260,7 +275,8 @@ class Starter:
                 callback.load_state_dict(state)
 
     def _load_place(self, ranks: list[dict[str, Any]], *, fast_forward: bool) -> None:
-        unit, processes = self._unit, self._processes
+        unit = self._unit
+        processes = self._processes
         if len(ranks) == processes.size:
             self._feed.load_state_dict(ranks[processes.rank]["feed"], fast_forward=fast_forward)
             RandomState(**attributes(ranks[processes.rank]["random"], RANDOM_STATE)).restore(unit.device)

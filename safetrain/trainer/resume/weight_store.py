@@ -35,7 +35,8 @@ class WeightStore:
     """Owns the digests of the frozen base that is not saved, and the best weights of a run that has no folder."""
 
     def __init__(self, guarded: GuardedModels, processes: Processes, *, save_frozen: bool) -> None:
-        self._guarded, self._processes = guarded, processes
+        self._guarded = guarded
+        self._processes = processes
         self._base: dict[str, str] | None = {} if save_frozen else None
         self._best: tuple[Mapping[str, Tensor], Mapping[str, Any]] | None = None
 
@@ -69,7 +70,8 @@ class WeightStore:
                 f"{_names(ours, 2)}. Build the model as it was saved, in the same wrapper."
             )
         self._guarded.whole.load_state_dict(model_state.loadable(self._guarded, fitting), strict=False)
-        tied, other_base = weight_files.tied_names(ours), weight_files.differing(lacking, ours)
+        tied = weight_files.tied_names(ours)
+        other_base = weight_files.differing(lacking, ours)
         loaded = {tied.get(name, name) for name in fitting}
         misfits = {
             "Of another shape, and left as they were": [name for name in shared if name not in fitting],
@@ -100,7 +102,8 @@ class WeightStore:
         model_state.load_weights(self._guarded, weights, state)
         for name, guard in self._guarded.guards.items():
             # The average goes back too, or `inference` would swap the last one in.
-            now, then = guard.state_dict(), state["guards"][name]
+            now = guard.state_dict()
+            then = state["guards"][name]
             promotions = [*now["promotions"], *(each for each in then["promotions"] if each not in now["promotions"])]
             guard.load_state_dict(now | {"ema": then["ema"], "promotions": promotions})
         if any(each["ema"] for each in state["guards"].values()):
@@ -161,7 +164,8 @@ class WeightStore:
             self._write_promotions(folder)
 
     def _write_promotions(self, folder: Path) -> None:
-        guarded, promotions = self._guarded, []
+        guarded = self._guarded
+        promotions = []
         exported = {module: path for path, module in model_state.paths_of(guarded).items()}
         for engine in guarded.engines.values():
             renamed = {path: exported[each] for path, each in engine.precision_plan.paths.items() if each in exported}

@@ -52,7 +52,8 @@ class RollbackCheck:
     """Replays updates, and leaves everything as it found it. Every rank runs it, and comes to the same verdict."""
 
     def __init__(self, unit: TrainingUnit, guarded: GuardedModels) -> None:
-        self._unit, self._guarded = unit, guarded
+        self._unit = unit
+        self._guarded = guarded
 
     def favours(
         self,
@@ -92,12 +93,14 @@ class RollbackCheck:
 
     def _loss(self, update: RecordedUpdate, *, only_to_close: bool = False) -> float | None:
         """The update's loss under the present weights: Inf if the step fails, and None if it raises."""
-        unit, engine = self._unit, self._guarded.engines[update.name]
+        unit = self._unit
+        engine = self._guarded.engines[update.name]
         if only_to_close and not engine.trained.strategy.trials_need_closing:
             return None
         step = Step(engine.trained, StepOptions(copy_batches=True))
         # A loss function may well depend on the step.
-        present, unit.step = unit.step, update.step
+        present = unit.step
+        unit.step = update.step
         try:
             add_batches(step, update.loss_fn, update.batches, update.weights)
             stats = step.trial(engine.precision_plan, 1.0)

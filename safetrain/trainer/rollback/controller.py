@@ -58,9 +58,14 @@ class RollbackController:
         last_checkpoint: Callable[[float], State | None],
         on_return: Callable[[int], None],
     ) -> None:
-        self._guarded, self._engines, self._evidence = guarded, guarded.engines, RollbackCheck(unit, guarded)
-        self._enabled, self._settings = settings is not None, settings or Rollback()
-        self._troubles, self._last_checkpoint, self._on_return = troubles, last_checkpoint, on_return
+        self._guarded = guarded
+        self._engines = guarded.engines
+        self._evidence = RollbackCheck(unit, guarded)
+        self._enabled = settings is not None
+        self._settings = settings or Rollback()
+        self._troubles = troubles
+        self._last_checkpoint = last_checkpoint
+        self._on_return = on_return
         self._latest: dict[str, RecordedUpdate] = {}
         guarded.latest_updates = self._latest if self._enabled else None
         self._halting = next(iter(self._engines))
@@ -84,7 +89,8 @@ class RollbackController:
             return
         if self._states and not model_state.has_same_optimizers(self._guarded, self._states[-1].rest):
             self._states.clear()  # They are from before a parameter group was added.
-        suspected, every = self._suspected(), self._settings.every
+        suspected = self._suspected()
+        every = self._settings.every
         if not suspected:
             self._calm_precision_plans = {name: engine.precision_plan for name, engine in self._engines.items()}
         if self._states and step - self._states[-1].step < every:
@@ -114,7 +120,8 @@ class RollbackController:
         if not self._troubles.all:
             return
         for trouble in self._troubles.open() if self._enabled else ():
-            engine, can_lower_rate = self._engines[trouble.name], self._settings.lr_factor < 1
+            engine = self._engines[trouble.name]
+            can_lower_rate = self._settings.lr_factor < 1
             waits = trouble.waits_for_the_rate(engine.monitors.divergence, can_lower_it=can_lower_rate)
             is_due = trouble.needs_judging(last_step=last_step) and (last_step or not waits)
             if is_due and (state := self._better_state(trouble)) is not None:
@@ -143,7 +150,8 @@ class RollbackController:
             why = "its steps keep being skipped, and earlier weights do no better"
             _halt(engine, incident, f"Training halted, since {why}. {UNTOUCHED}", step)
         else:
-            engine, incident = self._engines[trouble.name], _divergence(trouble)
+            engine = self._engines[trouble.name]
+            incident = _divergence(trouble)
         self._go_back(engine, state, incident, step, trouble)
 
     def _candidates(self, clean_until: int) -> Iterator[KeptState]:
@@ -187,7 +195,8 @@ class RollbackController:
         """Out of tries, the run halts in the earlier state, so that what is saved and left in the model is sound."""
         lr_factor = 1.0 if self._is_out_of_tries else self._settings.lr_factor
         took_back = self._restore(state, trouble, lr_factor)
-        self._returned_at, halts = step, self._is_out_of_tries
+        self._returned_at = step
+        halts = self._is_out_of_tries
         self.count += not halts
         self._on_return(state.step)
         if halts:

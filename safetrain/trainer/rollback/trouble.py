@@ -16,14 +16,13 @@ _MARGIN = 2  # Steps. The update that did the harm came before the step that sho
 
 _HIGH = 3  # Times the loss of an untrained model, which a sound one rarely exceeds by so much on the same task.
 _GROWTH = 4  # A loss that was high before is news again at this many times its record.
-_WILD, _NONSTATIONARY_WILD = (
-    10,
-    20,
-)  # Times the earlier sizes, after a jolt. No batch is that much harder than the others.
+_WILD = 10
+_NONSTATIONARY_WILD = 20  # Times the earlier sizes, after a jolt. No batch is that much harder than the others.
 _CREEPING_WILD = 1000  # With no jolt. Bootstrapped targets and ramped weights raise a healthy loss, but never so far.
 _SAME_EPISODE = 20  # A loss within this factor of a spike's is more of the same.
 _LONGEST_EPISODE = 30  # Steps. A longer stretch of such batches is a phase of the data.
-_PATIENCE, _WILD_PATIENCE = 5, 3  # Bad steps in a row. Noise does not last so long.
+_PATIENCE = 5
+_WILD_PATIENCE = 3  # Bad steps in a row. Noise does not last so long.
 _CALM = 10  # Good steps that end a trouble.
 _BAD_STEP_COST = 2  # In good steps, so that a rare hard task does not keep a trouble open.
 _FOLLOWED = 100  # Steps without growth, after which the loss is taken to stay where it is.
@@ -135,7 +134,9 @@ class Trouble:
         return observer.is_a_burst(self.calm_lr) and (self.steps < _LONGEST_WAIT or not (is_wild or can_lower_it))
 
     def follow(self, loss: float, observer: DivergenceMonitor, *, applied: bool, is_high: bool) -> None:
-        self.steps, self.skipped, self.loss = self.steps + 1, self.skipped + (not applied), loss
+        self.steps = self.steps + 1
+        self.skipped = self.skipped + (not applied)
+        self.loss = loss
         has_grown = math.isfinite(loss) and abs(loss) > _GROWTH * self.highest
         self.highest = abs(loss) if has_grown else self.highest
         self.steps_without_growth = 0 if has_grown else self.steps_without_growth + 1
@@ -171,7 +172,8 @@ class Troubles:
 
     def observe(self, name: str, engine: Engine, step: int, loss: float, *, applied: bool) -> Trouble | None:
         """Take in one update. Return the trouble that it begins, if any."""
-        observer, alarm = engine.monitors.divergence, engine.alarm
+        observer = engine.monitors.divergence
+        alarm = engine.alarm
         is_high = not (observer.nonstationary or observer.signed) and loss > _HIGH * observer.opening_loss > 0
         is_quiet = (
             applied and alarm is None and not is_high and observer.shock_age is None and not observer.lr_is_bursting
@@ -202,7 +204,8 @@ class Troubles:
         *,
         is_high: bool,
     ) -> Trouble | None:
-        failed, record = math.isinf(loss), self._records.get(name, 0.0)
+        failed = math.isinf(loss)
+        record = self._records.get(name, 0.0)
         burst = observer.lr_is_bursting and name not in self._bursting
         (self._bursting.add if observer.lr_is_bursting else self._bursting.discard)(name)
         shock = observer.shock_age == 0 and not failed
@@ -247,7 +250,8 @@ class Troubles:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.all = [Trouble(**attributes(each, _STORED)) for each in state.get("unresolved", ())]
-        self._records, self._bursting = dict(state.get("records", {})), set(state.get("bursting", ()))
+        self._records = dict(state.get("records", {}))
+        self._bursting = set(state.get("bursting", ()))
 
 
 def last_clean_step(alarm: Alarm | None, step: int) -> int:
