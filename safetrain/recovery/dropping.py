@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from ..precision.promotion import EVERYTHING, PrecisionPlan
+from ..replay.stats import StepStats
 from ..replay.step import Step
 
 DROPPED = "The micro-batch was left out. The others were weighted again, and applied."
@@ -14,27 +17,26 @@ def drop_failing(step: Step, precision_plan: PrecisionPlan, lowest_scale: float)
     if step.reweigh is None or sum(map(len, kept)) == 1:
         return False
     # One that fp32 would cure has another fault, and is mended afterwards.
-    attempts = (
-        [precision_plan.promoting(EVERYTHING), precision_plan] if precision_plan.can_promote else [precision_plan]
-    )
-    for attempt in attempts:
-        sound = _sound_micro_batches(step, kept, attempt, lowest_scale)
+    plans = [precision_plan.promoting(EVERYTHING)] if precision_plan.can_promote else []
+    # Ranks whose passes hold collectives must all run the same positions.
+    in_lockstep = step.ranks.any(step.trained.strategy.needs_lockstep)
+    for plan in [*plans, precision_plan]:
+        alone = {position: step.trial(plan, lowest_scale, only=position) for position in sorted(set().union(*kept))}
+        sound = [
+            [position for position in positions if _passes(alone[position], rank, in_lockstep)]
+            for rank, positions in enumerate(kept)
+        ]
+        if not any(sound):
+            # All may share a second fault, in backward, which shows once those with a bad loss are gone.
+            sound = [[position for position in positions if _has_a_loss(alone[position])] for positions in kept]
         if any(sound) and sound != kept:
             return step.keep_only(sound)
     return False
 
 
-def _sound_micro_batches(
-    step: Step, kept: list[list[int]], precision_plan: PrecisionPlan, scale: float
-) -> list[list[int]]:
-    """Each rank's positions of those that pass alone."""
-    # Ranks whose passes hold collectives must all run the same positions.
-    in_lockstep = step.ranks.any(step.trained.strategy.needs_lockstep)
-    sound: list[list[int]] = [[] for _ in kept]
-    for position in sorted(set().union(*kept)):
-        stats = step.trial(precision_plan, scale, only=position)
-        for rank, positions in enumerate(kept):
-            is_sound = stats.healthy or (not in_lockstep and rank in stats.healthy_ranks)
-            if is_sound and position in positions:
-                sound[rank].append(position)
-    return sound
+def _passes(stats: StepStats, rank: int, in_lockstep: bool) -> bool:
+    return stats.healthy or (not in_lockstep and rank in stats.healthy_ranks)
+
+
+def _has_a_loss(stats: StepStats) -> bool:
+    return not stats.raised and math.isfinite(stats.loss)

@@ -133,10 +133,12 @@ def test_one_ranks_fault_is_named_and_skipped_on_all_without_a_trace(size, repli
 @on_ranks(2)
 def test_a_bad_micro_batch_is_dropped_and_a_singular_gradient_replaced_on_all_ranks():
     reference, model, x = sharded(), sharded(), batch(1)
+    torch.manual_seed(1)
     guard_for(reference).step(loss_fn, batch(0), batch(2))
     x[1, 1] = torch.nan if rank() else 0
     model.blocks[1].fault = "backward" if rank() else None
     guard = guard_for(model)
+    torch.manual_seed(1)
     assert guard.step(loss_fn, batch(0), x, batch(2)).applied
     torch.testing.assert_close(whole(model.state_dict()), whole(reference.state_dict()))
     assert [(each.action, each.rank) for each in guard.incidents] == [("dropped", 1), ("replaced", 1)]
