@@ -59,7 +59,7 @@ def test_a_script_that_left_out_much_says_so_last(tmp_path, capsys):
             model(torch.full((4, 2), value)).square().mean().backward()
             optimizer.step()
     finally:
-        safetrain.hosts.plain.PATCHES.remove(run, quietly=False)
+        safetrain.hosts.script.PATCHES.remove(run, quietly=False)
     assert summary_in(tmp_path)["status"] == "data_left_out"
     assert "33% of the training data" in capsys.readouterr().err.splitlines()[-1]
 

@@ -19,7 +19,7 @@ from ...state.graph import graph_nodes
 from ...state.modules import unwrap
 from ...state.tensors import HALF, is_finite, values_of
 from .calls import ModelCall
-from .replays import NeedsOtherRanks, Outcome, Replayer, are_sound
+from .replays import NeedsOtherRanks, ReplayedCall, Replayer, are_sound
 from .tape import TapeEntry
 from .watched import ScriptModels
 
@@ -150,7 +150,7 @@ class Inquiry:
                 return BackwardVerdict(Finding(Incident(kind="bad_input", phase="input", detail=detail, **where)))  # type: ignore[arg-type]
         return None
 
-    def _run(self, call: ModelCall, *, backward: bool, traced: bool = False) -> Outcome:
+    def _run(self, call: ModelCall, *, backward: bool, traced: bool = False) -> ReplayedCall:
         outcome = self._replayer.call(call, self._precision_plan, backward=backward, traced=traced)
         self._obstacle = self._obstacle or outcome.error
         return outcome
