@@ -22,10 +22,10 @@ from ..precision import exported
 from ..precision.autocasting import default_device, resolve_precision
 from ..session.endings import DATA_LEFT_OUT, DIVERGED, FINISHED
 from ..session.run_folder import earlier_run_error, holds_a_run, read_summary
+from ..state.modules import sharded_units
 from ..state.random_state import seed_all
 from ..state.storage import write_atomically
 from ..trainer import Callback
-from ..trainer.distributed.fsdp import sharding_requested
 from ..trainer.distributed.placement import to_device
 from ..trainer.distributed.processes import Processes
 from ..trainer.trainer import Trainer, first_updates
@@ -141,8 +141,9 @@ def _build(config: DictConfig, **replaced: Any) -> tuple[Trainer, Iterable[Any],
         "guard_options": {"policy": config.policy, "save_incidents": config.save_incidents},
     }
     options |= {key: config[key] for key in _PASSED_ON_IF_SET if config[key] is not None}
-    with sharding_requested(config.fsdp and config.mode == "train"):
-        built = call("recipe", config, _offered(config, trainer_options=options | replaced))
+    if config.fsdp and config.mode == "train":
+        options["fsdp"] = True
+    built = call("recipe", config, _offered(config, trainer_options=options | replaced))
     if not isinstance(built, tuple) or len(built) not in (2, 3) or not isinstance(built[0], Trainer):
         raise ConfigurationError(f"{config.recipe._target_} must return (trainer, train_loader, val_loader).")
     return built[0], built[1], built[2] if len(built) == 3 else None
@@ -181,13 +182,13 @@ def _train(config: DictConfig, folder: Path) -> str:
     trainer, train_loader, val_loader = _build(config)
     if trainer.output_dir is None:
         raise ConfigurationError(f"{config.recipe._target_} must take trainer_options, and pass them to its Trainer.")
+    if config.fsdp and Processes(trainer.device).size > 1 and not sharded_units(trainer.model):
+        raise ConfigurationError(f'{config.recipe._target_} must pass trainer_options["fsdp"] on to its Trainer.')
     trainer.callbacks.append(_SaveConfig(config))
     if config.max_steps and config.max_epochs:
         limits = f"max_steps={config.max_steps} or max_epochs={config.max_epochs}"
         logger.info("The run ends at %s, whichever comes first. Set one to null to lift it.", limits)
-    # Only when set, since a subclass may override `fit` without it.
-    start: dict[str, Any] = {} if config.init_from is None else {"init_from": config.init_from}
-    summary = trainer.fit(train_loader, val_loader, resume=config.resume, **start)
+    summary = trainer.fit(train_loader, val_loader, resume=config.resume, init_from=config.init_from)
     counts = f"{summary['steps']} steps, {summary['skipped']} skipped, {summary['incidents']} incident(s)"
     endings = {
         DIVERGED: "Diverged",
@@ -201,7 +202,7 @@ def _train(config: DictConfig, folder: Path) -> str:
 def _predict(config: DictConfig, folder: Path) -> None:
     if config.predict is None:
         raise ConfigurationError("This recipe cannot predict. Give its config a `predict` node with a _target_.")
-    # An export_model of the user's own may write no model.safetensors, and the first release wrote no promotions.
+    # An export_model of the user's own may write no model.safetensors, and an older run folder has no promotions.
     if not any((folder / name).is_file() for name in ("model.safetensors", exported.FILE)):
         if (summary := read_summary(folder)).get("diverged_at") is not None:
             raise ConfigurationError(f"{folder} holds no model, since its run diverged. {summary['reason']}")

@@ -17,26 +17,6 @@ from torch import Tensor
 from . import nests
 
 
-class _PythonState:
-    """`random.getstate` builds 625 integers, and most steps draw nothing from Python: look at the raw state first."""
-
-    def __init__(self) -> None:
-        self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
-        # All of the C object but its header, whatever its layout.
-        start = object.__basicsize__
-        end = random.Random.__mro__[1].__basicsize__
-        self._view = (ctypes.c_char * (end - start)).from_address(id(self._generator) + start)
-        self._last: tuple[Any, Any] = (None, None)
-
-    def __call__(self) -> Any:
-        raw = (self._view.raw, self._generator.gauss_next)
-        (last_raw, state) = self._last
-        if raw != last_raw:
-            state = random.getstate()
-            self._last = raw, state
-        return state
-
-
 class _NumpyState:
     """`np.random.get_state` is slow, and most steps draw nothing from NumPy: look at the raw state first."""
 
@@ -62,7 +42,6 @@ class _NumpyState:
         return state
 
 
-_python_state = _PythonState()
 _numpy_state = _NumpyState()
 
 
@@ -84,7 +63,7 @@ class RandomState:
         accelerator = None if kind == "cpu" else torch.get_device_module(device).get_rng_state(device)
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         gpus = [torch.cuda.get_rng_state(index) for index in range(count)] if count > (kind == "cuda") else []
-        return cls(torch.get_rng_state(), _python_state(), _numpy_state(), accelerator, gpus)
+        return cls(torch.get_rng_state(), random.getstate(), _numpy_state(), accelerator, gpus)
 
     def equals(self, other: RandomState) -> bool:
         tensors = nests.tensors_in([self.cpu, self.accelerator, self.gpus])

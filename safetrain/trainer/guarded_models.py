@@ -49,7 +49,7 @@ class RecordedUpdate:
 class GuardedModels:
     """Owns the models, optimizers and schedulers by name, and the Guard of each name."""
 
-    def __init__(self, model: Any, optimizer: Any, processes: Processes, *, channels_last: bool) -> None:
+    def __init__(self, model: Any, optimizer: Any, processes: Processes, *, channels_last: bool, shard: bool) -> None:
         self._processes = processes
         self.is_named = isinstance(optimizer, Mapping)
         named = dict(optimizer) if self.is_named else {SOLE_NAME: optimizer}
@@ -68,7 +68,9 @@ class GuardedModels:
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
         self.latest_updates: dict[str, RecordedUpdate] | None = None
         """Each Guard's update in the present step, while a run wants to be able to replay them."""
-        if (plan := fsdp.requested_plan()) is not None:  # Before the models move, since whole ones may not fit.
+        self.recorded_updates: list[RecordedUpdate] | None = None
+        """Every update is added to this list, while there is one."""
+        if (plan := fsdp.requested_plan(shard)) is not None:  # Before the models move, since whole ones may not fit.
             fsdp.shard(list(self._given.values()), self.all_optimizers(), plan, processes)
         self.sharded_units = sharded_units(self.whole)
         """The modules that `fully_shard` gathers one by one, outermost first. Empty if nothing is sharded."""
@@ -155,6 +157,8 @@ class GuardedModels:
 
     def update(self, name: str, loss_fn: Any, batches: list[Any], weights: Any, *, step: int) -> StepResult:
         """One step of the named Guard. During a run, its incidents are numbered by the run's `step`."""
+        if self.recorded_updates is not None:
+            self.recorded_updates.append(RecordedUpdate(name, loss_fn, batches, weights, step))
         if self._on_update is None:
             return self.guards[name].step(loss_fn, *batches, weights=weights)
         self._follow_unfreezing(name)

@@ -21,7 +21,7 @@ from .callbacks import Callback
 from .distributed.placement import input_device
 from .distributed.processes import Processes, accumulation_with_launcher, precision_with_launcher
 from .early_stopping import EarlyStopping
-from .guarded_models import GuardedModels
+from .guarded_models import GuardedModels, RecordedUpdate
 from .logs.trackers import check_trackers
 from .loop import TrainingLoop
 from .parts import Parts
@@ -65,6 +65,7 @@ class Trainer(TrainingUnit):
         progress: Show a progress bar, or plain lines where there is no terminal.
         compile: Train through `torch.compile`.
         channels_last: Store convolution weights channels-last, which the activations then follow.
+        fsdp: Shard the models over the processes with `fully_shard`, by their repeated layers.
         device: By default this process's GPU if there is one.
         guard_options: Further arguments for each `Guard`, and DDP's `find_unused_parameters` (True).
     """
@@ -95,6 +96,7 @@ class Trainer(TrainingUnit):
         progress: bool = True,
         compile: bool = False,
         channels_last: bool = False,
+        fsdp: bool = False,
         device: torch.device | str | None = None,
         guard_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -104,7 +106,7 @@ class Trainer(TrainingUnit):
         if checkpoint_every and output_dir is None:
             raise ConfigurationError("checkpoint_every needs somewhere to write. Set output_dir too.")
         processes = Processes(input_device(model) if device is None else device)
-        guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last)
+        guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last, shard=fsdp)
         settings = RunSettings(
             max_steps=max_steps,
             max_epochs=1 if max_steps is None and max_epochs is None else max_epochs,
@@ -200,23 +202,17 @@ class Trainer(TrainingUnit):
 def first_updates(trainer: Trainer, batch: Any) -> list[tuple[list[nn.Module], Any, Any, list[Any]]]:
     """Take a training step. Give each update's models (the updated one first), loss function, batch and optimizers."""
     guarded = trainer._guarded
-    update = trainer.update
-    made = []
-
-    def record(name: str, loss_fn: Any, first: Any, *others: Any, **options: Any) -> Any:
-        result = update(name, loss_fn, first, *others, **options)
-        first = first.parts[0] if isinstance(first, MicroBatches) else first
-        made.append((guarded.models_of(name), loss_fn, first, guarded.optimizers[name]))
-        return result
-
-    vars(trainer)["update"] = record
+    made: list[RecordedUpdate] = []
+    guarded.recorded_updates = made
     try:
         trainer.training_step(batch if trainer._settings.accumulate == 1 else MicroBatches([batch]))
     finally:
-        del vars(trainer)["update"]
+        guarded.recorded_updates = None
     if not made:
         raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
-    return made
+    return [
+        (guarded.models_of(each.name), each.loss_fn, each.batches[0], guarded.optimizers[each.name]) for each in made
+    ]
 
 
 def _checked_guard_options(options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
 from safetrain import ConfigurationError
-from safetrain.trainer.distributed.fsdp import requested_plan, sharding_requested
+from safetrain.trainer.distributed.fsdp import requested_plan
 from tests.helpers import assert_identical, marked_line
 from tests.launching import needs_sharding
 from tests.sharded import models
@@ -127,8 +127,8 @@ def units_of(trainer):
 
 @on_ranks(2)
 def test_the_key_shards_rank_0s_weights_as_the_user_would():
-    with sharding_requested(True):
-        by_hand, on_request = program(), program(shard=False, weights_seed=rank())
+    by_hand = program(fsdp=True)
+    on_request = program(shard=False, weights_seed=rank(), fsdp=True)
     for trainer in (by_hand, on_request):
         trainer.fit(batches(20))
     assert units_of(on_request) == ["", "blocks.0", "blocks.1"]
@@ -165,8 +165,7 @@ def test_a_model_that_only_rank_0_has_loaded_reaches_every_rank():
     with torch.device("cpu" if rank() == 0 else "meta"):
         model = Tied()
     loaded = whole(model.state_dict()) if rank() == 0 else None
-    with sharding_requested(True):
-        Regressor(model, torch.optim.AdamW(model.parameters()), device=models.device())
+    Regressor(model, torch.optim.AdamW(model.parameters()), device=models.device(), fsdp=True)
     divided = whole(model.state_dict())
     assert same_everywhere({name: value.tolist() for name, value in divided.items()})
     assert_identical(divided, loaded or divided)
@@ -185,7 +184,7 @@ def test_a_model_that_only_rank_0_has_loaded_reaches_every_rank():
 )
 def test_what_the_launcher_asks_for_and_would_not_get_is_refused(variables, words):
     with mock.patch.dict(os.environ, LAUNCHER | variables), pytest.raises(ConfigurationError, match=words):
-        requested_plan()
+        requested_plan(False)
 
 
 @on_ranks(2)
@@ -196,11 +195,10 @@ def test_what_cannot_be_sharded_is_refused():
 
     with_a_scalar = Tied()
     with_a_scalar.scale = nn.Parameter(torch.ones(()))
-    with sharding_requested(True):
-        refused("'scale' is a scalar", with_a_scalar)
-        refused("no shape yet", nn.LazyLinear(2))
-        refused("contiguous", nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last))
-        refused("meta device", Tied().to("meta"))
+    refused("'scale' is a scalar", with_a_scalar, fsdp=True)
+    refused("no shape yet", nn.LazyLinear(2), fsdp=True)
+    refused("contiguous", nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last), fsdp=True)
+    refused("meta device", Tied().to("meta"), fsdp=True)
     with mock.patch.dict(os.environ, LAUNCHER):
         refused("wrapped in DDP", DistributedDataParallel(Tied()))
         refused("asks for FSDP", DistributedDataParallel(Tied()), safetrain.Guard)
@@ -213,7 +211,6 @@ def test_what_cannot_be_sharded_is_refused():
 
 
 def test_a_single_process_says_that_it_does_not_shard(caplog):
-    with sharding_requested(True):
-        trainer = program(shard=False)
+    trainer = program(shard=False, fsdp=True)
     assert "only one process" in caplog.text
     assert trainer.fit(batches(4))["steps"] == 4

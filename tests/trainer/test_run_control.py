@@ -171,13 +171,29 @@ def test_a_rate_set_by_hand_between_two_fits_takes_effect(tmp_path):
     assert [row["lr"] for row in read_lines(tmp_path / "metrics.jsonl")] == [0.1, 0.1, 0.01]
 
 
-def test_a_checkpoint_of_format_1_follows_a_changed_schedule(tmp_path, caplog):
-    trainer = full_featured(output_dir=tmp_path, max_steps=7, seed=0)
-    trainer.fit(labelled_batches(12), labelled_batches(1), resume=FORMAT_1)
-    assert "changes" not in caplog.text and "cannot take effect" not in caplog.text
+def test_a_checkpoint_of_format_1_resumes_as_it_was_stored_and_says_so(caplog):
     trainer = full_featured(max_steps=7, total_steps=60)
     trainer.fit(labelled_batches(12), resume=FORMAT_1)
-    assert "total_steps from 30 to 60" in caplog.text and trainer._guarded.all_schedulers()[0].total_steps == 60
+    assert "settings stored in it" in caplog.text and trainer._guarded.all_schedulers()[0].total_steps == 30
+
+
+@pytest.mark.parametrize("schedule", ["partial", "closure"])
+def test_a_changed_function_is_followed_from_the_first_step(schedule, tmp_path, caplog):
+    expected, _ = rates(tmp_path / "long", 8, schedule)
+    rates(tmp_path / "resumed", 4, schedule)
+    found, _ = rates(tmp_path / "resumed", 8, schedule)
+    assert found[4:] == expected[4:] and "rate at this step from 0 to 0.05" in caplog.text
+
+
+def test_a_function_that_follows_the_trainer_is_not_taken_for_a_changed_one(tmp_path, caplog):
+    for steps in (3, 5):
+        model = classifier()
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        known = []
+        scheduler = schedules.LambdaLR(optimizer, lambda _, known=known: 1 / (1 + sum(each.step for each in known)))
+        known.append(Classifier(model, optimizer, scheduler=scheduler, output_dir=tmp_path, max_steps=steps))
+        known[0].fit(labelled_batches(9), resume=True)
+    assert not caplog.records
 
 
 class Scripted(Classifier):

@@ -17,7 +17,6 @@ from ...state.random_state import RandomState, seed_all
 from ...state.storage import require_storable
 from ..distributed.processes import Processes
 from ..logs.progress import announce
-from ..resume.stored_keys import RANDOM_STATE, attributes, stored
 from .indices import IndexedBatch, IndexedLoader, batches_in_use
 from .shares import generators_of, length_of, reshuffle, samplers_of, share_of
 
@@ -51,7 +50,7 @@ class TrainingBatches:
         self._before_taking = None
         self.position = self._samples = self._first_size = 0
         self._epoch_start = {
-            "random": stored(RandomState.capture(self._processes.device), RANDOM_STATE),
+            "random": vars(RandomState.capture(self._processes.device)),
             "generators": [generator.get_state() for generator in generators_of(self._loader)],
         }
         for part in (*samplers_of(self._loader), getattr(self._loader, "dataset", None)):
@@ -148,7 +147,7 @@ class TrainingBatches:
             return
         if persistent and not through_state:
             iter(self._share)  # Only the first epoch of persistent workers draws a seed for them.
-        RandomState(**attributes(state["epoch_start"]["random"], RANDOM_STATE)).restore(self._processes.device)
+        RandomState(**state["epoch_start"]["random"]).restore(self._processes.device)
         for generator, saved in zip(generators_of(self._loader), state["epoch_start"]["generators"], strict=False):
             generator.set_state(saved)
         self.begin(state["epoch"], state["loader"] if through_state else None)

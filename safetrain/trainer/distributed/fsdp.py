@@ -1,9 +1,7 @@
-"""Shards a Trainer's models with torch's `fully_shard`, when the key `fsdp` or `accelerate launch` asks for that."""
+"""Shards a Trainer's models with `fully_shard`, when its argument `fsdp` or `accelerate launch` asks for that."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import functools
 import logging
 import os
@@ -36,7 +34,6 @@ _REFUSED = {
     "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": ("fsdp_activation_checkpointing_offload", "Set it to false."),
 }
 _OTHER_PARALLELISM = {"TP": "tensor", "CP": "context", "SP": "sequence"}
-_is_requested = contextvars.ContextVar("is_requested", default=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,24 +47,14 @@ class ShardingPlan:
     least_weights: int = 0
 
 
-@contextlib.contextmanager
-def sharding_requested(wanted: bool) -> Iterator[None]:
-    """Spans the building of a recipe's Trainer, which need not know of the key."""
-    token = _is_requested.set(wanted)
-    try:
-        yield
-    finally:
-        _is_requested.reset(token)
-
-
-def requested_plan() -> ShardingPlan | None:
-    """What the key and the launcher ask for together. Whatever would not be done is refused."""
+def requested_plan(fsdp: bool) -> ShardingPlan | None:
+    """What the argument `fsdp` and the launcher ask for together. Whatever would not be done is refused."""
     variables = os.environ
     for short, name in _OTHER_PARALLELISM.items():
         if int(variables.get(f"PARALLELISM_CONFIG_{short}_SIZE", 1)) > 1:
             raise _refusal(f"{name} parallelism", f"Set parallelism_config_{short.lower()}_size to 1.")
     if not is_set("ACCELERATE_USE_FSDP"):
-        return ShardingPlan() if _is_requested.get() else None
+        return ShardingPlan() if fsdp else None
     if variables.get("FSDP_VERSION", "1") != "2":
         raise _refusal("FSDP1", "Set fsdp_version to 2.")
     for variable, (key, advice) in _REFUSED.items():

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ... import torch_private
 from ...errors import CheckpointError
@@ -21,7 +22,7 @@ _FOLLOW_THE_RATE = ("base_lrs", "max_lrs", "_last_lr")
 
 
 class Changes:
-    """Owns one resume's differences between the program and the checkpoint, and rewrites `ensemble` to follow them.
+    """Finds where the program differs from the one that wrote the checkpoint, and rewrites `ensemble` to follow it.
 
     A changed schedule is run from its start to the checkpoint's step, so it goes on as if it had always been so.
     """
@@ -34,16 +35,16 @@ class Changes:
         self.refused: list[str] = []
         self.new_rates: list[str] = []
 
-    def apply(self, old: Mapping[str, Any] | None, *, metric_changed: bool) -> None:
-        """`old` is what the checkpoint's program declared, or None for format 1."""
+    def apply(self, old: Mapping[str, Any], *, metric_changed: bool) -> None:
+        """`old` is what the checkpoint's program declared."""
         declared = self._declared
         optimizers = self._guarded.all_optimizers()
-        is_guess = old is None
-        old = old or declared.of_format_1(self._ensemble)
         in_groups = group_differences(old["groups"], declared.groups)
         edits = declared.edits_since_last_run()
         pairs = zip(old["schedulers"], declared.schedulers, strict=True)
         in_schedulers = [differences(*pair) for pair in pairs]
+        for at, scheduler in enumerate(self._guarded.all_schedulers()):
+            in_schedulers[at] += self._changed_rates(scheduler, at)
         for index, optimizer in enumerate(optimizers):
             saved = self._ensemble["optimizers"][index]["param_groups"]
             rates = [group_settings(group).get("lr") for group in saved]
@@ -65,13 +66,28 @@ class Changes:
                 live = optimizer.param_groups[group]
                 if key in live and not _cannot_change(optimizer, key, saved[group].get(key)):
                     saved[group][key] = copy.deepcopy(live[key])
-            if is_guess and not retimed:
-                self._note_unexplained_rates(index, saved)
             if schedules and (now := [group_settings(group).get("lr") for group in saved]) != rates:
                 self.new_rates.append(f"The learning rate goes on at {_shown(now)}, and was {_shown(rates)}.")
         for at, scheduler in enumerate(self._guarded.all_schedulers()):
             if isinstance(scheduler, ReduceLROnPlateau) and (in_schedulers[at] or metric_changed):
                 self._renew_plateau(at, scheduler, in_schedulers[at], metric_changed)
+
+    def _changed_rates(self, scheduler: Any, at: int) -> list[tuple[str, Any, Any]]:
+        """A state dict leaves out a LambdaLR's function, so a changed one shows only in the rate that it gives."""
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate's wrapper.
+        saved = self._ensemble["schedulers"][at]
+        if not isinstance(scheduler, LambdaLR) or any(saved.get("lr_lambdas", [True])):  # Objects are in the state.
+            return []
+        # A rollback lowers the groups' rates at once, and the scheduler's last ones only at its next step.
+        in_groups = [group.get("lr", 0) for each in self._ensemble["optimizers"] for group in each["param_groups"]]
+        changes = []
+        for function, base, last in zip(scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False):
+            factor = function(saved["last_epoch"])
+            if factor == function(0):  # It may follow the Trainer or a metric, and not its argument.
+                continue
+            if not any(math.isclose(base * factor, rate, rel_tol=1e-6) for rate in (last, *in_groups)):
+                changes.append(("rate at this step", float(last), float(base * factor)))
+        return changes
 
     def _note_groups(self, index: int, changes: list[tuple[int, int, str, Any, Any]]) -> None:
         optimizer = self._guarded.all_optimizers()[index]
@@ -92,14 +108,6 @@ class Changes:
         public = [each for each in changes if not each[0].startswith("_")] or changes
         told = (f"the scheduler's {_last(key)} from {_shown(old)} to {_shown(new)}" for key, old, new in public)
         self.applied += dict.fromkeys(told)
-
-    def _note_unexplained_rates(self, index: int, saved: list[dict[str, Any]]) -> None:
-        """Format 1 does not say whether a group's rate was given so, or set so during the run."""
-        for group, (theirs, ours) in enumerate(zip(saved, self._declared.groups[index], strict=True)):
-            key = "initial_lr" if "initial_lr" in ours else "lr"
-            has_plateau = any(isinstance(each, ReduceLROnPlateau) for each in self._guarded.epoch_schedulers)
-            if (rate := group_settings(theirs).get(key)) != ours.get(key) and not has_plateau:
-                self.refused.append(f"{self._group_name(index, group)}lr stays {rate} and does not become {ours[key]}")
 
     def _group_name(self, index: int, group: int) -> str:
         guarded = self._guarded

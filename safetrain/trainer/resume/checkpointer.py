@@ -1,4 +1,4 @@
-"""What a checkpoint holds. starting.py takes it back."""
+"""What a checkpoint holds. start.py takes it back."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from ..rollback.trouble import Troubles
 from . import model_state, sharded_checkpoints
 from .model_state import State
 from .retention import SparedCheckpoints
-from .stored_keys import RANDOM_STATE, TOTALS, stored
 
 logger = logging.getLogger("safetrain")
 
@@ -95,7 +94,7 @@ class Checkpointer:
             require_storable(shard_files.taken_out(self._state([self._own_state()], []), "state", {}))
 
     def _own_state(self) -> dict[str, Any]:
-        random = stored(RandomState.capture(self._unit.device), RANDOM_STATE)
+        random = vars(RandomState.capture(self._unit.device))
         own = {"random": random, "feed": self._feed.state_dict()}
         if self._guarded.sharded_units:
             own["buffers"] = sharded_checkpoints.own_buffers(self._guarded, self._processes)
@@ -109,7 +108,7 @@ class Checkpointer:
             "epoch": unit.epoch,
             "device": unit.device.type,
             "ensemble": model_state.with_shares(model_state.state_dict(self._guarded), shares),
-            "totals": stored(self._log.totals, TOTALS),
+            "totals": dict(vars(self._log.totals)),
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
             "settings": self._parts.settings.stored(),

@@ -5,10 +5,6 @@ A checkpoint's own values will not do for that: schedulers, callbacks and rollba
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +17,7 @@ Settings = dict[str, Any]
 
 
 class DeclaredSettings:
-    """Owns the settings as they were before the Trainer's first step, and the groups as its last run left them."""
+    """Remembers the settings from before the Trainer's first step, and the groups as its last run left them."""
 
     def __init__(self, guarded: GuardedModels) -> None:
         self._guarded = guarded
@@ -51,25 +47,10 @@ class DeclaredSettings:
     def state_dict(self) -> dict[str, Any]:
         return {"groups": self.groups, "schedulers": self.schedulers}
 
-    def of_format_1(self, ensemble: Mapping[str, Any]) -> dict[str, Any]:
-        """What a checkpoint of format 1 reveals: the optimizers' defaults, and the schedulers' arguments."""
-        groups = []
-        for optimizer, ours, old in zip(
-            self._guarded.all_optimizers(), self.groups, ensemble["optimizer_settings"], strict=True
-        ):
-            new = group_settings(optimizer.defaults)
-            old = group_settings(old)
-            if "lr" in old:
-                old["initial_lr"] = old["lr"]
-                new["initial_lr"] = new.get("lr")
-            groups.append(
-                [{key: old[key] for key in old if key in each and each[key] == new.get(key)} for each in ours]
-            )
-        schedulers = []
-        for scheduler, saved in zip(self._guarded.all_schedulers(), ensemble["schedulers"], strict=True):
-            arguments = set(inspect.signature(type(scheduler).__init__).parameters) - {"last_epoch"}
-            schedulers.append(_flat({key: value for key, value in saved.items() if key in arguments}))
-        return {"groups": groups, "schedulers": schedulers}
+    def matches(self, stored: Mapping[str, Any]) -> bool:
+        """Whether the program that wrote `stored` asked for the same."""
+        in_schedulers = map(differences, stored["schedulers"], self.schedulers)
+        return not group_differences(stored["groups"], self.groups) and not any(in_schedulers)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
@@ -93,30 +74,7 @@ def group_settings(group: Mapping[str, Any]) -> Settings:
 
 
 def _scheduler_settings(scheduler: Any) -> Settings:
-    settings = _flat(scheduler.state_dict()) | {"kind": type(scheduler).__name__}
-    # A state dict leaves functions out, and transformers' schedules keep their lengths in one.
-    parts = [getattr(scheduler, "scheduler", scheduler)]
-    for part in parts:
-        parts += vars(part).get("_schedulers", [])
-    for index, part in enumerate(parts):
-        for number, function in enumerate(getattr(part, "lr_lambdas", ())):
-            settings |= _flat(_numbers_in(function), f"{index}.{number}.")
-    return settings
-
-
-def _numbers_in(function: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if isinstance(function, functools.partial):
-        found = {"arguments": function.args, **function.keywords}
-        function = function.func
-    if inspect.isfunction(function):
-        with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
-            variables = inspect.getclosurevars(function)
-            named = {**variables.globals, **variables.nonlocals}
-            found = {name: value for name, value in named.items() if isinstance(value, numbers.Real)} | found
-        constants = (*function.__code__.co_consts, *(function.__defaults__ or ()))
-        found["the numbers in its function"] = [each for each in constants if isinstance(each, numbers.Real)]
-    return found
+    return _flat(scheduler.state_dict()) | {"kind": type(scheduler).__name__}
 
 
 _NOT_PLAIN = object()

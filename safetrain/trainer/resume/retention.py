@@ -12,7 +12,6 @@ from ...incidents.incident import Incident
 from ...session.engine import Engine
 from ...session.loss_trend import LossTrend
 from ..rollback.trouble import OVERFLOWS, Troubles, last_clean_step
-from .stored_keys import LOSS_TREND, attributes, stored
 
 
 class SparedCheckpoints:
@@ -25,10 +24,10 @@ class SparedCheckpoints:
         """Each Guard's loss, by its name."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: stored(trend, LOSS_TREND) for name, trend in self.trends.items()}
+        return {name: dict(vars(trend)) for name, trend in self.trends.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.trends.update({name: LossTrend(**attributes(each, LOSS_TREND)) for name, each in state.items()})
+        self.trends.update({name: LossTrend(**each) for name, each in state.items()})
 
     def _divergences(self) -> list[tuple[int, int]]:
         """For each that is not resolved, the step at which it showed and the last that can be trusted."""

@@ -26,7 +26,6 @@ from .changes import Changes
 from .checkpointer import Checkpointer
 from .declared_settings import differences
 from .schedule_forecast import StepsAhead, require_learning_rate
-from .stored_keys import RANDOM_STATE, TOTALS, attributes
 from .weight_store import best_named_by
 
 logger = logging.getLogger("safetrain")
@@ -136,7 +135,7 @@ class Starter:
         state = load_tree(newest / checkpoints.STATE_FILE)
         settings = self._parts.settings
         changed = {key for key, *_ in differences(state["settings"], settings.stored())} - {*settings.BOOKKEEPING}
-        if not changed and state["declared"] == self._parts.declared.state_dict():
+        if not changed and self._parts.declared.matches(state["declared"]):
             return newest
         self._warn(f"{newest.name} is from after the loss diverged, so the changed settings start from {name}.")
         return newest.parent / name
@@ -151,7 +150,7 @@ class Starter:
         model_state.load(guarded, weights, state["ensemble"])
         unit.step = state["step"]
         unit.epoch = state["epoch"]
-        self._log.totals = Totals(**attributes(state["totals"], TOTALS))
+        self._log.totals = Totals(**state["totals"])
         self._checkpointer.troubles.load_state_dict(state.get("troubles", {}))
         self._checkpointer.spared.load_state_dict(state.get("loss_trends", {}))
         self._load_callbacks(state["callbacks"])
@@ -188,10 +187,14 @@ class Starter:
         require_learning_rate(self._parts, StepsAhead(min(counts, default=0), per_epoch, taken, is_extended))
 
     def _follow_changes(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
+        if "declared" not in state:
+            self._warn(
+                "This checkpoint is of format 1, so the optimizers and schedulers go on with the settings stored in "
+                "it, whatever the program now asks for. To change those, start a new run with init_from."
+            )
+            return
         changes = Changes(self._parts.guarded, self._parts.declared, state["ensemble"])
-        changes.apply(
-            state.get("declared"), metric_changed="best" in changed and not self._parts.settings.best_is_implied
-        )
+        changes.apply(state["declared"], metric_changed="best" in changed and not self._parts.settings.best_is_implied)
         refused = changes.refused
         plain: list[str] = []
         for key, (old, new) in changed.items():
@@ -279,7 +282,7 @@ class Starter:
         processes = self._processes
         if len(ranks) == processes.size:
             self._feed.load_state_dict(ranks[processes.rank]["feed"], fast_forward=fast_forward)
-            RandomState(**attributes(ranks[processes.rank]["random"], RANDOM_STATE)).restore(unit.device)
+            RandomState(**ranks[processes.rank]["random"]).restore(unit.device)
             if ranks[processes.rank].get("lost"):
                 self._seed_anew()
             if any(rank.get("lost") for rank in ranks):

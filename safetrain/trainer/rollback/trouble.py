@@ -9,7 +9,6 @@ from typing import Any
 
 from ...monitors.divergence import Alarm, DivergenceMonitor, Sign
 from ...session.engine import Engine
-from ..resume.stored_keys import attributes, stored
 
 OVERFLOWS = ("forward_overflow", "gradient_overflow")
 _MARGIN = 2  # Steps. The update that did the harm came before the step that showed it.
@@ -245,11 +244,11 @@ class Troubles:
         self._bursting.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        troubles = [stored(trouble, _STORED) for trouble in self.all]
+        troubles = [{key: getattr(trouble, name) for key, name in _STORED.items()} for trouble in self.all]
         return {"unresolved": troubles, "records": dict(self._records), "bursting": sorted(self._bursting)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.all = [Trouble(**attributes(each, _STORED)) for each in state.get("unresolved", ())]
+        self.all = [Trouble(**{_STORED[key]: each[key] for key in each}) for each in state.get("unresolved", ())]
         self._records = dict(state.get("records", {}))
         self._bursting = set(state.get("bursting", ()))
 
