@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..diagnosis.sites import Site, SiteFinder
+from ..diagnosis.op_observer import OpObserver
+from ..diagnosis.sites import Site
 from ..state import nests
 from ..state.graph import graph_nodes
-from ..state.observer import Observer, uncompiled
 from ..state.tensors import is_dense
 
 # The derivative of these is 0 where the data say so: a factor of 0, elements that nothing selects, or attention
@@ -39,12 +38,13 @@ class DeadEnd:
     """Whether it is a factor of 0, a selection of nothing, or a term of the loss that is 0: a hinge at rest."""
 
 
-class DeadEndObserver(Observer, torch_private.DispatchMode):
+class DeadEndObserver(OpObserver):
     """Follows one replay for the sake of `weights`. It reads the device once, when asked."""
 
+    follows_backward = True
+
     def __init__(self, paths: dict[str, nn.Module], weights: Sequence[Tensor]) -> None:
-        torch_private.DispatchMode.__init__(self)
-        self._sites = SiteFinder(paths)
+        super().__init__(paths)
         self._weights = {id(weight): at for at, weight in enumerate(weights)}
         self._storages = {w.untyped_storage(): at for at, w in enumerate(weights) if _is_plain(w)}
         self.used = {at for at, weight in enumerate(weights) if not _is_plain(weight)}
@@ -53,22 +53,12 @@ class DeadEndObserver(Observer, torch_private.DispatchMode):
         self._outputs: dict[Site, int | None] = {}
         self._edges: list[_Edge] = []
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self._sites.start()
-        try:
-            # On one thread, autograd's node numbers are unique.
-            with uncompiled(), torch.autograd.set_multithreading_enabled(False), self:
-                yield
-        finally:
-            self._sites.stop()
-
     def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
         if id(shard) in self._weights:
             self._weights[id(whole)] = self._weights[id(shard)]
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site = self._sites.locate(torch_private.op_name(op))
+        site = self.sites.locate(torch_private.op_name(op))
         result = op(*args, **kwargs)
         if not site.backward:
             storages = (tensor.untyped_storage() for tensor in nests.tensors_in(args) if _is_plain(tensor))
@@ -93,12 +83,14 @@ class DeadEndObserver(Observer, torch_private.DispatchMode):
     def _note(
         self, behind: list[frozenset[int]], is_term: bool, passed: Sequence[Any], received: Sequence[Any]
     ) -> None:
-        if (node := torch_private.running_node()) is None or (alive := self._flag(received)) is None:
+        node = torch_private.running_node()
+        alive = self._flag(received)
+        if node is None or alive is None:
             return
         for weights, gradient in zip(behind, passed, strict=False):
             if weights and (passed_on := self._flag([gradient])) is not None:
                 is_empty = not gradient.numel()
-                site = self._sites.of_node(node[0])
+                site = self.sites.of_node(node[0])
                 selects = is_empty or _SELECTS.match(node[1]) is not None
                 self._edges.append(_Edge(site, weights, alive, passed_on, selects, is_term))
 

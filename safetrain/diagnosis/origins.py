@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..state.tensors import values_of
+from ..state.tensors import is_finite_or_masked, values_of
 from . import taint
 from .sites import Site
 from .taint import Labels, Taint
@@ -89,7 +89,7 @@ class Origins:
 
     def label_outsider(self, values: Tensor, origin: Origin) -> int:
         """Label values that no op of the pass made. If all of them are -Inf, they are taken for a mask."""
-        is_mask = not bool((values.isnan() | values.isposinf()).any())
+        is_mask = is_finite_or_masked(values)
         label = self.label(origin, origin.tensor or origin.cause, constant=is_mask)
         self.taint.set(values, label)
         return label

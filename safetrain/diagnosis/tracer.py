@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -20,30 +19,30 @@ from ..state import nests
 from ..state.collectives import is_collective
 from ..state.graph import graph_nodes
 from ..state.modules import named_state
-from ..state.observer import Observer, uncompiled
 from ..state.shards import mesh_of
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, values_of
 from . import clues, custom_kernels, taint
 from .causes import Birth, describe_rows, name_logdet, origin_of_birth
 from .custom_kernels import ALLOCATIONS, UNINITIALISED, UnseenWrites
 from .lineage import Lineage, Lineages
+from .op_observer import OpObserver
 from .origins import Cause, Origin, Origins
 from .propagation import TracedOp
 from .raised import ErrorClues, Raised
 from .sample_rows import SampleRows
-from .sites import Site, SiteFinder
-
-logger = logging.getLogger("safetrain")
+from .sites import Site
 
 _SELECTS = {"where", "masked_fill", "tril", "triu", "index", "masked_select"}
 _GATHER_WIDER = "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32."
 
 
-class Tracer(Observer, torch_private.DispatchMode):
-    """Watches one pass, and owns what it learned: each fault's origin, and each tensor's lineage.
+class Tracer(OpObserver):
+    """Learns the origin of each fault in one pass, and the lineage of each tensor.
 
     Give `only` (pairs of file and line) to examine just the ops of known faults, which is far cheaper.
     """
+
+    follows_backward = True
 
     def __init__(
         self,
@@ -52,15 +51,12 @@ class Tracer(Observer, torch_private.DispatchMode):
         *,
         only: Collection[tuple[str | None, int | None]] | None = None,
     ) -> None:
-        torch_private.DispatchMode.__init__(self)
-        self.sites = SiteFinder(paths)
+        super().__init__(paths)
         self.lineages = Lineages()
         self._origins = Origins()
         self.unseen = UnseenWrites(self._origins, self.lineages, self.sites)
         self.losses: list[Tensor] = []
         self.first_huge_gradient: Lineage | None = None
-        self.failure: Exception | None = None
-        """An error of the tracer's own."""
         self.raised: Raised | None = None
         """What is known about the error that ended the pass."""
         self._rows = SampleRows(inputs.values())
@@ -84,24 +80,19 @@ class Tracer(Observer, torch_private.DispatchMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            with self._never_failing():
+            with self.keeping_failure():
                 self._rows.start()
             if self._only is None:
-                with self._never_failing():
+                with self.keeping_failure():
                     self._label_inputs()
                 for module in self._paths.values():
                     if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
                         stack.enter_context(module.register_forward_hook(lambda _, __, out: self._on_return(None, out)))
-            self.sites.start()
-            stack.callback(self.sites.stop)
-            try:
-                # On one thread, autograd's node numbers are unique.
-                with uncompiled(), torch.autograd.set_multithreading_enabled(False), self:
-                    yield
-            except Exception as error:
-                with self._never_failing():
-                    self.raised = self._errors.conclude(error, self.sites.of_error(error))
-                raise
+            with super().running():
+                yield
+
+    def on_error(self, error: Exception) -> None:
+        self.raised = self._errors.conclude(error, self.sites.of_error(error))
 
     def before_backward(self, loss: Tensor) -> None:
         self.losses.append(loss.detach())
@@ -131,7 +122,7 @@ class Tracer(Observer, torch_private.DispatchMode):
         site = Site()
         name = torch_private.op_name(op)
         inputs = []
-        with self._never_failing():
+        with self.keeping_failure():
             site = self.sites.locate(name)
             inputs = nests.tensors_in((args, kwargs))
             is_watched = self._only is None or (site.file, site.line) in self._only
@@ -145,10 +136,10 @@ class Tracer(Observer, torch_private.DispatchMode):
         try:
             result = op(*args, **kwargs)
         except Exception as error:
-            with self._never_failing():
+            with self.keeping_failure():
                 self._errors.refused(error, site, op, args, kwargs)
             raise
-        with self._never_failing():
+        with self.keeping_failure():
             self._rows.follow(op, args, kwargs, result, backward=site.backward)
             if name in ALLOCATIONS:
                 custom_kernels.clear(result)
@@ -163,18 +154,9 @@ class Tracer(Observer, torch_private.DispatchMode):
             self.on_birth(origin)
         return result
 
-    @contextlib.contextmanager
-    def _never_failing(self) -> Iterator[None]:
-        # The pass must go on whatever happens here: other ranks may be waiting inside it.
-        try:
-            yield
-        except Exception as error:
-            logger.debug("The tracer failed.", exc_info=True)
-            self.failure = self.failure or error.with_traceback(None)
-
     def _on_return(self, function: str | None, result: Any, *_: Any) -> None:
         self._is_paused = True  # A hook is outside the dispatcher, so the tracer would see its own ops.
-        with self._never_failing(), torch.no_grad():
+        with self.keeping_failure(), torch.no_grad():
             self.unseen.after_return(nests.tensors_in(result), function)
         self._is_paused = False
 
@@ -201,7 +183,7 @@ class Tracer(Observer, torch_private.DispatchMode):
 
     def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
         if self._only is None:
-            with self._never_failing(), torch.no_grad():
+            with self.keeping_failure(), torch.no_grad():
                 self._label_state(path, name, shard, whole)
 
     def _label_state(self, path: str, name: str, stored: Tensor, used: Tensor) -> None:

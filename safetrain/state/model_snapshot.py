@@ -17,7 +17,7 @@ from .model_index import ModelIndex
 from .modules import named_state
 from .shards import local, mesh_of
 from .snapshot import BufferSnapshot, TensorCopies
-from .tensors import is_dense
+from .tensors import is_dense, is_finite_or_masked
 
 _OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "forward"})
 _SMALL = 2**16  # Up to this many elements, a copy on every step costs less than finding out whether it is needed.
@@ -175,7 +175,7 @@ class ModelSnapshot:
         modules = self._model_index.modules
         checked = set(map(id, self.checked_buffers()))
         for at, name, buffer in self.buffers.live():
-            if buffer is None or id(buffer) not in checked or bool((buffer.isnan() | buffer.isposinf()).any()):
+            if buffer is None or id(buffer) not in checked or not is_finite_or_masked(buffer):
                 continue
             was_there = id(buffer) in captured and torch.equal(captured[id(buffer)], buffer)
             if bool(buffer.isneginf().any()) and (was_there or not torch_private.is_persistent(modules[at], name)):

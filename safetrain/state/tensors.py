@@ -66,3 +66,8 @@ def is_finite(value: Any) -> bool:
         return np.asarray(value).dtype.kind not in "fc" or bool(np.isfinite(value).all())
     values = values_of(value)
     return values is None or math.isfinite(peak(values))
+
+
+def is_finite_or_masked(values: Tensor) -> bool:
+    """Whether a tensor holds nothing worse than -Inf, which is how masks are written."""
+    return not bool((values.isnan() | values.isposinf()).any())

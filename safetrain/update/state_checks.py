@@ -27,7 +27,7 @@ from ..replay.stats import measure
 from ..replay.step import TrainedModels
 from ..state.modules import named_state
 from ..state.shards import local
-from ..state.tensors import is_finite, values_of
+from ..state.tensors import is_finite, is_finite_or_masked, values_of
 from .families import Adapter
 from .updater import Updater
 
@@ -99,7 +99,7 @@ class StateChecks:
             module = model_index.paths[path]
             own_name = name.rpartition(".")[2]
             is_weight = isinstance(tensor, nn.Parameter)
-            if is_weight and not bool((values.isnan() | values.isposinf()).any()):
+            if is_weight and is_finite_or_masked(values):
                 continue  # -Inf can be a deliberate mask. If it is not, the step fails and says so.
             if is_weight or own_name.startswith("running_"):
                 incident = incident or Incident(**vars(bad_weight(name, values)), module=path or None, tensor=name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,9 +13,9 @@ from torch import Tensor, nn
 
 from ... import torch_private
 from ...diagnosis.custom_kernels import UNINITIALISED
+from ...diagnosis.op_observer import OpObserver
 from ...diagnosis.sites import SiteFinder
 from ...state import nests
-from ...state.observer import Observer, uncompiled
 from ...state.tensors import HALF
 from .averages import BATCH_NORMS, StoredUpdates
 from .lineage import ADDING, MOVING, Made, Place, RoundedOperand, RoundingLineage, Value
@@ -25,74 +24,59 @@ from .probes import Probe, probes_for
 from .samples import ElementSampler, is_plain
 from .suspect import Suspect, merged
 
-logger = logging.getLogger("safetrain")
-
 # By the position of the operand whose smallest elements count most.
 _MAGNIFYING = {"div": 1, "addcdiv": 2} | dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "log", "log2", "log10"), 0)
 _MAKE_NUMBERS = frozenset({"arange", "linspace"})
 _CHECKS = frozenset({"isposinf", "isneginf", "isnan", "isinf"})
 
 
-class RoundingObserver(Observer, torch_private.DispatchMode):
+class RoundingObserver(OpObserver):
     """Samples the operands of the forward ops that can lose information. It may be entered many times."""
 
     def __init__(self, paths: dict[str, nn.Module]) -> None:
-        torch_private.DispatchMode.__init__(self)
+        super().__init__(paths)
         self._paths = paths
         self.before_pass()
 
     def before_pass(self) -> None:
-        self._sites = SiteFinder(self._paths)
+        self.sites = SiteFinder(self._paths)
         self._lineage = RoundingLineage(self._paths)
         self._sampler = ElementSampler()
         self._updates = StoredUpdates(self._lineage, self._sampler)
         self._visits: collections.Counter[Place] = collections.Counter()
         self._probes: list[tuple[Probe, Value | None]] = []
-        self.failure: Exception | None = None
+        self.failure = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._sites.start()
-        try:
-            with uncompiled(), self:
-                yield
-        finally:
-            self._sites.stop()
-        with self._never_failing():
+        with super().running():
+            yield
+        with self.keeping_failure():
             self._updates.note_rebinding()
 
     def suspects(self) -> list[Suspect]:
         """One for each line, in the order in which they ran."""
         found: list[Suspect] = []
-        with self._never_failing(), np.errstate(all="ignore"):
+        with self.keeping_failure(), np.errstate(all="ignore"):
             self._sampler.read()
             found += self._updates.suspects()
-            found += (suspect for probe, made in self._probes for suspect in probe(made, self._sites.calls))
+            found += (suspect for probe, made in self._probes for suspect in probe(made, self.sites.calls))
         return merged(found)
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         finish = None
         if self.failure is None and torch_private.running_node() is None and not _is_aside(op):
-            with self._never_failing():
+            with self.keeping_failure():
                 finish = self._begin(op, args, kwargs)
         result = op(*args, **kwargs)
         if finish is not None:
-            with self._never_failing():
+            with self.keeping_failure():
                 finish(result)
         return result
 
-    @contextlib.contextmanager
-    def _never_failing(self) -> Iterator[None]:
-        # The pass is the user's own, and other ranks may be waiting inside it.
-        try:
-            yield
-        except Exception as error:
-            logger.debug("The watch for rounding failed.", exc_info=True)
-            self.failure = error.with_traceback(None)
-
     def _begin(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None]:
         """Look at the operands before an in-place op changes them. Returns what is left to do with its result."""
-        site, place = locate(self._sites, op)
+        site, place = locate(self.sites, op)
         name = place.op
         written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
         formulas = self._updates.before(name, args, kwargs, site)
@@ -127,7 +111,9 @@ class RoundingObserver(Observer, torch_private.DispatchMode):
                 for root in value.roots if value else ():
                     root.uses.setdefault(RoundedOperand(call.place, position), call.site)
         takes_root = name == "pow" and isinstance(args[1], (int, float)) and args[1] < 1
-        if (at := 0 if takes_root else _MAGNIFYING.get(name)) is not None and (small := call.values[at]):
+        magnified_at = 0 if takes_root else _MAGNIFYING.get(name)
+        small = None if magnified_at is None else call.values[magnified_at]
+        if small:
             for earlier in small.ancestry():
                 earlier.magnified = True
         found = [self._lineage.record(each, made, call.site, parents, adds=name in ADDING) for each in outputs]
@@ -136,7 +122,8 @@ class RoundingObserver(Observer, torch_private.DispatchMode):
     def _how_made(self, call: SampledOp, output: Tensor, parents: list[Value]) -> Made:
         if call.name in _MAKE_NUMBERS:
             return Made.CAST
-        if (source := call.cast_source) is not None and source.dtype != output.dtype:
+        source = call.cast_source
+        if source is not None and source.dtype != output.dtype:
             if output.dtype in HALF and not parents and not self._lineage.is_weight(source):
                 return Made.CAST
             # Widening changes nothing, and neither does narrowing what has only been widened.

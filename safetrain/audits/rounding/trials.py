@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_private
-from ...diagnosis.sites import SiteFinder
+from ...diagnosis.op_observer import OpObserver
 from ...state import nests
-from ...state.observer import Observer, uncompiled
 from ...state.tensors import HALF
 from .lineage import Place
 from .op_call import locate, plain_name
@@ -48,7 +46,7 @@ class TrialResults:
         return TrialResults(results, local, sum(each.loss for each in outcomes) / len(outcomes))
 
 
-class Trial(Observer, torch_private.DispatchMode):
+class Trial(OpObserver):
     """Draws the same random numbers in every precision, and records what `suspects` compute.
 
     With `rounding`, that suspect's operands are rounded as half precision would round them, whatever their dtype.
@@ -57,8 +55,7 @@ class Trial(Observer, torch_private.DispatchMode):
     def __init__(
         self, paths: dict[str, nn.Module], suspects: Sequence[Suspect], rounding: Suspect | None = None
     ) -> None:
-        torch_private.DispatchMode.__init__(self)
-        self._sites = SiteFinder(paths)
+        super().__init__(paths)
         self._rounding = rounding
         self._watched: dict[Place, dict[str, tuple[Suspect, list[int]]]] = {}
         for suspect in suspects:
@@ -69,15 +66,6 @@ class Trial(Observer, torch_private.DispatchMode):
         self._were_rounded: dict[int, set[Any]] = {}
         """By the number of an op's autograd node, where its rounded operands lie."""
         self._local = _Sketches()
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self._sites.start()
-        try:
-            with uncompiled(), self:
-                yield
-        finally:
-            self._sites.stop()
 
     def outcome(self, results: Sequence[tuple[str, Tensor]], *, scale: float = 1.0, loss: float = 0.0) -> TrialResults:
         """Sketch the pass's results, which are `scale` times too large. It reads the device once."""
@@ -93,13 +81,15 @@ class Trial(Observer, torch_private.DispatchMode):
         name = plain_name(op)
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name:
             return _in_dtype(torch.float32, op, args, kwargs)
-        in_backward = (node := torch_private.running_node()) is not None
-        if saved := node and self._were_rounded.get(node[0]):  # Autograd saved them before they were rounded.
+        node = torch_private.running_node()
+        in_backward = node is not None
+        saved = node and self._were_rounded.get(node[0])
+        if saved:  # Autograd saved them before they were rounded.
             again = [at for at, arg in enumerate(args) if is_plain(arg) and _address(arg) in saved]
             args = self._with_rounding(op, args, kwargs, again)
         if name not in self._names:
             return op(*args, **kwargs)
-        site, place = locate(self._sites, op)
+        site, place = locate(self.sites, op)
         watched = {
             key: (each, positions)
             for key, (each, positions) in ({} if site.backward else self._watched.get(place, {})).items()
@@ -121,7 +111,8 @@ class Trial(Observer, torch_private.DispatchMode):
     def _with_rounding(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], positions: list[int]
     ) -> tuple[Any, ...]:
-        if (suspect := self._rounding) is None or not positions:
+        suspect = self._rounding
+        if suspect is None or not positions:
             return args
         written = torch_private.written_arguments(op, args, kwargs)
         changed = list(args)

@@ -19,7 +19,7 @@ from ...incidents.incident import Incident
 from ...incidents.log import UNTOUCHED, Note
 from ...parallel.ranks import ALONE
 from ...precision.promotion import PrecisionPlan
-from ...replay.errors import may_be_numerical
+from ...replay.errors import may_be_numerical, never_failing
 from ...replay.stats import LocalStats, StepStats, read
 from ...search.faults import describe_promotion, lateness
 from ...state.devices import is_lost
@@ -105,7 +105,7 @@ class ScriptLoop(HostedRun):
         """Explain an error that a bad value caused. It must still go on its way, since the script expects a result."""
         self._in_call.close()
         if call is not None and may_be_numerical(error) and not is_lost(self.watched.model_index.device):
-            with _never_failing():
+            with never_failing():
                 self._tell_of_the_end(self._inquiry([call]).of_error(call), error)
         self.after_call(None, None)
 
@@ -300,7 +300,7 @@ class ScriptLoop(HostedRun):
         self._tape.suspend()
         calls = self._calls.live() if self._has_begun and self.watched.steppers else []
         if calls and isinstance(error, Exception | SystemExit | None) and not is_lost(self.watched.model_index.device):
-            with _never_failing():
+            with never_failing():
                 self._tell_of_the_end(self._inquiry(calls).in_forward(bad_loss=True, bad_buffers=True), None)
 
     def _tell_of_the_end(self, verdict: BackwardVerdict | None, error: BaseException | None) -> None:
@@ -336,12 +336,3 @@ def _earliest(verdicts: Sequence[BackwardVerdict | None]) -> tuple[int, Backward
 
     rank = min(range(len(verdicts)), key=order)
     return rank, verdicts[rank]
-
-
-@contextlib.contextmanager
-def _never_failing() -> Iterator[None]:
-    """The script's own error or exit status must be what the user sees."""
-    try:
-        yield
-    except Exception:
-        logger.debug("The last call could not be explained.", exc_info=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...incidents.incident import Incident
 from ...parallel.failure_handshake import FailureHandshake
+from ...state.tensors import is_finite_or_masked
 from ...update.state_checks import non_finite
 from ..parts import Parts
 from . import model_state
@@ -64,6 +65,6 @@ class Rescue:
             each for each in guarded.whole.named_buffers() if each[0].rpartition(".")[2].startswith("running_")
         ]
         suspects = non_finite([*guarded.whole.named_parameters(), *statistics])
-        if any((values.isnan() | values.isposinf()).any() for _, values in suspects):  # -Inf can be a mask.
+        if not all(is_finite_or_masked(values) for _, values in suspects):
             return "The weights are not finite"
         return None
