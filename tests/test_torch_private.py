@@ -51,7 +51,7 @@ def test_module_internals():
     table = torch_private.own_buffers(module)
     module.register_buffer("cache", torch.ones(1), persistent=False)
     assert list(table) == ["cache"] and not torch_private.is_persistent(module, "cache")
-    assert module() == (torch_private.MODULE_CALL_CODE, module)
+    assert module() == (torch_private.module_call_code(), module)
     assert torch_private.compiled_original(torch.compile(module)) is module
     assert torch_private.compiled_original(module) is None
 
@@ -97,7 +97,7 @@ def running_function():
 @pytest.fixture(params=["as installed", "without a frame for apply"])
 def either_torch(request, monkeypatch):
     if request.param != "as installed":
-        monkeypatch.setattr(torch_private, "_FORWARD_CALL_CODE", None)
+        monkeypatch.setattr(torch_private.frames, "_forward_call_code", lambda: None)
 
 
 def test_the_stack_shows_which_autograd_function_runs_and_what_it_was_given(either_torch):

@@ -175,11 +175,12 @@ class SiteFinder:
         around = Surroundings()
         modules = []
         in_a_module = False
+        module_call = torch_private.module_call_code()
         for frame, frame_line in frames:
             code = frame.f_code
             if frame in self._outer_frames or code.co_name == "_engine_run_backward":
                 break
-            if code is torch_private.MODULE_CALL_CODE:
+            if code is module_call:
                 in_a_module = True
                 if (path := self._paths.get(id(frame.f_locals["self"]))) is not None:
                     modules.append(path)

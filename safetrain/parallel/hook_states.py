@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import torch_private
 from ..state import nests
-from . import ddp_private
 from .strategies import ddp_of
 
 
@@ -21,7 +21,7 @@ class HookStates:
 
     def _states(self) -> list[Any]:
         ddp = ddp_of(self._model())
-        return [] if ddp is None else ddp_private.communication_hook_states(ddp)
+        return [] if ddp is None else torch_private.communication_hook_states(ddp)
 
     def state_dict(self) -> Mapping[str, Any]:
         return {"hooks": [_data_of(state) for state in self._states()]}

@@ -17,7 +17,6 @@ from ..state.model_index import ModelIndex
 from ..state.modules import LossCall, sharded_units, unwrap, wrappers
 from ..state.observer import Observer
 from ..state.shards import mesh_of
-from . import ddp_private
 from .own_gradients import OwnGradients
 from .ranks import ALONE, Ranks
 
@@ -134,13 +133,14 @@ class Replicated(Strategy):
 
     def __init__(self, model: nn.Module, others: Sequence[nn.Module], ddp: DistributedDataParallel) -> None:
         super().__init__(model, others)
+        torch_private.require_ddp(ddp)
         self.ddp = ddp
         self.ranks = Ranks(ddp.process_group, next(ddp.parameters()).device)
         self.replicas = self.ranks
         self._awaited: list[Tensor] = []
         # Any other collective in forward shows in the group's count.
         self.needs_lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in ddp.modules())
-        self._forward: ddp_private.DdpForward | None = None
+        self._forward: torch_private.DdpForward | None = None
 
     def differentiated(self, weights: list[Tensor]) -> list[Tensor]:
         # DDP waits for the gradient of every trainable parameter, optimized or not.
@@ -169,7 +169,7 @@ class Replicated(Strategy):
         return _tie(loss, True, *tied) if tied else loss
 
     def before_forward(self) -> None:
-        self._forward = ddp_private.DdpForward(self.ddp)
+        self._forward = torch_private.DdpForward(self.ddp)
 
     def before_backward(self) -> None:
         if self._forward is not None:
@@ -196,7 +196,7 @@ class Replicated(Strategy):
 
     def trying(self) -> contextlib.AbstractContextManager[None]:
         # A rank may raise before it calls the model, or have no micro-batch to run.
-        ddp_private.leave_forward_no_collective(self.ddp)
+        torch_private.leave_forward_no_collective(self.ddp)
         return NOTHING
 
     def regroup(self) -> bool:
@@ -271,6 +271,7 @@ def refuse_unsupported(model: nn.Module) -> None:
         )
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"Expected a model and got a {type(model).__name__}. Pass a torch.nn.Module.")
+    torch_private.require_basics()
     _refuse_unsupported_shards(model)
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in parts):
         raise ConfigurationError(
@@ -286,8 +287,7 @@ def refuse_unsupported(model: nn.Module) -> None:
 
 def _refuse_unsupported_shards(model: nn.Module) -> None:
     units = sharded_units(model)
-    if units and not torch_private.can_discard_sharded_pass(units[0]):
-        raise ConfigurationError("This torch cannot undo a failed pass of a sharded model. Upgrade to torch 2.13.")
+    torch_private.require_fsdp(units)
     if units and ddp_of(model) is not None:
         raise ConfigurationError("This model is both sharded and wrapped in DDP. Give fully_shard a 2-D mesh instead.")
     managed = {shard for unit in units for shard in torch_private.sharded_weights(unit)}

@@ -71,11 +71,13 @@ WIDENED_ONLY_HERE = """
     linalg_lstsq linalg_matrix_rank linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor
     linalg_matrix_rank.tol_tensor linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve
 """
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(torch_private.__file__) + os.sep)
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def enabled() -> contextlib.AbstractContextManager[None]:
     """Switch the kernels on for this thread. They cast only where the CPU's autocast is on."""
+    if not torch_private.CPU_AUTOCAST.works:
+        return contextlib.nullcontext()
     _register()
     return torch_private.kernels_enabled()
 
@@ -173,7 +175,7 @@ def _depth_of_the_users_frame() -> int:
     depth = 0
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
-        depth = depth + 1
+        depth += 1
     return depth
 
 

@@ -1,0 +1,60 @@
+"""What keeps `torch.compile` out of safetrain's code, and out of its way."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .probes import Feature
+
+SKIPPED_FRAMES = Feature(
+    "Hiding safetrain's own code from torch.compile",
+    """torch._dynamo.eval_frame:set_code_exec_strategy torch._dynamo.types:FrameAction.SKIP
+    torch._dynamo.types:FrameExecStrategy""",
+    loss="A compiled model may be recompiled more often, and run more slowly.",
+)
+COMPILED_BACKWARD = Feature(
+    "Keeping a compiled backward in fp32",
+    "torch._functorch.config:backward_pass_autocast",
+    loss="Under torch.compile, a part that was moved to fp32 may still overflow in backward, and that step is skipped.",
+)
+_COMPILED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def never_compile(function: Callable[..., Any], *, nor_its_callees: bool) -> None:
+    """As torch.compiler.disable would, but at no cost per call."""
+    if not SKIPPED_FRAMES.works:
+        return
+    from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
+    from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+    callees = FrameAction.SKIP if nor_its_callees else FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, callees))
+
+
+def compiling_backward_without_autocast() -> contextlib.AbstractContextManager[None]:
+    """By default torch.compile traces backward under forward's autocast, which would undo a part kept in fp32."""
+    if not COMPILED_BACKWARD.works:
+        return contextlib.nullcontext()
+    from torch._functorch import config
+
+    patch: contextlib.AbstractContextManager[None] = config.patch(backward_pass_autocast="off")
+    return patch
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
+    original = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (TorchScript)
+    if original is not None:
+        _COMPILED.add(original)
+    return original
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it was compiled in place, or was found in a wrapper, to which nothing leads back from it."""
+    in_place = hasattr(vars(module).get("_compiled_call_impl"), "_torchdynamo_orig_callable")
+    return in_place or module in _COMPILED or compiled_original(module) is not None
