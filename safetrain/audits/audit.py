@@ -6,17 +6,19 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..diagnosis.blame import Finding
+from ..diagnosis.candidates import candidates
 from ..incidents.incident import Incident
 from ..incidents.log import Note, find
 from ..incidents.wording import listed
 from ..monitors.silence import layer_norms, silent_layers
 from ..precision.autocasting import NAMES
 from ..precision.loss_scaler import LossScaler
-from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
+from ..precision.promotion import EVERYTHING, PrecisionPlan
 from ..replay.stats import StepStats
+from ..replay.step import Step
+from ..search.cures import Remaining
 from ..search.faults import FaultSearch, describe_promotion
 from ..search.loss_scale import ScaleSearch
 from ..settings import Policy
@@ -43,22 +45,22 @@ class AuditCure:
 
 
 class Audit:
-    """One audit of a healthy pass. It owns the `notes` about what it only reports."""
+    """One audit of a healthy pass. What it only reports is in `notes` afterwards."""
 
     def __init__(
-        self, search: FaultSearch, policy: Policy, memory: AuditMemory, updates: int, known: Sequence[Incident]
+        self, search: FaultSearch[Step], policy: Policy, memory: AuditMemory, updates: int, known: Sequence[Incident]
     ) -> None:
         self._search = search
         self._policy = policy
         self._memory = memory
         self._updates = updates
         self._known = known
-        self._model_index = search.model_index
-        self._ranks = search.ranks
+        self._model_index = search.replay.model_index
+        self._ranks = search.replay.ranks
         self.notes: list[Note] = []
 
     def examine(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
-        step = self._search.step
+        step = self._search.replay
         memory = self._memory
         suspects = shared_suspects(step, observer.rounding) if observer.rounding else []
         if observer.reach is not None:
@@ -74,7 +76,8 @@ class Audit:
 
     def _ranges(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
         """Look for an overflow that was swallowed, and then for gradients that are lost."""
-        if (ranges := observer.ranges) is None:
+        ranges = observer.ranges
+        if ranges is None:
             return None
         search = self._search
         memory = self._memory
@@ -83,19 +86,21 @@ class Audit:
         seen = (ranges.saw_infinity(), min(peaks, default=1.0), max(peaks, default=0.0), ranges.ran)
         infinities, lows, highs, ran = zip(*self._ranks.gather(seen), strict=True)
         finding = search.swallowed_overflow(precision_plan, stats.scale) if any(infinities) else None
-        if finding and (remedy := self._promote(precision_plan, stats, finding, search.any_overflow_in)):
+        remedy = None if finding is None else self._promote(precision_plan, stats, finding, search.any_overflow_in)
+        if remedy is not None:
             return remedy
         silent = self._silent_though_they_ran(stats, set().union(*ran))
         if not silent and min(lows) >= _FADING:
             memory.fading = [] if observer.judges_gradients else memory.fading
             return None
-        half = search.step.trial(precision_plan, stats.scale) if self._ranks.size > 1 else stats
+        half = search.replay.trial(precision_plan, stats.scale) if self._ranks.size > 1 else stats
         if not half.healthy:  # Out of memory, say. The audit is given up.
             return None
         wide = search.trial(precision_plan.promoting(EVERYTHING)) if precision_plan.half_dtypes else half
         reference = layer_norms(wide if wide.healthy else half, self._model_index)
-        if dead := [layer for layer in silent if reference[layer] == 0]:
-            self.notes += explain_silence(search.step, precision_plan, stats, dead, memory.silence)
+        dead = [layer for layer in silent if reference[layer] == 0]
+        if dead:
+            self.notes += explain_silence(search.replay, precision_plan, stats, dead, memory.silence)
         lost = _lost_layers(layer_norms(half, self._model_index), reference)
         throughout = max(highs) < _SMALLEST_NORMAL
         # Gradients behind a zero-initialised layer are tiny for a few steps, so a part must be lost twice.
@@ -106,7 +111,7 @@ class Audit:
         return self._underflow(precision_plan, half, reference, confirmed) if confirmed else None
 
     def _promote(
-        self, precision_plan: PrecisionPlan, stats: StepStats, finding: Finding, remaining: Any
+        self, precision_plan: PrecisionPlan, stats: StepStats, finding: Finding, remaining: Remaining
     ) -> AuditCure | None:
         worth_trying = self._policy.may_mend and find(self._known, finding.incident, "reported") is None
         cured = self._search.cure(precision_plan, finding, remaining) if worth_trying else None
@@ -147,9 +152,9 @@ class Audit:
         )
         paths = [layer for layer in lost if layer in self._model_index.paths]
         parts = paths[-1].split(".") if paths else []
-        parents = [".".join(parts[:length]) for length in reversed(range(len(parts)))]
-        wider = [tuple(map(Promotion, [*paths, parent])) for parent in parents if parent in self._model_index.paths]
-        finding = Finding(incident, [tuple(map(Promotion, paths)), *wider, (EVERYTHING,)])
+        parents = [".".join(parts[:length]) for length in range(len(parts))]
+        enclosing = [parent for parent in parents if parent in self._model_index.paths]
+        finding = Finding(incident, candidates([paths], enclosing, {}, beside_enclosing=paths))
 
         def still_lost(stats: StepStats) -> bool:
             return not stats.healthy or bool(
@@ -158,7 +163,7 @@ class Audit:
 
         if self._policy.may_mend and precision_plan.uses_fp16 and not search.scaler.scale.fixed:
             lifted = LossScaler(dataclasses.replace(search.scaler.scale, maximum=_HIGHEST_SCALE))
-            raised = ScaleSearch(functools.partial(search.step.trial, precision_plan), lifted, self._ranks).best(
+            raised = ScaleSearch(functools.partial(search.replay.trial, precision_plan), lifted, self._ranks).best(
                 half.scale
             )
             if raised.scale > half.scale and not still_lost(raised):

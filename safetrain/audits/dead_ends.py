@@ -134,7 +134,8 @@ def _weights_behind(nodes: list[Any], weights: dict[int, int]) -> dict[Any, froz
             callers.setdefault(following, []).append(node)
     reached: dict[Any, set[int]] = {}
     for leaf in nodes:
-        if (at := weights.get(id(getattr(leaf, "variable", None)))) is not None:
+        at = weights.get(id(getattr(leaf, "variable", None)))
+        if at is not None:
             queue = [leaf]
             for node in queue:
                 if at not in reached.setdefault(node, set()):

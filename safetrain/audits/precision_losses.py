@@ -31,7 +31,7 @@ _HEADROOM = 4  # In fp16, a promotion can change gradients enough to overflow at
 
 @dataclass
 class Retries:
-    """Owns the record of when each suspect that was tried is to be tried again."""
+    """When each suspect that was tried is to be tried again."""
 
     at: dict[str, int] = field(default_factory=dict)
     extra_audits: set[int] = field(default_factory=set)
@@ -60,13 +60,14 @@ def shared_suspects(step: Step, observer: rounding.RoundingObserver) -> list[rou
     return rounding.merged(suspect for suspects in found for suspect in suspects)
 
 
-def replay_of(step: Step, scale: float) -> rounding.Replay:
-    """Runs the step for an inquiry. Its results are the layers' gradients."""
+def trials_of(step: Step, scale: float) -> rounding.RunTrial:
+    """Runs the step to try a suspect. The results that are compared are the layers' gradients."""
     model_index = step.model_index
     lowered = max(scale / _HEADROOM, min(scale, 1.0))
 
-    def replay(precision_plan: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
-        if not (stats := step.trial(precision_plan, lowered, trial)).healthy:
+    def run_trial(precision_plan: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
+        stats = step.trial(precision_plan, lowered, trial)
+        if not stats.healthy:
             return None
         gradients: list[tuple[str, Tensor]] = [
             (f"the gradient of {layer or name!r}", local(weight.grad))
@@ -79,12 +80,12 @@ def replay_of(step: Step, scale: float) -> rounding.Replay:
         outcomes = list(filter(None, step.ranks.gather(own)))
         return rounding.TrialResults.of_ranks(outcomes) if len(outcomes) == step.ranks.size else None
 
-    return replay
+    return run_trial
 
 
 @dataclass
 class PrecisionAudit:
-    """One audit's search for precision losses. It owns the notes on what it only `reported` and what it `mended`."""
+    """One audit's search for precision losses. It keeps notes on what it only `reported` and what it `mended`."""
 
     step: Step
     scale: float
@@ -96,15 +97,16 @@ class PrecisionAudit:
     mended: list[Note] = field(default_factory=list)
 
     def examine(self, precision_plan: PrecisionPlan, suspects: Sequence[rounding.Suspect]) -> PrecisionPlan:
-        """Try the suspects of the step's own pass. Returns the arithmetic in which it is to be redone."""
-        replay = replay_of(self.step, self.scale)
+        """Try the suspects of the step's own pass. Returns the plan in which it is to be redone."""
+        run_trial = trials_of(self.step, self.scale)
         cure = self.may_mend
         for _ in range(_MOST_ROUNDS):
             due = [suspect for suspect in suspects if self.retries.are_due(suspect, self.updates)]
-            verdicts = rounding.investigate(precision_plan, due, replay, cure=cure and precision_plan.can_promote)
+            verdicts = rounding.investigate(precision_plan, due, run_trial, cure=cure and precision_plan.can_promote)
             for verdict in verdicts:
                 self._note(precision_plan, verdict)
-            if not verdicts or (cured := verdicts[-1].cured) is None:
+            cured = verdicts[-1].cured if verdicts else None
+            if cured is None:
                 break
             # The same numbers may be rounded again further on, and a fault may have hidden behind this one.
             precision_plan = cured

@@ -57,7 +57,7 @@ class AuditObserver(Observer):
 
 @dataclass
 class AuditMemory:
-    """Owns what one audit leaves for the next, and says when that is due."""
+    """What one audit leaves for the next, and when that is due."""
 
     silence: SilentLayers = field(default_factory=SilentLayers)
     jumps: GradientJumps = field(default_factory=GradientJumps)

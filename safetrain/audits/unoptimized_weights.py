@@ -33,7 +33,7 @@ class ReachObserver(Observer):
 
 
 class UnoptimizedWeights:
-    """Owns the record of weights that the loss depends on and the step's optimizers lack, until their case is clear.
+    """Follows the weights that the loss depends on and the step's optimizers lack, until their case is clear.
 
     They may be another optimizer's, as a GAN's other network is, or be moved by hand.
     """
@@ -89,7 +89,8 @@ def _forgotten(step: Step, weights: Sequence[Tensor]) -> Incident | None:
     optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
     groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
     held = {id(weight) for group in groups for weight in group["params"]}
-    if not (weights := [weight for weight in weights if id(weight) not in held and weight.requires_grad]):
+    weights = [weight for weight in weights if id(weight) not in held and weight.requires_grad]
+    if not weights:
         return None
     known = {id(weight): (path or None, name) for path, name, weight in named_state(step.model_index.paths)}
     modules, names = zip(*(known.get(id(each), (None, None)) for each in weights), strict=True)

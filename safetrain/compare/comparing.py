@@ -17,7 +17,7 @@ from .. import torch_private
 from ..errors import ConfigurationError, require_positive
 from ..precision import tf32
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.promotion import EVERYTHING
+from ..precision.promotion import EVERYTHING, PrecisionPlan
 from ..replay.loss_function import LossFunction, add_batches
 from ..replay.stats import StepStats
 from ..replay.step import Step, StepOptions, TrainedModels
@@ -80,7 +80,7 @@ def compare_updates(updates: Sequence[ComparedStep], *, seconds: float = 3.0) ->
     """The same, for a step that is made of these updates."""
     require_positive(seconds=seconds)
     with contextlib.ExitStack() as stack:
-        trials = [_TimedPrecision(stack.enter_context(_as_a_step(update)), update) for update in updates]
+        trials = [_MeasuredUpdate(stack.enter_context(_as_a_step(update)), update) for update in updates]
         device = trials[0].step.model_index.device
         names, notes = _precisions_of(device)
         for trial in trials:
@@ -107,10 +107,10 @@ def _as_a_step(update: ComparedStep) -> Iterator[Step]:
     gradients_before = [weight.grad for weight in weights]
     step = Step(TrainedModels(update.models, lambda: weights), StepOptions(copy_batches=True, thorough=True))
     try:
-        add_batches(step, update.loss_fn, [update.batch])
-        yield step
+        with step.rewinding():
+            add_batches(step, update.loss_fn, [update.batch])
+            yield step
     finally:
-        step.rewind()
         for weight, gradient in zip(weights, gradients_before, strict=True):
             weight.grad = gradient
 
@@ -131,8 +131,8 @@ def _precisions_of(device: torch.device) -> tuple[list[str], list[str]]:
     return names, notes
 
 
-class _TimedPrecision:
-    """Owns one update's rehearsal in each precision, and how far each is from fp32, before and after mending."""
+class _MeasuredUpdate:
+    """Rehearses one update in each precision, and measures its distance from fp32 before and after mending."""
 
     def __init__(self, step: Step, update: ComparedStep) -> None:
         self.step = step
@@ -145,7 +145,8 @@ class _TimedPrecision:
     def prepare(self, names: Sequence[str]) -> None:
         reference = self._reference()
         for name in names:
-            rehearsal = self.rehearsals[name] = Rehearsal(self.step, DTYPES[name], self._optimizers)
+            rehearsal = Rehearsal(self.step, DTYPES[name], self._optimizers)
+            self.rehearsals[name] = rehearsal
             self.plain_distances[name] = self._distance(rehearsal.at_its_best_scale(), reference)
             rehearsal.mend()
             self.mended_distances[name] = self._distance(
@@ -154,7 +155,7 @@ class _TimedPrecision:
         self.step.rewind()
 
     def _reference(self) -> list[Tensor | None]:
-        exact = Rehearsal(self.step, torch.float32).precision_plan
+        exact = PrecisionPlan(torch.float32, self.step.model_index.device, self.step.model_index.paths)
         if exact.half_dtypes:  # Frozen half-precision parts compute in fp32 too.
             exact = exact.promoting(EVERYTHING)
         with tf32.turned_off():
@@ -165,7 +166,8 @@ class _TimedPrecision:
     def _distance(self, stats: StepStats, reference: list[Tensor | None]) -> float | None:
         if not stats.healthy:
             return None
-        error = size = 0.0
+        error = 0.0
+        size = 0.0
         for weight, exact in zip(self.step.model_index.weights, reference, strict=True):
             if exact is not None:
                 found = 0 if weight.grad is None else weight.grad.to_dense() / stats.scale
@@ -174,13 +176,11 @@ class _TimedPrecision:
         return math.sqrt(error / size) if size else 0.0
 
     def measured(self, name: str, meter: Callable[[Callable[[], Any], torch.device], float]) -> float:
-        try:
+        with self.step.rewinding():
             return meter(self.rehearsals[name].run, self.step.model_index.device)
-        finally:
-            self.step.rewind()
 
 
-def _take_turns(trials: Sequence[_TimedPrecision], names: Sequence[str], seconds: float) -> dict[str, list[float]]:
+def _take_turns(trials: Sequence[_MeasuredUpdate], names: Sequence[str], seconds: float) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in names}
 
     def one_round() -> None:
@@ -195,7 +195,7 @@ def _take_turns(trials: Sequence[_TimedPrecision], names: Sequence[str], seconds
     return {name: each[_WARM_UPS:] for name, each in times.items()}
 
 
-def _measurement(trials: Sequence[_TimedPrecision], name: str, rates: list[float]) -> Measurement:
+def _measurement(trials: Sequence[_MeasuredUpdate], name: str, rates: list[float]) -> Measurement:
     """With several updates, it gives the worst of each figure."""
     limits = torch.finfo(DTYPES[name])
     rehearsals = [trial.rehearsals[name] for trial in trials]

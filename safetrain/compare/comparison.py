@@ -74,7 +74,8 @@ class Comparison:
             speed = f"{name} is slower than fp32 here: it takes {1 / ratio:.2f}x the time"
         else:
             speed = f"{name} is no faster than fp32 here, within the spread"
-        if (distance := _final_distance(half)) is None:
+        distance = _final_distance(half)
+        if distance is None:
             return f"{speed}. Its step is not finite, and cannot be mended."
         mended = f"With {_promoted(half)} in fp32, its" if half.promoted else "Its"
         off = f"{distance:.2%} from" if distance < 1 else "nothing like"
@@ -161,7 +162,7 @@ class Comparison:
             for name, value in values.items():
                 y += 24
                 low, high = self.results[name].quartiles if "quartiles" in title else (value or 0, value or 0)
-                label = "not finite" if value is None else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+                label = _bar_label(value)
                 shapes.append(
                     f'<text x="16" y="{y}">{name}</text>'
                     f'<rect x="60" y="{y - 14}" width="{(value or 0) * unit:.1f}" height="18" fill="{_COLOURS[name]}"/>'
@@ -200,3 +201,9 @@ def _distance(distance: float | None) -> str:
 def _margins(margins: list[LayerMargin]) -> str:
     near = [(m.layer, "past it" if m.margin < 1 else f"{m.margin:,.1f}x to spare") for m in margins if m.margin < _FAR]
     return "\n".join(f"{layer} ({room})" for layer, room in near) or f"none within {_FAR:,}x"
+
+
+def _bar_label(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"

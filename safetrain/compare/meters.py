@@ -56,13 +56,15 @@ class _LiveStorages(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._live = self.peak = 0
+        self._live = 0
+        self.peak = 0
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._known.update(tensor.untyped_storage() for tensor in nests.tensors_in((args, kwargs)) if is_dense(tensor))
         result = op(*args, **kwargs)
         for tensor in filter(is_dense, nests.tensors_in(result)):
-            if (storage := tensor.untyped_storage()) not in self._known:
+            storage = tensor.untyped_storage()
+            if storage not in self._known:
                 self._known.add(storage)
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
@@ -101,7 +103,8 @@ def _is_a_layer(module: nn.Module) -> bool:
 
 
 def _raise_to(peaks: dict[str, float], path: str, tensor: Tensor) -> None:
-    if (values := values_of(tensor)) is not None:
+    values = values_of(tensor)
+    if values is not None:
         peaks[path] = max(peaks.get(path, 0.0), values.detach().nan_to_num(0.0, 0.0, 0.0).abs().max().item())
 
 

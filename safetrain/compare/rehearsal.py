@@ -42,7 +42,7 @@ class ComparedStep:
 
 
 class CopiedOptimizers:
-    """Owns copies of the optimizers and their weights, which take the real gradients. The originals never move."""
+    """Copies of the optimizers and their weights, which take the real gradients. The originals never move."""
 
     def __init__(self, update: ComparedStep) -> None:
         self._weights = update.weights()
@@ -73,7 +73,7 @@ def _copy_of(optimizer: Any, memo: dict[int, Any]) -> Any:
 
 
 class Rehearsal:
-    """Owns the arithmetic and the loss scale with which a Guard would go on, and what it would report."""
+    """Finds the precision plan and the loss scale with which a Guard would go on, and what it would report."""
 
     def __init__(self, step: Step, dtype: torch.dtype, optimizers: CopiedOptimizers | None = None) -> None:
         self._step = step
@@ -86,7 +86,7 @@ class Rehearsal:
         self._penalty_scales: list[float] = []
 
     def at_its_best_scale(self) -> StepStats:
-        """A pass as the arithmetic stands. It leaves its gradients in the weights."""
+        """A pass in the present plan. It leaves its gradients in the weights."""
         if self.precision_plan.uses_fp16:
             search = ScaleSearch(lambda *how: self._step.run(self.precision_plan, *how), self._scaler, self._step.ranks)
             stats = search.best(self._scaler.scale.value)

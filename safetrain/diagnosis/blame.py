@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,10 @@ from torch import Tensor
 from ..incidents import advice
 from ..incidents.incident import Incident, site_of
 from ..incidents.wording import listed
-from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
+from ..precision.promotion import EVERYTHING
+from ..replay.protocol import PassValues
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, peak, values_of
+from .candidates import EARLIER_LAYERS, Candidate, candidates
 from .causes import EXPONENTIALS, from_a_huge_weight, too_large_a_gradient
 from .origins import UNKNOWN, Cause, Origin
 from .raised import LIN_ALG_ERROR, Raised
@@ -28,8 +30,6 @@ _SATURATING = ("min", "max", "amin", "amax", "sort", "kthvalue", "tanh", "sigmoi
 _SELECTING = ("tril", "triu", "masked_select")
 # Enough for the first sentence of an error's message.
 _QUOTED_CHARACTERS = 160
-# How many of the modules before the culprit are tried with it. Doubling keeps the trials few.
-_EARLIER_MODULES = (1, 2, 4)
 _FROM_OUTSIDE = ("bad_input", "bad_parameter")
 
 
@@ -38,7 +38,7 @@ class Finding:
     """A fault as one rank sees it, with what the search for a cure needs to know."""
 
     incident: Incident
-    cures: list[tuple[Promotion, ...]] = field(default_factory=list)
+    cures: list[Candidate] = field(default_factory=list)
     """What to try in fp32, smallest first."""
     raised: bool = False
     """The pass ended in an error."""
@@ -57,6 +57,10 @@ class Finding:
         """It changes when a promotion moves the fault on."""
         return *site_of(self.incident), self.born_at
 
+    @property
+    def has_culprit(self) -> bool:
+        return self.incident.kind not in ("not_reproduced", "unexplained")
+
 
 def blame_error(tracer: Tracer, error: Exception) -> Finding:
     """Explain a traced pass that raised. If the finding `is_guess`, it holds only once fp32 is seen to cure it."""
@@ -74,11 +78,16 @@ def blame_error(tracer: Tracer, error: Exception) -> Finding:
     return dataclasses.replace(finding, raised=True, is_guess=is_guess)
 
 
-def blame(tracer: Tracer, outputs: Sequence[Any], gradients: Mapping[str, Tensor], buffers: Sequence[Any]) -> Finding:
-    """Explain a failed pass from its traced replay."""
+def blame(tracer: Tracer, values: PassValues) -> Finding:
+    """Explain a failed pass from its traced replay, which left these `values`."""
+    gradients = values.gradients
+    buffers = values.buffers
     if tracer.failure is not None:
         return unexplained(tracer.failure)
-    if origin := tracer.origin_of(outputs):
+    # A float or an array has left the tracer's sight.
+    if tracer.last_fault and not all(is_finite(each) for each in values.outputs if not isinstance(each, Tensor)):
+        return finding_from(tracer.last_fault, tracer.sites)
+    if origin := tracer.origin_of(values.outputs):
         return finding_from(origin, tracer.sites)
     if origin := tracer.origin_of(list(gradients.values())):
         hidden = "" if origin.phase == "backward" else "The loss is finite, but they reach the gradients."
@@ -96,7 +105,8 @@ def blame(tracer: Tracer, outputs: Sequence[Any], gradients: Mapping[str, Tensor
 def not_reproduced(unwritten_read: Site | None = None) -> Finding:
     """The finding for a replay that did not fail. It had cleared memory, which is the reason if it read any."""
     detail = "The step was not finite, but its replay with the same batch and random numbers did not fail again."
-    if (site := unwritten_read) is None:
+    site = unwritten_read
+    if site is None:
         detail += " Something differs between two runs of it."
         return Finding(Incident(kind="not_reproduced", detail=detail, fix=advice.MAKE_REPLAYABLE))
     detail += " This line reads memory from torch.empty that was never written, and the replay had cleared it."
@@ -146,7 +156,7 @@ def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Fi
     )
     return Finding(
         incident,
-        [] if from_outside else list(dict.fromkeys(_cures(born_at, sites, origin.position))),
+        [] if from_outside else _cures(born_at, sites, origin.position),
         is_relayed=origin.is_relayed,
         shrinks_with_the_loss=origin.shrinks_with_the_loss,
         dtype=origin.dtype,
@@ -169,23 +179,17 @@ def _with_its_mask(origin: Origin) -> Cause:
     return Cause(origin.cause.kind, f"{origin.cause.detail} {words}", fix)
 
 
-def _cures(site: Site, sites: SiteFinder, position: int) -> Iterator[tuple[Promotion, ...]]:
-    def own_code(path: str | None) -> Promotion:
-        return Promotion(LOSS_FUNCTION if path is None else path, tuple(sites.calls.get(path, ())))
-
-    yield (own_code(site.module),)
+def _cures(site: Site, sites: SiteFinder, position: int) -> list[Candidate]:
     # The damage may have been done by rounding just before, as when a sigmoid gives exactly 1 to a log.
     earlier = [path for path in dict.fromkeys(reversed(sites.finished[:position])) if path != site.module]
-    for count in _EARLIER_MODULES:
-        yield own_code(site.module), *map(own_code, earlier[:count])
-    for path in reversed(site.modules):
-        yield (Promotion(path),)
-    yield (EVERYTHING,)
+    near = [[site.module, *earlier[:count]] for count in (0, *EARLIER_LAYERS)]
+    return list(dict.fromkeys(candidates(near, site.modules, sites.calls)))
 
 
 def huge_gradient(tracer: Tracer, detail: str = "") -> Finding | None:
     """The finding for the first gradient of a pass that was too large to square. fp32 cures none."""
-    if (made := tracer.first_huge_gradient) is None:
+    made = tracer.first_huge_gradient
+    if made is None:
         return None
     origin = from_a_huge_weight(made, tracer.lineages) or too_large_a_gradient(made, tracer.lineages, detail)
     return dataclasses.replace(finding_from(origin, tracer.sites), cures=[])

@@ -60,7 +60,8 @@ def at_a_pole(made: Lineage) -> Clue | None:
     if made.closest_pair is not None and made.closest_pair < _REPEATED:
         values = "eigenvalues" if made.op == "linalg_eigh" else "singular values"
         return Clue(f"A matrix has repeated {values}, where its vectors have no derivative.", advice.PART_THE_VALUES)
-    if (operand := made.critical) is None:
+    operand = made.critical
+    if operand is None:
         return None
     at_zero = operand.nearest_zero == 0
     at_one = made.op in _ENDS_AT_ONE
@@ -100,7 +101,8 @@ def _for_the_pole(made: Lineage, operand: Operand) -> str | None:
 
 def _constants(operand: Operand, through: set[str]) -> Iterator[tuple[float, torch.dtype]]:
     """The numbers that were added to an operand or bound it, each with every dtype that it then passed through."""
-    for each in (path := list(operand.lineage.behind(through))):
+    path = list(operand.lineage.behind(through))
+    for each in path:
         if each.op in _SHIFTS | _BOUNDS:
             dtypes = [each.dtype, *(later.dtype for later in path if later.op == "cast" and each in later.parents)]
             numbers = [*each.numbers, *(parent.peak for parent in each.parents if parent.is_scalar)]

@@ -79,7 +79,7 @@ class Handover:
 
 
 class UnseenWrites:
-    """Owns the storages that may have changed since the tracer saw them, and labels what no op explains."""
+    """Notes the storages that may have changed since the tracer saw them, and labels what no op explains."""
 
     def __init__(self, origins: Origins, lineages: Lineages, sites: SiteFinder) -> None:
         self._origins = origins
@@ -114,7 +114,8 @@ class UnseenWrites:
         inherited = origins.fault_in(suspects, nan_counts=False), origins.fault_in(suspects)
         if collective and inherited[1]:
             self.sent_to_other_ranks = self.sent_to_other_ranks or origins[inherited[1]]
-        site = site if collective else dataclasses.replace(site, op=function[0] if function else KERNEL)
+        if not collective:
+            site = dataclasses.replace(site, op=function[0] if function else KERNEL)
         handover = Handover(site, len(self._sites.finished), self._lineages.known(given), inherited, collective)
         if function is not None:
             self.expect(given, handover)
@@ -151,7 +152,8 @@ class UnseenWrites:
         return [(values, self._labels_of(values, site)) for values in spoiled]
 
     def _labels_of(self, values: Tensor, site: Site, function: str | None = None) -> Labels:
-        if (labels := self._origins.taint.get(values)) is not None:
+        labels = self._origins.taint.get(values)
+        if labels is not None:
             return labels
         handover = self._pending.get(values.untyped_storage())
         if handover is None and self._was_sound(values):
@@ -161,7 +163,8 @@ class UnseenWrites:
             what = f"A tensor of shape {tuple(values.shape)} from outside the batch and the model"
             cause = Cause("bad_input", f"{what} holds {describe_non_finite(values)}.", advice.REPAIR_OUTSIDER)
             return self._origins.label_outsider(values, Origin(cause, "input", None))
-        if not (label := handover.inherited[bool(values.isnan().any())]):
+        label = handover.inherited[bool(values.isnan().any())]
+        if not label:
             origin = handover.origin(values)
             label = self._origins.label(origin, (origin.site, origin.cause.kind))
         self._origins.assign(values, label)

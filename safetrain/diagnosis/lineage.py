@@ -59,7 +59,8 @@ class Lineage:
         queue = deque([self])
         seen = {self}
         while queue:
-            yield (each := queue.popleft())
+            each = queue.popleft()
+            yield each
             if through(each):
                 queue.extend(parent for parent in each.parents if parent not in seen)
                 seen.update(each.parents)
@@ -70,7 +71,7 @@ class Lineage:
 
 
 class Lineages:
-    """Owns the lineage of every storage that a pass has touched."""
+    """Records the lineage of every storage that a pass has touched."""
 
     def __init__(self) -> None:
         self._of_storage: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()

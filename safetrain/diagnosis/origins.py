@@ -61,7 +61,7 @@ class Origin:
 
 
 class Origins:
-    """Numbers the origins of a pass, and owns the labels that point to them."""
+    """Numbers the origins of a pass, and labels each non-finite value with its origin."""
 
     def __init__(self) -> None:
         self.found: list[Origin] = []

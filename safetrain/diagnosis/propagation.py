@@ -87,7 +87,8 @@ class TracedOp:
 
     def _counts(self, source: tuple[Tensor, Labels], origins: Origins, elementwise: bool) -> bool:
         """Note that this op uses a source, and say whether it can be the cause of the op's output."""
-        if not (label := taint.likeliest([source])):
+        label = taint.likeliest([source])
+        if not label:
             return True
         origin = origins[label]
         origin.site = origin.site or self.site

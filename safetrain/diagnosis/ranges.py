@@ -81,7 +81,8 @@ class _Overflows(torch_private.DispatchMode):
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.is_view or torch_private.running_node() is not None or is_collective(op):
             return op(*args, **kwargs)
-        if (name := torch_private.op_name(op)) in UNINITIALISED:
+        name = torch_private.op_name(op)
+        if name in UNINITIALISED:
             result = op(*args, **kwargs)
             if name in ALLOCATIONS and _is_fp16(result):
                 custom_kernels.clear(result)

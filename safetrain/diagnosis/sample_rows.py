@@ -6,7 +6,7 @@ A first dimension as long as the batch proves nothing: the model may have sorted
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,12 +51,12 @@ class _RowLayout:
 class SampleRows:
     """Knows which tensors of a pass have one sample after another along their first dimension. It reads no values."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Collection[Any]) -> None:
         self._layouts: weakref.WeakKeyDictionary[Any, list[_RowLayout]] = weakref.WeakKeyDictionary()
         """For each storage that depends on the batch. An empty list means that the samples are mixed."""
         self._count: int | None = None
         """The number of samples, if the latest op kept them in their rows."""
-        self._batches = list(batches)
+        self._batches = batches
 
     def start(self) -> None:
         for batch in self._batches:

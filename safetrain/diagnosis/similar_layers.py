@@ -18,12 +18,12 @@ from .blame import Finding
 
 
 class SimilarLayerObserver(Observer):
-    """Watches a pass in fp32. A twin is a layer of the culprit's class and name, in another block."""
+    """Measures, in an fp32 pass, the layers of the culprit's class and name in the other blocks."""
 
     def __init__(self, paths: dict[str, nn.Module], finding: Finding) -> None:
         culprit = finding.born_at and finding.born_at.module
         overflowed = finding.incident.kind == "forward_overflow" and finding.dtype == torch.float16
-        self.paths = _twins(paths, culprit) if overflowed and culprit else {}
+        self.paths = _similar_layers(paths, culprit) if overflowed and culprit else {}
         self._peaks: list[tuple[str, Tensor]] = []
 
     @contextlib.contextmanager
@@ -34,15 +34,16 @@ class SimilarLayerObserver(Observer):
             yield
 
     def _note(self, path: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        if (values := values_of(output)) is not None:
+        values = values_of(output)
+        if values is not None:
             self._peaks.append((path, values.detach().abs().amax()))
 
     def beyond_fp16(self) -> set[str]:
-        """The twins whose true output fp16 cannot hold."""
+        """Those whose true output fp16 cannot hold."""
         return {path for path, peak in self._peaks if FP16_MAX < peak.item() < torch.finfo(torch.float32).max}
 
 
-def _twins(paths: dict[str, nn.Module], culprit: str) -> dict[str, nn.Module]:
+def _similar_layers(paths: dict[str, nn.Module], culprit: str) -> dict[str, nn.Module]:
     def sort_of(path: str) -> tuple[type, str]:
         return type(paths[path]), path.rpartition(".")[2].rstrip(string.digits)
 

@@ -182,7 +182,8 @@ class SiteFinder:
                 break
             if code is module_call:
                 in_a_module = True
-                if (path := self._paths.get(id(frame.f_locals["self"]))) is not None:
+                path = self._paths.get(id(frame.f_locals["self"]))
+                if path is not None:
                     modules.append(path)
             elif code is PRODUCT_CODE:
                 aten_name = torch_private.op_name(frame.f_locals["op"])

@@ -21,7 +21,7 @@ _BY_SUSPICION = (torch.isnan, torch.isposinf, torch.isneginf)
 
 
 class Taint:
-    """Owns the labels of every storage that holds non-finite values."""
+    """The labels of every storage that holds non-finite values."""
 
     def __init__(self) -> None:
         self._labels: weakref.WeakKeyDictionary[Any, Labels] = weakref.WeakKeyDictionary()
@@ -40,7 +40,8 @@ class Taint:
             self._labels[storage] = labels
             return
         if not isinstance(known, Tensor):
-            known = self._labels[storage] = torch.full((size,), known or 0, dtype=torch.int16, device=tensor.device)
+            known = torch.full((size,), known or 0, dtype=torch.int16, device=tensor.device)
+            self._labels[storage] = known
         known.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())[...] = labels
 
 

@@ -164,7 +164,8 @@ class Tracer(OpObserver):
         copy = tensor.clone()
         if values_of(tensor) is tensor:
             self.lineages.assign(copy, self.lineages.of(tensor))
-            if (labels := self._origins.taint.get(tensor)) is not None:
+            labels = self._origins.taint.get(tensor)
+            if labels is not None:
                 self._origins.taint.set(copy, labels)
         return copy
 
@@ -187,7 +188,8 @@ class Tracer(OpObserver):
                 self._label_state(path, name, shard, whole)
 
     def _label_state(self, path: str, name: str, stored: Tensor, used: Tensor) -> None:
-        if (values := values_of(used)) is None:
+        values = values_of(used)
+        if values is None:
             return
         is_weight = isinstance(stored, nn.Parameter)
         lineage = self.lineages.start(values, name, path) if is_weight else self.lineages.start(values)

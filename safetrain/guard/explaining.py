@@ -2,42 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .. import torch_private
 from ..audits import rounding
-from ..diagnosis.blame import Finding, blame, blame_error, finding_from, swallowed_overflow
+from ..diagnosis.blame import Finding, finding_from, swallowed_overflow
 from ..diagnosis.origins import Origin
 from ..diagnosis.tracer import Tracer
 from ..incidents.incident import Incident, from_record
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
-from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
+from ..precision.promotion import PrecisionPlan, Promotion
+from ..replay.calls import CalledModels
 from ..replay.errors import may_be_numerical
-from ..replay.step import batch_names
-from ..search.calls import CallOutcome, finding_of, numbers_in
+from ..replay.loss_function import add_batches
+from ..replay.step import Step, StepOptions, TrainedModels
+from ..search.faults import FaultSearch
 from ..session.reproducers import load_case
 from ..state import nests
-from ..state.losses import split_loss
-from ..state.modules import module_paths, unwrap
-from ..state.observer import Observer, needs_the_compiler
+from ..state.modules import module_paths, named_state, unwrap
+from ..state.observer import needs_the_compiler
 from ..state.random_state import RandomState, random_state_kept
-from ..state.snapshot import BatchSnapshot, BufferSnapshot
-from .backward_calls import BackwardCalls, BadGradients
+from ..state.tensors import is_dense
+from .backward_calls import FunctionReplay
 
 
 def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", **kwargs: Any) -> Incident | None:
     """Run `function(*args, **kwargs)` in `precision`. Return None if its result is sound, else the reason.
 
-    Modules among the arguments give the incident its module path. Their buffers, the tensor arguments and the
-    global random state are left as they were. If the function calls `backward`, the gradients are checked too, and
-    bad ones end it there. An error that bad values or half precision caused is explained, and any other is raised.
+    Modules among the arguments give the incident its module path. Their buffers and tensor attributes, the tensor
+    arguments and the global random state are left as they were. If the function calls `backward`, the gradients are
+    checked too, and bad ones end it there. An error that bad values or half precision caused is explained, and any
+    other is raised.
     A finite result that rounding made materially wrong is a `precision_loss`. To confirm one, the function is called
     again, as far as its first `backward`.
 
@@ -50,64 +53,57 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     models = [value for value in (owner, *args, *kwargs.values()) if isinstance(value, nn.Module)]
     tensors = [*(weight for model in models for weight in model.parameters()), *nests.tensors_in((args, kwargs))]
     device = tensors[0].device if tensors else default_device()
-    paths = module_paths(models)
+    called = CalledModels(models, device)
+    paths = called.model_index.paths
     precision_plan = PrecisionPlan(DTYPES[resolve_precision(precision, device)], device, paths)
-    inputs = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-    arguments = BatchSnapshot(list(inputs.values()), copy=True)
-    buffers = BufferSnapshot(paths.values())
-    buffers.capture()
+    arguments = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+    replay_of = functools.partial(_replay_of, called, arguments)
 
-    def call() -> list[Any]:
-        return numbers_in(function(*args, **kwargs))
+    def call() -> Any:
+        return function(*args, **kwargs)
 
-    def run(
-        precision_plan: PrecisionPlan, observer: Observer, call: Callable[[], list[Any]] = call, *, keep: bool = False
-    ) -> CallOutcome:
-        """One call. Its gradients outlast it only if it is healthy, and is to `keep` them."""
-        outcome = CallOutcome()
-        backward = BackwardCalls(device, observer.before_backward)
-        try:
-            with (
-                random_state_kept(device),
-                precision_plan.installed(),
-                observer.running(),
-                torch_private.backward_seen_by_function_modes(),
-                backward,
-                precision_plan.forward(),
-            ):
-                outcome.results = call()
-        except BadGradients as bad:
-            outcome.results = [*bad.losses]
-            outcome.gradients = bad.gradients
-        except Exception as error:
-            outcome.error = error
-        finally:
-            buffers.restore()
-            arguments.restore()
-        if not keep or not outcome.is_healthy:
-            backward.restore()
-        return outcome
-
-    def replay(attempt: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
-        outcome = run(attempt, trial, lambda: rounding.results_of(call, attempt))
-        return None if outcome.error or outcome.gradients else trial.outcome(outcome.results)
-
+    replay = replay_of(call)
     screen = rounding.RoundingObserver(paths)
-    first = run(precision_plan, screen if precision_plan.half_dtypes else Observer(), keep=True)
-    if first.error is not None and needs_the_compiler(first.error):
-        first = run(precision_plan, Observer(), keep=True)
-    if first.is_healthy:
-        verdicts = rounding.investigate(precision_plan, screen.suspects(), replay, cure=False)
-        return next((verdict.incident for verdict in verdicts if verdict.incident), None)
-    if first.error is not None and not may_be_numerical(first.error):
-        raise first.error
-    tracer = Tracer(paths, {name: value for name, value in inputs.items() if nests.tensors_in(value)})
-    finding = finding_of(tracer, traced := run(precision_plan, tracer))
-    if first.error is not None and (
-        traced.error is None or (finding.is_guess and run(precision_plan.promoting(EVERYTHING), Observer()).error)
-    ):
-        raise first.error
-    return finding.incident
+    with replay.rewinding():
+        first = replay.run(precision_plan, 1.0, screen if precision_plan.half_dtypes else None)
+        if first.error is not None and needs_the_compiler(first.error):
+            first = replay.run(precision_plan, 1.0)
+        if not first.healthy:
+            return _why_failed(replay, precision_plan, first.error)
+        replay.keep_gradients()
+
+    def run_trial(attempt: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
+        results: list[tuple[str, Tensor]] = []
+        until_backward = replay_of(lambda: results.extend(rounding.results_of(call, attempt)))
+        with until_backward.rewinding():
+            return trial.outcome(results) if until_backward.trial(attempt, 1.0, trial).healthy else None
+
+    verdicts = rounding.investigate(precision_plan, screen.suspects(), run_trial, cure=False)
+    return next((verdict.incident for verdict in verdicts if verdict.incident), None)
+
+
+def _replay_of(called: CalledModels, arguments: dict[str, Any], call: Callable[[], Any]) -> FunctionReplay:
+    model_index = called.model_index
+    inputs = {name: value for name, value in arguments.items() if nests.tensors_in(value)}
+    # A snapshot copies a large attribute only once an earlier step has written to it, and here there is none.
+    attributes = [value for module in model_index.modules for value in vars(module).values() if type(value) is Tensor]
+    writable = [*arguments.values(), *filter(is_dense, attributes)]
+    counts_writes = not any(tensor.is_inference() for _, _, tensor in named_state(model_index.paths))
+    return FunctionReplay(called, lambda _: call(), writable, inputs, thorough=counts_writes)
+
+
+def _why_failed(replay: FunctionReplay, precision_plan: PrecisionPlan, error: Exception | None) -> Incident:
+    """The incident of a call that was not finite, or ended in an `error`. A bug is raised."""
+    if error is not None and not may_be_numerical(error):
+        raise error
+    search = FaultSearch(replay)
+    finding = search.why_failed(precision_plan, 1.0)
+    if error is None:
+        return finding.incident
+    fault = search.behind_error(finding, precision_plan, will_cure=False)
+    if fault is None:
+        raise error
+    return fault.incident
 
 
 def reproduce(
@@ -134,31 +130,44 @@ def reproduce(
     batches = _placed(case["batches"], case.get("elsewhere", {}), device, model)
     precision_plan = PrecisionPlan(case["dtype"], device, paths, [Promotion(**saved) for saved in case["promotions"]])
     saved = from_record(case["incident"])
-    tracer = _Stopper(paths, batch_names(batches), at=saved if stop else None)
-    model.zero_grad()
+    with random_state_kept(device):
+        RandomState(**case["random"]).restore(device)
+        step = Step(TrainedModels(models, model.parameters), StepOptions(copy_batches=True, thorough=True))
+        shares = case.get("shares")
+        if shares is not None and not sum(shares) > 0:  # No micro-batch had any weight.
+            shares = None
+        add_batches(step, loss_fn, batches, shares)
+        # On one of several ranks, the shares need not add up to 1.
+        scale = case["scale"] * (1.0 if shares is None else sum(shares))
+        # A debugger must find the model and the batch as they were at the fault.
+        with contextlib.nullcontext() if stop else step.rewinding():
+            finding = _run_saved(step, precision_plan, scale, saved, stop=stop)
+        step.rewind()
+    if finding is None:
+        return None
+    if stop:
+        raise FloatingPointError(str(finding.incident))
+    return dataclasses.replace(finding.incident, step=saved.step)
+
+
+def _run_saved(
+    step: Step, precision_plan: PrecisionPlan, scale: float, saved: Incident, *, stop: bool
+) -> Finding | None:
+    """The step's fault, from a single pass, so that a breakpoint is met once."""
+    search = FaultSearch(step)
+    tracer = _StoppingTracer(precision_plan.paths, step.inputs, at=saved if stop else None)
     try:
-        with random_state_kept(device), precision_plan.installed(), tracer.running():
-            RandomState(**case["random"]).restore(device)
-            for batch in batches:
-                with precision_plan.forward():
-                    loss, _ = split_loss(loss_fn(model, batch))
-                tracer.before_backward(loss)
-                (loss.float() * (case["scale"] / len(batches))).backward()
+        step.run_uncaught(precision_plan, scale, tracer)
     except Exception as error:
         if stop or not may_be_numerical(error):
             raise
-        finding: Finding | None = blame_error(tracer, error)
+        finding = search.finding_of(tracer, error, precision_plan, 1.0)
         # Only fp32 could vouch for a guess, and it did so when this very fault was saved.
-        if finding and finding.is_guess and not _is_same_fault(finding.incident, saved):
+        if finding.is_guess and not _is_same_fault(finding.incident, saved):
             raise
-    else:
-        gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-        finding = blame(tracer, tracer.losses, gradients, list(model.buffers()))
-        if finding.incident.kind == "not_reproduced":
-            finding = swallowed_overflow(tracer)
-    if finding and stop:
-        raise FloatingPointError(str(finding.incident))
-    return None if finding is None else dataclasses.replace(finding.incident, step=saved.step)
+        return finding
+    finding = search.finding_of(tracer, None, precision_plan, 1.0)
+    return swallowed_overflow(tracer) if finding.incident.kind == "not_reproduced" else finding
 
 
 def _placed(batches: list[Any], elsewhere: dict[str, str], device: torch.device, model: nn.Module) -> Any:
@@ -172,7 +181,7 @@ def _is_same_fault(one: Incident, other: Incident) -> bool:
     return (one.kind, one.op, one.module, one.source) == (other.kind, other.op, other.module, other.source)
 
 
-class _Stopper(Tracer):
+class _StoppingTracer(Tracer):
     """Raises from inside the op at which the fault `at` is born."""
 
     def __init__(self, *args: Any, at: Incident | None) -> None:
@@ -180,5 +189,8 @@ class _Stopper(Tracer):
         self._at = at
 
     def on_birth(self, origin: Origin) -> None:
-        if self._at and _is_same_fault(born := finding_from(origin, self.sites).incident, self._at):
+        if self._at is None:
+            return
+        born = finding_from(origin, self.sites).incident
+        if _is_same_fault(born, self._at):
             raise FloatingPointError(str(born))

@@ -1,4 +1,4 @@
-"""From a step's first reading to a decision: apply, redo, skip or halt."""
+"""From a step's first pass to a decision: apply, redo, skip or halt."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..incidents.incident import Incident, site_of
 from ..incidents.log import UNTOUCHED, Note
 from ..monitors.divergence import Alarm, DivergenceMonitor
 from ..precision.loss_scaler import LossScaler
-from ..precision.promotion import EVERYTHING, PrecisionPlan
+from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
 from ..replay.step import BatchSpoiled, Step
 from ..search.faults import FaultSearch, Spoilage, describe_promotion
@@ -32,7 +32,7 @@ SKIPPED = f"The batch was skipped. {UNTOUCHED}"
 
 @dataclass
 class Monitors:
-    """What is remembered of earlier readings, to judge the next."""
+    """What is remembered of earlier steps, to judge the next."""
 
     audits: AuditMemory = field(default_factory=AuditMemory)
     divergence: DivergenceMonitor = field(default_factory=DivergenceMonitor)
@@ -48,7 +48,7 @@ def decide(
 
 
 class _Decider:
-    """Owns one decision while it is being made: the arithmetic so far, and the notes."""
+    """Makes one decision. It holds the precision plan so far, and the notes."""
 
     def __init__(self, step: Step, plan: StepPlan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> None:
         self._step = step
@@ -79,12 +79,13 @@ class _Decider:
         return Decision(True, stats, self._precision_plan, self._notes, self._alarm, dropped=self._step.dropped)
 
     def _fit_to_apply(self, first: StepStats) -> StepStats | None:
-        """The reading whose gradients are to be applied, or None with the reason among the notes."""
+        """The stats of the pass whose gradients are to be applied, or None with the reason among the notes."""
         stats: StepStats | None
         plan = self._plan
         if first.healthy and first.measured and plan.observer is None and plan.scale_observer is None:
             return self._unless_a_spike(first)
-        if not first.healthy and (known := self._known_fault(first)) is not None:
+        known = None if first.healthy else self._known_fault(first)
+        if known is not None:
             stats = self._with_new_random_numbers(known) or self._leave_out(known, self._lowest_scale)
         else:
             stats = self._at_a_good_scale(first)
@@ -118,14 +119,12 @@ class _Decider:
 
     def _at_a_good_scale(self, first: StepStats) -> StepStats:
         if self._plan.scale_observer is not None:
-            return self._search(self._plan.observer).best_after(first, self._plan.scale_observer)
-        return (
-            first
-            if first.healthy or not self._precision_plan.uses_fp16
-            else self._search(self._plan.observer).lowered(first)
-        )
+            return self._scale_search(self._plan.observer).best_after(first, self._plan.scale_observer)
+        if first.healthy or not self._precision_plan.uses_fp16:
+            return first
+        return self._scale_search(self._plan.observer).lowered(first)
 
-    def _search(self, observer: Observer | None) -> ScaleSearch:
+    def _scale_search(self, observer: Observer | None) -> ScaleSearch:
         def attempt(scale: float, measuring: Observer | None) -> StepStats:
             return self._step.run(self._precision_plan, scale, observer, measuring)
 
@@ -135,8 +134,8 @@ class _Decider:
         if not self._precision_plan.uses_fp16:
             return self._step.run(self._precision_plan, 1.0, observer)
         if scale is None and not self._scaler.found:
-            return self._search(observer).best(self._scaler.scale.value)
-        return self._search(observer).at(scale or self._scaler.scale.value)
+            return self._scale_search(observer).best(self._scaler.scale.value)
+        return self._scale_search(observer).at(scale or self._scaler.scale.value)
 
     def _without_promotions(self, error: Exception) -> StepStats:
         """A mend must not cost the run. If the step does not fit without it either, that error goes to the user."""
@@ -156,7 +155,8 @@ class _Decider:
         before = self._precision_plan
         finding = self._why_raised(search, failed.error, failed.scale) if failed.error is not None else None
         if finding is not None and site_of(finding.incident) in map(site_of, self._skipped):
-            if redrawn := self._with_new_random_numbers(finding.incident):
+            redrawn = self._with_new_random_numbers(finding.incident)
+            if redrawn is not None:
                 return redrawn
             # The same line can fail for want of precision this time.
             if not (may_mend and search.fp32_would_cure(before)):
@@ -170,9 +170,11 @@ class _Decider:
         if incident.kind == "bad_input" and incident.tensor is not None:
             held = self._step.ranks.gather(max(search.spoilage().get(incident.tensor, [(False, False)])))
             self._monitors.bad_inputs[incident.tensor] = held[incident.rank or 0]
-        if may_mend and (cured := search.cure(before, finding, search.failure_in)) is not None:
+        cured = search.cure(before, finding, search.failure_in) if may_mend else None
+        if cured is not None:
             self._precision_plan = cured
-            if (stats := self._redo(self._plan.observer)).healthy:
+            stats = self._redo(self._plan.observer)
+            if stats.healthy:
                 outcome = describe_promotion(before, cured)
                 self._notes.append(Failure(incident, "promoted", outcome, False, before, failed.scale))
                 return stats
@@ -211,17 +213,17 @@ class _Decider:
         self._notes.insert(earlier, dropped)
         return stats if stats and stats.measured else None
 
-    def _why_raised(self, search: FaultSearch, error: Exception, scale: float) -> Finding:
+    def _why_raised(self, search: FaultSearch[Step], error: Exception, scale: float) -> Finding:
         """The fault behind an error, if bad values or precision caused it. A bug is raised."""
         finding = search.why_failed(self._precision_plan, scale)
         if not finding.raised:
             raise error
-        if not finding.is_guess or (in_fp32 := search.failure_in(self._precision_plan.promoting(EVERYTHING))) is None:
-            return finding
-        if in_fp32.place == finding.place or (in_fp32.is_guess and not self._policy.may_mend):
-            self._step.raise_again(self._precision_plan, scale, error)
-        # fp32 takes the error away, and may show that the batch has a fault of its own.
-        return in_fp32 if in_fp32.incident.phase and not in_fp32.is_guess else finding
+        fault = search.behind_error(finding, self._precision_plan, will_cure=self._policy.may_mend)
+        if fault is None:
+            # The frames of `error` were emptied, and a debugger needs them.
+            self._step.run_uncaught(self._precision_plan, scale)
+            raise error
+        return fault
 
     def _with_new_random_numbers(self, incident: Incident) -> StepStats | None:
         # A skip puts the random state back, so an unlucky draw would return with every batch, for ever.
@@ -252,12 +254,15 @@ class _Decider:
         self._notes += audit.notes
         if remedy is not None:
             self._precision_plan = remedy.precision_plan
-            if (mended := self._redo(scale=remedy.scale)).healthy:
+            mended = self._redo(scale=remedy.scale)
+            if mended.healthy:
                 self._notes += remedy.notes
                 return mended
             self._precision_plan = before  # The batch was fit to apply as it was.
             self._notes += [Note(note.incident) for note in remedy.notes]
-        if self._step.current is not stats and not (stats := self._redo(scale=stats.scale)).healthy:
+        if self._step.current is not stats:
+            stats = self._redo(scale=stats.scale)
+        if not stats.healthy:
             if stats.error is not None:
                 raise stats.error
             return self._skip(search.why_failed(before, stats.scale).incident, stats.scale)
@@ -266,7 +271,8 @@ class _Decider:
     def _unless_a_spike(self, stats: StepStats) -> StepStats | None:
         plan = self._plan
         policy = self._policy
-        alarm = self._alarm = spikes.alarm_for(stats, self._monitors.divergence, plan.max_grad_norm)
+        alarm = spikes.alarm_for(stats, self._monitors.divergence, plan.max_grad_norm)
+        self._alarm = alarm
         if alarm is None:
             return stats
         if alarm.is_trend and policy.audit_every is not None:
@@ -276,9 +282,8 @@ class _Decider:
         skipped = spikes.is_skipped(alarm.spike, policy)
         note = spikes.spike_note(alarm.spike, stats, self._step.model_index, skipped=skipped)
         ran_in = self._precision_plan
-        if ran_in.promotions != plan.precision_plan.promotions and {note.action for note in self._notes} == {
-            "promoted"
-        }:
+        actions = {each.action for each in self._notes}
+        if ran_in.promotions != plan.precision_plan.promotions and actions == {"promoted"}:
             # It was the spike that half precision could not hold. Its gradients are there, and need no further pass.
             self._notes = [each for each in self._notes if each.action != "promoted"]
             self._precision_plan = plan.precision_plan

@@ -12,6 +12,7 @@ from ..precision import wide_buffers
 from ..precision.derivatives import has_sound_derivative
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan
 from ..replay.stats import StepStats
+from ..replay.step import Step
 from ..search.faults import FaultSearch
 
 _AT_A_SINGULAR_POINT = ("singular_gradient", "invalid_operation", "forward_overflow")
@@ -28,7 +29,7 @@ class TrialRepair:
 
 
 def make_repair(
-    search: FaultSearch, precision_plan: PrecisionPlan, failed: StepStats, finding: Finding
+    search: FaultSearch[Step], precision_plan: PrecisionPlan, failed: StepStats, finding: Finding
 ) -> TrialRepair | None:
     """Make the change that may cure a fault, or the one that stands behind it in fp32."""
     if finding.incident.kind not in _AT_A_SINGULAR_POINT:
@@ -48,14 +49,14 @@ def make_repair(
     return _replace_derivative(search, finding) if is_in_backward else None
 
 
-def awaits_replacement(incident: Incident, search: FaultSearch) -> bool:
+def awaits_replacement(incident: Incident, search: FaultSearch[Step]) -> bool:
     """Whether a known fault's op has not had its derivative replaced, as in a run that an earlier release began."""
-    replaced = set().union(*search.step.trained.derivatives.ops.values())
+    replaced = set().union(*search.replay.trained.derivatives.ops.values())
     return incident.kind == "singular_gradient" and has_sound_derivative(incident.op) and incident.op not in replaced
 
 
-def _replace_derivative(search: FaultSearch, finding: Finding) -> TrialRepair | None:
-    derivatives = search.step.trained.derivatives
+def _replace_derivative(search: FaultSearch[Step], finding: Finding) -> TrialRepair | None:
+    derivatives = search.replay.trained.derivatives
     site = finding.born_at
     if site is None or site.op is None or finding.raised or not has_sound_derivative(site.op):
         return None
@@ -76,8 +77,8 @@ def _replace_derivative(search: FaultSearch, finding: Finding) -> TrialRepair | 
     return TrialRepair(finding.incident, "replaced", outcome, undo)
 
 
-def _widen_buffers(search: FaultSearch, incident: Incident) -> TrialRepair | None:
-    step = search.step
+def _widen_buffers(search: FaultSearch[Step], incident: Incident) -> TrialRepair | None:
+    step = search.replay
     paths = step.model_index.paths
     overflowed = sorted(set().union(*step.ranks.gather(wide_buffers.overflowed_layers(paths))))
     # A forward that another library has set on the layer would be lost.

@@ -20,7 +20,7 @@ class StartOver(Exception):
 
 
 class Backward:
-    """Owns what is known of the loss's graph, and differentiates it accordingly.
+    """Differentiates a loss in the way that its graph allows.
 
     Usually that is `backward(inputs=weights)`, which also spares the work for other networks' gradients. It fails where
     a function runs a backward pass of its own, as reentrant checkpointing does, and on sharded weights. There the whole
@@ -34,7 +34,8 @@ class Backward:
         self._can_start_over = strategy.ranks.size == 1 and strategy.differentiates_in_part
         self.reaches_other_weights = False
         """Whether the loss depends on trainable weights that are not ours, as a GAN's does."""
-        self._reentrant = self._reaches_other_leaves = False
+        self._reentrant = False
+        self._reaches_other_leaves = False
         self._surveyed: set[Any] = set()
 
     def survey_again(self) -> None:

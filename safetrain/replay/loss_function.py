@@ -26,10 +26,11 @@ def add_batches(step: Step, loss_fn: LossFunction, batches: Sequence[Any], weigh
         step.add(batch, functools.partial(mean.run, index))
     step.leave_out_empty = mean.leave_out_empty
     step.reweigh = mean.reweigh
+    step.shares = mean.shares
 
 
 class _WeightedMean:
-    """Owns each micro-batch's share of the loss."""
+    """Runs each micro-batch, and gives its loss its share of the mean."""
 
     def __init__(self, step: Step, loss_fn: LossFunction, count: int, weights: Weights | None) -> None:
         self._strategy = step.trained.strategy
@@ -50,7 +51,8 @@ class _WeightedMean:
 
         def compute(model: nn.Module) -> Tensor:
             nonlocal metrics, outputs
-            loss, metrics = split_loss(result := self._loss_fn(model, batch))
+            result = self._loss_fn(model, batch)
+            loss, metrics = split_loss(result)
             outputs = outputs_of(result)
             return loss
 
@@ -66,9 +68,12 @@ class _WeightedMean:
         pass_.backward(loss, self._differentiate, metrics)
         pass_.outputs.append(outputs)
 
+    def shares(self) -> list[float] | None:
+        """None for a plain mean. It reads the device, so it is asked only once the step has failed."""
+        return None if self._shares is None else self._shares.tolist()
+
     def leave_out_empty(self) -> bool:
-        """Weights on the device are read only once the step has failed."""
-        shares = [] if self._shares is None else self._shares.tolist()
+        shares = self.shares() or []
         before = self._empty
         self._empty = self._empty | {at for at, share in enumerate(shares) if share == 0}
         return self._empty != before
@@ -76,7 +81,7 @@ class _WeightedMean:
     def reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
         """The loss is a mean over all ranks, and the metrics over this one."""
         ranks = self._strategy.ranks
-        shares = [1 / self._count] * self._count if self._shares is None else self._shares.tolist()
+        shares = self.shares() or [1 / self._count] * self._count
         own = sum(shares[position] for position in kept[ranks.rank])
         total = sum(ranks.gather(own))
         if not total > 0:

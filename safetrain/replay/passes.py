@@ -18,7 +18,7 @@ from ..state.observer import Observer
 
 
 class Pass:
-    """Owns the loss, metrics and outputs of one pass. Each micro-batch calls `forward`, then `backward`."""
+    """Collects one pass's loss, metrics and outputs. Each micro-batch calls `forward`, then `backward`."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Pass:
             observer.before_pass()
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """Installs the promotions and the watches. It may span the whole pass, or else each half enters it."""
+        """Installs the promotions and the observers. It may span the whole pass, or else each half enters it."""
         precision_plan = self.precision_plan
         if self._is_running:
             return NOTHING

@@ -169,7 +169,7 @@ def _read_together(
     stats: StepStats, vector: Tensor, starts: tuple[int, int, int], local_stats: LocalStats, ranks: Ranks
 ) -> list[float]:
     """Fill in what the ranks share, through one collective. Return `vector`, with the norms of whole gradients."""
-    (first_peak, at_loss, first_scalar) = starts
+    first_peak, at_loss, first_scalar = starts
     device = vector.device
     summed = vector[first_peak:at_loss], vector[at_loss], vector[at_loss + 1 : first_scalar]
     own = [
@@ -225,7 +225,7 @@ def _as_tensor(value: Tensor | float, device: torch.device) -> Tensor:
 
 
 def combined(own: StepStats, ranks: Ranks) -> StepStats:
-    """One reading for ranks that each kept their own gradients."""
+    """The joint stats of ranks that each kept their own gradients."""
     if ranks.size == 1:
         return own
     all_stats = ranks.gather((own.loss, own.grad_norm, own.buffers_finite, own.raised, own.norms(), own.healthy))

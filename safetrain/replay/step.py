@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ from ..state.snapshot import BatchSnapshot
 from .backward import Backward, StartOver
 from .errors import may_be_numerical
 from .passes import Pass
+from .protocol import PassValues, Replay
 from .stats import LocalStats, StepStats, combined, read
 
 logger = logging.getLogger("safetrain")
@@ -52,7 +53,7 @@ class BatchSpoiled(Exception):
 
 
 class TrainedModels:
-    """What steps are run on. It owns what lasts from one to the next: the inventory, snapshot and strategy."""
+    """The models that steps train, with what lasts from one step to the next: their index, snapshot and strategy."""
 
     def __init__(
         self, models: Sequence[nn.Module], parameters: Callable[[], Any], objects: Sequence[Stateful] = ()
@@ -112,8 +113,10 @@ class StepOptions:
     """Whether a mend holds memory that can be given back if a pass runs out of it."""
 
 
-class Step:
-    """Owns one step's micro-batches and the state from before them. It changes only gradients and what it puts back."""
+class Step(Replay):
+    """The replay of a training step's micro-batches, on all ranks. It changes only gradients and what it puts back."""
+
+    expects_own_autocast = False
 
     def __init__(self, trained: TrainedModels, options: StepOptions | None = None) -> None:
         self.trained = trained
@@ -124,11 +127,14 @@ class Step:
         trained.snapshot.capture(thorough=self.options.thorough)
         self.random_state = RandomState.capture(self.model_index.device)
         self._micro_batches: list[_MicroBatch] = []
-        self._dirty = self._had_trials = False
+        self._dirty = False
+        self._had_trials = False
         self.leave_out_empty: Callable[[], bool] = lambda: False
         """Asked after a failure: whether micro-batches of weight 0 were found, and are left out from now on."""
         self.reweigh: Reweigh | None = None
         """Set by a loop that knows how its micro-batches are weighted. Without it none is dropped."""
+        self.shares: Callable[[], list[float] | None] = lambda: None
+        """Asked after a failure: the factor of each micro-batch's loss. None for a plain mean, or if not known."""
         self.kept: list[int] = []
         """The positions of the micro-batches that this rank runs."""
         self.dropped = 0.0
@@ -137,11 +143,11 @@ class Step:
         self.unrestorable: list[str] = []
         """Tensors that forward changed and that could not be put back."""
         self.current: StepStats | None = None
-        """The reading of the gradients that the weights hold now, if they are fit to apply."""
+        """The stats of the gradients that the weights hold now, if they are fit to apply."""
         self.first_pass: Pass | None = None
         self.last_pass: Pass | None = None
-        self.own_gradients = OwnGradients(self.model_index)
-        """This rank's own, from the last trial that was watched."""
+        self._own_gradients = OwnGradients(self.model_index)
+        """This rank's own, from the last trial that was observed."""
 
     def add(self, data: Any, run: Run, *, own_random_state: bool = False) -> None:
         """Record a micro-batch before it first runs. A loader may draw random numbers between two of them."""
@@ -166,6 +172,17 @@ class Step:
     @property
     def batches(self) -> list[Any]:
         return [each.data for each in self._micro_batches]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        batches = self.batches
+        if len(batches) == 1:
+            return {"batch": batches[0]} if self.kept else {}
+        return {f"micro_batches[{position}]": batches[position] for position in self.kept}
+
+    @property
+    def micro_batch_positions(self) -> Sequence[int]:
+        return self.kept if len(self._micro_batches) > 1 else ()
 
     @property
     def batch_changed(self) -> bool:
@@ -267,24 +284,20 @@ class Step:
 
     def _may_work_now(self, failed: StepStats) -> bool:
         """Drop what may have failed the pass and is no fault. Return whether there was any."""
-        if scale_may_be_stale := bool(self.options.penalty_scales) and not failed.forward_healthy:
+        scale_may_be_stale = bool(self.options.penalty_scales) and not failed.forward_healthy
+        if scale_may_be_stale:
             self.options.penalty_scales = ()
         return self.ranks.any(self.leave_out_empty()) or scale_may_be_stale
 
     def trial(
         self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None = None, only: int | None = None
     ) -> StepStats:
-        """A pass to learn from, whose errors only make the reading unhealthy. If it can, it averages nothing.
+        """A pass to learn from, whose errors only make it unhealthy. If it can, it averages nothing.
 
         With `only`, just the micro-batch at that position runs.
         """
         strategy = self.trained.strategy
-        observers = []
-        if observer is not None:
-            self.own_gradients = strategy.own_gradients(self.model_index, observer)
-            observers = [self.own_gradients, observer]
-        pass_ = self.new_pass(precision_plan, scale, *observers)
-        self._had_trials = True
+        pass_ = self._new_trial(precision_plan, scale, observer)
         try:
             with uncompiled(), strategy.trying():
                 self._run_all(pass_, averaged=False, only=only)
@@ -298,10 +311,22 @@ class Step:
         self.unrestorable += self.trained.snapshot.unrestorable()
         return stats if strategy.trials_are_averaged else combined(stats, self.ranks)
 
-    def raise_again(self, precision_plan: PrecisionPlan, scale: float, error: Exception) -> NoReturn:
-        """Raise a bug from a pass of its own. The frames of `error` were emptied, and a debugger needs them."""
-        self._run_all(self.new_pass(precision_plan, scale), averaged=False)
-        raise error
+    def _new_trial(self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None) -> Pass:
+        observers = []
+        if observer is not None:
+            self._own_gradients = self.trained.strategy.own_gradients(self.model_index, observer)
+            observers = [self._own_gradients, observer]
+        pass_ = self.new_pass(precision_plan, scale, *observers)
+        self._had_trials = True
+        return pass_
+
+    def values(self) -> PassValues:
+        losses = [] if self.last_pass is None else self.last_pass.losses
+        return PassValues(losses, self._own_gradients.by_name(), self.trained.snapshot.checked_buffers())
+
+    def run_uncaught(self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None = None) -> None:
+        """A trial whose error goes to the caller, with the frames that a debugger needs."""
+        self._run_all(self._new_trial(precision_plan, scale, observer), averaged=False)
 
     def check_gradients(self, gradients: Sequence[Tensor | None]) -> StepStats:
         """The health of unscaled gradients that were changed after their pass."""
@@ -385,10 +410,3 @@ class Step:
 
 def _is_unobservable(pass_: Pass, error: Exception) -> bool:
     return bool(pass_.observers) and needs_the_compiler(error)
-
-
-def batch_names(batches: Sequence[Any]) -> dict[str, Any]:
-    """The micro-batches of a step, by the names that incidents use for them."""
-    if len(batches) == 1:
-        return {"batch": batches[0]}
-    return {f"micro_batches[{index}]": batch for index, batch in enumerate(batches)}

@@ -1,10 +1,11 @@
-"""The replays of one step that find a fault and its cure. Every rank runs them, and comes to the same result."""
+"""Finds the cause of a fault and its cure, in any replay. Each of its ranks comes to the same result."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
 
 import torch
 
@@ -25,83 +26,102 @@ from ..incidents.incident import Incident, site_of
 from ..incidents.wording import listed
 from ..parallel.collective_abort import FailedElsewhere
 from ..precision.autocasting import NAMES
+from ..precision.loss_scale import LossScale
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..precision.tf32 import how_to_turn_off
 from ..replay.errors import may_be_numerical
+from ..replay.protocol import Replay
 from ..replay.stats import StepStats
-from ..replay.step import Step, batch_names
 from ..state import nests
 from ..state.modules import weight_dtypes
 from ..state.observer import Observer
 from ..state.tensors import HALF, is_finite, values_of
+from .cures import Remaining, least_promotion
 from .loss_scale import ScaleSearch
 
-_MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
-_NO_CULPRIT = ("not_reproduced", "unexplained")
 _PHASES = ("input", "forward", "backward")
 _OWN_POLICY = "call fully_shard on it with MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype={dtype})"
 _WIDER_POLICY = "give the MixedPrecisionPolicy a wider param_dtype, and leave out precision="
+
+AnyReplay = TypeVar("AnyReplay", bound=Replay)
 
 Spoilage = tuple[bool, bool]
 """Whether a tensor holds NaN, and whether it holds Inf."""
 
 
-class FaultSearch:
-    """Questions about one step that are answered by running it again. It owns nothing."""
+class FaultSearch(Generic[AnyReplay]):
+    """Questions about a fault that are answered by running it again. Without `scaler`, no loss is scaled."""
 
-    def __init__(self, step: Step, scaler: LossScaler) -> None:
-        self.step = step
-        self.model_index = step.model_index
-        self.ranks = step.ranks
-        self.scaler = scaler
-        named = list(batch_names(step.batches).items())
-        self.inputs = dict(named[position] for position in step.kept)
+    def __init__(self, replay: AnyReplay, scaler: LossScaler | None = None) -> None:
+        self.replay = replay
+        self.scaler = scaler or LossScaler(LossScale(initial=1.0, fixed=True))
+        self._paths = replay.model_index.paths
+        self._ranks = replay.ranks
 
     def trial(self, precision_plan: PrecisionPlan) -> StepStats:
-        """The step in another arithmetic, at a scale that does not overflow if there is one."""
+        """A pass in another precision plan, at a scale that does not overflow if there is one."""
         if not precision_plan.uses_fp16:
-            return self.step.trial(precision_plan, 1.0)
-        search = ScaleSearch(functools.partial(self.step.trial, precision_plan), self.scaler, self.ranks)
+            return self.replay.trial(precision_plan, 1.0)
+        search = ScaleSearch(functools.partial(self.replay.trial, precision_plan), self.scaler, self._ranks)
         return search.at(self.scaler.scale.value)
 
     def why_failed(self, precision_plan: PrecisionPlan, scale: float) -> Finding:
-        """Trace the step, and give the finding of the rank on which its fault was born."""
-        tracer = Tracer(self.model_index.paths, self.inputs)
-        error = self.step.trial(precision_plan, scale, tracer).error
-        gradients = self.step.own_gradients.by_name()
-        try:
-            if isinstance(error, FailedElsewhere):
-                finding = not_reproduced()
-            elif error is None:
-                finding = blame(tracer, tracer.losses, gradients, self.step.trained.snapshot.checked_buffers())
-            else:
-                finding = blame_error(tracer, error) if may_be_numerical(error) else unexplained(error)
-        except Exception as failure:
-            finding = unexplained(failure)
-        if (
-            finding.shrinks_with_the_loss
-            and finding.incident.phase == "backward"
-            and self.scaler.scale.fixed
-            and scale > 1
-        ):
+        """Trace a pass, and give the finding of the rank on which its fault was born."""
+        tracer = Tracer(self._paths, self.replay.inputs)
+        error = self.replay.trial(precision_plan, scale, tracer).error
+        return self.finding_of(tracer, error, precision_plan, scale)
+
+    def finding_of(
+        self, tracer: Tracer, error: Exception | None, precision_plan: PrecisionPlan, scale: float
+    ) -> Finding:
+        """The same, for the pass that has just run under `tracer`, and may have ended in an `error`."""
+        finding = self._own_finding(tracer, error)
+        is_scaled_too_far = finding.shrinks_with_the_loss and finding.incident.phase == "backward"
+        if is_scaled_too_far and self.scaler.scale.fixed and scale > 1:
             finding.incident.fix = advice.LOWER_FIXED_SCALE.format(scale=scale)
-        _name_foreign_precision(finding, precision_plan)
+        if not self.replay.expects_own_autocast:
+            _name_foreign_precision(finding, precision_plan)
         self._name_micro_batch(finding, tracer)
-        findings = self.ranks.gather(finding)
+        findings = self._ranks.gather(finding)
         rank = min(range(len(findings)), key=lambda rank: lateness(findings[rank]))
-        if self.ranks.size > 1 and findings[rank].incident.kind != "not_reproduced":
+        if self._ranks.size > 1 and findings[rank].incident.kind != "not_reproduced":
             findings[rank].incident.rank = rank
         return findings[rank]
+
+    def _own_finding(self, tracer: Tracer, error: Exception | None) -> Finding:
+        if isinstance(error, FailedElsewhere):
+            return not_reproduced()
+        try:
+            if error is None:
+                return blame(tracer, self.replay.values())
+            return blame_error(tracer, error) if may_be_numerical(error) else unexplained(error)
+        except Exception as failure:  # The other ranks are waiting for a finding.
+            return unexplained(failure)
+
+    def behind_error(self, finding: Finding, precision_plan: PrecisionPlan, *, will_cure: bool) -> Finding | None:
+        """Given the finding for a pass that raised, the bad values or precision behind the error. None for a bug.
+
+        With `will_cure`, a guess stands even if fp32 raises elsewhere, since the search for a cure will test it.
+        """
+        if not finding.raised:
+            return None
+        in_fp32 = self.failure_in(self._widest(precision_plan)) if finding.is_guess else None
+        if in_fp32 is None:
+            return finding
+        if in_fp32.place == finding.place or (in_fp32.is_guess and not will_cure):
+            return None
+        # fp32 takes the error away, and may show that the batch has a fault of its own.
+        return in_fp32 if in_fp32.incident.phase and not in_fp32.is_guess else finding
 
     def _name_micro_batch(self, finding: Finding, tracer: Tracer) -> None:
         """Give the position a field of its own, so that a fault is one incident wherever it falls."""
         incident = finding.incident
-        kept = self.step.kept
-        if len(self.step.batches) == 1 or not kept:
+        kept = self.replay.micro_batch_positions
+        if not kept:
             return
         if incident.kind == "bad_input" and incident.tensor is not None:
-            for position, name in zip(kept, self.inputs, strict=True):
+            for position, name in zip(kept, self.replay.inputs, strict=True):
                 if incident.tensor.startswith(name):
                     incident.micro_batch = position
                     incident.tensor = f"batch{incident.tensor.removeprefix(name)}"
@@ -109,18 +129,18 @@ class FaultSearch:
             incident.micro_batch = kept[min(tracer.losses_before(finding.born_at), len(kept) - 1)]
 
     def swallowed_overflow(self, precision_plan: PrecisionPlan, scale: float) -> Finding | None:
-        tracer = Tracer(self.model_index.paths, self.inputs)
-        self.step.trial(precision_plan, scale, tracer)
-        rank, finding = self.ranks.first(swallowed_overflow(tracer))
+        tracer = Tracer(self._paths, self.replay.inputs)
+        self.replay.trial(precision_plan, scale, tracer)
+        rank, finding = self._ranks.first(swallowed_overflow(tracer))
         if finding is not None:
             finding.incident.rank = rank
         return finding
 
     def spoilage(self) -> dict[str, set[Spoilage]]:
         """What this rank's batch entries hold in any micro-batch, for those that are not finite."""
-        self.step.rewind()
+        self.replay.rewind()
         held: dict[str, set[Spoilage]] = {}
-        for batch in self.inputs.values():
+        for batch in self.replay.inputs.values():
             for name, tensor in nests.named_tensors(batch):
                 values = values_of(tensor)
                 if values is not None and not is_finite(tensor):
@@ -143,8 +163,8 @@ class FaultSearch:
         # An entry may always hold harmless NaN for missing labels, and have failed on an Inf.
         held = self.spoilage() if suspects else {}
         bad = [name for name in held if name in suspects and (name not in bad_inputs or bad_inputs[name] in held[name])]
-        _, at = self.ranks.first(suspects[bad[0]] if bad else None)
-        widest = precision_plan.promoting(EVERYTHING) if may_mend and precision_plan.can_promote else precision_plan
+        _, at = self._ranks.first(suspects[bad[0]] if bad else None)
+        widest = self._widest(precision_plan) if may_mend and precision_plan.can_promote else precision_plan
         repeat = None
         if at is not None:
             repeat = None if precision_plan.half_dtypes and self._at_the_floor(widest).healthy else known[at]
@@ -158,8 +178,9 @@ class FaultSearch:
         self, known: Sequence[Incident], precision_plan: PrecisionPlan
     ) -> tuple[StepStats, Incident | None]:
         lines = {(incident.file, incident.line) for incident in known if incident.op}
-        tracer = Tracer(self.model_index.paths, self.inputs, only=lines)
-        if (stats := self._at_the_floor(precision_plan, tracer)).healthy:
+        tracer = Tracer(self._paths, self.replay.inputs, only=lines)
+        stats = self._at_the_floor(precision_plan, tracer)
+        if stats.healthy:
             return stats, None
         findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
         born = {site_of(finding.incident): finding for finding in reversed(findings) if finding is not None}
@@ -168,46 +189,37 @@ class FaultSearch:
             finding = born[site_of(repeat)]
             self._name_micro_batch(finding, tracer)
             repeat = dataclasses.replace(repeat, micro_batch=finding.incident.micro_batch, rows=finding.incident.rows)
-        rank, repeat = self.ranks.first(repeat)
+        rank, repeat = self._ranks.first(repeat)
         return stats, None if repeat is None else dataclasses.replace(repeat, rank=rank)
 
     def _at_the_floor(self, precision_plan: PrecisionPlan, observer: Observer | None = None) -> StepStats:
         """A step that fails at the lowest loss scale fails at all of them."""
-        return self.step.trial(precision_plan, self.scaler.floor if precision_plan.uses_fp16 else 1.0, observer)
+        return self.replay.trial(precision_plan, self.scaler.floor if precision_plan.uses_fp16 else 1.0, observer)
+
+    def _widest(self, precision_plan: PrecisionPlan) -> PrecisionPlan:
+        return precision_plan.promoting(self.replay.widest)
 
     def fp32_would_cure(self, precision_plan: PrecisionPlan) -> bool:
-        return precision_plan.can_promote and self._at_the_floor(precision_plan.promoting(EVERYTHING)).healthy
+        return precision_plan.can_promote and self._at_the_floor(self._widest(precision_plan)).healthy
 
-    def cure(
-        self, precision_plan: PrecisionPlan, finding: Finding, remaining: Callable[[PrecisionPlan], Finding | None]
-    ) -> PrecisionPlan | None:
+    def cure(self, precision_plan: PrecisionPlan, finding: Finding, remaining: Remaining) -> PrecisionPlan | None:
         """The least promotion for which nothing is `remaining`, or None if not even fp32 throughout helps."""
+        all_fp32 = self._widest(precision_plan)
         # An autocast in the user's own code brings half precision to a step that has none of its own.
         may_be_half = precision_plan.can_promote or finding.dtype in HALF or finding.is_guess
-        if not finding.cures or not may_be_half or EVERYTHING in precision_plan.promotions:
+        if not finding.cures or not may_be_half or all_fp32.promotions == precision_plan.promotions:
             return None
-        twins = SimilarLayerObserver(self.model_index.paths, finding)
-        in_fp32 = self._at_the_floor(all_fp32 := precision_plan.promoting(EVERYTHING), twins if twins.paths else None)
-        if not (fp32_works := in_fp32.healthy) and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
+        similar = SimilarLayerObserver(self._paths, finding)
+        in_fp32 = self._at_the_floor(all_fp32, similar if similar.paths else None)
+        if not in_fp32.healthy and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
             return None
-        seen = {finding.place}
-        candidates = list(finding.cures)
-        beyond = set().union(*self.ranks.gather(twins.beyond_fp16())) if twins.paths else set()
-        candidates[0] += tuple(Promotion(path) for path in twins.paths if path in beyond)
-        for _ in range(_MOST_TRIALS):
-            if not candidates:
-                break
-            attempt = precision_plan.promoting(*candidates.pop(0))
-            if attempt.promotions == precision_plan.promotions:
-                continue
-            if (following := remaining(attempt)) is None:
-                return attempt
-            # The fault has moved on to another place, so this promotion did its part.
-            if following.place not in seen and following.incident.kind not in _NO_CULPRIT:
-                seen.add(following.place)
-                precision_plan = attempt
-                candidates = list(following.cures)
-        return all_fp32 if fp32_works and remaining(all_fp32) is None else None
+        overflowing = set().union(*self._ranks.gather(similar.beyond_fp16())) if similar.paths else set()
+        first = (*finding.cures[0], *(Promotion(path) for path in similar.paths if path in overflowing))
+        with_similar = dataclasses.replace(finding, cures=[first, *finding.cures[1:]])
+        cured = least_promotion(precision_plan, with_similar, remaining, self.replay.widest)
+        if cured is None and in_fp32.healthy and remaining(all_fp32) is None:
+            return all_fp32
+        return cured
 
     def _cannot_run(self, all_fp32: PrecisionPlan, finding: Finding) -> bool:
         """A model that needs half precision somewhere, for a kernel or for memory, may still be cured in part."""

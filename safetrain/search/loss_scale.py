@@ -17,7 +17,7 @@ _MOST_RAISES = 3  # Each raise reaches gradients that are 2**36 times smaller.
 
 @dataclass(frozen=True)
 class ScaleSearch:
-    """Runs `attempt(scale, observer)` until a scale works, and gives that pass's reading. The scaler is only read."""
+    """Runs `attempt(scale, observer)` until a scale works, and gives that pass's stats. The scaler is only read."""
 
     attempt: Callable[[float, Observer | None], StepStats]
     scaler: LossScaler
@@ -43,7 +43,10 @@ class ScaleSearch:
         peak = self._peak(observer)
         if self._overflowed(stats):
             return self._from_the_floor(below=stats.scale)
-        if not stats.healthy or peak is None or (scale := self.scaler.fitted(stats.scale, peak)) == stats.scale:
+        if not stats.healthy or peak is None:
+            return stats
+        scale = self.scaler.fitted(stats.scale, peak)
+        if scale == stats.scale:
             return stats
         if peak > 0 or raises_left == 1:
             return self.at(scale)
@@ -61,11 +64,13 @@ class ScaleSearch:
         # One pass at the floor tells whether any scale will do, and measures which.
         floor = self.scaler.floor
         observer = RangeObserver(gradients=True)
-        if not (stats := self.attempt(floor, observer)).healthy:
+        stats = self.attempt(floor, observer)
+        if not stats.healthy:
             return stats
         scale = min(self.scaler.fitted(floor, self._peak(observer) or 0.0), below / _BACKOFF)
         while scale > floor:
-            if not self._overflowed(stats := self.attempt(scale, None)):
+            stats = self.attempt(scale, None)
+            if not self._overflowed(stats):
                 return stats
             scale /= _BACKOFF**2
         return self.attempt(floor, None)

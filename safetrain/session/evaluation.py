@@ -16,9 +16,9 @@ from .. import torch_private
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
+from ..replay.calls import CalledModels, CallReplay, is_sound
 from ..replay.step import TrainedModels
-from ..search.calls import CallSearch, called_models, is_sound
-from ..search.faults import describe_promotion
+from ..search.faults import FaultSearch, describe_promotion
 from ..state import nests
 from ..state.modules import unwrap, wrappers
 
@@ -37,7 +37,7 @@ class Evaluation:
         self._may_mend = may_mend
         self.promotions: list[Promotion] = []
         self._built: tuple[PrecisionPlan, list[Promotion], PrecisionPlan] | None = None
-        self._called_models: TrainedModels | None = None
+        self._called_models: CalledModels | None = None
         self._is_busy = self._has_masks = False
 
     @property
@@ -78,9 +78,9 @@ class Evaluation:
 
         def run() -> Any:
             if (now := self.precision_plan(training)) is entered:
-                return search.call(now)
+                return search.replay.call()
             with now.installed(), now.forward():
-                return search.call(now)
+                return search.replay.call()
 
         inputs = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
         with self._search(lambda given: call(*given[0], **given[1]), given, inputs, self._has_masks) as search:
@@ -88,7 +88,7 @@ class Evaluation:
                 return result
             before = self.precision_plan(training)
             if not self._has_masks and not search.fp32_would_cure(before):
-                search.masks = True
+                search.replay.masks = True
                 self._has_masks = search.fp32_would_cure(before)
             if cure := _cure(search, before):
                 self.adopt(training, *cure)
@@ -119,18 +119,18 @@ class Evaluation:
     @contextlib.contextmanager
     def _search(
         self, function: Callable[[Any], Any], data: Any, inputs: dict[str, Any], masks: bool
-    ) -> Iterator[CallSearch]:
+    ) -> Iterator[FaultSearch[CallReplay]]:
         model_index = self._trained.model_index
         if self._called_models is None or self._called_models.model_index.modules != model_index.modules:
-            self._called_models = called_models(list(map(unwrap, model_index.models)), model_index.device)
+            self._called_models = CalledModels(list(map(unwrap, model_index.models)), model_index.device)
         self._is_busy = True
         try:
-            yield CallSearch(self._called_models, function, data, inputs, masks=masks)
+            yield FaultSearch(CallReplay(self._called_models, function, data, inputs, masks=masks))
         finally:
             self._is_busy = False
 
 
-def _cure(search: CallSearch, before: PrecisionPlan) -> tuple[Incident, list[Promotion]] | None:
+def _cure(search: FaultSearch[CallReplay], before: PrecisionPlan) -> tuple[Incident, list[Promotion]] | None:
     if not search.fp32_would_cure(before) or (finding := search.failure_in(before)) is None:
         return None
     if (cured := search.cure(before, finding, search.failure_in)) is None:

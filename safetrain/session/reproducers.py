@@ -19,7 +19,6 @@ from ..recovery.decision import Failure
 from ..replay.step import Step
 from ..state import nests
 from ..state.modules import unwrap
-from ..state.random_state import RandomState
 from ..state.storage import load_tree, save_tree
 
 logger = logging.getLogger("safetrain")
@@ -28,7 +27,7 @@ CASE_FORMAT = 1
 
 
 class Reproducers:
-    """Owns the files under incidents/, each with the weights, batch and random numbers of a failed step."""
+    """Writes the files under incidents/, each with the weights, batch and random numbers of a failed step."""
 
     def __init__(self, log: IncidentLog, per_site: int, most_bytes: int) -> None:
         require_positive(max_saved_bytes=most_bytes)
@@ -64,9 +63,7 @@ class Reproducers:
                         f"That would pass the cap of {self._most_bytes} bytes. Raise max_saved_bytes."
                     )
                 incident.step = number
-                save_case(
-                    path, incident, states, step.batches, step.random_state, failure.precision_plan, failure.scale
-                )
+                save_case(path, incident, states, step, failure.precision_plan, failure.scale)
                 saved = True
             except (OSError, CheckpointError, safetensors.SafetensorError) as error:
                 if not self._complained:
@@ -80,8 +77,7 @@ def save_case(
     path: Path,
     incident: Incident,
     model_states: Sequence[dict[str, Any]],
-    batches: Sequence[Any],
-    random_state: RandomState,
+    step: Step,
     precision_plan: PrecisionPlan,
     scale: float,
 ) -> None:
@@ -91,13 +87,14 @@ def save_case(
         "incident": dataclasses.asdict(incident),
         "models": list(model_states),
         "training": {path: module.training for path, module in precision_plan.paths.items()},
-        "batches": list(batches),
+        "batches": step.batches,
+        "shares": step.shares(),
         "elsewhere": {
             name: str(tensor.device)
-            for name, tensor in nests.named_tensors(list(batches))
+            for name, tensor in nests.named_tensors(step.batches)
             if tensor.device != torch.empty(0, device=precision_plan.device).device
         },
-        "random": dataclasses.asdict(random_state),
+        "random": dataclasses.asdict(step.random_state),
         "dtype": precision_plan.dtype,
         "promotions": [dataclasses.asdict(promotion) for promotion in precision_plan.promotions],
         "scale": scale,

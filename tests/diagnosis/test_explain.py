@@ -71,3 +71,83 @@ def test_a_case_that_names_no_devices_opens_on_the_models(tmp_path, device):
     save_tree({key: value for key, value in load_tree(path).items() if key != "elsewhere"}, tmp_path / "old")
     for each in (path, tmp_path / "old"):
         assert safetrain.reproduce(each, nn.Linear(2, 2).to(device), loss_fn).op == "log"
+
+
+class Carrier(nn.Linear):
+    """It keeps its state in plain attributes, and writes to a frozen weight."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.memory = torch.ones(4)
+        self.table = torch.zeros(2**17)
+        self.average = nn.Parameter(torch.zeros(4), requires_grad=False)
+
+    def forward(self, x):
+        self.table += 1
+        self.average.add_(1)
+        self.memory = (self.memory - 1).log()
+        return super().forward(x) + self.memory
+
+
+def mean_of(model, x):
+    return model(x).mean()
+
+
+def is_untouched(carrier):
+    return bool((carrier.memory == 1).all()) and not carrier.table.any() and not carrier.average.any()
+
+
+def test_explain_puts_back_what_a_step_does_and_describes_the_first_run():
+    x = torch.ones(2, 4)
+    plain = Carrier()
+    plain(x)
+    assert plain(x).isnan().all()  # A second run starts from the damage of the first.
+    model = Carrier()
+    incident = safetrain.explain(model, x)
+    assert "log(0)" in incident.detail and is_untouched(model)
+    guard = Guard(model, optim.SGD([model.weight], 0.1))
+    guard.step(mean_of, x)
+    assert incident.detail == guard.incidents[-1].detail
+
+
+def test_explain_takes_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        model = nn.Linear(4, 4)
+        assert safetrain.explain(model, torch.ones(2, 4), precision="fp32") is None
+        assert safetrain.explain(model, torch.full((2, 4), torch.nan), precision="fp32").kind == "bad_input"
+
+
+def test_reproduce_leaves_no_damage_in_the_model(tmp_path):
+    def normalised():
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+    trained = normalised()
+    path = saved_case(trained, torch.full((2, 4), torch.nan), tmp_path, mean_of)
+    model = normalised()
+    assert safetrain.reproduce(path, model, mean_of).kind == "bad_input"
+    assert_identical(state_of(model), state_of(trained))
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_reproduce_weights_the_micro_batches_as_the_step_did(tmp_path):
+    def loss_fn(model, batch):
+        x, count = batch
+        per_target = model(x).square().sum() * count / count
+        return per_target + (model(x) * 0).sum().sqrt() * count
+
+    def mended(model, batch):
+        x, count = batch
+        return model(x).square().sum() * count / count
+
+    model = nn.Linear(2, 2)
+    batches = [(torch.ones(3, 2), torch.tensor(count)) for count in (0.0, 3.0)]
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    guard = Guard(model, optimizer, precision="fp32", policy="skip", output_dir=tmp_path, save_incidents=1)
+    guard.step(loss_fn, *batches, weights=[0, 3])
+    [saved] = guard.incidents
+    again = safetrain.reproduce(saved.saved_to, model, loss_fn)
+    assert (again.op, again.micro_batch) == (saved.op, saved.micro_batch) == ("sqrt", 1)
+    assert safetrain.reproduce(saved.saved_to, model, mended) is None
+    # A file without the key is a plain mean, in which the empty micro-batch's 0/0 counts.
+    save_tree({key: value for key, value in load_tree(saved.saved_to).items() if key != "shares"}, tmp_path / "old")
+    assert safetrain.reproduce(tmp_path / "old", model, mended).op == "div"

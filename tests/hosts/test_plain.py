@@ -302,6 +302,37 @@ def test_a_part_that_overflows_fp16_is_promoted(policy, promoted, skipped, devic
     assert "forward" not in vars(model[1])
 
 
+class OverflowingBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Linear(8, 8)
+        nn.init.constant_(self.wide.bias, 1e5)
+
+    def forward(self, x):
+        return x + self.wide(x).float() / 1e7
+
+
+def test_a_deep_model_gets_the_promotions_of_a_guard_in_as_few_passes():
+    def deep():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(OverflowingBlock() for _ in range(64)), nn.Linear(8, 3))
+        passes = []
+        model.register_forward_pre_hook(lambda *_: passes.append(None))
+        return model, torch.optim.SGD(model.parameters(), lr=0.0), passes
+
+    batches = labelled_batches(2)
+    model, optimizer, guarded_passes = deep()
+    guard = safetrain.Guard(model, optimizer, precision="fp16", audit_every=None)
+    guard.step(lambda model, batch: cross_entropy(model, *batch), batches[0])
+    model, optimizer, passes = deep()
+    protection = safetrain.protect(model, optimizer)
+    train(model, optimizer, batches[:1], **FP16)
+    assert len(passes) <= len(guarded_passes)
+    train(model, optimizer, batches[1:], **FP16)
+    assert protection.promoted == list(guard.promoted) == [f"{block}.wide" for block in range(64)]
+    assert protection.skipped == 1
+
+
 def gan(batches, protected, scale=None):
     torch.manual_seed(0)
     generator, critic = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)), classifier()

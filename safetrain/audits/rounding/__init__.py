@@ -3,16 +3,16 @@
 A `RoundingObserver` on an ordinary pass names suspects. `investigate` replays the pass to confirm and cure them.
 """
 
-from .confirming import Replay, RoundingVerdict, investigate
+from .confirming import RoundingVerdict, RunTrial, investigate
 from .functions import results_of
 from .screen import RoundingObserver
 from .suspect import Suspect, merged
 from .trials import Trial, TrialResults
 
 __all__ = [
-    "Replay",
     "RoundingObserver",
     "RoundingVerdict",
+    "RunTrial",
     "Suspect",
     "Trial",
     "TrialResults",

@@ -69,7 +69,12 @@ def of_operands(
     cast = None if computed or absorbed else next((each for each in roundings if each.made is Made.CAST), None)
     if roundings or computed:
         in_half &= not absorbed
-        blamed = cast.site if cast else site if in_half or not roundings else roundings[0].site
+        if cast:
+            blamed = cast.site
+        elif in_half or not roundings:
+            blamed = site
+        else:
+            blamed = roundings[0].site
         op = _a_cast(cast) if cast else f"{what} in {NAMES[half]}"
         detail = clue.detail
         if not _same_line(blamed, site):

@@ -99,7 +99,8 @@ class StoredUpdates:
 
     def before(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> list[_Formula | None]:
         """Call before an op. Returns what `after` needs, for each tensor that it puts out."""
-        if (formula := formula_for(name.removeprefix("foreach_"), kwargs)) is None or len(args) < formula[0]:
+        formula = formula_for(name.removeprefix("foreach_"), kwargs)
+        if formula is None or len(args) < formula[0]:
             return []
         count, compute, factor = formula
         if not name.startswith("foreach_"):
@@ -120,7 +121,8 @@ class StoredUpdates:
                 self._known.get(storage, {}).pop(view, None)
                 continue
             self._known.setdefault(storage, {})[view] = formula
-            if (state := self._homes.get(storage, {}).get(view)) in formula.states and state is not None:
+            state = self._homes.get(storage, {}).get(view)
+            if state in formula.states and state is not None:
                 self._updates[state] = formula, self._sampler.take(output)
 
     def note_batch_norm(self, args: tuple[Any, ...], result: tuple[Tensor, ...], site: Site) -> None:
@@ -165,12 +167,14 @@ class StoredUpdates:
     def _follow(self, tensor: Tensor, site: Site) -> _Formula | _State | None:
         storage = tensor.untyped_storage()
         view = view_of(tensor)
-        if (known := self._known.get(storage, {}).get(view)) is not None:
+        known = self._known.get(storage, {}).get(view)
+        if known is not None:
             return known
         if tensor.requires_grad or not self._lineage.is_from_outside(tensor):
             return None
         state = _State(self._lineage.name_of(tensor), site, tensor.to("meta"), self._sampler.take(tensor))
-        self._known.setdefault(storage, {})[view] = self._homes.setdefault(storage, {})[view] = state
+        self._known.setdefault(storage, {})[view] = state
+        self._homes.setdefault(storage, {})[view] = state
         return state
 
     def suspects(self) -> Iterator[Suspect]:

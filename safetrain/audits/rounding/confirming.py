@@ -12,14 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...diagnosis.blame import Finding
 from ...incidents.incident import Incident
 from ...precision.autocasting import NAMES
 from ...precision.promotion import EVERYTHING, PrecisionPlan
+from ...search.cures import least_promotion
 from .samples import Values, ratio
 from .suspect import PERIODIC, Suspect
 from .trials import Trial, TrialResults
 
-Replay = Callable[[PrecisionPlan, Trial], TrialResults | None]
+RunTrial = Callable[[PrecisionPlan, Trial], TrialResults | None]
 """Runs the step again under the trial. It gives None if that failed, and the same on every rank."""
 
 MATERIAL = 0.1
@@ -70,7 +72,7 @@ class RoundingVerdict:
 
 
 def investigate(
-    precision_plan: PrecisionPlan, suspects: Sequence[Suspect], replay: Replay, *, cure: bool
+    precision_plan: PrecisionPlan, suspects: Sequence[Suspect], run_trial: RunTrial, *, cure: bool
 ) -> list[RoundingVerdict]:
     """Try the suspects in turn. The first cure ends the list, since it changes what is left to find."""
     verdicts = [
@@ -82,10 +84,10 @@ def investigate(
     tried = sorted((each for each in suspects if each.operands), key=lambda each: each.stored)[:_MOST_TRIED]
     if not tried:
         return verdicts
-    inquiry = _Confirmation.open(precision_plan, tried, replay)
+    confirmation = _Confirmation.open(precision_plan, tried, run_trial)
     for suspect in tried:
         verdicts.append(
-            RoundingVerdict(suspect, untried=True) if inquiry is None else inquiry.judge(suspect, cure=cure)
+            RoundingVerdict(suspect, untried=True) if confirmation is None else confirmation.judge(suspect, cure=cure)
         )
         if verdicts[-1].cured is not None:
             break
@@ -103,16 +105,18 @@ class _Confirmation:
     exact: TrialResults
 
     @staticmethod
-    def open(precision_plan: PrecisionPlan, suspects: list[Suspect], replay: Replay) -> _Confirmation | None:
+    def open(precision_plan: PrecisionPlan, suspects: list[Suspect], run_trial: RunTrial) -> _Confirmation | None:
         def run(attempt: PrecisionPlan, rounding: Suspect | None = None) -> TrialResults | None:
-            return replay(attempt, Trial(precision_plan.paths, suspects, rounding))
+            return run_trial(attempt, Trial(precision_plan.paths, suspects, rounding))
 
-        if (half := run(precision_plan)) is None:
+        half = run(precision_plan)
+        if half is None:
             return None
         # Where fp32 throughout cannot run, for want of memory say, the suspects' surroundings in fp32 must do.
         surroundings = [part for suspect in suspects for level in suspect.cures[:3] for part in level]
         for wide in (precision_plan.promoting(EVERYTHING), precision_plan.promoting(*surroundings)):
-            if (exact := run(wide)) is not None:
+            exact = run(wide)
+            if exact is not None:
                 return _Confirmation(precision_plan, wide, run, half, exact)
         return None
 
@@ -122,7 +126,8 @@ class _Confirmation:
         is_wave = local_error > _SPOILED_WAVE and any(place.op in PERIODIC for place in suspect.shown_by)
         least = _FELT if is_wave else _NOTICEABLE
         may_matter = suspect.stored or max(errors.values(), default=0.0) > least
-        if not may_matter or (alone := self.run(self.wide, suspect)) is None:
+        alone = self.run(self.wide, suspect) if may_matter else None
+        if alone is None:
             return RoundingVerdict(suspect, may_grow=local_error > _SPOILED)
         if suspect.stored:
             return self._judge_stored(suspect, alone, errors)
@@ -173,19 +178,17 @@ class _Confirmation:
             errors = self._errors(outcome, suspect)
             return max(errors[name] for name in harmed)
 
-        seen = {frozenset(self.precision_plan.promotions)}
-        for parts in suspect.cures:
-            attempt = self.precision_plan.promoting(*parts)
-            if (promotions := frozenset(attempt.promotions)) in seen:
-                continue
-            seen.add(promotions)
-            outcome = self.exact if promotions == frozenset(self.wide.promotions) else self.run(attempt)
-            if outcome is not None and (
+        finding = Finding(suspect.incident, list(suspect.cures))
+
+        def remaining(attempt: PrecisionPlan) -> Finding | None:
+            outcome = self.exact if set(attempt.promotions) == set(self.wide.promotions) else self.run(attempt)
+            is_cured = outcome is not None and (
                 worst(outcome) <= min(MATERIAL, _CURED * worst(self.half))
                 or self._local_error(outcome, suspect) <= _CURED * self._local_error(self.half, suspect)
-            ):
-                return attempt
-        return None
+            )
+            return None if is_cured else finding
+
+        return least_promotion(self.precision_plan, finding, remaining)
 
     def _errors(self, outcome: TrialResults, suspect: Suspect) -> dict[str, float]:
         """Each result's distance from fp32's, as a share of that."""

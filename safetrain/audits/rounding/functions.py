@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...precision.promotion import PrecisionPlan
+from ...replay.calls import numbers_in
 from ...state import nests
 from ...state.graph import graph_nodes
 from ...state.modules import named_state
@@ -30,11 +31,11 @@ class _UntilBackward(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def results_of(call: Callable[[], list[Any]], precision_plan: PrecisionPlan) -> list[tuple[str, Tensor]]:
+def results_of(call: Callable[[], Any], precision_plan: PrecisionPlan) -> list[tuple[str, Tensor]]:
     """The layers' gradients if `call` gives or differentiates a loss, and otherwise the numbers that it gives."""
     try:
         with _UntilBackward():
-            numbers = [torch.as_tensor(each) for each in call()]
+            numbers = [torch.as_tensor(each) for each in numbers_in(call())]
     except _AtBackward as stop:
         numbers = list(stop.args)
     loss = next((each for each in numbers if each.numel() == 1 and each.requires_grad), None)

@@ -91,7 +91,9 @@ class Value:
         seen = {self}
         for value, left in queue:
             yield value
-            if (left := left - (value.made is Made.MIXED)) > 0 and len(seen) < _MOST_VISITS * mixings:
+            if value.made is Made.MIXED:
+                left -= 1
+            if left > 0 and len(seen) < _MOST_VISITS * mixings:
                 queue += [(parent, left) for parent in value.parents if parent not in seen]
                 seen.update(value.parents)
 

@@ -64,7 +64,9 @@ class SampledOp:
     @property
     def cast_source(self) -> Tensor | None:
         """What it copies, if it is an op that can change a dtype."""
-        source = self.args[0] if self.name == "to_copy" else self.args[1] if self.name == "copy" else None
+        if self.name not in ("to_copy", "copy"):
+            return None
+        source = self.args[0 if self.name == "to_copy" else 1]
         return source if is_plain(source) else None
 
     def operands(self, *positions: int) -> dict[RoundedOperand, Value]:
@@ -85,5 +87,6 @@ class SampledOp:
 
     def finish(self, result: Any) -> None:
         for position, sample in self._awaited:
-            if is_plain(tensor := nests.tensors_in(result)[position]):
+            tensor = nests.tensors_in(result)[position]
+            if is_plain(tensor):
                 self.sampler.take(tensor, into=sample)

@@ -61,12 +61,14 @@ def _casts(call: SampledOp) -> Iterator[Probe]:
     name = call.name
     args = call.args
     dtype = call.kwargs.get("dtype")
-    if (source := call.cast_source) is not None:
+    source = call.cast_source
+    if source is not None:
         is_exact = source.dtype not in (*HALF, torch.bool) and call.values[name == "copy"] is None
         if is_exact and (dtype or args[0].dtype) in HALF and not call.lineage.is_weight(source):
             yield functools.partial(_cast_probe, call.sampler.take(source), None)
     elif (name in ("arange", "linspace") and dtype in HALF) or (name == "cumsum" and (dtype or args[0].dtype) in HALF):
-        if is_plain(exact := call.in_fp32()):
+        exact = call.in_fp32()
+        if is_plain(exact):
             yield functools.partial(_cast_probe, call.sampler.take(exact), None)
     elif name in _ARITHMETIC and any(each.dtype in HALF for each in nests.tensors_in(args)):
         for at, arg in enumerate(args):  # Integers take the dtype of the tensor beside them.
@@ -195,7 +197,8 @@ def _angles_and_positions(call: SampledOp) -> Iterator[Probe]:
         unit = 2 / max(args[0].shape[2:])
     else:
         return
-    if not (operands := call.operands(at)):
+    operands = call.operands(at)
+    if not operands:
         return
     sample = call.sampler.take(args[at])
     half = next(iter(operands.values())).half

@@ -134,4 +134,6 @@ def typical(values: Values) -> float:
 
 def ratio(part: float, whole: float) -> float:
     """`part / whole`, where nothing of nothing is 0."""
-    return part / whole if whole else math.inf if part else 0.0
+    if whole:
+        return part / whole
+    return math.inf if part else 0.0

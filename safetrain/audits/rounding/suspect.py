@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ...diagnosis.candidates import EARLIER_LAYERS, Candidate, candidates
 from ...diagnosis.sites import Site
 from ...incidents.incident import Incident
-from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
 from .lineage import Place, RoundedOperand, Value
 
 WHOLE_OP = -1
 """In place of an operand's position: the op rounds on the inside."""
 PERIODIC = frozenset({"sin", "cos", "polar"})
-_DEPTHS = (1, 2, 4)
-"""How many layers before the fault are tried in fp32, before a whole enclosing module is."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Suspect:
     """Whether a wrong loss counts, beside right gradients. A difference near 0 is always wrong, and harmless."""
     decides: bool | None = None
     """For a difference, whether it runs under `no_grad`, as matching and mining do."""
-    cures: tuple[tuple[Promotion, ...], ...] = field(default=(), compare=False)
+    cures: tuple[Candidate, ...] = field(default=(), compare=False)
     """What to try in fp32, smallest first."""
 
     @property
@@ -84,16 +82,12 @@ def incident_at(site: Site, op: str | None, detail: str, fix: str, tensor: str |
 
 def cures_for(
     blamed: Site, users: Sequence[Site], operands: Sequence[Value], calls: Mapping[str | None, Iterable[str]]
-) -> tuple[tuple[Promotion, ...], ...]:
+) -> tuple[Candidate, ...]:
     """The blamed line's module, then those that use and feed it, then each that encloses it."""
+    at_fault = [blamed.module, *(site.module for site in users)]
 
-    def own_code(sites: Iterable[Site]) -> tuple[Promotion, ...]:
-        paths = dict.fromkeys(site.module for site in sites)
-        return tuple(Promotion(LOSS_FUNCTION if at is None else at, tuple(calls.get(at, ()))) for at in paths)
+    def with_earlier(depth: int) -> list[str | None]:
+        return [*at_fault, *(value.site.module for operand in operands for value in operand.ancestry(depth))]
 
-    def fed_by(depth: int) -> tuple[Promotion, ...]:
-        earlier = [value.site for operand in operands for value in operand.ancestry(depth)]
-        return own_code([blamed, *users, *earlier])
-
-    enclosing = [(*fed_by(1), Promotion(path)) for path in reversed(blamed.modules)]
-    return (own_code([blamed]), own_code([blamed, *users]), *map(fed_by, _DEPTHS), *enclosing, (EVERYTHING,))
+    near = [[blamed.module], at_fault, *map(with_earlier, EARLIER_LAYERS)]
+    return tuple(candidates(near, blamed.modules, calls, beside_enclosing=with_earlier(1)))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ... import torch_private
 from ...diagnosis.sites import users_frame
+from ...replay.calls import numbers_in
 from ...state import nests
 from ...state.random_state import RandomState
 
@@ -55,7 +56,7 @@ class ModelCall:
     computed: set[int]
     """The `id` of each argument that the script computed from something trainable."""
     random_state: RandomState
-    setting: CallSite
+    site: CallSite
     with_grad: bool
     nodes: range
     """The numbers of the autograd nodes that it made."""
@@ -65,7 +66,7 @@ class ModelCall:
 
 
 class Calls:
-    """Owns the calls that a backward may still reach, and the last few others."""
+    """Keeps the calls that a backward may still reach, and the last few others."""
 
     def __init__(self) -> None:
         self._live: weakref.WeakValueDictionary[int, ModelCall] = weakref.WeakValueDictionary()
@@ -80,14 +81,15 @@ class Calls:
 
         def kept(tensor: Tensor) -> Tensor:
             if tensor.grad_fn is not None:
-                computed.add(id(tensor := tensor.detach()))
+                tensor = tensor.detach()
+                computed.add(id(tensor))
             return tensor
 
         arguments = nests.map_tensors(kept, (args, kwargs))
         first = torch_private.newest_node_number() + 1
         state = RandomState.capture(device)
-        setting = CallSite.now(device.type)
-        return ModelCall(module, arguments, computed, state, setting, torch.is_grad_enabled(), range(first, first))
+        site = CallSite.now(device.type)
+        return ModelCall(module, arguments, computed, state, site, torch.is_grad_enabled(), range(first, first))
 
     def finish(self, call: ModelCall, output: Any) -> None:
         self.count += 1
@@ -99,7 +101,8 @@ class Calls:
                 tensor.grad_fn.register_prehook(functools.partial(self._receive, call, at, tensor.output_nr))
 
     def _receive(self, call: ModelCall, at: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
-        if self.in_backward and (gradient := gradients[slot]) is not None:
+        gradient = gradients[slot]
+        if self.in_backward and gradient is not None:
             call.gradients[at] = gradient.detach()
 
     def live(self) -> list[ModelCall]:
@@ -119,11 +122,6 @@ class Calls:
         self._recent.clear()
 
 
-def outputs_in(output: Any, objects_left: int = 2) -> list[Tensor]:
+def outputs_in(output: Any) -> list[Tensor]:
     """The tensors of a result, also those in a plain object such as a distribution."""
-    if isinstance(output, Tensor):
-        return [output]
-    if parts := nests.children(output):
-        return [tensor for _, part in parts for tensor in outputs_in(part, objects_left)]
-    is_plain_object = objects_left and hasattr(output, "__dict__") and not callable(output)
-    return outputs_in(vars(output), objects_left - 1) if is_plain_object else []
+    return [each for each in numbers_in(output) if isinstance(each, Tensor)]

@@ -13,7 +13,7 @@ from .loop import ScriptLoop
 from .stepping import ScriptOptimizer
 
 
-class _Abandon(BaseException):
+class _SkipStep(BaseException):
     """Ends the step from inside. It is no Exception, so that the optimizer cannot catch it."""
 
 
@@ -25,12 +25,12 @@ def step_with_closure(
     optimizer = stepper.optimizer
     losses = []
     calls_it_once = type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not torch.optim.LBFGS
-    put_back = None if calls_it_once else _way_back(stepper)
+    put_back = None if calls_it_once else _snapshot_of(stepper)
 
     def checked() -> Any:
         losses.append(closure())
         if not loop.may_step(stepper):
-            raise _Abandon
+            raise _SkipStep
         return losses[-1]
 
     try:
@@ -42,7 +42,7 @@ def step_with_closure(
     except BaseException as error:
         if put_back is not None:
             put_back()
-        if not isinstance(error, _Abandon):
+        if not isinstance(error, _SkipStep):
             raise
         loop.after_step(stepper, applied=False)
         return losses[0]
@@ -50,7 +50,7 @@ def step_with_closure(
     return result
 
 
-def _way_back(stepper: ScriptOptimizer) -> Callable[[], None]:
+def _snapshot_of(stepper: ScriptOptimizer) -> Callable[[], None]:
     state = stepper.optimizer.state
     weights = stepper.weights
     values = [weight.detach().clone() for weight in weights]

@@ -106,7 +106,9 @@ class ScriptLoop(HostedRun):
         self._in_call.close()
         if call is not None and may_be_numerical(error) and not is_lost(self.watched.model_index.device):
             with never_failing():
-                self._tell_of_the_end(self._inquiry([call]).of_error(call), error)
+                with self._inquiry([call]) as inquiry:
+                    verdict = inquiry.of_error(call)
+                self._tell_of_the_end(verdict, error)
         self.after_call(None, None)
 
     @contextlib.contextmanager
@@ -193,14 +195,13 @@ class ScriptLoop(HostedRun):
             device=device,
         )
 
-    def _inquiry(self, calls: Sequence[ModelCall], scale: float = 1.0) -> Inquiry:
-        return Inquiry(self.watched, calls, self._precision_plan, scale or 1.0)
+    def _inquiry(self, calls: Sequence[ModelCall], scale: float = 1.0, *, may_promote: bool = False) -> Inquiry:
+        return Inquiry(self.watched, calls, self._precision_plan, scale or 1.0, may_promote=may_promote)
 
     def _inquire(self, roots: Sequence[Tensor], losses: Sequence[Tensor], loss: float, scale: float) -> BackwardVerdict:
-        inquiry = self._inquiry(self._calls.live(), scale)
-        inquiry.may_promote = self.options.policy.may_mend
         try:
-            return inquiry.of_backward(roots, loss, self._tape.leading_to(losses[0]) if len(losses) == 1 else None)
+            with self._inquiry(self._calls.live(), scale, may_promote=self.options.policy.may_mend) as inquiry:
+                return inquiry.of_backward(roots, loss, self._tape.leading_to(losses[0]) if len(losses) == 1 else None)
         except Exception as error:  # The update must be held back whatever happens here, and other ranks are waiting.
             logger.debug("The inquiry failed.", exc_info=True)
             return BackwardVerdict(None if scale > 1 and math.isfinite(loss) else unexplained(error))
@@ -301,7 +302,9 @@ class ScriptLoop(HostedRun):
         calls = self._calls.live() if self._has_begun and self.watched.steppers else []
         if calls and isinstance(error, Exception | SystemExit | None) and not is_lost(self.watched.model_index.device):
             with never_failing():
-                self._tell_of_the_end(self._inquiry(calls).in_forward(bad_loss=True, bad_buffers=True), None)
+                with self._inquiry(calls) as inquiry:
+                    verdict = inquiry.in_forward(bad_loss=True, bad_buffers=True)
+                self._tell_of_the_end(verdict, None)
 
     def _tell_of_the_end(self, verdict: BackwardVerdict | None, error: BaseException | None) -> None:
         if verdict is None or verdict.finding is None:

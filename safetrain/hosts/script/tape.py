@@ -27,7 +27,7 @@ class TapeEntry:
     arguments: Any
     sources: dict[int, tuple[TapeEntry, int]]
     """By an argument's `id`: the entry that made it, and its position among that one's outputs."""
-    setting: CallSite
+    site: CallSite
     random_state: RandomState | None = None
 
     def outputs_of(self, args: Any, result: Any) -> list[Tensor]:
@@ -35,7 +35,7 @@ class TapeEntry:
 
 
 class Tape(TorchFunctionMode):
-    """Owns the entry behind each tensor that carries a gradient. It changes no result."""
+    """Records the call that made each tensor that carries a gradient. It changes no result."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,24 +65,25 @@ class Tape(TorchFunctionMode):
         if is_backward or not any(tensor.requires_grad for tensor in nests.tensors_in((args, kwargs))):
             return func(*args, **kwargs)
         entry = self.begin(func, args, kwargs)
-        self.finish(entry, args, result := func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        self.finish(entry, args, result)
         return result
 
     def begin(self, function: Callable[..., Any], args: Any, kwargs: Any, random_state: Any = None) -> TapeEntry:
         sources: dict[int, tuple[TapeEntry, int]] = {}
-        setting = CallSite.now(self.device_type)
+        site = CallSite.now(self.device_type)
 
         def kept(tensor: Tensor) -> Tensor:
             if not tensor.requires_grad or isinstance(tensor, nn.Parameter):
                 return tensor
             if tensor not in self._made:  # A leaf, or what a custom function or compiled code made.
-                self._made[tensor] = TapeEntry(next(self._numbers), _as_leaf, ((tensor.detach(),), {}), {}, setting), 0
+                self._made[tensor] = TapeEntry(next(self._numbers), _as_leaf, ((tensor.detach(),), {}), {}, site), 0
             mark = torch.empty(0, device="meta")
             sources[id(mark)] = self._made[tensor]
             return mark
 
         arguments = nests.map_tensors(kept, (args, kwargs))
-        return TapeEntry(next(self._numbers), function, arguments, sources, setting, random_state)
+        return TapeEntry(next(self._numbers), function, arguments, sources, site, random_state)
 
     def finish(self, entry: TapeEntry, args: Any, result: Any) -> None:
         for at, tensor in enumerate(entry.outputs_of(args, result)):

@@ -27,7 +27,8 @@ def variable_names(tensors: Sequence[Tensor]) -> dict[int, str]:
         for name, tensor in sorted(found, key=lambda pair: pair[0].count("[")):
             if is_dense(tensor) and (key := wanted.get(_identity(tensor))) is not None:
                 names.setdefault(key, name)
-        if (frame := frame.f_back) is None:
+        frame = frame.f_back
+        if frame is None:
             break
     return names
 

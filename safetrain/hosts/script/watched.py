@@ -21,7 +21,7 @@ from .stepping import ScriptOptimizer
 
 
 class ScriptModels:
-    """Owns the lists of models and optimizers, and the snapshot from the start of the present step."""
+    """Finds a script's models from its optimizers, and puts them back as they were at the start of the step."""
 
     def __init__(self, also_restore: Sequence[Any], *, finds_models: bool) -> None:
         self.finds_models = finds_models
@@ -31,17 +31,18 @@ class ScriptModels:
         self._objects = [each for each in also_restore if not isinstance(each, nn.Module)]
         self._modules: set[int] = set()
         self._must_search = False
-        self._taken: tuple[ModelIndex, ModelSnapshot] | None = None
+        self._indexed: tuple[ModelIndex, ModelSnapshot] | None = None
         self.is_captured = False
 
     def add_models(self, models: Sequence[nn.Module]) -> None:
         self.models += [model for model in dict.fromkeys(map(unwrap, models)) if model not in self.models]
         self._modules = {id(module) for model in (*self.models, *self._others) for module in model.modules()}
-        self._taken = None
+        self._indexed = None
         self.is_captured = False
 
     def add_optimizer(self, optimizer: Any, max_skips: int | None) -> ScriptOptimizer:
-        self.steppers = [*self.steppers, stepper := ScriptOptimizer(optimizer, max_skips)]
+        stepper = ScriptOptimizer(optimizer, max_skips)
+        self.steppers = [*self.steppers, stepper]
         if self.finds_models:
             known = {id(weight) for model in self.models for weight in model.parameters()}
             self._must_search |= any(isinstance(w, nn.Parameter) and id(w) not in known for w in stepper.weights)
@@ -90,22 +91,22 @@ class ScriptModels:
 
     @property
     def model_index(self) -> ModelIndex:
-        return self._take()[0]
+        return self._index()[0]
 
     @property
     def snapshot(self) -> ModelSnapshot:
-        return self._take()[1]
+        return self._index()[1]
 
-    def _take(self) -> tuple[ModelIndex, ModelSnapshot]:
+    def _index(self) -> tuple[ModelIndex, ModelSnapshot]:
         if self._must_search:
             self._search()
-        if self._taken is None:
+        if self._indexed is None:
             self.add_models([])
-            # A loop may outlive its optimizers, and an inventory needs a device.
+            # A loop may outlive its optimizers, and an index needs a device.
             model_index = ModelIndex([*self.models, *self._others], lambda: self.weights() or [torch.empty(0)])
-            self._taken = model_index, ModelSnapshot(model_index, self._objects)
+            self._indexed = model_index, ModelSnapshot(model_index, self._objects)
             self.excuse_bad_buffers()
-        return self._taken
+        return self._indexed
 
     def another_snapshot(self) -> ModelSnapshot:
         """Of the state as it is now."""
@@ -114,8 +115,8 @@ class ScriptModels:
         return snapshot
 
     def capture(self) -> None:
-        if self._taken is not None and self._taken[0].has_changed():
-            self._taken = None
+        if self._indexed is not None and self._indexed[0].has_changed():
+            self._indexed = None
         self.snapshot.capture()
         self.is_captured = True
 
@@ -126,7 +127,7 @@ class ScriptModels:
 
     def excuse_bad_buffers(self) -> None:
         """Stop checking the buffers that are not finite now: masks, or damage that we cannot undo."""
-        model_index, snapshot = self._take()
+        model_index, snapshot = self._index()
         for module in model_index.modules:
             for name, buffer in torch_private.own_buffers(module).items():
                 if not is_finite(buffer):

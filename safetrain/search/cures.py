@@ -1,0 +1,41 @@
+"""The search for the least promotion that cures a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..diagnosis.blame import Finding
+from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
+
+_MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
+
+Remaining = Callable[[PrecisionPlan], Finding | None]
+"""Runs again in a plan, and gives the fault that is left, or None if there is none."""
+
+
+def least_promotion(
+    precision_plan: PrecisionPlan, finding: Finding, remaining: Remaining, widest: Promotion = EVERYTHING
+) -> PrecisionPlan | None:
+    """Try the finding's cures in turn, until nothing is `remaining`. None if none of them gets there.
+
+    If a promotion moves the fault to another place, it is kept, and the cures of that place are tried on top of it.
+    """
+    places = {finding.place}
+    tried = {frozenset(precision_plan.promotions)}
+    cures = list(finding.cures)
+    while cures and len(tried) <= _MOST_TRIALS:
+        parts = cures.pop(0)
+        if widest != EVERYTHING and any(part.path == LOSS_FUNCTION for part in parts):
+            continue
+        attempt = precision_plan.promoting(*parts)
+        if frozenset(attempt.promotions) in tried:
+            continue
+        tried.add(frozenset(attempt.promotions))
+        following = remaining(attempt)
+        if following is None:
+            return attempt
+        if following.has_culprit and following.place not in places:
+            places.add(following.place)
+            precision_plan = attempt
+            cures = list(following.cures)
+    return None
