@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from safetrain import torch_private
+from safetrain.state.collectives import before_collectives
 from tests.helpers import Ops
 
 
@@ -139,3 +140,17 @@ def test_the_stack_shows_functions_that_are_decorated_inherited_or_given_no_cont
         kind.apply(x)
     assert [(kind.__name__, given) for kind, given in seen] == [(kind.__name__, (x,)) for kind in kinds]
     assert not torch_private.is_function_call(torch.nn.Linear.forward.__code__)
+
+
+def test_a_compiled_function_is_compiled_again_after_a_collective_hook():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    function = torch.compile(lambda x: x.sin() + 1, backend=backend)
+    function(torch.ones(2))
+    with before_collectives(print):
+        function(torch.ones(2))
+    function(torch.ones(2))
+    assert len(runs) == 2

@@ -15,6 +15,7 @@ from typing import Any
 import safetensors
 
 from ..errors import CheckpointError
+from ..state.files import flush_to_disk
 from . import manifests, weight_files
 from .disk_space import DiskFull, is_for_want_of_space
 
@@ -90,9 +91,9 @@ class Checkpoints:
 
     def _rename_whole(self, draft: Path) -> None:
         for written in (*draft.iterdir(), draft):
-            manifests.flush_to_disk(written)
+            flush_to_disk(written)
         draft.rename(self.folder / draft.name.removeprefix(_DRAFT))
-        manifests.flush_to_disk(self.folder)
+        flush_to_disk(self.folder)
 
     def copy_in(self, checkpoint: Path) -> Path:
         """Make a checkpoint from elsewhere one of this run's, with the frozen weights that it shares."""
@@ -102,7 +103,7 @@ class Checkpoints:
             with self.draft(name) as draft:
                 for file in manifest["frozen"]:
                     if (checkpoint.parent / file).is_file() and not (self.folder / file).exists():
-                        manifests.flush_to_disk(shutil.copyfile(checkpoint.parent / file, draft / file))
+                        flush_to_disk(shutil.copyfile(checkpoint.parent / file, draft / file))
                         (draft / file).rename(self.folder / file)
                 for file in (*manifest["files"], manifests.FILE):
                     shutil.copyfile(checkpoint / file, draft / file)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -72,17 +71,6 @@ def damage(folder: Path) -> str | None:
         if found != expected:
             return f"{name} does not match its checksum"
     return None
-
-
-def flush_to_disk(path: Path) -> None:
-    """Make a file, or a folder's list of names, survive a loss of power."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ import contextlib
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..parallel.ranks import Ranks
 from ..state import nests
+from ..state.files import flush_to_disk
 from ..state.shards import empty_on_host, mesh_of
 from . import manifests
 from .disk_space import errno_of
@@ -33,10 +34,11 @@ def taken_out(tree: Any, name: str, sharded: dict[str, Tensor]) -> Any:
     keys = {id(tensor): key for key, tensor in sharded.items()}
 
     def refer(tensor: Tensor, path: str) -> Any:
-        sharded[key := keys.setdefault(id(tensor), path)] = tensor
+        key = keys.setdefault(id(tensor), path)
+        sharded[key] = tensor
         return {_REFERENCE: key, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
-    return _replaced(tree, name, lambda value: mesh_of(value) is not None, refer)
+    return nests.map_leaves(refer, tree, lambda value: mesh_of(value) is not None, name)
 
 
 def write(sharded: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, Any]:
@@ -57,7 +59,7 @@ def write(sharded: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str
     try:
         own = {path.name: manifests.checksum(path) for path in folder.glob(f"{_PREFIX}{ranks.rank + 1:05d}-*")}
         for name in own:
-            manifests.flush_to_disk(folder / name)
+            flush_to_disk(folder / name)
     except OSError as error:
         own = _on_rank(ranks.rank, error)
     files: dict[str, Any] = {}
@@ -99,15 +101,15 @@ def put_back(tree: Any, checkpoint: Path, model_weights: Mapping[str, Tensor]) -
             tensors[key] = empty_on_host(models[shape], dtype) if shape in models else torch.empty(shape, dtype=dtype)
         return tensors[key]
 
-    tree = _replaced(tree, "", lambda value: type(value) is dict and _REFERENCE in value, allocate)
+    tree = nests.map_leaves(allocate, tree, lambda value: type(value) is dict and _REFERENCE in value)
     if tensors:
-        with _stats(checkpoint) as (dcp, reader):
+        with _shard_reader(checkpoint) as (dcp, reader):
             dcp.load(tensors, storage_reader=reader, no_dist=True)
     return tree
 
 
 @contextlib.contextmanager
-def _stats(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
+def _shard_reader(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
     dcp = _library()
     # torch reads whatever files it finds, and says nothing of a part that none of them holds.
     files = [str(checkpoint / name) for name in manifests.read(checkpoint)["files"] if name.startswith(_PREFIX)]
@@ -139,12 +141,3 @@ def _sharded_by_shape(weights: Mapping[str, Tensor]) -> dict[torch.Size, Tensor]
 
 def _layout(weight: Tensor) -> tuple[Any, Any]:
     return mesh_of(weight), getattr(weight, "placements", None)
-
-
-def _replaced(tree: Any, path: str, wanted: Callable[[Any], bool], replace: Callable[[Any, str], Any]) -> Any:
-    if wanted(tree):
-        return replace(tree, path)
-    before = [] if nests.packed(tree) else nests.children(tree)
-    after = [(key, _replaced(child, f"{path}/{key}", wanted, replace)) for key, child in before]
-    is_unchanged = all(old is new for (_, old), (_, new) in zip(before, after, strict=True))
-    return tree if is_unchanged else nests.rebuilt(tree, after)

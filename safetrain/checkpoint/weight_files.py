@@ -6,8 +6,7 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from ..incidents.wording import listed
+from ..state.files import flush_to_disk, replacing
 from ..state.shards import local, whole
 from ..state.storage import is_composite, load_tree, put_together, storable, taken_apart
 from . import gathered_file, manifests, shard_files
@@ -71,7 +71,7 @@ def write(weights: Mapping[str, Tensor], path: Path, *, left_out: Mapping[str, s
     if composites := {name: weight for name, weight in weights.items() if name not in tensors}:
         parts, metadata[_COMPOSITES] = taken_apart(composites, f"{_COMPOSITES}.")
         tensors |= parts
-    with _partial(path) as partial:
+    with replacing(path) as partial:
         safetensors.torch.save_file(tensors, partial, metadata=metadata)
 
 
@@ -79,23 +79,12 @@ def write_gathered(
     weights: Mapping[str, Tensor], values: Iterable[Tensor], path: Path, *, left_out: Mapping[str, str]
 ) -> None:
     """The same for sharded weights. `values` yields each of them whole, in their order."""
-    with _partial(path) as partial:
+    with replacing(path) as partial:
         gathered_file.write(weights, values, partial, _metadata(left_out))
 
 
 def _metadata(left_out: Mapping[str, str] | None) -> dict[str, str]:
     return {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
-
-
-@contextlib.contextmanager
-def _partial(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        yield partial
-        manifests.flush_to_disk(partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -132,7 +121,7 @@ class CheckpointWeights:
         if new := {name: each for name, each in steady.items() if (name, each) not in self._files}:
             file = SHARED_FILES.replace("*", hashlib.sha256(json.dumps(new, sort_keys=True).encode()).hexdigest()[:16])
             write({name: weights[name] for name in new}, self._folder / file)
-            manifests.flush_to_disk(self._folder)
+            flush_to_disk(self._folder)
             self._files |= dict.fromkeys(new.items(), file)
         by_file: dict[str, dict[str, str]] = {}
         for name, each in steady.items():

@@ -16,6 +16,7 @@ from rich.table import Table
 
 from ..incidents.incident import Incident
 from ..incidents.wording import listed
+from ..state.files import write_atomically
 
 _FAR = 1000  # A layer with this much room to the end of the range is of no concern.
 _LESS_MEMORY = 0.8  # A smaller saving seldom allows a larger batch.
@@ -141,8 +142,8 @@ class Comparison:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write benchmark.json and benchmark.svg."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, "benchmark.json").write_text(self.to_json() + "\n", encoding="utf-8")
-        Path(folder, "benchmark.svg").write_text(self._repr_svg_(), encoding="utf-8")
+        write_atomically(Path(folder, "benchmark.json"), self.to_json() + "\n")
+        write_atomically(Path(folder, "benchmark.svg"), self._repr_svg_())
 
     def _repr_svg_(self) -> str:
         results = self.results.items()

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from ..state.storage import write_atomically
+from ..state.files import write_atomically
 
 _CONTEXT_LINES = 3
 # An incident is written again at each repeat, and is part of every checkpoint.

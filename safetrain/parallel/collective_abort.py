@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .. import torch_private
-from ..state.collectives import is_collective
+from ..state.collectives import before_collectives
 from .ranks import Ranks
 
 
@@ -16,35 +15,22 @@ class FailedElsewhere(Exception):
 
 
 @contextlib.contextmanager
-def failing_together(ranks: Ranks) -> Iterator[None]:
+def raising_on_all_ranks(ranks: Ranks) -> Iterator[None]:
     """If the body raises on one rank, it raises on all. It costs a read from the device for each collective."""
-    votes = _Votes(ranks)
-    try:
-        with votes:
-            yield
-    except Exception:
-        if not votes.failed:
-            ranks.highest(1)
-        raise
-    votes.go_on()
+    has_failed = False
 
-
-class _Votes(torch_private.DispatchMode):
-    """Asks before each collective whether all ranks will come to it. One that has raised answers just once."""
-
-    sees_sharding = True
-
-    def __init__(self, ranks: Ranks) -> None:
-        super().__init__()
-        self._ranks = ranks
-        self.failed = False
-
-    def go_on(self) -> None:
-        self.failed = self.failed or bool(self._ranks.highest(0))
-        if self.failed:
+    def check(*_: Any) -> None:
+        """Ask whether all ranks will come to the next collective. One that has raised answers just once."""
+        nonlocal has_failed
+        has_failed = has_failed or bool(ranks.highest(0))
+        if has_failed:
             raise FailedElsewhere
 
-    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_collective(op):
-            self.go_on()
-        return op(*args, **kwargs)
+    try:
+        with before_collectives(check, including_fsdp=True):
+            yield
+    except Exception:
+        if not has_failed:
+            ranks.highest(1)
+        raise
+    check()

@@ -11,15 +11,14 @@ import contextvars
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import torch_private
-from ..state.collectives import is_collective
+from ..state.collectives import before_collectives
 from .ranks import Ranks
 
 _NOTHING = -1
-_NEEDS_NOT_ALL = ("send", "recv", "wait_tensor", "_wrap_tensor")  # As ops' names begin.
+_POINT_TO_POINT_OR_LOCAL = ("send", "recv", "wait_tensor", "_wrap_tensor")  # As ops' names begin.
 _is_active = contextvars.ContextVar("is_active", default=False)
 
 
@@ -32,9 +31,8 @@ def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[
     requests = _GatherRequests(torch_private.gathering_groups(units), on_host)
     token = _is_active.set(True)
     try:
-        # Code that meets the compiler under a dispatch mode would stay uncompiled for good.
-        eager = torch.compiler.set_stance("force_eager")
-        with eager, requests, torch_private.announcing_gathers(requests.groups, requests.serve_until):
+        announcing = torch_private.announcing_gathers(requests.groups, requests.serve_until)
+        with before_collectives(requests.serve_before), announcing:
             yield
         requests.serve_until(_NOTHING)
     finally:
@@ -43,11 +41,10 @@ def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[
             torch_private.discard_sharded_pass(unit)
 
 
-class _GatherRequests(torch_private.DispatchMode):
-    """Serves the other ranks before each of the user's own collectives too, which they may not have reached yet."""
+class _GatherRequests:
+    """Agrees with the other ranks on which weights to gather next."""
 
     def __init__(self, groups: list[Any], on_host: Ranks) -> None:
-        super().__init__()
         self.groups = groups
         self._on_host = on_host
 
@@ -63,7 +60,7 @@ class _GatherRequests(torch_private.DispatchMode):
         urgency = self._on_host.highest(0 if wanted == _NOTHING else count - wanted)
         return count - urgency if urgency else _NOTHING
 
-    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_collective(op) and not torch_private.op_name(op).startswith(_NEEDS_NOT_ALL):
+    def serve_before(self, op: Any, _: Any) -> None:
+        """The other ranks may need weights before they can reach a collective of the user's own."""
+        if not torch_private.op_name(op).startswith(_POINT_TO_POINT_OR_LOCAL):
             self.serve_until(_NOTHING)
-        return op(*args, **kwargs)

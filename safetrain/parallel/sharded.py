@@ -18,7 +18,7 @@ from ..state.modules import named_state, sharded_units, unwrap
 from ..state.observer import Observer
 from ..state.shards import local, mesh_of
 from ..state.tensors import HALF
-from .collective_abort import failing_together
+from .collective_abort import raising_on_all_ranks
 from .own_gradients import GatheredGradients, OwnGradients
 from .ranks import ALONE, Ranks, all_ranks, host_ranks
 from .strategies import SECONDS_TO_RAISE_TOO, Strategy
@@ -107,7 +107,7 @@ class Sharded(Strategy):
         return True
 
     def trying(self) -> contextlib.AbstractContextManager[None]:
-        return failing_together(self.ranks) if self.ranks.size > 1 else contextlib.nullcontext()
+        return raising_on_all_ranks(self.ranks) if self.ranks.size > 1 else contextlib.nullcontext()
 
     def own_gradients(self, model_index: ModelIndex, observer: Observer) -> OwnGradients:
         return GatheredGradients(model_index, self._units, observer)

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError, ConfigurationError
+from ..state.files import write_atomically
 from ..state.modules import module_paths
-from ..state.storage import write_atomically
 from .autocasting import DTYPES, casting, default_device, kernels, resolve_precision
 from .promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 

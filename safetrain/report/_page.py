@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from ..errors import ConfigurationError
+from ..state.files import write_atomically
 from ._charts import SIZE, draw, mark, timeline_of
 from ._pictures import gather
 from ._run import Run, read_run
@@ -29,7 +29,7 @@ def write_report(run_dir: str | os.PathLike[str]) -> Path:
     """
     path = Path(run_dir) / "report.html"
     try:
-        _replace(path, _render_within_limit(read_run(path.parent)))
+        write_atomically(path, _render_within_limit(read_run(path.parent)))
     except OSError as error:
         raise ConfigurationError(
             f"Cannot write {str(path)!r}: {error.strerror}. "
@@ -77,13 +77,3 @@ def _template() -> jinja2.Template:
     environment.filters.update(clip=clip, duration=duration, listing=listing, number=number, plural=plural)
     environment.filters.update(commas="{:,}".format, percent="{:.2%}".format)
     return environment.get_template("page.html")
-
-
-def _replace(path: Path, data: bytes) -> None:
-    # Not tempfile: its files are private to their owner, and a report is for sharing.
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(data)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

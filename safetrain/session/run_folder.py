@@ -17,10 +17,9 @@ from typing import Any
 import filelock
 
 from ..checkpoint import weight_files
-from ..checkpoint.manifests import flush_to_disk
 from ..errors import ConfigurationError
 from ..incidents.incident import Incident, write_records
-from ..state.storage import write_atomically
+from ..state.files import flush_to_disk, write_atomically
 from .endings import FINISHED
 
 logger = logging.getLogger("safetrain")

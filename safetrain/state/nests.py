@@ -80,6 +80,16 @@ def _mapped(function: Callable[[Tensor], Any], nest: Any) -> tuple[Any, bool]:
     return rebuilt(nest, [(key, value) for key, (value, _) in results]), True
 
 
+def map_leaves(function: Callable[[Any, str], Any], nest: Any, is_leaf: Callable[[Any], bool], path: str = "") -> Any:
+    """As `map_tensors`, for whatever `is_leaf` picks. `function` gets each with its path, such as `/state/0`."""
+    if is_leaf(nest):
+        return function(nest, path)
+    before = _branches(nest)
+    after = [(key, map_leaves(function, child, is_leaf, f"{path}/{key}")) for key, child in before]
+    is_unchanged = all(old is new for (_, old), (_, new) in zip(before, after, strict=True))
+    return nest if is_unchanged else rebuilt(nest, after)
+
+
 def rebuilt(nest: Any, after: list[tuple[Any, Any]]) -> Any:
     """A container like `nest` that holds `after`, as `children` lists them."""
     if isinstance(nest, tuple):
@@ -113,7 +123,9 @@ def sample_count(batch: Any) -> int:
 
 def as_list(value: Any) -> list[Any]:
     """An argument that may be None, one thing or several, as a list."""
-    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def _is_dataclass(value: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
-import os
 import sys
 import types
 from collections import Counter, OrderedDict, UserDict, deque, namedtuple
@@ -79,12 +78,6 @@ def put_together(parts: dict[str, Tensor], structure: str) -> dict[str, Tensor]:
 def storable(tensor: Tensor) -> Tensor:
     """A contiguous CPU copy that shares memory with nothing, as safetensors wants it."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    os.replace(partial, path)
 
 
 class _Encoder:

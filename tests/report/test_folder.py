@@ -150,4 +150,4 @@ def test_the_command_needs_no_other_part_of_the_trainer(tmp_path):
     assert result.stdout.strip() == str(tmp_path / "report.html")
     modules = [line.rpartition("|")[2].strip().split(".") for line in result.stderr.splitlines()]
     assert not {module[0] for module in modules} & {"torch", "hydra", "accelerate"}
-    assert {module[1] for module in modules if module[0] == "safetrain" and module[1:]} == {"errors", "report"}
+    assert {module[1] for module in modules if module[0] == "safetrain" and module[1:]} == {"errors", "report", "state"}

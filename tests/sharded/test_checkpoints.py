@@ -167,7 +167,7 @@ def test_one_ranks_failure_to_write_leaves_no_checkpoint_and_no_rank_waiting(whe
     own_disk = tmp_path / "own_disk"
     failing = {
         "shards": mock.patch.object(writer, "write_data", side_effect=full),
-        "checksums": mock.patch.object(manifests, "flush_to_disk", side_effect=full),
+        "checksums": mock.patch.object(shard_files, "flush_to_disk", side_effect=full),
         "elsewhere": mock.patch.object(
             shard_files, "write", lambda sharded, _, ranks, write=shard_files.write: write(sharded, own_disk, ranks)
         ),
@@ -197,7 +197,7 @@ def die_while_saving(folder, victim):
         if rank() == victim and ".partial-step-00000004" in str(path):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with mock.patch.object(manifests, "flush_to_disk", flush):
+    with mock.patch.object(shard_files, "flush_to_disk", flush):
         train(folder, checkpoint_every=2)
 
 

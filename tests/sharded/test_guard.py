@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from safetrain import ConfigurationError, Guard, TrainingHalted, autocast, reproduce, torch_private
 from safetrain.guard.guard import engine_of
-from safetrain.parallel.collective_abort import FailedElsewhere, failing_together
+from safetrain.parallel.collective_abort import FailedElsewhere, raising_on_all_ranks
 from safetrain.parallel.ranks import all_ranks
 from safetrain.precision.promotion import EVERYTHING
 from tests.helpers import Copies, Ops, assert_identical, marked_line, plain_step
@@ -270,7 +270,7 @@ def test_an_error_on_all_ranks_leaves_nothing_stale(phase):
 def test_a_trial_that_raises_on_one_rank_is_given_up_on_all():
     model = sharded()
     model.blocks[0].fault = "raise" if rank() == 1 else None
-    with pytest.raises(KeyError if rank() == 1 else FailedElsewhere), failing_together(all_ranks(models.device())):
+    with pytest.raises(KeyError if rank() == 1 else FailedElsewhere), raising_on_all_ranks(all_ranks(models.device())):
         loss_fn(model, batch(0)).backward()
 
     def without_room_for_fp32(model, x):

@@ -19,7 +19,7 @@ from ...replay.calls import is_sound
 from ...replay.protocol import LocalReplay, PassValues
 from ...replay.stats import LocalStats, StepStats, read
 from ...state import nests
-from ...state.collectives import is_collective
+from ...state.collectives import before_collectives
 from ...state.graph import graph_nodes
 from ...state.model_snapshot import ModelSnapshot
 from ...state.modules import unwrap
@@ -36,11 +36,8 @@ class NeedsOtherRanks(Exception):
     """The model makes a collective, as SyncBatchNorm does, and the other ranks are not replaying."""
 
 
-class _WithoutCollectives(torch_private.DispatchMode):
-    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_collective(op):
-            raise NeedsOtherRanks
-        return op(*args, **kwargs)
+def _refuse_collective(*_: Any) -> None:
+    raise NeedsOtherRanks
 
 
 def are_sound(gradients: Sequence[Tensor | None], scale: float = 1.0) -> bool:
@@ -90,8 +87,9 @@ class RecordedReplay(LocalReplay):
             stack.enter_context(self._with_stand_ins())
             if precision_plan.promotions:  # Until then the script runs on torch's own kernels.
                 stack.enter_context(precision_plan.installed())
-            without_collectives = _WithoutCollectives() if all_ranks(device).size > 1 else contextlib.nullcontext()
-            with without_collectives, observer.running():
+            if all_ranks(device).size > 1:
+                stack.enter_context(before_collectives(_refuse_collective))
+            with observer.running():
                 outputs = self._compute(scale, observer)
             gradients = self._gradients()
         found = {name: gradient for name, gradient in gradients.items() if gradient is not None}

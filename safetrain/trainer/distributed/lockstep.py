@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
-from ... import torch_private
 from ...errors import ConfigurationError
 from ...state import nests
+from ...state.collectives import before_collectives
 from .placement import to_device
 from .processes import Processes
 
 logger = logging.getLogger("safetrain")
 
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 _NEED_EQUAL_SHAPES = ("allgather", "allreduce", "reducescatter")  # As they appear in op names, less the underscores.
 _is_kept_in_step = contextvars.ContextVar("is_kept_in_step", default=False)
 
@@ -27,37 +26,18 @@ class LoneCollective(ConfigurationError):
     """A collective that the other ranks would not join, or would join with tensors of other shapes."""
 
 
-class _BeforeCollectives(torch_private.DispatchMode):
-    """Calls a function with each collective's name and shapes, before it starts."""
-
-    def __init__(self, function: Callable[[str, list[tuple[int, ...]]], None]) -> None:
-        super().__init__()
-        self._function = function
-
-    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.namespace in _COLLECTIVE_NAMESPACES:
-            self._function(op.name(), [tuple(tensor.shape) for tensor in nests.tensors_in(args[:1])])
-        return op(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _before_collectives(function: Callable[[str, list[tuple[int, ...]]], None]) -> Iterator[None]:
-    # Code that meets the compiler under a dispatch mode would stay uncompiled for good.
-    with torch.compiler.set_stance("force_eager"), _BeforeCollectives(function):
-        yield
-
-
 def collectives_refused() -> contextlib.AbstractContextManager[None]:
     """For work that the other ranks do not share: a collective raises `LoneCollective`, and does not hang."""
 
-    def refuse(name: str, shapes: Any) -> None:
+    def refuse(op: Any, _: Any) -> None:
         if not _is_kept_in_step.get():
             raise LoneCollective(
-                f"evaluate calls {name} for a validation batch that not every rank has, so it would wait for ever. "
-                "Override validation_step instead, or make the number of batches a multiple of the number of ranks."
+                f"evaluate calls {op.name()} for a validation batch that not every rank has, so it would wait for "
+                "ever. Override validation_step instead, or make the number of batches a multiple of the number of "
+                "ranks."
             )
 
-    return _before_collectives(refuse)
+    return before_collectives(refuse)
 
 
 def results_in_lockstep(
@@ -108,17 +88,17 @@ class _RaggedRound:
     def run(self, step: Callable[[Any], Any], batch: Any, latest: Any) -> Any:
         lends_batch = any(self._processes.gather(latest is None))
 
-        def before(name: str, shapes: Any) -> None:
+        def before(op: Any, args: tuple[Any, ...]) -> None:
             if not self._has_asked:
                 self._ask([to_device(latest, torch.device("cpu"))] if lends_batch else [])
-            if any(kind in name.replace("_", "") for kind in _NEED_EQUAL_SHAPES):
-                self._agree((name, shapes))
+            if any(kind in op.name().replace("_", "") for kind in _NEED_EQUAL_SHAPES):
+                self._agree((op.name(), [tuple(tensor.shape) for tensor in nests.tensors_in(args[:1])]))
 
         if batch is None:
             if not (offers := self._ask(None)):
                 return None
             latest = to_device(offers[0][0], self._processes.device) if latest is None else latest
-        with _before_collectives(before):
+        with before_collectives(before):
             result = step(latest)
         if not self._has_asked:
             self._ask(None)

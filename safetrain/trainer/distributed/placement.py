@@ -86,11 +86,9 @@ def _laid_out_like(weight: Tensor, value: Tensor) -> Tensor:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch on the device. As in accelerate, anything with a `to` method moves itself, a `PackedSequence` too."""
-    if hasattr(batch, "to") and callable(batch.to):
-        # A copy to the host that does not block could be read before it has arrived.
-        return send_to_device(batch, device, non_blocking=device.type != "cpu")
-    before = [] if nests.packed(batch) else nests.children(batch)
-    after = [(key, to_device(child, device)) for key, child in before]
-    if all(old is new for (_, old), (_, new) in zip(before, after, strict=True)):
-        return batch
-    return nests.rebuilt(batch, after)
+    non_blocking = device.type != "cpu"  # A copy to the host that does not block could be read before it has arrived.
+    return nests.map_leaves(
+        lambda value, _: send_to_device(value, device, non_blocking=non_blocking),
+        batch,
+        lambda value: callable(getattr(value, "to", None)),
+    )
