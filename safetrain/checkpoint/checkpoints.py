@@ -30,7 +30,7 @@ _NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
 
 
 class Checkpoints:
-    """Owns a run's folder of checkpoints: their names, how one comes to exist, and which are kept.
+    """A run's folder of checkpoints. It names them, publishes each one whole, and prunes the old ones.
 
     A checkpoint is made in three moves: `draft` gives a hidden folder, any number of processes write files into it,
     and `publish` seals them and gives the folder its name.
@@ -112,7 +112,8 @@ class Checkpoints:
 
     def set_aside(self, paths: Collection[Path], label: str) -> str:
         """Rename checkpoints so that they are neither used nor pruned. Return the prefix that their names got."""
-        prefix = next(p for n in itertools.count() if not any(self.folder.glob(f"{(p := f'{label}-{n}-')}*")))
+        prefixes = (f"{label}-{number}-" for number in itertools.count())
+        prefix = next(each for each in prefixes if not any(self.folder.glob(f"{each}*")))
         for path in paths:
             path.rename(path.with_name(prefix + path.name))
         return prefix

@@ -29,7 +29,7 @@ _FILE_BYTES = 2**30  # A file is put together in host memory before it is writte
 _PREFIX = "shard-"  # torch's choice. The rank's number follows, counted from 1.
 
 
-def taken_out(tree: Any, name: str, sharded: dict[str, Tensor]) -> Any:
+def with_references(tree: Any, name: str, sharded: dict[str, Tensor]) -> Any:
     """`tree` with references. Its sharded tensors are added to `sharded`, under their paths from `name`."""
     keys = {id(tensor): key for key, tensor in sharded.items()}
 
@@ -85,7 +85,7 @@ def require_visible(files: Mapping[str, Any], folder: Path) -> None:
         )
 
 
-def put_back(tree: Any, checkpoint: Path, model_weights: Mapping[str, Tensor]) -> Any:
+def resolve_references(tree: Any, checkpoint: Path, model_weights: Mapping[str, Tensor]) -> Any:
     """`tree` with tensors in host memory for its references. It takes no collective.
 
     Of a tensor that has the shape of a sharded weight in `model_weights`, only this rank's part is read.

@@ -19,7 +19,7 @@ from ..errors import CheckpointError
 from ..incidents.wording import listed
 from ..state.files import flush_to_disk, replacing
 from ..state.shards import local, whole
-from ..state.storage import is_composite, load_tree, put_together, storable, taken_apart
+from ..state.storage import flatten_composites, is_composite, load_tree, storable, unflatten_composites
 from . import gathered_file, manifests, shard_files
 
 logger = logging.getLogger("safetrain")
@@ -52,14 +52,16 @@ def digest(tensor: Tensor) -> str:
 def tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name that is another name of an earlier tensor, that earlier name."""
     firsts: dict[Any, str] = {}
-    for_each = {name: firsts.setdefault(place, name) for name, w in weights.items() if (place := _place_of(w))}
+    places = {name: _place_of(weight) for name, weight in weights.items()}
+    for_each = {name: firsts.setdefault(place, name) for name, place in places.items() if place is not None}
     return {name: first for name, first in for_each.items() if name != first}
 
 
 def _place_of(weight: Tensor) -> tuple[Any, ...] | None:
     """What two names of one tensor have in common. An empty shard is padded, so it has a storage too."""
     part = local(weight)
-    if type(part) not in (Tensor, nn.Parameter) or not (address := part.untyped_storage().data_ptr()):
+    address = part.untyped_storage().data_ptr() if type(part) in (Tensor, nn.Parameter) else 0
+    if not address:
         return None
     return part.device, address, part.storage_offset(), weight.dtype, weight.shape, weight.stride()
 
@@ -69,7 +71,7 @@ def write(weights: Mapping[str, Tensor], path: Path, *, left_out: Mapping[str, s
     metadata = _metadata(left_out)
     tensors = {name: storable(weight) for name, weight in weights.items() if not is_composite(weight)}
     if composites := {name: weight for name, weight in weights.items() if name not in tensors}:
-        parts, metadata[_COMPOSITES] = taken_apart(composites, f"{_COMPOSITES}.")
+        parts, metadata[_COMPOSITES] = flatten_composites(composites, f"{_COMPOSITES}.")
         tensors |= parts
     with replacing(path) as partial:
         safetensors.torch.save_file(tensors, partial, metadata=metadata)
@@ -93,11 +95,12 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         metadata = file.metadata() or {}
     tensors = safetensors.torch.load_file(path)
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_COMPOSITES}.")}
-    return weights | put_together(tensors, metadata.get(_COMPOSITES, "{}")), json.loads(metadata.get(_LEFT_OUT, "{}"))
+    composites = unflatten_composites(tensors, metadata.get(_COMPOSITES, "{}"))
+    return weights | composites, json.loads(metadata.get(_LEFT_OUT, "{}"))
 
 
 class CheckpointWeights:
-    """Owns the knowledge of which frozen weights a run has stored already, and in which file beside its checkpoints."""
+    """Writes each checkpoint's weights. Frozen ones are stored once, in files that the checkpoints share."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -142,8 +145,9 @@ def of_checkpoint(checkpoint: Path, model_weights: Mapping[str, Tensor]) -> tupl
 
     Of shards that are meant for a sharded one of `model_weights`, only this rank's part is read.
     """
-    if (manifest := manifests.read(checkpoint))["layout"] == manifests.SHARDED:
-        weights = shard_files.put_back(load_tree(checkpoint / INDEX_FILE), checkpoint, model_weights)
+    manifest = manifests.read(checkpoint)
+    if manifest["layout"] == manifests.SHARDED:
+        weights = shard_files.resolve_references(load_tree(checkpoint / INDEX_FILE), checkpoint, model_weights)
     else:
         weights = read(checkpoint / FILE)[0]
     lacking = dict(manifest["left_out"])

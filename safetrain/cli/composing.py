@@ -28,7 +28,7 @@ _TYPO_LIKENESS = 0.8
 
 
 class Configs:
-    """Owns the config files, and makes each job's config from them."""
+    """Makes each job's config from the config files and the command's arguments."""
 
     def __init__(self, config_dir: Path | None, config_name: str | None = None) -> None:
         self.files = ConfigFiles(config_dir, config_name)
@@ -36,19 +36,22 @@ class Configs:
     def compose(self, arguments: Sequence[str]) -> DictConfig:
         """The config of the one job that `arguments` describe."""
         parsed = [overrides.parse(argument) for argument in arguments]
-        if swept := next((override for override in parsed if override.is_sweep_override()), None):
+        swept = next((override for override in parsed if override.is_sweep_override()), None)
+        if swept is not None:
             raise ConfigurationError(f"{swept.input_line} lists several values. Add --multirun to run them all.")
         choices = [each for each in parsed if self.files.is_choice(each)]
         values = [each for each in parsed if each not in choices]
         config = self.files.compose(choices)
         asked = {each.key_or_group: each.value() for each in values}
         folder = _output_dir(config, asked)
-        if (run := _run_with_settings(asked.get("mode"), resume_value(asked.get("resume")), folder)) is not None:
+        source = resume_value(asked.get("resume"))
+        run = _run_with_settings(asked.get("mode"), source, folder)
+        if run is not None:
             config = self._saved(run, config, choices)
             # These describe this command, and not the run.
             config.merge_with({"mode": "train", "resume": False, "output_dir": folder and escaped(str(folder))})
             values = [each for each in values if each.key_or_group != "output_dir"]
-        elif _target_of(config) is None and isinstance(source := resume_value(asked.get("resume")), str):
+        elif _target_of(config) is None and isinstance(source, str):
             raise ConfigurationError(
                 f"resume: no config.yaml goes with {source}. Name a run folder or one of its checkpoints, or add the "
                 "run's +recipe=NAME and settings."
@@ -77,7 +80,8 @@ class Configs:
             loaded = OmegaConf.load(run / "config.yaml")
         except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
             raise ConfigurationError(f"{run}/config.yaml cannot be read. Correct it, as UTF-8: {error}") from None
-        if not isinstance(loaded, DictConfig) or (target := _target_of(loaded)) is None:
+        target = _target_of(loaded) if isinstance(loaded, DictConfig) else None
+        if not isinstance(loaded, DictConfig) or target is None:
             raise ConfigurationError(f"{run}/config.yaml is no run's config. Choose another output_dir.")
         if _target_of(fresh) not in (None, target):
             raise ConfigurationError(f"{run} is a run of {target}. Leave out +recipe, or name another run.")
@@ -145,11 +149,10 @@ def _run_with_settings(mode: object, resume: bool | str, folder: Path | None) ->
 def _check_use(config: DictConfig, from_files: list[str]) -> None:
     """A key of the project's own must reach its code: through `${key}`, or as an argument of that name."""
     text = repr(OmegaConf.to_container(config))
+    nodes = {name: config[name] for name in ("recipe", "predict") if isinstance(config.get(name), DictConfig)}
     for key in own_keys(config):
-        if re.search(rf"\$\{{(?:[\w.]+:[^}}]*?)?\s*\.*{re.escape(key)}\b", text) or any(
-            isinstance(node := config.get(name), DictConfig) and key not in node and declares(name, node, key)
-            for name in ("recipe", "predict")
-        ):
+        is_interpolated = re.search(rf"\$\{{(?:[\w.]+:[^}}]*?)?\s*\.*{re.escape(key)}\b", text)
+        if is_interpolated or any(key not in node and declares(name, node, key) for name, node in nodes.items()):
             continue
         is_node = OmegaConf.is_dict(OmegaConf.select(config, key, throw_on_resolution_failure=False))
         is_typo = nearest_to(key, KEYS, cutoff=_TYPO_LIKENESS) or key in (config.get("recipe") or ())

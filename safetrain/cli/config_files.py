@@ -31,7 +31,7 @@ _PRIMARY = "safetrain_primary"
 
 
 class ConfigFiles:
-    """Owns the folders in which configs are looked for, and the primary config."""
+    """Finds the config files in their folders, and composes them with the primary config."""
 
     def __init__(self, config_dir: Path | None, config_name: str | None = None) -> None:
         if config_dir is None and config_name is not None:

@@ -36,8 +36,6 @@ from .targets import call, options_of
 logger = logging.getLogger("safetrain")
 
 _PASSED_ON = "precision max_steps validate_every checkpoint_every keep_checkpoints seed rollback compile channels_last"
-
-
 # Passed on only when set, since a recipe may give these to its Trainer itself.
 _PASSED_ON_IF_SET = ("max_epochs", "accumulate", "best")
 _EXIT_STATUS = {FINISHED: 0, DATA_LEFT_OUT: 0, DIVERGED: 1, "halted": 1}
@@ -94,8 +92,8 @@ def _assign_folders(configs: list[DictConfig], *, multirun: bool) -> None:
         if processes.gather(config.mode == "train" and not config.resume and holds_a_run_already)[0]:
             raise earlier_run_error(folder)
         starts_from = config.init_from if config.mode == "train" and not config.resume else None
-        if starts_from is not None and not (weights := Path(starts_from).expanduser()).exists():
-            raise missing_folder("init_from", weights)
+        if starts_from is not None and not Path(starts_from).expanduser().exists():
+            raise missing_folder("init_from", Path(starts_from).expanduser())
         if config.mode == "benchmark" and (folder / "benchmark.json").exists():
             raise ConfigurationError(f"{folder} has an earlier benchmark.json. Move it, or choose another output_dir.")
 
@@ -154,7 +152,8 @@ class _SaveConfig(Callback):
 
     def __init__(self, config: DictConfig) -> None:
         self._config = config.copy()
-        if self._config.data is not None and isinstance(root := self._config.data.get("root"), str):
+        root = None if config.data is None else config.data.get("root")
+        if isinstance(root, str):
             self._config.data.root = escaped(os.path.abspath(root))
         if config.init_from is not None:  # A resume needs it again if frozen weights are not saved.
             self._config.init_from = escaped(os.path.abspath(os.path.expanduser(config.init_from)))
@@ -204,7 +203,8 @@ def _predict(config: DictConfig, folder: Path) -> None:
         raise ConfigurationError("This recipe cannot predict. Give its config a `predict` node with a _target_.")
     # An export_model of the user's own may write no model.safetensors, and an older run folder has no promotions.
     if not any((folder / name).is_file() for name in ("model.safetensors", exported.FILE)):
-        if (summary := read_summary(folder)).get("diverged_at") is not None:
+        summary = read_summary(folder)
+        if summary.get("diverged_at") is not None:
             raise ConfigurationError(f"{folder} holds no model, since its run diverged. {summary['reason']}")
         raise ConfigurationError(f"{folder} holds no finished run. Train it to the end first, with resume=true.")
     device = _device(config) or default_device()

@@ -23,7 +23,7 @@ _UNLIMITED_WIDTH = 10_000  # A wrapped line is easier to read than a number that
 
 
 class JobTable:
-    """Owns a row for each job, and the file that keeps them. It is written after each job, so a kill leaves it."""
+    """A multirun's results, one row for each job. Its file is written after each job, so a kill leaves it."""
 
     def __init__(self, jobs: Sequence[Sequence[str]], folders: Sequence[Path]) -> None:
         swept = [at for at, arguments in enumerate(zip(*jobs, strict=True)) if len(set(arguments)) > 1]
@@ -88,7 +88,9 @@ def _results_in(folder: Path, mode: str) -> dict[str, Any]:
 
 
 def _shown(cell: Any) -> str:
-    text = "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
+    if cell is None:
+        return ""
+    text = f"{cell:.4g}" if isinstance(cell, float) else str(cell)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

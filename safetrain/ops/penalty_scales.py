@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class PenaltyScales:
-    """Owns the inner scales of one pass's penalties, in the order of their calls. It acts while it is entered."""
+    """While entered, gives each gradient penalty of a pass its inner scale, in the order of their calls."""
 
     def __init__(self, kept: Sequence[float] = ()) -> None:
         self._kept = kept

@@ -21,7 +21,7 @@ def sharded_like(p: Any, part: Tensor) -> Tensor:
     return whole
 
 
-def anywhere(flags: Tensor, params: list[Any]) -> Tensor:
+def on_any_rank(flags: Tensor, params: list[Any]) -> Tensor:
     """Each flag, set if it is on any process that shares the parameters, so that all of them skip or none."""
     for mesh in dict.fromkeys(p.device_mesh for p in params if hasattr(p, "to_local")):
         from torch.distributed.tensor import DTensor, Partial

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._damage import as_real
-from ._shards import anywhere, local, sharded_like
+from ._shards import local, on_any_rank, sharded_like
 from ._slab import HALF, Slab, State
 
 # What an oversized gradient becomes if its weight has no history. Adam's first step ignores the size.
@@ -49,7 +49,7 @@ class AdamUpdate:
 
     def non_finite(self) -> list[Tensor]:
         """The parameters whose gradient holds NaN or Inf."""
-        spoiled = anywhere(~torch.stack([grad.isfinite().all() for grad in self.grads]), self.params).tolist()
+        spoiled = on_any_rank(~torch.stack([grad.isfinite().all() for grad in self.grads]), self.params).tolist()
         return [p for p, is_spoiled in zip(self.params, spoiled, strict=True) if is_spoiled]
 
     def clip(self) -> Iterator[tuple[Tensor, int]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._shards import anywhere
+from ._shards import on_any_rank
 from ._slab import HALF, Slab, check_state, follow, pack
 from ._update import AdamUpdate
 from .moments import Repair, repair_moments
@@ -178,7 +178,7 @@ class GuardedAdam(torch.optim.Adam):
         found_inf = getattr(self, "found_inf", None)
         overflow = [found_inf.any()] if isinstance(found_inf, Tensor) else []
         own = _stack([*overflow, *(update.probe() for update in updates), *self._state_flags()])
-        flags = anywhere(own, [p for update in updates for p in update.params]).tolist()
+        flags = on_any_rank(own, [p for update in updates for p in update.params]).tolist()
         if overflow and flags.pop(0):
             return False  # Routine for a GradScaler, so not worth a warning.
         suspects = [update for update, flag in zip(updates, flags, strict=False) if flag]

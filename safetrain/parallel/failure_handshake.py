@@ -14,7 +14,10 @@ _groups: dict[Any, Ranks] = {}
 
 
 class FailureHandshake:
-    """Owns a group of its own, since the others may be in the middle of a collective. Every rank must create it."""
+    """Lets failing ranks compare their errors. Every rank must create it.
+
+    It has a process group of its own, since the others may be in the middle of a collective.
+    """
 
     def __init__(self, size: int) -> None:
         self._ranks = ALONE

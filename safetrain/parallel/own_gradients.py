@@ -32,7 +32,7 @@ class OwnGradients(Observer):
 class GatheredGradients(OwnGradients):
     """For a sharded model, whose whole weights and gradients last only while their layer runs.
 
-    It shows `observer` each weight as it is first gathered, and owns the worst of the gradients.
+    It shows `observer` each weight as it is first gathered, and keeps the worst of the gradients.
     """
 
     def __init__(self, model_index: ModelIndex, units: Sequence[nn.Module], observer: Observer) -> None:
@@ -63,7 +63,8 @@ class GatheredGradients(OwnGradients):
 
     def _examine(self, name: str, weight: Tensor) -> None:
         with torch_private.unobserved():
-            if math.isfinite(self._worst_size) and (values := values_of(weight.grad)) is not None:
+            values = values_of(weight.grad) if math.isfinite(self._worst_size) else None
+            if values is not None:
                 size = peak(values) * math.sqrt(values.numel())
                 if not size < self._worst_size:
                     self._worst = {name: values}

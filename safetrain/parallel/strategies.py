@@ -164,8 +164,10 @@ class Replicated(Strategy):
         return loss
 
     def _reaching_the_weights(self, loss: Tensor) -> Tensor:
-        # One weight is enough where DDP looks for the unused ones.
-        tied = self._awaited if loss.grad_fn is None else self._awaited[:1] if self.ddp.find_unused_parameters else []
+        tied = self._awaited
+        if loss.grad_fn is not None:
+            # One weight is enough where DDP looks for the unused ones.
+            tied = tied[:1] if self.ddp.find_unused_parameters else []
         return _tie(loss, True, *tied) if tied else loss
 
     def before_forward(self) -> None:
@@ -278,7 +280,8 @@ def refuse_unsupported(model: nn.Module) -> None:
             "nn.DataParallel runs copies of the model in threads, where a step can be neither traced nor mended. "
             "Use DistributedDataParallel, with one process for each GPU."
         )
-    if (ddp := ddp_of(model)) is not None and ddp.static_graph:
+    ddp = ddp_of(model)
+    if ddp is not None and ddp.static_graph:
         raise ConfigurationError(
             "DDP with static_graph=True cannot replay a step, and lets ranks drift apart under a gradient penalty. "
             "Use static_graph=False."

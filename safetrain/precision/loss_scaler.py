@@ -12,7 +12,7 @@ _STEEPEST_FALL = 256  # One wild batch may have needed a scale at which ordinary
 
 
 class LossScaler:
-    """Owns one run's copy of a `LossScale`, and is alone in changing its value."""
+    """Adjusts one run's copy of a `LossScale`. Nothing else changes its value."""
 
     def __init__(self, settings: LossScale | None = None) -> None:
         self.scale = copy.deepcopy(settings) or LossScale()

@@ -71,7 +71,7 @@ def step_ticks(first: int, last: int) -> list[Tick]:
     span = max(last - first, 1)
     stride = max(int(_stride(span, 4)), 1)
     steps = range(-(-first // stride) * stride, last + 1, stride)
-    unit, suffix = (10**6, "M") if stride % 10**6 == 0 else (1000, "k") if stride % 1000 == 0 else (1, "")
+    unit, suffix = next((pair for pair in ((10**6, "M"), (1000, "k")) if stride % pair[0] == 0), (1, ""))
     return [Tick((step - first) / span, f"{step // unit:,}{suffix}" if step else "0") for step in steps]
 
 

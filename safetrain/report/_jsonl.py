@@ -72,7 +72,8 @@ class Log:
             return rows
         rows = []
         for number, line in enumerate(lines, first):
-            if self._is_row(row := parse(line)):
+            row = parse(line)
+            if self._is_row(row):
                 rows.append(row)
             elif line.strip():
                 self._pass_over(line, number)

@@ -41,8 +41,10 @@ def write_report(run_dir: str | os.PathLike[str]) -> Path:
 def _render_within_limit(run: Run) -> bytes:
     # Escaping can make text five times as large, so only the finished page tells whether it fits.
     limits = _LIMITS
-    while len(page := _render(run, limits)) >= MAX_BYTES and any(limits.values()):
+    page = _render(run, limits)
+    while len(page) >= MAX_BYTES and any(limits.values()):
         limits = {part: limit // 2 for part, limit in limits.items()}
+        page = _render(run, limits)
     return page
 
 

@@ -146,5 +146,6 @@ def _doubts(run: Run) -> Iterator[str]:
     holed += [name for name, value in run.results if value is None and name not in holed]
     if holed:
         yield f"Some values of {listing(holed)} are not finite."
-    if run.status == "finished" and (reason := clip(run.summary.get("reason"), 1000)):
+    reason = clip(run.summary.get("reason"), 1000)
+    if run.status == "finished" and reason:
         yield reason

@@ -35,7 +35,7 @@ class Stateful(Protocol):
 
 
 class ModelSnapshot:
-    """Owns the copies of a model's buffers, its attributes that hold tensors, and the state of other `objects`.
+    """Saves and restores a model's buffers, its attributes that hold tensors, and the state of other `objects`.
 
     Weights and large attributes are copied only once forward is known to change them, as a momentum encoder's are.
     `probe` and `unrestorable` find that out.
@@ -83,7 +83,8 @@ class ModelSnapshot:
         self._uncopied: dict[str, Tensor] = {}
         copied: list[Tensor] = list(self._moving.values())
         for name, table, key in self._attributes:
-            if isinstance(value := table.get(key), (list, dict, deque)):
+            value = table.get(key)
+            if isinstance(value, (list, dict, deque)):
                 self._containers.append((value, copy.copy(value)))
             for tensor in _tensors_of(value) if value is not None else ():
                 if tensor.numel() <= _SMALL or name in self._written:

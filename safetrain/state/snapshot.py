@@ -59,7 +59,7 @@ class BufferSnapshot:
         self._modules = list(modules)
         self._tables = [torch_private.own_buffers(module) for module in self._modules]
         self._bound: list[tuple[int, str, Tensor | None]] = []
-        self._unborn: set[int] = set()
+        self._uninitialized: set[int] = set()
         self._sorted: tuple[list[Tensor | None], list[Tensor]] = [], []
         self.copies = TensorCopies()
 
@@ -74,7 +74,7 @@ class BufferSnapshot:
         buffers = [buffer for table in filter(None, self._tables) for buffer in table.values()]
         earlier = self._sorted[0]
         # A lazy buffer becomes dense in place. Any other stays what it is.
-        if self._unborn or len(buffers) != len(earlier) or not all(map(operator.is_, buffers, earlier)):
+        if self._uninitialized or len(buffers) != len(earlier) or not all(map(operator.is_, buffers, earlier)):
             self._sorted = buffers, [buffer for buffer in buffers if is_dense(buffer) and buffer is not None]
         return self._sorted[1]
 
@@ -82,15 +82,16 @@ class BufferSnapshot:
         if not (self._bound or any(self._tables)):
             return
         self._bound = self.live()
-        self.copies.capture(dense := self.dense())
+        dense = self.dense()
+        self.copies.capture(dense)
         others = self._bound if len(dense) < len(self._bound) else ()
-        self._unborn = {at for at, _, buffer in others if isinstance(buffer, nn.UninitializedBuffer)}
+        self._uninitialized = {at for at, _, buffer in others if isinstance(buffer, nn.UninitializedBuffer)}
 
     def restore(self) -> None:
         for at, name, buffer in self._bound:
             if not self._is_regrown_cache(at, name, buffer):
                 self._tables[at][name] = buffer
-        for at in self._unborn:  # A lazy norm layer had no statistics to copy yet.
+        for at in self._uninitialized:  # A lazy norm layer had no statistics to copy yet.
             getattr(self._modules[at], "reset_running_stats", lambda: None)()
         self.copies.restore()
 

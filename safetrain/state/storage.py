@@ -53,25 +53,25 @@ def copy_of(tensor: Tensor, device: torch.device | str) -> Tensor:
     """A copy that shares no memory. A composite's own `clone` or `to` may be missing, or leave its parts shared."""
     if not is_composite(tensor) or mesh_of(tensor) is not None:
         return tensor.detach().to(device, copy=True)
-    parts, *rest = _ingredients(tensor)
+    parts, *rest = _unflatten_arguments(tensor)
     kind: Any = type(tensor)
     return cast(Tensor, kind.__tensor_unflatten__({name: copy_of(part, device) for name, part in parts.items()}, *rest))
 
 
-def _ingredients(composite: Any) -> list[Any]:
+def _unflatten_arguments(composite: Any) -> list[Any]:
     """The arguments with which its class's `__tensor_unflatten__` makes it again."""
     names, attributes = composite.__tensor_flatten__()
     return [{name: getattr(composite, name) for name in names}, attributes, composite.shape, composite.stride()]
 
 
-def taken_apart(composites: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], str]:
-    """The plain tensors inside `composites`, under names that start with `prefix`, and JSON for `put_together`."""
+def flatten_composites(composites: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], str]:
+    """The plain tensors inside `composites`, under names that start with `prefix`, and their structure as JSON."""
     encoder = _Encoder(prefix=prefix)
     return encoder.tensors, json.dumps({name: encoder.encode(each, name) for name, each in composites.items()})
 
 
-def put_together(parts: dict[str, Tensor], structure: str) -> dict[str, Tensor]:
-    """Undo `taken_apart`."""
+def unflatten_composites(parts: dict[str, Tensor], structure: str) -> dict[str, Tensor]:
+    """Undo `flatten_composites`."""
     return {name: _decode(each, parts) for name, each in json.loads(structure).items()}
 
 
@@ -109,7 +109,7 @@ class _Encoder:
             return named | {"member": value.name}
         if isinstance(value, (Mapping, tuple, list)) or dataclasses.is_dataclass(value):
             items = [[self.encode(k, where), self.encode(v, f"{where}[{k!r}]")] for k, v in nests.children(value)]
-            form = "mapping" if isinstance(value, Mapping) else "list" if isinstance(value, (tuple, list)) else "fields"
+            form = _form_of(value)
             return named | {form: items} | ({"names": value._fields} if hasattr(value, "_fields") else {})
         raise CheckpointError(
             f"{where} is a {type(value).__qualname__}, which cannot be stored without pickle. "
@@ -118,7 +118,7 @@ class _Encoder:
 
     def _tensor(self, tensor: Tensor, where: str) -> Any:
         if is_composite(tensor):
-            return _class_name(tensor) | {"composite": self.encode(_ingredients(tensor), where)}
+            return _class_name(tensor) | {"composite": self.encode(_unflatten_arguments(tensor), where)}
         if tensor.is_sparse:
             tensor = tensor.coalesce()
             return {"sparse": self.encode([tensor.indices(), tensor.values(), list(tensor.shape)], where)}
@@ -169,6 +169,12 @@ def _decode(stored: Any, tensors: dict[str, Tensor]) -> Any:
         case {"sequence": name, "items": items}:
             return _SEQUENCES[name](_decode(items, tensors))
     return _decode_object(stored, tensors)
+
+
+def _form_of(container: Any) -> str:
+    if isinstance(container, Mapping):
+        return "mapping"
+    return "list" if isinstance(container, (tuple, list)) else "fields"
 
 
 def _class_name(value: Any) -> dict[str, Any]:

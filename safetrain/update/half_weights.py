@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Mapping
@@ -33,7 +34,9 @@ def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> li
     own = {weight for adapter in updater.adapters for weight in adapter.own_weights}
     halves = [at for at, weight in enumerate(model_index.weights) if weight.dtype == torch.float16]
     bare = [at for at in halves if model_index.weights[at] in own and model_index.weights[at] not in updater.masters.of]
-    if not halves or not (bare := sorted(set().union(*ranks.gather(bare)))):
+    if halves:
+        bare = sorted(set().union(*ranks.gather(bare)))
+    if not bare:
         return []
     detail = (
         f"Weights such as {model_index.names[bare[0]]!r} are stored in fp16, where small updates round away, and "
@@ -57,9 +60,8 @@ def master_what_fits(
     """Give masters to the weights, or else to as many of the smallest as fit. Norms and biases suffer most."""
     chosen = sorted(weights, key=Tensor.numel)
     while chosen and not _added(updater, ranks, chosen, for_passes):
-        half = sum(map(Tensor.numel, chosen)) / 2
-        kept = 0
-        chosen = [weight for weight in chosen if (kept := kept + weight.numel()) <= half]
+        totals = list(itertools.accumulate(map(Tensor.numel, chosen)))
+        chosen = [weight for weight, total in zip(chosen, totals, strict=True) if total <= totals[-1] / 2]
     notes = [Note(incident, "master_weights", _outcome(updater, chosen), counted=False)] if chosen else []
     if len(chosen) < len(weights):
         notes.append(without_room(incident, len(weights) - len(chosen)))

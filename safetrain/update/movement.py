@@ -44,7 +44,7 @@ class _Moved(NamedTuple):
 
 
 class MovementCheck:
-    """Spans audited updates, and owns the count of those in a row that moved nothing.
+    """Spans audited updates, and counts those in a row that moved nothing.
 
     It finds bf16 weights whose updates round away, and optimizers that do not update at all.
     """
@@ -68,7 +68,8 @@ class MovementCheck:
             weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
         }
         for at, (weight, gradient) in enumerate(zip(updater.model_index.weights, updater.gradients(), strict=True)):
-            if gradient is None or not is_dense(own := local(weight)) or not own.is_floating_point() or not own.numel():
+            own = local(weight)
+            if gradient is None or not is_dense(own) or not own.is_floating_point() or not own.numel():
                 continue
             group = groups[weight]
             rate = 1.0 if group.get("lr") is None else group["lr"]

@@ -50,13 +50,14 @@ def _with_peaks(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor, 
 
 
 class StateChecks:
-    """Owns what is remembered of the last update, to tell its damage from that of other writes."""
+    """Finds damaged weights and optimizer state, and tells whether the last update or another write did it."""
 
     def __init__(self, trained: TrainedModels, updater: Updater) -> None:
         self._trained = trained
         self._model_index = trained.model_index
         self._updater = updater
-        self._cores = cores = [adapter.core for adapter in updater.adapters]
+        cores = [adapter.core for adapter in updater.adapters]
+        self._cores = cores
         self._plain_adams = [core for core in cores if not isinstance(core, GuardedAdam) and "betas" in core.defaults]
         self._states: list[Any] = [None] * len(cores)
         self._repairs_seen: dict[int, Counter[str]] = {}

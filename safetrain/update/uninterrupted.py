@@ -24,7 +24,8 @@ class Uninterrupted:
             return
         try:
             for number in _SIGNALS:
-                if callable(handler := _signal.getsignal(number)):
+                handler = _signal.getsignal(number)
+                if callable(handler):
                     self._handlers[number] = handler
                     _signal.signal(number, self._hold)
         except BaseException:  # One came before its handler was replaced.

@@ -26,7 +26,7 @@ _NEARLY = 0.999  # The norm on the host may differ from the device's in its last
 
 
 class Updater:
-    """Owns all that an update moves besides the weights: optimizers, master weights, schedulers and the EMA.
+    """Applies an update: it steps the optimizers, and then the master weights, schedulers and the EMA follow.
 
     An update is `take_gradients`, `clip`, `move_weights` and `follow`. Only the last two cannot be undone.
     """

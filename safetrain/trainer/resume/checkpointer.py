@@ -91,7 +91,7 @@ class Checkpointer:
     def require_savable(self) -> None:
         """State that cannot be stored should be refused now, not after hours."""
         if self.store is not None:
-            require_storable(shard_files.taken_out(self._state([self._own_state()], []), "state", {}))
+            require_storable(shard_files.with_references(self._state([self._own_state()], []), "state", {}))
 
     def _own_state(self) -> dict[str, Any]:
         random = vars(RandomState.capture(self._unit.device))

@@ -37,8 +37,8 @@ def write(
     sharded = dict[str, Tensor]()
     stored = {name: weight for name, weight in weights.items() if name not in tied and name not in entries["left_out"]}
     trees = {
-        weight_files.INDEX_FILE: shard_files.taken_out(stored, "model", sharded),
-        checkpoints.STATE_FILE: shard_files.taken_out(state, "state", sharded),
+        weight_files.INDEX_FILE: shard_files.with_references(stored, "model", sharded),
+        checkpoints.STATE_FILE: shard_files.with_references(state, "state", sharded),
     }
     with contextlib.ExitStack() as drafting:
         draft = processes.on_main(lambda: drafting.enter_context(store.draft(entries["name"])))
@@ -61,7 +61,7 @@ def read(checkpoint: Path, guarded: GuardedModels, processes: Processes) -> tupl
     weights = weight_files.completed(checkpoint, ours)
     state = load_tree(checkpoint / checkpoints.STATE_FILE)
     if manifests.read(checkpoint)["layout"] == manifests.SHARDED:
-        state = shard_files.put_back(state, checkpoint, ours)
+        state = shard_files.resolve_references(state, checkpoint, ours)
         if len(state["ranks"]) == processes.size:
             weights |= state["ranks"][processes.rank]["buffers"]
     return weights, state
