@@ -16,8 +16,8 @@ from ..monitors.silence import layer_norms, silent_layers
 from ..precision.autocasting import NAMES
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, PrecisionPlan
+from ..replay.protocol import Replay
 from ..replay.stats import StepStats
-from ..replay.step import Step
 from ..search.cures import Remaining
 from ..search.faults import FaultSearch, describe_promotion
 from ..search.loss_scale import ScaleSearch
@@ -48,7 +48,7 @@ class Audit:
     """One audit of a healthy pass. What it only reports is in `notes` afterwards."""
 
     def __init__(
-        self, search: FaultSearch[Step], policy: Policy, memory: AuditMemory, updates: int, known: Sequence[Incident]
+        self, search: FaultSearch[Replay], policy: Policy, memory: AuditMemory, updates: int, known: Sequence[Incident]
     ) -> None:
         self._search = search
         self._policy = policy
@@ -60,15 +60,13 @@ class Audit:
         self.notes: list[Note] = []
 
     def examine(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
-        step = self._search.replay
+        replay = self._search.replay
         memory = self._memory
-        suspects = shared_suspects(step, observer.rounding) if observer.rounding else []
-        if observer.reach is not None:
-            self.notes += memory.left_out.examine(step, observer.reach, self._updates)
+        suspects = shared_suspects(replay, observer.rounding) if observer.rounding else []
         remedy = self._ranges(precision_plan, stats, observer) or AuditCure(precision_plan, stats.scale, [])
         every = self._policy.audit_every or 1
         may_mend = self._policy.may_mend
-        losses = PrecisionAudit(step, remedy.scale, memory.retries, self._updates, every, may_mend)
+        losses = PrecisionAudit(replay, remedy.scale, memory.retries, self._updates, every, may_mend)
         mended = losses.examine(remedy.precision_plan, suspects)
         self.notes += losses.reported
         notes = [*remedy.notes, *losses.mended]

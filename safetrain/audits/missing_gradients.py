@@ -11,8 +11,8 @@ from ..incidents.log import NOTED, Note
 from ..incidents.wording import listed
 from ..monitors.silence import SilentLayers
 from ..precision.promotion import PrecisionPlan
+from ..replay.protocol import Replay
 from ..replay.stats import StepStats
-from ..replay.step import Step
 from ..state.model_index import ModelIndex
 from .dead_ends import DeadEnd, DeadEndObserver
 
@@ -20,20 +20,20 @@ logger = logging.getLogger("safetrain")
 
 
 def explain_silence(
-    step: Step, precision_plan: PrecisionPlan, stats: StepStats, dead: Sequence[str], silence: SilentLayers
+    replay: Replay, precision_plan: PrecisionPlan, stats: StepStats, dead: Sequence[str], silence: SilentLayers
 ) -> list[Note]:
     """Notes on the `dead` layers, which ran and whose gradients are absent or zero in fp32 too."""
-    model_index = step.model_index
+    model_index = replay.model_index
     layers = [
         name if layer is None else layer for layer, name in zip(model_index.layers, model_index.names, strict=True)
     ]
     positions = [at for at, layer in enumerate(layers) if layer in dead]
     observer = DeadEndObserver(model_index.paths, [model_index.weights[at] for at in positions])
-    if not step.trial(precision_plan, stats.scale, observer).healthy:
+    if not replay.trial(precision_plan, stats.scale, observer).healthy:
         observer.used.update(range(len(positions)))
     used = set[int]()
     ends = dict[int, DeadEnd]()
-    for ranks_used, ranks_ends in step.ranks.gather((observer.used, observer.dead_ends())):
+    for ranks_used, ranks_ends in replay.ranks.gather((observer.used, observer.dead_ends())):
         used.update(positions[at] for at in ranks_used)
         ends = {positions[at]: end for at, end in ranks_ends.items()} | ends
     unused = [at for at in positions if at not in used and at not in stats.measured]
@@ -50,7 +50,7 @@ def explain_silence(
 
     if idle and not silence.told_of_idleness:
         silence.told_of_idleness = True
-        if step.ranks.rank == 0:
+        if replay.ranks.rank == 0:
             logger.info("%s is idle: its gradient is 0 for now. Nothing need be wrong.", _quoted(subjects(idle)))
     notes = [Note(_unused([model_index.names[at] for at in unused]), NOTED)] if unused else []
     if zeros:

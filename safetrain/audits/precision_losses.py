@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..incidents.log import Note
 from ..precision.promotion import PrecisionPlan
-from ..replay.step import Step
+from ..replay.protocol import Replay
 from ..search.faults import describe_promotion
 from ..state.shards import local
 from . import rounding
@@ -49,36 +49,37 @@ class Retries:
             self.extra_audits.add(later)
 
 
-def shared_suspects(step: Step, observer: rounding.RoundingObserver) -> list[rounding.Suspect]:
+def shared_suspects(replay: Replay, observer: rounding.RoundingObserver) -> list[rounding.Suspect]:
     """Those of all ranks, each with the first rank that has it."""
-    found = step.ranks.gather(observer.suspects())
+    found = replay.ranks.gather(observer.suspects())
     if observer.failure is not None:
         logger.warning("An audit's search for precision loss was cut short by %r. Training goes on.", observer.failure)
-    for rank, suspects in enumerate(found if step.ranks.size > 1 else ()):
+    for rank, suspects in enumerate(found if replay.ranks.size > 1 else ()):
         for suspect in suspects:
             suspect.incident.rank = rank
     return rounding.merged(suspect for suspects in found for suspect in suspects)
 
 
-def trials_of(step: Step, scale: float) -> rounding.RunTrial:
+def trials_of(replay: Replay, scale: float) -> rounding.RunTrial:
     """Runs the step to try a suspect. The results that are compared are the layers' gradients."""
-    model_index = step.model_index
+    model_index = replay.model_index
     lowered = max(scale / _HEADROOM, min(scale, 1.0))
 
     def run_trial(precision_plan: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
-        stats = step.trial(precision_plan, lowered, trial)
+        stats = replay.trial(precision_plan, lowered, trial)
         if not stats.healthy:
             return None
+        found = replay.weight_gradients()
         gradients: list[tuple[str, Tensor]] = [
-            (f"the gradient of {layer or name!r}", local(weight.grad))
-            for layer, name, weight in zip(model_index.layers, model_index.names, model_index.weights, strict=True)
-            if weight.grad is not None
+            (f"the gradient of {layer or name!r}", local(gradient))
+            for layer, name, gradient in zip(model_index.layers, model_index.names, found, strict=True)
+            if gradient is not None
         ]
         own = None
         with contextlib.suppress(torch.OutOfMemoryError):  # The other ranks are waiting for an answer.
             own = trial.outcome(gradients, scale=lowered, loss=stats.loss)
-        outcomes = list(filter(None, step.ranks.gather(own)))
-        return rounding.TrialResults.of_ranks(outcomes) if len(outcomes) == step.ranks.size else None
+        outcomes = list(filter(None, replay.ranks.gather(own)))
+        return rounding.TrialResults.of_ranks(outcomes) if len(outcomes) == replay.ranks.size else None
 
     return run_trial
 
@@ -87,7 +88,7 @@ def trials_of(step: Step, scale: float) -> rounding.RunTrial:
 class PrecisionAudit:
     """One audit's search for precision losses. It keeps notes on what it only `reported` and what it `mended`."""
 
-    step: Step
+    replay: Replay
     scale: float
     retries: Retries
     updates: int
@@ -98,7 +99,7 @@ class PrecisionAudit:
 
     def examine(self, precision_plan: PrecisionPlan, suspects: Sequence[rounding.Suspect]) -> PrecisionPlan:
         """Try the suspects of the step's own pass. Returns the plan in which it is to be redone."""
-        run_trial = trials_of(self.step, self.scale)
+        run_trial = trials_of(self.replay, self.scale)
         cure = self.may_mend
         for _ in range(_MOST_ROUNDS):
             due = [suspect for suspect in suspects if self.retries.are_due(suspect, self.updates)]
@@ -111,13 +112,13 @@ class PrecisionAudit:
             # The same numbers may be rounded again further on, and a fault may have hidden behind this one.
             precision_plan = cured
             observer = rounding.RoundingObserver(cured.paths)
-            self.step.trial(precision_plan, self.scale, observer)
-            suspects = shared_suspects(self.step, observer)
+            self.replay.trial(precision_plan, self.scale, observer)
+            suspects = shared_suspects(self.replay, observer)
         return precision_plan
 
     def _note(self, precision_plan: PrecisionPlan, verdict: rounding.RoundingVerdict) -> None:
         self.retries.put_off(verdict, self.updates, self.every)
-        if verdict.untried and self.step.ranks.rank == 0:
+        if verdict.untried and self.replay.ranks.rank == 0:
             where = f"{verdict.suspect.incident.file}:{verdict.suspect.incident.line}"
             logger.warning("Rounding at %s could not be tried in fp32, for want of memory or of a kernel.", where)
         if verdict.incident is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -130,12 +131,12 @@ def reproduce(
     batches = _placed(case["batches"], case.get("elsewhere", {}), device, model)
     precision_plan = PrecisionPlan(case["dtype"], device, paths, [Promotion(**saved) for saved in case["promotions"]])
     saved = from_record(case["incident"])
+    shares = case.get("shares")
+    if shares is not None and not (min(shares) >= 0 and 0 < sum(shares) < math.inf):  # As when all weights were 0.
+        shares = None
     with random_state_kept(device):
         RandomState(**case["random"]).restore(device)
         step = Step(TrainedModels(models, model.parameters), StepOptions(copy_batches=True, thorough=True))
-        shares = case.get("shares")
-        if shares is not None and not sum(shares) > 0:  # No micro-batch had any weight.
-            shares = None
         add_batches(step, loss_fn, batches, shares)
         # On one of several ranks, the shares need not add up to 1.
         scale = case["scale"] * (1.0 if shares is None else sum(shares))

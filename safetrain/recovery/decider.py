@@ -249,6 +249,8 @@ class _Decider:
     def _audited(self, stats: StepStats, observer: AuditObserver) -> StepStats | None:
         search = FaultSearch(self._step, self._scaler)
         before = self._precision_plan
+        if observer.reach is not None:
+            self._notes += self._monitors.audits.left_out.examine(self._step, observer.reach, self._plan.updates)
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
         remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes

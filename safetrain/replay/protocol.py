@@ -65,6 +65,10 @@ class Replay(abc.ABC):
         """Those of the last observed pass. They hold until the next pass, or until `rewind`."""
 
     @abc.abstractmethod
+    def weight_gradients(self) -> Sequence[Tensor | None]:
+        """What the last pass gave to each of `model_index.weights`. A sharded weight has a sharded gradient."""
+
+    @abc.abstractmethod
     def rewind(self) -> None:
         """Put back all that a pass changes."""
 
@@ -121,3 +125,6 @@ class LocalReplay(Replay):
 
     def values(self) -> PassValues:
         return self._values
+
+    def weight_gradients(self) -> Sequence[Tensor | None]:
+        return [self._values.gradients.get(name) for name in self.model_index.names]

@@ -324,6 +324,9 @@ class Step(Replay):
         losses = [] if self.last_pass is None else self.last_pass.losses
         return PassValues(losses, self._own_gradients.by_name(), self.trained.snapshot.checked_buffers())
 
+    def weight_gradients(self) -> Sequence[Tensor | None]:
+        return list(map(_GRADIENT, self.model_index.weights))
+
     def run_uncaught(self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None = None) -> None:
         """A trial whose error goes to the caller, with the frames that a debugger needs."""
         self._run_all(self._new_trial(precision_plan, scale, observer), averaged=False)
@@ -396,7 +399,7 @@ class Step(Replay):
         stats = read(
             scale=pass_.scale,
             loss=sum(later, first),
-            gradients=list(map(_GRADIENT, self.model_index.weights)),
+            gradients=self.weight_gradients(),
             buffers=trained.snapshot.checked_buffers(),
             metrics=pass_.metrics,
             local_stats=self.options.local_stats,

@@ -44,16 +44,16 @@ _PHASES = ("input", "forward", "backward")
 _OWN_POLICY = "call fully_shard on it with MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype={dtype})"
 _WIDER_POLICY = "give the MixedPrecisionPolicy a wider param_dtype, and leave out precision="
 
-AnyReplay = TypeVar("AnyReplay", bound=Replay)
+AnyReplay_co = TypeVar("AnyReplay_co", bound=Replay, covariant=True)
 
 Spoilage = tuple[bool, bool]
 """Whether a tensor holds NaN, and whether it holds Inf."""
 
 
-class FaultSearch(Generic[AnyReplay]):
+class FaultSearch(Generic[AnyReplay_co]):
     """Questions about a fault that are answered by running it again. Without `scaler`, no loss is scaled."""
 
-    def __init__(self, replay: AnyReplay, scaler: LossScaler | None = None) -> None:
+    def __init__(self, replay: AnyReplay_co, scaler: LossScaler | None = None) -> None:
         self.replay = replay
         self.scaler = scaler or LossScaler(LossScale(initial=1.0, fixed=True))
         self._paths = replay.model_index.paths
