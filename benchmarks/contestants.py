@@ -21,8 +21,7 @@ from torch import nn
 
 import safetrain
 from safetrain.audits.schedule import FIRST_AUDITS
-from safetrain.guard.guard import engine_of
-from safetrain.settings import Policy
+from safetrain.settings import Settings
 
 from .workloads import Workload, any_update
 
@@ -208,7 +207,9 @@ def with_guard(
     if in_mid_run:
         for _ in range(FIRST_AUDITS[-1] + 1):
             guard.step(work.loss, work.batch)
-        engine_of(guard).counters.steps = Policy().audit_every + any_update()
+        state = guard.state_dict()
+        state["counters"]["steps"] = Settings.audit_every + any_update()
+        guard.load_state_dict(state)
 
     def train(batches: Iterable[Any]) -> None:
         for batch in batches:

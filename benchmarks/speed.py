@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-from safetrain.settings import Policy
+from safetrain.settings import Settings
 
 from .contestants import hand_written, installed, norm_only, with_guard, without_tf32
 from .racing import DEFAULT, StepPlan, race, ratios
@@ -31,7 +31,7 @@ def guard(plan: StepPlan) -> None:
         audit, cells = _audited_step(name, precision, plan), {}
         for allocator, times in raced.items():
             steps = ratios(times, "Guard", "hand")
-            cells[f"Guard, {allocator}"] = [each + (audit - each) / Policy().audit_every for each in steps]
+            cells[f"Guard, {allocator}"] = [each + (audit - each) / Settings().audit_every for each in steps]
             if "Norms alone" in times:
                 cells[f"Norms alone, {allocator}"] = ratios(times, "Norms alone", "hand")
         figures = (ratio_interval(cells[column]) if column in cells else "" for column in columns)

@@ -21,7 +21,7 @@ from ..replay.stats import StepStats
 from ..search.cures import Remaining
 from ..search.faults import FaultSearch, describe_promotion
 from ..search.loss_scale import ScaleSearch
-from ..settings import Policy
+from ..settings import Settings
 from .missing_gradients import explain_silence
 from .precision_losses import PrecisionAudit, shared_suspects
 from .schedule import FIRST_AUDITS, AuditMemory, AuditObserver
@@ -48,7 +48,12 @@ class Audit:
     """One audit of a healthy pass. What it only reports is in `notes` afterwards."""
 
     def __init__(
-        self, search: FaultSearch[Replay], policy: Policy, memory: AuditMemory, updates: int, known: Sequence[Incident]
+        self,
+        search: FaultSearch[Replay],
+        policy: Settings,
+        memory: AuditMemory,
+        updates: int,
+        known: Sequence[Incident],
     ) -> None:
         self._search = search
         self._policy = policy

@@ -10,11 +10,12 @@ from omegaconf import BooleanNode, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import ConfigurationError, nearest_to, require_positive, unknown_choice
+from ..settings import POLICIES, PRECISIONS
 
 _CHOICES = {
     "mode": ("train", "predict", "benchmark"),
-    "precision": ("fp16", "bf16", "fp32", "auto"),
-    "policy": ("mend", "skip", "raise"),
+    "precision": PRECISIONS,
+    "policy": POLICIES,
 }
 _COUNTS = ("max_steps", "max_epochs", "accumulate", "validate_every", "checkpoint_every")
 _IN_WORDS = {"int": "a whole number", "bool": "true or false", "str": "text", "list": "a list such as [a,b]"}

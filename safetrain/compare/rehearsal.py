@@ -18,7 +18,7 @@ from ..recovery.decision import StepPlan
 from ..replay.stats import StepStats
 from ..replay.step import Step
 from ..search.loss_scale import ScaleSearch
-from ..settings import Policy
+from ..settings import Settings
 from ..state.model_index import ModelIndex
 from ..update.families import adapt
 from ..update.updater import Updater
@@ -107,7 +107,7 @@ class Rehearsal:
             )
             plan.known = self.incidents
             decision = decide(
-                step, step.run(self.precision_plan, self.scale, observer), plan, Policy(), scaler, monitors
+                step, step.run(self.precision_plan, self.scale, observer), plan, Settings(), scaler, monitors
             )
             self.precision_plan = decision.precision_plan
             self.applies = decision.applies

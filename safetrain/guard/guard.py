@@ -12,11 +12,8 @@ from torch.optim import Optimizer
 
 from ..incidents.incident import Incident
 from ..precision.loss_scale import LossScale
-from ..session import saved_state
-from ..session.engine import Engine
-from ..session.guarded_step import take_step
-from ..session.result import StepResult
-from ..settings import Policy
+from ..session import SOLE_NAME, Session, StepResult
+from ..settings import Settings
 from ..state.model_snapshot import Stateful
 
 
@@ -62,29 +59,33 @@ class Guard:
         ema_decay: float | None = None,
         also_restore: Sequence[nn.Module | Stateful] = (),
         before_update: Callable[[dict[str, Tensor]], None] | None = None,
-        policy: str = "mend",
-        audit_every: int | None = 500,
-        max_skips: int | None = 50,
-        skip_spikes: bool = False,
+        policy: str = Settings.policy,
+        audit_every: int | None = Settings.audit_every,
+        max_skips: int | None = Settings.max_skips,
+        skip_spikes: bool = Settings.skip_spikes,
         output_dir: str | os.PathLike[str] | None = None,
-        save_incidents: int = 0,
-        max_saved_bytes: int = 2**32,
+        save_incidents: int = Settings.save_incidents,
+        max_saved_bytes: int = Settings.max_saved_bytes,
     ) -> None:
-        self._engine = Engine(
-            model,
-            optimizer,
+        settings = Settings(
             precision=precision,
-            policy=Policy(name=policy, audit_every=audit_every, max_skips=max_skips, skip_spikes=skip_spikes),
             scheduler=scheduler,
             max_grad_norm=max_grad_norm,
             loss_scale=loss_scale,
             ema_decay=ema_decay,
             also_restore=also_restore,
             before_update=before_update,
+            policy=policy,
+            audit_every=audit_every,
+            max_skips=max_skips,
+            skip_spikes=skip_spikes,
             output_dir=output_dir,
             save_incidents=save_incidents,
             max_saved_bytes=max_saved_bytes,
         )
+        self._session = Session(model, settings)
+        self._session.add(model, optimizer)
+        self._name = SOLE_NAME
 
     def step(
         self,
@@ -98,66 +99,69 @@ class Guard:
         than once for a batch. If it raises, everything is put back first. An update that has begun is finished and
         counted before Ctrl-C or a scheduler's error is raised.
         """
-        return take_step(self._engine, loss_fn, micro_batches, weights)
+        return self._session.step(loss_fn, micro_batches, weights, self._name)
 
     @property
     def precision(self) -> str:
         """The precision that runs: never "auto"."""
-        return self._engine.precision
+        return self._session.status(self._name).precision
 
     @property
     def incidents(self) -> list[Incident]:
         """Each distinct fault so far, oldest first. A fault that recurs is counted in its incident."""
-        return list(self._engine.log.incidents)
+        return self._session.status(self._name).incidents
 
     @property
     def promoted(self) -> list[str]:
         """The parts moved to fp32: module paths, or "<model>", "<loss function>" or "<everything>"."""
-        return [promotion.name for promotion in self._engine.precision_plan.promotions]
+        return self._session.status(self._name).promoted
 
     @property
     def loss_scale(self) -> LossScale:
         """This Guard's own loss scale."""
-        return self._engine.scaler.scale
+        return self._session.status(self._name).loss_scale
 
     @property
     def steps(self) -> int:
         """How many steps were taken, skipped ones too."""
-        return self._engine.counters.steps
+        return self._session.status(self._name).steps
 
     @property
     def skipped(self) -> int:
         """How many steps were skipped."""
-        return self._engine.counters.skipped
+        return self._session.status(self._name).skipped
 
     @property
     def redone(self) -> int:
         """How many batches overflowed and were redone at a lower loss scale."""
-        return self._engine.counters.redone
+        return self._session.status(self._name).redone
 
     def autocast(self) -> contextlib.AbstractContextManager[None]:
-        """The arithmetic of the steps, promoted parts included, for validation and inference.
+        """The precision of the steps, promoted parts included, for validation and inference.
 
         In fp16, a model that overflows here, in eval mode and without gradients, is mended for such calls alone.
         """
-        return self._engine.autocast()
+        return self._session.evaluating()
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model holds its averaged weights. Without `ema_decay` it changes nothing."""
-        return self._engine.ema_weights()
+        return self._session.averaged(self._name)
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, promotions, master weights, EMA, counters and incidents.
 
         The model, optimizer and scheduler have their own state dicts.
         """
-        return saved_state.state_dict(self._engine)
+        return self._session.state_dict(self._name)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it after loading the model and the optimizer."""
-        saved_state.load_state_dict(self._engine, state)
+        self._session.load_state_dict(state, self._name)
 
 
-def engine_of(guard: Guard) -> Engine:
-    """The seam behind a Guard, for safetrain's own loops. It is no public API."""
-    return guard._engine
+def guard_within(session: Session, name: str) -> Guard:
+    """A Guard for one optimizer of a Trainer's session."""
+    guard = Guard.__new__(Guard)
+    guard._session = session
+    guard._name = name
+    return guard

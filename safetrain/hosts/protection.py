@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from ..incidents.incident import Incident
-from .hosted_run import HostedRun
+
+
+class RunSoFar(Protocol):
+    @property
+    def incidents(self) -> list[Incident]: ...
+
+    @property
+    def promoted(self) -> list[str]: ...
+
+    @property
+    def skipped(self) -> int: ...
+
+
+class ProtectedRun(Protocol):
+    """A host that has hooked into its loop."""
+
+    def status(self) -> RunSoFar | None:
+        """None until the loop has started."""
 
 
 class Protection:
     """What has happened to a protected run so far. `safetrain.protect` makes it, and it stays up to date."""
 
-    def __init__(self, run: HostedRun) -> None:
+    def __init__(self, run: ProtectedRun) -> None:
         self._run = run
 
     @property
     def incidents(self) -> list[Incident]:
         """Each distinct fault so far, oldest first. A fault that recurs is counted in its incident."""
-        return self._run.incidents
+        status = self._run.status()
+        return [] if status is None else status.incidents
 
     @property
     def promoted(self) -> list[str]:
         """The parts moved to fp32: module paths, or "<model>", "<loss function>" or "<everything>"."""
-        return self._run.promoted
+        status = self._run.status()
+        return [] if status is None else status.promoted
 
     @property
     def skipped(self) -> int:
         """How many updates were skipped."""
-        return self._run.skipped
+        status = self._run.status()
+        return 0 if status is None else status.skipped
 
     def __repr__(self) -> str:
         return f"Protection(incidents={len(self.incidents)}, promoted={self.promoted}, skipped={self.skipped})"

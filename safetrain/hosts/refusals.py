@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -59,7 +60,7 @@ def require_seam(host: str, version: str, owner: Any, members: Mapping[str, Sequ
             if arguments[: len(expected)] == list(expected):
                 continue
             change = f"now takes ({', '.join(arguments)})"
-        kind = owner if isinstance(owner, type) else type(owner)
+        kind = owner if isinstance(owner, (type, ModuleType)) else type(owner)
         raise ConfigurationError(
             f"safetrain cannot protect {host} {version}: {kind.__name__}.{name}, which it relies on, {change}. "
             f"Upgrade safetrain, or install a version of {host} that docs/hosts.md lists."

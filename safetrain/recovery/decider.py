@@ -19,7 +19,7 @@ from ..replay.stats import StepStats
 from ..replay.step import BatchSpoiled, Step
 from ..search.faults import FaultSearch, Spoilage, describe_promotion
 from ..search.loss_scale import ScaleSearch
-from ..settings import Policy
+from ..settings import Settings
 from ..state.observer import Observer
 from ..state.random_state import RandomState
 from . import spikes
@@ -41,7 +41,7 @@ class Monitors:
 
 
 def decide(
-    step: Step, first: StepStats, plan: StepPlan, policy: Policy, scaler: LossScaler, monitors: Monitors
+    step: Step, first: StepStats, plan: StepPlan, policy: Settings, scaler: LossScaler, monitors: Monitors
 ) -> Decision:
     """Replay `step` as needed. Only its gradients and the monitors' memory change, and nothing is logged."""
     return _Decider(step, plan, policy, scaler, monitors).decide(first)
@@ -50,7 +50,7 @@ def decide(
 class _Decider:
     """Makes one decision. It holds the precision plan so far, and the notes."""
 
-    def __init__(self, step: Step, plan: StepPlan, policy: Policy, scaler: LossScaler, monitors: Monitors) -> None:
+    def __init__(self, step: Step, plan: StepPlan, policy: Settings, scaler: LossScaler, monitors: Monitors) -> None:
         self._step = step
         self._plan = plan
         self._policy = policy

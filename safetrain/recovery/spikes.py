@@ -8,7 +8,7 @@ from ..monitors.divergence import Alarm, DivergenceMonitor
 from ..monitors.silence import layer_norms
 from ..monitors.spikes import Spike
 from ..replay.stats import StepStats
-from ..settings import Policy
+from ..settings import Settings
 from ..state.model_index import ModelIndex
 
 _FEW_SAMPLES = 4  # The loss of fewer says nothing about the next until there is some history.
@@ -22,7 +22,7 @@ def alarm_for(stats: StepStats, observer: DivergenceMonitor, max_grad_norm: floa
     )
 
 
-def is_skipped(spike: Spike, policy: Policy) -> bool:
+def is_skipped(spike: Spike, policy: Settings) -> bool:
     """Whether the batch is left out. One that keeps coming may be a rare task, which must still be learnt."""
     if not policy.may_mend:
         return True

@@ -11,6 +11,7 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..settings import POLICIES, Settings
 from .finding import ScriptProtection
 
 
@@ -21,8 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--output-dir", help="where incidents.jsonl goes; by default a new folder in safetrain-runs/")
-    parser.add_argument("--policy", choices=("mend", "skip", "raise"), default="mend", help="what to do at a fault")
-    parser.add_argument("--max-skips", type=_positive, default=50, metavar="N", help="halt at N skips in a row")
+    parser.add_argument("--policy", choices=POLICIES, default=Settings.policy, help="what to do at a fault")
+    parser.add_argument(
+        "--max-skips", type=_positive, default=Settings.max_skips, metavar="N", help="halt at N skips in a row"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="all ARGS are its own")
     argv = list(sys.argv[1:] if argv is None else argv)
@@ -31,10 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("name the script to run, as in: python -m safetrain.run train.py --lr 0.1")
     if not flags.is_module and not os.path.isfile(command[0]):
         parser.error(f"there is no file {command[0]!r}. Give the script's path, or -m and a module's name.")
+    output_dir = flags.output_dir and os.path.abspath(flags.output_dir)
     finder = ScriptProtection(
-        policy=flags.policy,
-        max_skips=flags.max_skips,
-        output_dir=flags.output_dir and os.path.abspath(flags.output_dir),
+        Settings(policy=flags.policy, max_skips=flags.max_skips, output_dir=output_dir or None),
         own_folder=Path("safetrain-runs", f"{Path(command[0]).stem}-{time.strftime('%Y%m%d-%H%M%S')}").absolute(),
         relaunch=[sys.executable, "-m", "safetrain.run", *argv[: len(argv) - len(command)]],
     )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from .. import own_use
+from ..errors import ConfigurationError
+from ..settings import Settings
+from ..wrapping import wrap
 from .imports import AfterImport
 
 if TYPE_CHECKING:
-    from ..hosts.hosted_run import HostedRun
-    from ..hosts.options import Options
     from ..hosts.script.loop import ScriptLoop
 
 _NEVER_TRAINED = (
@@ -24,60 +28,67 @@ _ITS_OWN = "safetrain: the script uses safetrain itself, and was left alone from
 
 
 class ScriptProtection:
-    """Owns the protection of one script. Each library is touched only once the script has imported it.
+    """Protects one script. Each library is touched only once the script has imported it.
 
     Args:
-        own_folder: For a plain loop's incidents, unless there is an `output_dir`. A Trainer has a folder.
+        own_folder: For a plain loop's incidents, unless the settings have an `output_dir`. A Trainer has a folder.
         relaunch: The command that goes before a script's path, to run it as this one is run.
     """
 
-    def __init__(
-        self, *, policy: str, max_skips: int, output_dir: str | None, own_folder: Path, relaunch: list[str]
-    ) -> None:
-        self._policy = policy
-        self._max_skips = max_skips
-        self._output_dir = output_dir
-        self._own_folder = own_folder
+    def __init__(self, settings: Settings, *, own_folder: Path, relaunch: list[str]) -> None:
+        self._settings = settings
+        self._loop_settings = dataclasses.replace(settings, output_dir=settings.output_dir or own_folder)
         self._relaunch = relaunch
         self._loop: ScriptLoop | None = None
-        self._trainers: weakref.WeakKeyDictionary[Any, HostedRun] = weakref.WeakKeyDictionary()
+        self._trainers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._summaries: list[str] = []
-        self._is_hosted = self._uses_safetrain = self._saw_a_trainer = False
+        self._is_hosted = False
+        self._uses_safetrain = False
+        self._saw_a_trainer = False
+        self._missing_in_launcher: list[str] = []
         self._process = os.getpid()
 
     def install(self) -> None:
-        def wrapping(owner: str | None, name: str, around: Callable[..., Any]) -> Callable[[Any], None]:
-            return lambda module: _wrap(getattr(module, owner) if owner else module, name, around)
-
-        hooks = {
-            "torch.optim.optimizer": wrapping("Optimizer", "__init__", self._new_optimizer),
-            "transformers.trainer": wrapping("Trainer", "train", self._train),
-            "safetrain.session.engine": wrapping("Engine", "__init__", self._own_use),
-            "safetrain.hosts.protecting": wrapping(None, "attach", self._own_use),
+        hooks: dict[str, Callable[[ModuleType], Any]] = {
+            "torch.optim.optimizer": lambda module: wrap(module.Optimizer, "__init__", self._new_optimizer),
+            "transformers.trainer": lambda module: wrap(module.Trainer, "train", self._train),
         }
         for package in ("lightning.pytorch", "pytorch_lightning"):
-            hooks[f"{package}.trainer.trainer"] = wrapping("Trainer", "fit", self._train)
+            hooks[f"{package}.trainer.trainer"] = lambda module: wrap(module.Trainer, "fit", self._train)
+        commands = {"_basic_subprocess_cmd": self._rank_command, "_hydra_subprocess_cmd": self._hydra_command}
         for package in ("lightning.fabric", "lightning_fabric"):
             launcher = f"{package}.strategies.launchers.subprocess_script"
-            hooks[launcher] = wrapping(None, "_basic_subprocess_cmd", self._rank_command)
-            hooks[launcher] = _in_turn(hooks[launcher], wrapping(None, "_hydra_subprocess_cmd", self._hydra_command))
+            hooks[launcher] = functools.partial(self._wrap_launcher, commands)
         AfterImport(hooks).install()
+        own_use.LISTENERS.append(self._leave_the_script_alone)
 
-    def _options(self, output_dir: str | Path | None) -> Options:
-        from ..hosts.options import Options
-        from ..settings import Policy
+    def _wrap_launcher(self, commands: Mapping[str, Callable[..., Any]], launcher: ModuleType) -> None:
+        """Its private functions say how the other ranks are started. Without them only this one is protected."""
+        for name, around in commands.items():
+            if hasattr(launcher, name):
+                wrap(launcher, name, around)
+            else:
+                self._missing_in_launcher.append(f"{launcher.__name__}.{name}")
 
-        return Options(policy=Policy(name=self._policy, max_skips=self._max_skips), output_dir=output_dir)
+    def _require_all_ranks_protected(self, trainer: Any) -> None:
+        launcher = getattr(getattr(trainer, "strategy", None), "launcher", None)
+        if not (self._missing_in_launcher and "SubprocessScript" in type(launcher).__name__):
+            return
+        if not trainer.strategy.cluster_environment.creates_processes_externally:
+            raise ConfigurationError(
+                f"safetrain.run cannot protect the ranks that Lightning starts, since {self._missing_in_launcher[0]} "
+                "is gone. Start all ranks with torchrun -m safetrain.run, or upgrade safetrain."
+            )
 
     def _new_optimizer(self, stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         if not (self._is_hosted or self._uses_safetrain):
             from ..hosts import script
 
-            self._loop = self._loop or script.watch_process(self._options(self._output_dir or self._own_folder))
+            self._loop = self._loop or script.watch_process(self._loop_settings)
             script.PATCHES.guard_step(self._loop, optimizer)
 
-    def _own_use(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _leave_the_script_alone(self) -> None:
         """Whatever builds a Guard or calls `protect` has made its own choices."""
         if not self._is_hosted and not self._uses_safetrain:
             self._uses_safetrain = True
@@ -86,23 +97,26 @@ class ScriptProtection:
 
                 script.PATCHES.remove(self._loop, quietly=not self._loop.script_log.steps)
                 self._loop = None
-        return stock(*args, **kwargs)
 
     def _train(self, stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_hosted or self._uses_safetrain:
             return stock(trainer, *args, **kwargs)
         from ..hosts import protecting, script
 
-        self._is_hosted = self._saw_a_trainer = script.PATCHES.paused = True
+        self._require_all_ranks_protected(trainer)
+        self._saw_a_trainer = True
+        self._is_hosted = True
+        script.PATCHES.paused = True
         try:
             if trainer not in self._trainers:
-                self._trainers[trainer] = protecting.attach(trainer, None, self._options(self._output_dir))
+                self._trainers[trainer] = protecting.attach(trainer, None, self._settings)
             try:
                 return stock(trainer, *args, **kwargs)
             finally:
-                self._summaries += filter(None, [script.summary_of(self._trainers[trainer])])
+                self._summaries += filter(None, [script.summary_of_trainer(self._trainers[trainer].status())])
         finally:
-            self._is_hosted = script.PATCHES.paused = False
+            self._is_hosted = False
+            script.PATCHES.paused = False
 
     def _rank_command(self, stock: Callable[..., Any]) -> list[str]:
         """Lightning starts the other ranks itself. Unprotected, they would leave this one waiting in a collective."""
@@ -127,21 +141,3 @@ class ScriptProtection:
         lines = [*self._summaries, *[_ITS_OWN] * self._uses_safetrain]
         if is_first and (lines or self._loop is None):
             print("\n".join(lines or [_NEVER_TRAINED]), file=sys.stderr)
-
-
-def _in_turn(*functions: Callable[[Any], None]) -> Callable[[Any], None]:
-    def each(module: Any) -> None:
-        for function in functions:
-            function(module)
-
-    return each
-
-
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return around(stock, *args, **kwargs)
-
-    setattr(owner, name, replacement)

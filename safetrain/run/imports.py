@@ -12,9 +12,9 @@ from typing import Any
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    """Owns the functions that still wait for their module."""
+    """Calls each of the `waiting` functions with its module, once that has been imported."""
 
-    def __init__(self, waiting: Mapping[str, Callable[[Any], None]]) -> None:
+    def __init__(self, waiting: Mapping[str, Callable[[Any], object]]) -> None:
         self._waiting = dict(waiting)
         self._looking = False
 

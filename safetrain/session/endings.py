@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..errors import TrainingHalted
 from .counters import Counters
 
+RUNNING = "running"
 FINISHED = "finished"
 DIVERGED = "diverged"
 DATA_LEFT_OUT = "data_left_out"

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..diagnosis.ranges import RangeObserver
 from ..errors import ConfigurationError, TrainingHalted
@@ -19,14 +18,12 @@ from ..incidents.log import NOTED, IncidentLog, Note
 from ..monitors.divergence import Alarm
 from ..parallel.strategies import refuse_unsupported
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.loss_scale import LossScale
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import PrecisionPlan
 from ..recovery.decider import Monitors
 from ..recovery.decision import StepPlan
 from ..replay.step import TrainedModels
-from ..settings import Policy
-from ..state.model_snapshot import Stateful
+from ..settings import Settings
 from ..state.nests import as_list
 from ..state.random_state import RandomState
 from ..update.ema import Ema
@@ -36,7 +33,7 @@ from ..update.movement import MovementCheck
 from ..update.state_checks import StateChecks
 from ..update.updater import Updater
 from .counters import Counters
-from .evaluation import Evaluation
+from .loss_trend import LossTrend
 from .penalty_scales import KeptPenaltyScales
 from .reproducers import Reproducers
 
@@ -44,58 +41,35 @@ logger = logging.getLogger("safetrain")
 
 
 class Engine:
-    """Owns the three stages' lasting state, the counters and the log. `GuardedStep` takes it through one step.
+    """What one optimizer's steps share: its models, precision plan, monitors, counters and log.
 
-    The arguments are those of `Guard`.
+    It is private to this folder. `GuardedStep` takes it through one step, and loops reach it through a `Session`.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        *,
-        precision: str = "auto",
-        policy: Policy | None = None,
-        scheduler: Any = None,
-        max_grad_norm: float | None = None,
-        loss_scale: LossScale | None = None,
-        ema_decay: float | None = None,
-        also_restore: Any = (),
-        before_update: Callable[[dict[str, Tensor]], None] | None = None,
-        output_dir: str | os.PathLike[str] | None = None,
-        save_incidents: int = 0,
-        max_saved_bytes: int = 2**32,
-    ) -> None:
-        if loss_scale is not None and not isinstance(loss_scale, LossScale):
-            raise ConfigurationError(f"loss_scale is {loss_scale!r}. Pass LossScale(initial=..., fixed=...).")
-        others = [each for each in as_list(also_restore) if each is not model]
-        if unfit := [type(each).__name__ for each in others if not isinstance(each, Stateful)]:
-            raise ConfigurationError(
-                f"also_restore holds a {unfit[0]}. Pass a torch.nn.Module, or an object with state_dict and "
-                "load_state_dict."
-            )
+    def __init__(self, model: nn.Module, optimizer: Any, settings: Settings) -> None:
         refuse_unsupported(model)
+        others = [each for each in as_list(settings.also_restore) if each is not model]
         adapters = adapt(as_list(optimizer))
+        self.settings = settings
         self.trained = TrainedModels(
             [model, *(each for each in others if isinstance(each, nn.Module))],
             lambda: [weight for adapter in adapters for weight in adapter.weights],
             [each for each in others if not isinstance(each, nn.Module)],
         )
-        self.model_index = model_index = self.trained.model_index
-        self.policy = policy or Policy()
-        self.before_update = before_update
-        self.precision_is_auto = precision == "auto"
-        self.precision_plan = PrecisionPlan(self._autocast_dtype(precision), model_index.device, model_index.paths)
-        self.scaler = LossScaler(loss_scale)
+        self.model_index = self.trained.model_index
+        dtype = self._autocast_dtype(settings.precision or "auto")
+        self.precision_plan = PrecisionPlan(dtype, self.model_index.device, self.model_index.paths)
+        self.scaler = LossScaler(settings.loss_scale)
         self.monitors = Monitors()
-        self.counters = Counters(self.policy.max_skips)
-        ema = None if ema_decay is None else Ema(ema_decay)
-        self.updater = Updater(model_index, adapters, as_list(scheduler), max_grad_norm, ema)
+        self.trend = LossTrend()
+        self.counters = Counters(settings.max_skips)
+        ema = None if settings.ema_decay is None else Ema(settings.ema_decay)
+        self.updater = Updater(self.model_index, adapters, as_list(settings.scheduler), settings.max_grad_norm, ema)
         self.checks = StateChecks(self.trained, self.updater)
         self.movement = MovementCheck(self.updater)
-        self.log = IncidentLog(None if output_dir is None else Path(output_dir), is_main=self.trained.ranks.rank == 0)
-        self.reproducers = Reproducers(self.log, save_incidents, max_saved_bytes)
-        self.inference = Evaluation(self.trained, lambda note: self.tell([note]), may_mend=self.policy.may_mend)
+        folder = None if settings.output_dir is None else Path(settings.output_dir)
+        self.log = IncidentLog(folder, is_main=self.trained.ranks.rank == 0)
+        self.reproducers = Reproducers(self.log, settings.save_incidents, settings.max_saved_bytes)
         self.penalty_scales = KeptPenaltyScales()
         self.alarm: Alarm | None = None
         """What the divergence monitor made of the last step."""
@@ -130,25 +104,24 @@ class Engine:
         self.trained.strategy.settle()
         counters = self.counters
         audits = self.monitors.audits
-        every = self.policy.audit_every
+        every = self.settings.audit_every
         checks = self.checks
-        audited = audits.is_due(updates := counters.updates, every)
+        audited = audits.is_due(counters.updates, every)
         fresh = self._needs_inspection or self.model_index.has_changed()
         loaded = checks.state_was_loaded()
         if fresh or loaded or audited or checks.moments_were_written():
             self._inspect(fresh=fresh, loaded=loaded, audited=audited)
         precision_plan = self.precision_plan
+        needs_a_scale = precision_plan.uses_fp16 and not self.scaler.found
         self.alarm = None
         return StepPlan(
             precision_plan=precision_plan,
             scale=self.scaler.scale.value if precision_plan.uses_fp16 else 1.0,
             audited=audited,
             observer=None if every is None else audits.observer(audited, precision_plan, self.model_index),
-            scale_observer=RangeObserver(gradients=True)
-            if precision_plan.uses_fp16 and not self.scaler.found
-            else None,
+            scale_observer=RangeObserver(gradients=True) if needs_a_scale else None,
             max_grad_norm=self.updater.max_grad_norm,
-            updates=updates,
+            updates=counters.updates,
             known=self.log.incidents,
             repeats_random_numbers=rewinds_random_state and counters.skipped_in_a_row > 0,
             untried_random_state=self.untried_random_state,
@@ -157,7 +130,7 @@ class Engine:
     def _inspect(self, *, fresh: bool, loaded: bool, audited: bool) -> None:
         """The checks that are too dear for every step."""
         checks = self.checks
-        may_mend = self.policy.may_mend
+        may_mend = self.settings.may_mend
         if fresh or (audited and self.model_index.modules_changed()):
             self._index_models()
         if fresh or loaded:
@@ -205,7 +178,7 @@ class Engine:
         self.trained.strategy.settle()
         incident = self.torn or self.checks.bad_weight()
         if incident is None:
-            self.tell(self.checks.check_optimizers(may_mend=self.policy.may_mend))
+            self.tell(self.checks.check_optimizers(may_mend=self.settings.may_mend))
         return incident
 
     @property
@@ -216,22 +189,16 @@ class Engine:
     def tell(self, notes: Iterable[Note], number: int | None = None) -> None:
         """Log what was done. Under the policy "raise" nothing is done but to stop."""
         for note in notes:
-            if self.policy.name == "raise" and note.action != NOTED:
+            if self.settings.policy == "raise" and note.action != NOTED:
                 self.halt(note.incident, "Training stopped at its first incident, as policy='raise' asks.", number)
             if note.action == "halted":
                 self.halt(note.incident, note.outcome, number)
             self.log.add(note, self.number if number is None else number)
 
     def halt(self, incident: Incident, outcome: str, number: int | None = None) -> NoReturn:
-        if self.policy.name != "raise" and self.can_go_back is not None and self.can_go_back(incident):
+        if self.settings.policy != "raise" and self.can_go_back is not None and self.can_go_back(incident):
             raise TrainingHalted(incident)
         raise TrainingHalted(self.log.add(Note(incident, "halted", outcome), self.number if number is None else number))
-
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
-        """The arithmetic of the steps, for validation and inference."""
-        with self.inference.running(self.precision_plan):
-            yield
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:

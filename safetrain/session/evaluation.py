@@ -1,11 +1,12 @@
-"""Validation and inference in a step's arithmetic. What overflows only there is mended only there."""
+"""Validation and inference in the precision of training. What overflows only there is mended only there."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,120 +18,194 @@ from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..replay.calls import CalledModels, CallReplay, is_sound
-from ..replay.step import TrainedModels
 from ..search.faults import FaultSearch, describe_promotion
 from ..state import nests
-from ..state.modules import unwrap, wrappers
+from ..state.collectives import LoneCollective, before_collectives
+from ..state.modules import unwrap
+from .whole_model import WholeModel
+
+Cure = tuple[Incident, Sequence[Promotion]]
+"""A fault, and the promotions that take it away. There are none if precision is not its cause."""
 
 _PLAIN = (Tensor, numbers.Number, str, type(None), np.ndarray, torch.dtype, torch.device, list, tuple, dict)
+_STORED = "evaluation_promotions"
 
 
 class Evaluation:
-    """Owns the parts that run in fp32 outside training alone, so that validation never changes how a run trains.
+    """Finds and keeps the parts that run in fp32 outside training alone, so that it never changes how a run trains."""
 
-    They are not stored: a resumed run finds them again.
-    """
-
-    def __init__(self, trained: TrainedModels, tell: Callable[[Note], object], *, may_mend: bool) -> None:
-        self._trained = trained
+    def __init__(self, whole: WholeModel, tell: Callable[[Note], object], *, may_mend: bool) -> None:
+        self._whole = whole
         self._tell = tell
         self._may_mend = may_mend
-        self.promotions: list[Promotion] = []
+        self._promotions: list[Promotion] = []
+        self._unshared: list[Cure] = []
+        """What this rank has found by itself, and uses already."""
         self._built: tuple[PrecisionPlan, list[Promotion], PrecisionPlan] | None = None
         self._called_models: CalledModels | None = None
-        self._is_busy = self._has_masks = False
+        self._is_in_a_call = False
+        self._has_masks = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_built": None, "_called_models": None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {_STORED: [dataclasses.asdict(promotion) for promotion in self._promotions]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._promotions = self._whole.saved_promotions(state, _STORED)
 
     @property
-    def can_replay(self) -> bool:
-        """False for a sharded model, which no rank can run by itself."""
-        return not self._trained.strategy.trials_are_averaged
+    def may_promote(self) -> bool:
+        return self._may_mend and self.precision_plan().can_promote
 
-    def precision_plan(self, training: PrecisionPlan) -> PrecisionPlan:
-        """That of training, with the promotions of inference. It is kept, or a compiled model would compile anew."""
-        if not self.promotions:
+    def precision_plan(self) -> PrecisionPlan:
+        """That of training, with the promotions of evaluation. It is kept, or a compiled model would compile anew."""
+        training = self._whole.precision_plan()
+        promotions = self._promotions + [each for _, cure in self._unshared for each in cure]
+        if not promotions:
             return training
-        if self._built is None or self._built[:2] != (training, self.promotions):
-            still_there = [
-                each for each in self.promotions if {each.path, *each.spared} <= {LOSS_FUNCTION, *training.paths}
-            ]
-            self._built = training, list(self.promotions), training.promoting(*still_there)
+        if self._built is None or self._built[:2] != (training, promotions):
+            paths = {LOSS_FUNCTION, *training.paths}
+            still_there = [each for each in promotions if {each.path, *each.spared} <= paths]
+            self._built = training, promotions, training.promoting(*still_there)
         return self._built[2]
 
     @contextlib.contextmanager
-    def running(self, training: PrecisionPlan) -> Iterator[None]:
-        """In fp16, a model's result that is not finite is mended before the caller sees it."""
-        entered = self.precision_plan(training)
-        with entered.installed(), entered.forward(), contextlib.ExitStack() as stack:
-            # One rank cannot replay alone if forward has a collective.
-            if self._may_mend and training.uses_fp16 and self._trained.ranks.size == 1 and self.can_replay:
+    def mending(
+        self,
+        modules: Sequence[nn.Module],
+        *,
+        entered: PrecisionPlan | None = None,
+        around_call: Callable[[], Any] = contextlib.nullcontext,
+    ) -> Iterator[None]:
+        """In fp16, a result of one of `modules` that is not finite is mended before the caller sees it.
+
+        A caller that has `entered` a plan may open an autocast of its own inside it, where nothing is mended.
+        """
+        with contextlib.ExitStack() as stack:
+            # No rank can run a sharded model by itself.
+            if self._may_mend and self._whole.precision_plan().uses_fp16 and not self._whole.is_sharded:
                 self._called_models = None
-                checked = functools.partial(self._checked, training, entered, _autocast_depth())
-                for module in _entry_points(self._trained.model_index.models):
-                    stack.enter_context(torch_private.calls_through(module, functools.partial(checked, module)))
+                caller = _Caller(entered, _autocast_depth(), around_call)
+                for module in modules:
+                    route = functools.partial(self._route, caller, module)
+                    stack.enter_context(torch_private.calls_through(module, route))
             yield
 
-    def _checked(
-        self, training: PrecisionPlan, entered: PrecisionPlan, depth: int, module: nn.Module, call: Any, *given: Any
-    ) -> Any:
-        args, kwargs = given
-        if torch.compiler.is_compiling() or self._is_busy or not _can_be_redone(module, given, depth):
+    def _route(self, caller: _Caller, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
+        """Only the outermost call is checked."""
+        if torch.compiler.is_compiling() or self._is_in_a_call:
             return call(*args, **kwargs)
+        self._is_in_a_call = True
+        try:
+            if not (caller.is_in_its_plan() and _can_be_redone(module, (args, kwargs))):
+                return call(*args, **kwargs)
+            with caller.around_call():
+                return self._checked_call(caller, call, args, kwargs)
+        finally:
+            self._is_in_a_call = False
+
+    def _checked_call(self, caller: _Caller, call: Any, args: Any, kwargs: Any) -> Any:
+        inputs = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+        search = self._search(lambda given: call(*given[0], **given[1]), (args, kwargs), inputs, self._has_masks)
 
         def run() -> Any:
-            if (now := self.precision_plan(training)) is entered:
+            plan = self.precision_plan()
+            if plan is caller.entered:
                 return search.replay.call()
-            with now.installed(), now.forward():
+            with plan.installed(), plan.forward():
                 return search.replay.call()
 
-        inputs = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-        with self._search(lambda given: call(*given[0], **given[1]), given, inputs, self._has_masks) as search:
-            if is_sound(result := run(), masks=self._has_masks):
-                return result
-            before = self.precision_plan(training)
+        result = run()
+        if is_sound(result, masks=self._has_masks):
+            return result
+        with self.alone():
+            before = self.precision_plan()
             if not self._has_masks and not search.fp32_would_cure(before):
                 search.replay.masks = True
                 self._has_masks = search.fp32_would_cure(before)
             if cure := _cure(search, before):
-                self.adopt(training, *cure)
+                self._unshared.append(cure)
+            if self._whole.ranks.size == 1:
+                self.share_cures()
             return run()
+        return result
 
-    def examine(
-        self, training: PrecisionPlan, function: Callable[[Any], Any], batch: Any, *, explain: bool
-    ) -> tuple[Incident, Sequence[Promotion]] | None:
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Spans what this rank does by itself. It is given up at a collective, which no other rank would join."""
+        refusal = before_collectives(_refuse) if self._whole.ranks.size > 1 else contextlib.nullcontext()
+        with contextlib.suppress(LoneCollective), refusal:
+            yield
+
+    def share_cures(self) -> None:
+        if self._may_mend and self._whole.precision_plan().uses_fp16:
+            own = self._unshared
+            self._unshared = []
+            for cure in self.of_all_ranks(own):
+                self.adopt(*cure)
+
+    def of_all_ranks(self, own: Sequence[Cure]) -> list[Cure]:
+        shares = self._whole.ranks.gather(own)
+        return [
+            (dataclasses.replace(incident, rank=rank if len(shares) > 1 else None), promotions)
+            for rank, share in enumerate(shares)
+            for incident, promotions in share
+        ]
+
+    def examine(self, function: Callable[[Any], Any], batch: Any, *, explain: bool) -> Cure | None:
         """The fault in `function(batch)` and its cure. One that has none is traced only with `explain`."""
-        precision_plan = self.precision_plan(training)
-        with self._search(function, batch, {"batch": batch}, False) as search:
-            if (stats := search.trial(precision_plan)).healthy or stats.raised:
+        plan = self.precision_plan()
+        search = self._search(function, batch, {"batch": batch}, False)
+        self._is_in_a_call = True
+        try:
+            stats = search.trial(plan)
+            if stats.healthy or stats.raised:
                 return None
-            if self._may_mend and (cure := _cure(search, precision_plan)):
+            if self._may_mend and (cure := _cure(search, plan)):
                 return cure
-            return (search.why_failed(precision_plan, 1.0).incident, ()) if explain else None
+            return (search.why_failed(plan, 1.0).incident, ()) if explain else None
+        finally:
+            self._is_in_a_call = False
 
-    def adopt(self, training: PrecisionPlan, incident: Incident, promotions: Sequence[Promotion]) -> bool:
+    def adopt(self, incident: Incident, promotions: Sequence[Promotion]) -> bool:
         """Promote these parts from now on, and say so. False if they add nothing."""
-        before = self.precision_plan(training)
-        if (after := before.promoting(*promotions)).promotions == before.promotions:
+        before = self.precision_plan()
+        after = before.promoting(*promotions)
+        if after.promotions == before.promotions:
             return False
-        self.promotions += promotions
+        self._promotions += promotions
         outcome = f"It showed only outside training, which is unchanged. {describe_promotion(before, after)}"
         self._tell(Note(incident, "promoted", outcome))
         return True
 
-    @contextlib.contextmanager
     def _search(
         self, function: Callable[[Any], Any], data: Any, inputs: dict[str, Any], masks: bool
-    ) -> Iterator[FaultSearch[CallReplay]]:
-        model_index = self._trained.model_index
-        if self._called_models is None or self._called_models.model_index.modules != model_index.modules:
-            self._called_models = CalledModels(list(map(unwrap, model_index.models)), model_index.device)
-        self._is_busy = True
-        try:
-            yield FaultSearch(CallReplay(self._called_models, function, data, inputs, masks=masks))
-        finally:
-            self._is_busy = False
+    ) -> FaultSearch[CallReplay]:
+        modules = list(self._whole.precision_plan().paths.values())
+        if self._called_models is None or self._called_models.model_index.modules != modules:
+            self._called_models = CalledModels(self._whole.models, self._whole.device)
+        return FaultSearch(CallReplay(self._called_models, function, data, inputs, masks=masks))
 
 
-def _cure(search: FaultSearch[CallReplay], before: PrecisionPlan) -> tuple[Incident, list[Promotion]] | None:
+@dataclasses.dataclass(frozen=True)
+class _Caller:
+    """The code that calls the model during an evaluation."""
+
+    entered: PrecisionPlan | None
+    autocast_depth: int
+    around_call: Callable[[], Any]
+
+    def is_in_its_plan(self) -> bool:
+        return self.entered is None or _autocast_depth() == self.autocast_depth
+
+
+def _refuse(op: Any, _: Any) -> None:
+    raise LoneCollective(op.name())
+
+
+def _cure(search: FaultSearch[CallReplay], before: PrecisionPlan) -> Cure | None:
     if not search.fp32_would_cure(before) or (finding := search.failure_in(before)) is None:
         return None
     if (cured := search.cure(before, finding, search.failure_in)) is None:
@@ -138,17 +213,11 @@ def _cure(search: FaultSearch[CallReplay], before: PrecisionPlan) -> tuple[Incid
     return finding.incident, [each for each in cured.promotions if each not in before.promotions]
 
 
-def _entry_points(models: Sequence[nn.Module]) -> list[nn.Module]:
-    """The modules through which a caller may run the models."""
-    outer = [each for model in models for each in wrappers(model)]
-    return [*outer, *(child for each in outer if isinstance(each, nn.ModuleDict) for child in each.children())]
-
-
-def _can_be_redone(module: nn.Module, given: Any, depth: int) -> bool:
-    """Whether this is plain inference, in our own autocast, on arguments whose changes can be undone."""
+def _can_be_redone(module: nn.Module, arguments: Any) -> bool:
+    """Whether this is plain inference, on arguments whose changes can be undone."""
     is_recorded = torch.jit.is_tracing() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[attr-defined,no-untyped-call]
     is_inference = not (unwrap(module).training or torch.is_grad_enabled() or is_recorded)
-    return is_inference and _autocast_depth() == depth and _is_plain(given)
+    return is_inference and _is_plain(arguments)
 
 
 def _is_plain(nest: Any) -> bool:

@@ -1,9 +1,8 @@
-"""The order of the stages in one step: run and check, decide, update. Every loop goes through here."""
+"""The order of the stages in one step: run and check, decide, update."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
@@ -18,11 +17,10 @@ from ..recovery.decider import SKIPPED, decide, spoiled_batch
 from ..recovery.decision import Decision, Failure
 from ..replay.loss_function import LossFunction, Weights, add_batches
 from ..replay.passes import Pass
-from ..replay.stats import LocalStats, StepStats, measure
-from ..replay.step import BatchSpoiled, Run, Step, StepOptions
+from ..replay.stats import LocalStats, StepStats
+from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
-from ..state.random_state import RandomState
 from ..update.half_weights import make_room, make_room_for_update
 from ..update.uninterrupted import Uninterrupted
 from .engine import Engine
@@ -36,37 +34,26 @@ def take_step(engine: Engine, loss_fn: LossFunction, batches: Sequence[Any], wei
     refuse_step_inside_ddp(engine.model_index.models[0], engine.model_index.weights)
     with GuardedStep(engine) as guarded:
         add_batches(guarded.step, loss_fn, batches, weights)
-        if (decision := guarded.decide()).applies:
+        decision = guarded.decide()
+        guarded.settle(decision)
+        if decision.applies:
             guarded.update()
             engine.trained.clear_gradients()
     return StepResult(decision.applies, decision.stats)
 
 
 class GuardedStep:
-    """Owns one step from its first pass to its update. As a context, it puts everything back if that raises.
+    """Takes an engine through one step. As a context, it puts everything back if what is inside raises.
 
-    A `hosted` loop runs the first pass itself, and keeps its own clipping and optimizer step:
-
-        guarded = GuardedStep(engine, hosted=True)
-        for batch in micro_batches:
-            first = guarded.record(batch, run)      # run(pass_, batch) does the same again
-            with guarded, guarded.step.catching(first):
-                with first.forward():
-                    loss = ...
-                first.backward(loss)
-        with guarded:
-            if guarded.decide().applies:
-                guarded.unscale()
-                ...                                 # clip
-                guarded.update(optimizer.step)
+    A `hosted` step's first pass, clipping and optimizer step are the host's: see `HostedStep`.
     """
 
-    def __init__(self, engine: Engine, *, hosted: bool = False, hosts_max_grad_norm: float | None = None) -> None:
+    def __init__(self, engine: Engine, *, hosted: bool = False) -> None:
         self._engine = engine
         self._hosted = hosted
         self._number = engine.number
-        self.plan = plan = engine.plan(rewinds_random_state=not hosted)
-        plan.max_grad_norm = plan.max_grad_norm or hosts_max_grad_norm
+        plan = engine.plan(rewinds_random_state=not hosted)
+        self.plan = plan
         counters = engine.counters
         replay_is_likely = counters.steps == 0 or plan.observer is not None or plan.scale_observer is not None
         local_stats = LocalStats(engine.checks.flags(), engine.updater.learning_rates())
@@ -75,7 +62,6 @@ class GuardedStep:
         options = StepOptions(counters.loss_fn_changes_batch or replay_is_likely, thorough, local_stats, kept_scales)
         options.can_make_room = bool(engine.updater.masters.of)
         self.step = Step(engine.trained, options)
-        self._first: Pass | None = None
         self._stats = StepStats(plan.scale)
         """That of the pass to apply, once it is known."""
         self._after_the_hook: StepStats | None = None
@@ -95,62 +81,40 @@ class GuardedStep:
             engine.counters.loss_fn_changes_batch |= self.step.batch_changed
             self.step.rewind()
 
-    def record(self, batch: Any, run: Run) -> Pass:
-        """Note a micro-batch that the host is about to run, and return the pass to run it in."""
-        plan = self.plan
-        watched = self._engine.trained.can_be_observed
-        self.step.add(batch, run, own_random_state=True)
-        if self._first is None:
-            observers = (plan.observer, plan.scale_observer) if watched else ()
-            self._first = self.step.new_pass(plan.precision_plan, plan.scale, *observers)
-        self._engine.trained.strategy.before_forward()
-        return self._first
-
-    def put_back_bad_buffers(self) -> None:
-        """For a host that evaluates or saves in mid-step. If buffers were spoiled, the step still fails."""
-        snapshot = self._engine.trained.snapshot
-        first = self._first
-        if first is not None and (buffers := snapshot.checked_buffers()):
-            peaks = measure(buffers, math.inf, self._engine.model_index.device)[1]
-            if not math.isfinite(total := float(torch.stack(peaks).sum())):
-                snapshot.buffers.restore()
-                first.losses.append(peaks[0].new_full((), total))
-
     def decide(
         self,
+        first: Pass | None = None,
         known_cause: Callable[[StepStats], Incident | None] | None = None,
         hosts_hooks: Callable[[], None] | None = None,
     ) -> Decision:
-        """Check the first pass, mend what can be mended, and log it. A skipped step is put back and counted.
-
-        `known_cause` may find in the first reading a reason to skip that takes no replay. All ranks must agree.
-        `hosts_hooks` run on the unscaled gradients, which are then checked again.
-        """
+        """Run the `first` pass unless a host has, check it, and mend what can be mended. A skipped step is put back."""
         engine = self._engine
         step = self.step
-        device = self._engine.model_index.device
-        # A host's loader has drawn random numbers since the step began, and must not draw them again.
-        hosts_random_state = RandomState.capture(device) if self._hosted else None
-        decision = self._first_decision(known_cause)
+        decision = self._first_decision(first, known_cause)
         if decision.applies:
             if decision.notes:
                 self._save_failures(decision)
                 if any(note.action == "promoted" for note in decision.notes):
                     engine.updater.track_weights()  # The EMA follows buffers too, and some may now be in fp32.
             self._stats = step.current or step.run(decision.precision_plan, decision.stats.scale)
-            if engine.before_update is not None:
-                self._call_before_update(engine.before_update)
+            if engine.settings.before_update is not None:
+                self._call_before_update(engine.settings.before_update)
                 decision = self._checked_after(decision, "before_update")
             elif hosts_hooks is not None:
                 self.unscale()
+                engine.updater.masters.lend_gradients()
                 hosts_hooks()
                 engine.updater.masters.take_back_gradients()
                 decision = self._checked_after(decision, "on_before_optimizer_step")
         if not decision.applies:
             step.abandon(decision.precision_plan)
             self._save_failures(decision)
-        if hosts_random_state is not None and (step.last_pass is not self._first or not decision.applies):
-            hosts_random_state.restore(device)
+        return decision
+
+    def settle(self, decision: Decision) -> None:
+        """Log the decision, keep what it has found for later steps, and count a skip. It may halt."""
+        engine = self._engine
+        step = self.step
         engine.counters.loss_fn_changes_batch |= step.batch_changed
         engine.alarm = decision.alarm
         engine.untried_random_state = decision.untried_random_state
@@ -162,20 +126,21 @@ class GuardedStep:
         if not decision.applies:
             self._count_skip()
         elif decision.stats.state_suspect:
-            engine.tell(engine.checks.check_optimizers(may_mend=engine.policy.may_mend), self._number)
-        return decision
+            engine.tell(engine.checks.check_optimizers(may_mend=engine.settings.may_mend), self._number)
 
-    def _first_decision(self, known_cause: Callable[[StepStats], Incident | None] | None) -> Decision:
+    def _first_decision(
+        self, hosts_pass: Pass | None, known_cause: Callable[[StepStats], Incident | None] | None
+    ) -> Decision:
         engine = self._engine
         step = self.step
         plan = self.plan
         if engine.monitors.divergence.has_little_history:  # Only then does it count.
             step.options.local_stats.samples = nests.sample_count(step.batches)
         try:
-            if self._first is None:
+            if hosts_pass is None:
                 first = step.run(plan.precision_plan, plan.scale, plan.observer, plan.scale_observer)
             else:
-                first = step.check(self._first)
+                first = step.check(hosts_pass)
             first = self._within_memory(first)
         except BatchSpoiled:
             return Decision(
@@ -183,7 +148,7 @@ class GuardedStep:
             )
         if known_cause is not None and (incident := known_cause(first)) is not None:
             return Decision(False, first, plan.precision_plan, [Note(incident, "skipped", SKIPPED)])
-        return decide(step, first, plan, engine.policy, engine.scaler, engine.monitors)
+        return decide(step, first, plan, engine.settings, engine.scaler, engine.monitors)
 
     def _within_memory(self, stats: StepStats) -> StepStats:
         """A mend must not cost the run, so master weights give way to a pass that does not fit beside them."""
@@ -207,7 +172,7 @@ class GuardedStep:
 
     def _call_before_update(self, hook: Callable[[dict[str, torch.Tensor]], None]) -> None:
         engine = self._engine
-        self._unscale_for_the_optimizers()
+        self.unscale()
         named = zip(engine.model_index.names, engine.updater.gradients(), strict=True)
         hook({name: gradient for name, gradient in named if gradient is not None})
 
@@ -243,16 +208,8 @@ class GuardedStep:
             outcome = f"Training halted, since {reason}. {UNTOUCHED}"
             engine.halt(dataclasses.replace(latest, count=1), outcome, self._number)
 
-    def unscale(self, *, lend: bool = True) -> None:
-        """Leave the true gradients in the weights' `.grad`, for a host to clip or log.
-
-        Without `lend`, a weight's master keeps its gradient, which may be too small for fp16.
-        """
-        self._unscale_for_the_optimizers()
-        if lend:
-            self._engine.updater.masters.lend_gradients()
-
-    def _unscale_for_the_optimizers(self) -> None:
+    def unscale(self) -> None:
+        """Take the loss scale out of the gradients that the optimizers will see."""
         if not self._is_unscaled:
             self._take_gradients(will_be_shown=True)
             self._engine.updater.multiply_gradients(1 / self._stats.scale)
@@ -268,10 +225,10 @@ class GuardedStep:
     def update(self, step_optimizers: Callable[[], Any] | None = None) -> None:
         """Apply the gradients, through a host's `step_optimizers` if given. Once begun, it is finished and counted."""
         engine = self._engine
-        updater = self._engine.updater
+        updater = engine.updater
         stats = self._stats
         if step_optimizers is not None:
-            self._unscale_for_the_optimizers()
+            self.unscale()
         if self._is_unscaled:
             updater.masters.take_back_gradients()
         else:
@@ -280,13 +237,11 @@ class GuardedStep:
         if self._cap is not None and self._hosted:  # The host may have clipped them since.
             measured = self.step.check_gradients(updater.gradients())
         divisor = updater.clip(measured, scale=1.0 if self._is_unscaled else stats.scale, limit=self._cap)
-        if (
-            (applied := self.step.last_pass)
-            and engine.precision_plan.uses_fp16
-            and not self.step.options.penalty_scales
-        ):
+        applied = self.step.last_pass
+        if applied and engine.precision_plan.uses_fp16 and not self.step.options.penalty_scales:
             engine.penalty_scales.keep(applied.penalties.used, self.step.ranks, audited=self.plan.audited)
-        if watched := self.plan.audited or engine.movement.wants_the_next:
+        watched = self.plan.audited or engine.movement.wants_the_next
+        if watched:
             with engine.giving_up_without_memory():
                 engine.movement.before(divisor)
         with Uninterrupted():
@@ -301,7 +256,7 @@ class GuardedStep:
             updater.follow()
         if watched:
             with engine.giving_up_without_memory():
-                engine.tell(engine.movement.after(self.step.ranks, may_mend=engine.policy.may_mend), self._number)
+                engine.tell(engine.movement.after(self.step.ranks, may_mend=engine.settings.may_mend), self._number)
 
     def _count_update(self, stats: StepStats) -> None:
         engine = self._engine

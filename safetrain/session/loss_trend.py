@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..monitors.divergence import Sign
-from .engine import Engine
+from ..monitors.divergence import Alarm, DivergenceMonitor, Sign
 
 _OPENING = 5  # Steps that show the loss of an untrained model.
 _OPENING_SPREAD = 10  # A larger loss within the opening is a blow-up already.
@@ -46,9 +45,8 @@ class LossTrend:
     has_diverged: bool = False
 
     @classmethod
-    def going_on_from(cls, engine: Engine) -> LossTrend:
+    def going_on_from(cls, observer: DivergenceMonitor) -> LossTrend:
         """For a host's checkpoint, which holds no trend. The engine's monitor remembers how the run began."""
-        observer = engine.monitors.divergence
         if observer.seen <= _OPENING:
             return cls()
         return cls(
@@ -81,12 +79,12 @@ class LossTrend:
         # A wreck often settles at the loss of an untrained model, which is no recovery.
         self.level = min(self.level, max(2 * self.usual, (self.usual + self.opening) / 2))
 
-    def heed_alarm(self, step: int, engine: Engine) -> None:
+    def heed_alarm(self, step: int, alarm: Alarm | None, monitor: DivergenceMonitor) -> None:
         """Count what the engine's monitor has just found from the gradients and the learning rate as well."""
-        sign = None if engine.alarm is None else engine.alarm.sign
+        sign = None if alarm is None else alarm.sign
         if sign is Sign.SETBACK:
-            self.level = min(self.level, engine.monitors.divergence.setback_level)
-            began = step - (engine.monitors.divergence.shock_age or 0)
+            self.level = min(self.level, monitor.setback_level)
+            began = step - (monitor.shock_age or 0)
             self.since = began if self.since is None else min(self.since, began)
         if sign in (Sign.SETBACK, Sign.RUNAWAY) and self.since is not None:
             self._note_divergence()

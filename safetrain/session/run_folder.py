@@ -19,8 +19,9 @@ import filelock
 from ..checkpoint import weight_files
 from ..errors import ConfigurationError
 from ..incidents.incident import Incident, write_records
+from ..report import HOSTED_LOGS
 from ..state.files import flush_to_disk, write_atomically
-from .endings import FINISHED
+from .endings import FINISHED, Ending
 
 logger = logging.getLogger("safetrain")
 
@@ -104,6 +105,15 @@ class RunLogs:
             self._complained = True
 
 
+def set_earlier_incidents_aside(folder: Path) -> None:
+    """Hosts reuse their folder, and the incidents of the run before may be why this one was started."""
+    incidents = folder / "incidents.jsonl"
+    with contextlib.suppress(OSError):  # RunLogs tells of a folder that cannot be written.
+        (folder / HOSTED_LOGS).mkdir(parents=True, exist_ok=True)
+        if incidents.is_file() and incidents.stat().st_size:
+            incidents.replace(folder / HOSTED_LOGS / "earlier-incidents.jsonl")
+
+
 class RunFolder(RunLogs):
     """A folder that belongs to one run, which holds its lock."""
 
@@ -123,6 +133,11 @@ class RunFolder(RunLogs):
 
     def close(self) -> None:
         self._lock.release()
+
+
+def summary_of(ending: Ending, **entries: Any) -> dict[str, Any]:
+    """What summary.json holds."""
+    return {"format": SUMMARY_FORMAT, "status": ending.status, "reason": ending.reason, **entries}
 
 
 def holds_a_run(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A Guard's state dict. Its keys are written out here, so that the attributes behind them can be renamed."""
+"""One optimizer's part of the saved state: a Guard's state dict."""
 
 from __future__ import annotations
 
@@ -7,29 +7,27 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from ..errors import CheckpointError
 from ..incidents.incident import from_record
+from ..parallel.ranks import all_ranks
 from ..precision import wide_buffers
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.promotion import PrecisionPlan, Promotion
+from ..state import nests
 from ..update.masters import Level
 from ..update.saved_masters import load_masters, saved_masters
 from .engine import Engine
+from .loss_trend import LossTrend
 
 logger = logging.getLogger("safetrain")
 
 FORMAT = 1
-# Each stored key, and the attribute of `Counters` that it holds.
-_COUNTERS = {
-    "steps": "steps",
-    "skipped": "skipped",
-    "redone": "redone",
-    "skipped_in_a_row": "skipped_in_a_row",
-    "loss_fn_changes_batch": "loss_fn_changes_batch",
-}
+_COUNTERS = ("steps", "skipped", "redone", "skipped_in_a_row", "loss_fn_changes_batch")
 
 
-def state_dict(engine: Engine) -> dict[str, Any]:
+def state_dict(engine: Engine, *, of_all_ranks: bool = False) -> dict[str, Any]:
     if engine.torn is not None:
         raise CheckpointError(f"{engine.torn.detail} That state is not saved. Go back to a checkpoint.")
     ema = engine.updater.ema
@@ -41,10 +39,10 @@ def state_dict(engine: Engine) -> dict[str, Any]:
         "wide_buffers": wide_buffers.state_dict(engine.model_index.paths),
         "loss_scale": engine.scaler.scale.state_dict(),
         "penalty_scales": list(engine.penalty_scales.values),
-        "masters": saved_masters(engine.updater),
+        "masters": _masters_of_all_ranks(engine) if of_all_ranks else saved_masters(engine.updater),
         "masters_level": int(engine.updater.masters.level),
         "ema": None if ema is None else ema.state_dict(),
-        "counters": {key: getattr(engine.counters, attribute) for key, attribute in _COUNTERS.items()},
+        "counters": {name: getattr(engine.counters, name) for name in _COUNTERS},
         "dropped": engine.counters.dropped,
         "recent_skips": list(engine.counters.recent_skips),
         "audit": engine.monitors.audits.state_dict(),
@@ -52,6 +50,14 @@ def state_dict(engine: Engine) -> dict[str, Any]:
         "bad_inputs": {name: list(held) for name, held in engine.monitors.bad_inputs.items()},
         "incidents": [dataclasses.asdict(incident) for incident in engine.log.incidents],  # Its fields are public.
     }
+
+
+def _masters_of_all_ranks(engine: Engine) -> dict[str, Any]:
+    masters = saved_masters(engine.updater)
+    if not any(adapter.is_partitioned for adapter in engine.updater.adapters):
+        return masters
+    parts = all_ranks(engine.model_index.device).gather(nests.map_tensors(Tensor.cpu, masters))
+    return {name: master for part in parts for name, master in part.items()}
 
 
 def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
@@ -64,7 +70,7 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     engine.start_afresh()
     model_index = engine.model_index
     saved_in = state["precision"]
-    adopts = engine.precision_is_auto and engine.trained.strategy.precision is None
+    adopts = engine.settings.precision in (None, "auto") and engine.trained.strategy.precision is None
     precision = resolve_precision(saved_in, model_index.device) if adopts else engine.precision
     if precision != saved_in:
         logger.warning("The state was saved in %s and goes on in %s, without its promotions.", saved_in, precision)
@@ -79,10 +85,11 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     engine.updater.track_weights()
     engine.scaler.scale.load_state_dict(state["loss_scale"])
     engine.penalty_scales.values = list(state.get("penalty_scales", ()))
-    counts = {attribute: state["counters"][key] for key, attribute in _COUNTERS.items()}
+    counts = {name: state["counters"][name] for name in _COUNTERS}
     engine.counters = dataclasses.replace(engine.counters, **counts, recent_skips=list(state["recent_skips"]))
     engine.counters.dropped = state.get("dropped", 0.0)
     engine.monitors.audits.load_state_dict(state["audit"])
     engine.monitors.divergence.load_state_dict(state["divergence"])
+    engine.trend = LossTrend.going_on_from(engine.monitors.divergence)
     engine.monitors.bad_inputs = {name: (nan, inf) for name, (nan, inf) in state.get("bad_inputs", {}).items()}
     engine.log.incidents = [from_record(record) for record in state["incidents"]]

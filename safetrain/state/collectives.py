@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import torch_private
+from ..errors import ConfigurationError
 from .observer import uncompiled
 
 _NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"}
 
 CollectiveHook = Callable[[Any, tuple[Any, ...]], None]
 """Gets the op and its arguments. If it raises, the collective does not start."""
+
+
+class LoneCollective(ConfigurationError):
+    """A collective that the other ranks would not join, or would join with tensors of other shapes."""
 
 
 def is_collective(op: Any) -> bool:

@@ -16,23 +16,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import ConfigurationError, unknown_choice
 from ..guard import Guard, StepResult
-from ..guard.guard import engine_of
-from ..incidents.incident import Incident
+from ..guard.explaining import explain
+from ..guard.guard import guard_within
+from ..incidents.incident import Incident, SampleRecord
 from ..incidents.log import Note
 from ..parallel.strategies import ddp_of, refuse_unsupported
+from ..session import SOLE_NAME, Session
 from ..session.engine import Engine
+from ..session.session import engines_of
+from ..settings import Settings
 from ..state.modules import LossCall, sharded_units, unwrap
 from ..state.nests import as_list
-from .data.samples import samples_of_update
+from .data.samples import own_samples, samples_of_update
 from .distributed import fsdp
 from .distributed.placement import is_split, make_channels_last, place, weights_outside
 from .distributed.processes import Processes
 from .logs.learning_rates import LearningRates
-from .validation import ValidationFaults
 
 logger = logging.getLogger("safetrain")
-
-SOLE_NAME = "model"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +63,7 @@ class GuardedModels:
         self._one_model_each = self.is_named and isinstance(model, Mapping)
         self._sole = model if isinstance(model, nn.Module) else self.whole
         self.guards: dict[str, Guard] = {}
-        self.engines: dict[str, Engine] = {}
         self.epoch_schedulers: list[Any] = []
-        self._validation_faults: ValidationFaults | None = None
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
         self.latest_updates: dict[str, RecordedUpdate] | None = None
         """Each Guard's update in the present step, while a run wants to be able to replay them."""
@@ -104,22 +103,32 @@ class GuardedModels:
             sorted_out[owner].append(each)
         return sorted_out
 
-    def add_guard(self, name: str, *, compile: bool, **options: Any) -> None:
+    def start_session(self, settings: Settings, *, find_unused_parameters: bool) -> None:
+        """`settings` are those that all optimizers share."""
+        self._find_unused = find_unused_parameters
+        self._also_restore = as_list(settings.also_restore)
+        self.session = Session(self.whole, settings)
+        self.engines = engines_of(self.session)
+        self.validation = self.session.validation(explain, self._samples_of_validation)
+
+    def _samples_of_validation(self, incident: Incident, batch: Any) -> list[SampleRecord]:
+        return own_samples(incident, [batch], "val_loader", self._processes)
+
+    def add_guard(self, name: str, *, compile: bool, **own_settings: Any) -> None:
         if self._one_model_each and name not in self.models:
             raise unknown_choice("model for the optimizer", name, self.models)
         model = self._given[name] if self._one_model_each else self._sole
         others = [each for other, each in self._given.items() if other != name] if self._one_model_each else []
         if compile:
             model = torch.compile(model)  # type: ignore[assignment]
-        self._find_unused = options.pop("find_unused_parameters", True)
         if self._processes.size > 1 and ddp_of(model) is None and not sharded_units(model):
             model = self._in_ddp(model, name)
-        others += as_list(options.pop("also_restore", None))
+        others += self._also_restore
         place([model, *(each for each in others if isinstance(each, nn.Module))], [], self._processes.device)
-        self.guards[name] = Guard(model, self.optimizers[name], also_restore=others, **options)
-        self.engines[name] = engine_of(self.guards[name])
-        self.engines[name].log.update = name if self.is_named else None
-        if self.sharded_units and (size := self.engines[name].trained.ranks.size) != self._processes.size:
+        self.session.add(model, self.optimizers[name], name, label=self.is_named, also_restore=others, **own_settings)
+        self.guards[name] = guard_within(self.session, name)
+        size = self.session.status().world_size
+        if self.sharded_units and size != self._processes.size:
             raise ConfigurationError(
                 f"The model is sharded over {size} processes, and the Trainer sees {self._processes.size}. Start the "
                 "run with torchrun, or set RANK, LOCAL_RANK and WORLD_SIZE as it does."
@@ -143,17 +152,14 @@ class GuardedModels:
     ) -> Iterator[None]:
         """Tell a run of each update (name, result, learning rates) and new incident, and ask it before a halt."""
         self._on_update = on_update
-        for name, engine in self.engines.items():
-            engine.log.listeners.append(on_incident)
-            engine.can_go_back = functools.partial(can_go_back, name)
-            engine.log.postscript = functools.partial(postscript, engine)
         try:
-            yield
+            with self.session.subscribe(
+                on_incident, can_go_back, lambda name, incident: postscript(self.engines[name], incident)
+            ):
+                yield
         finally:
-            self._on_update = self.latest_updates = None
-            for engine in self.engines.values():
-                engine.log.listeners.remove(on_incident)
-                engine.can_go_back = engine.step_number = engine.log.postscript = None
+            self._on_update = None
+            self.latest_updates = None
 
     def update(self, name: str, loss_fn: Any, batches: list[Any], weights: Any, *, step: int) -> StepResult:
         """One step of the named Guard. During a run, its incidents are numbered by the run's `step`."""
@@ -164,14 +170,9 @@ class GuardedModels:
         self._follow_unfreezing(name)
         if self.latest_updates is not None:
             self.latest_updates[name] = RecordedUpdate(name, loss_fn, batches, weights, step)
-        self.engines[name].step_number = step
         rates = LearningRates(self.optimizers[name])
-        log = self.engines[name].log
-        log.find_samples = functools.partial(samples_of_update, batches, self._processes)
-        try:
-            result = self.guards[name].step(loss_fn, *batches, weights=weights)
-        finally:
-            log.find_samples = None
+        find_samples = functools.partial(samples_of_update, batches, self._processes)
+        result = self.session.step(loss_fn, batches, weights, name, number=step, find_samples=find_samples)
         self._on_update(name, result, rates.logged())
         return result
 
@@ -190,16 +191,10 @@ class GuardedModels:
         """The model that the named Guard updates, then the others that its loss may run."""
         return self.engines[name].model_index.models
 
-    def validation_faults(self) -> ValidationFaults:
-        """What mends validation. It is the last Guard's, whose autocast is the innermost there."""
-        if self._validation_faults is None:
-            self._validation_faults = ValidationFaults(list(self.engines.values())[-1], self._processes)
-        return self._validation_faults
-
     def report(self, incident: Incident, step: int) -> None:
         """Record an incident that was found outside any update."""
         note = Note(dataclasses.replace(incident), outcome=incident.outcome or "Training is not affected.")
-        next(iter(self.engines.values())).log.add(note, step)
+        self.session.report(note, step)
 
     def all_schedulers(self) -> list[Any]:
         return [each for s in self.engines.values() for each in s.updater.schedulers] + self.epoch_schedulers

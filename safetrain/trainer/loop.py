@@ -213,7 +213,7 @@ class TrainingLoop:
             self.rows.settle(self._row)
 
     def _updates_so_far(self) -> int:
-        return sum(engine.counters.steps for engine in self._guarded.engines.values())
+        return self._guarded.session.status().steps
 
     def _note_batches_used(self) -> None:
         self._feed.note_used()
@@ -270,7 +270,7 @@ class TrainingLoop:
         if self._val_loader is not None:
             self._val_loader.compare_lengths(self._processes)
         with random_state_kept(unit.device), unit.inference():
-            metrics = self._guarded.validation_faults().mended_as_a_whole(lambda: unit.evaluate(self._val_loader))
+            metrics = self._guarded.validation.mended_as_a_whole(lambda: unit.evaluate(self._val_loader))
         if self._processes.highest(self._val_loader is not None and self._val_loader.was_cut_short):
             return False
         metrics = self._processes.gather(metrics)[0]  # Decisions that follow from them must be the same everywhere.
@@ -285,9 +285,7 @@ class TrainingLoop:
     def _make_healthy(self) -> None:
         """Nothing unhealthy is saved: go back to an earlier state, or halt."""
         try:
-            for engine in self._guarded.engines.values():
-                if (incident := engine.unhealthy()) is not None:
-                    engine.halt(incident, "Training halted, since there is no healthy state to go back to.")
+            self._guarded.session.require_sound_state("Training halted, since there is no healthy state to go back to.")
         except TrainingHalted as halt:
             self._go_back_from(halt)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
-from ..guard import Guard
 from ..parallel.shutdown import SHUTDOWN
+from ..settings import Settings
 from ..state.nests import as_list
 from .callbacks import Callback
 from .distributed.placement import input_device
@@ -32,7 +31,7 @@ from .rollback.controller import Rollback
 from .settings import RunSettings
 from .unit import MicroBatches, TrainingUnit
 
-_SET_BY_THE_TRAINER = "self model optimizer precision scheduler max_grad_norm ema_decay output_dir"
+_SET_BY_THE_TRAINER = ("precision", "scheduler", "max_grad_norm", "ema_decay", "output_dir")
 
 
 class Trainer(TrainingUnit):
@@ -125,16 +124,18 @@ class Trainer(TrainingUnit):
         )
         guarded.epoch_schedulers = as_list(epoch_scheduler)
         shared = _checked_guard_options(guard_options or {})
+        find_unused_parameters = shared.pop("find_unused_parameters", True)
+        guarded.start_session(
+            Settings(precision=precision_with_launcher(precision), output_dir=output_dir, **shared),
+            find_unused_parameters=find_unused_parameters,
+        )
         for name in guarded.optimizers:
             guarded.add_guard(
                 name,
                 compile=compile,
-                precision=precision_with_launcher(precision),
                 scheduler=guarded.schedulers_by_name(scheduler)[name],
                 max_grad_norm=settings.max_grad_norm[name],
                 ema_decay=settings.ema_decay[name],
-                output_dir=output_dir,
-                **shared,
             )
         weights = WeightStore(guarded, processes, save_frozen=save_frozen)
         super().__init__(guarded, processes, weights, output_dir, callbacks)
@@ -215,9 +216,9 @@ def first_updates(trainer: Trainer, batch: Any) -> list[tuple[list[nn.Module], A
     ]
 
 
-def _checked_guard_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    known = [name for name in inspect.signature(Guard.__init__).parameters if name not in _SET_BY_THE_TRAINER.split()]
+def _checked_guard_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    known = [each.name for each in dataclasses.fields(Settings) if each.name not in _SET_BY_THE_TRAINER]
     for name in options:
         if name not in (*known, "find_unused_parameters"):
             raise unknown_choice("guard option", name, known)
-    return options
+    return dict(options)

@@ -90,7 +90,7 @@ class TrainingUnit:
         gradients, in the run's precision and with EMA weights. It does not disturb training's random numbers.
         """
         step = functools.partial(self.validation_step, self.model)
-        return self._guarded.validation_faults().mended_by_batch(
+        return self._guarded.validation.mended_by_batch(
             lambda: self._means(step, loader or ()),
             step,
             lambda: (batch for batch in loader or () if self.batch_weight(batch) != 0),
@@ -161,9 +161,8 @@ class TrainingUnit:
         modes = {module: module.training for module in self.model.modules()}
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            stack.enter_context(self._weight_store.averaged())
-            for guard in self.guards.values():
-                stack.enter_context(guard.autocast())
+            stack.enter_context(self._guarded.session.averaged())
+            stack.enter_context(self._guarded.session.evaluating())
             stack.enter_context(gathering_on_demand(self._guarded.sharded_units, self._processes.on_host))
             self.model.eval()
             try:
@@ -175,12 +174,12 @@ class TrainingUnit:
     @property
     def precision(self) -> str:
         """The precision that runs: never "auto"."""
-        return next(iter(self.guards.values())).precision
+        return self._guarded.session.status().precision
 
     @property
     def incidents(self) -> list[Incident]:
         """The incidents of all Guards, oldest first."""
-        return sorted((i for guard in self.guards.values() for i in guard.incidents), key=lambda i: i.step or 0)
+        return self._guarded.session.status().incidents
 
 
 def _weighted(value: Any, weight: float | Tensor) -> Any:

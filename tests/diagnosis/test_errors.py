@@ -10,9 +10,8 @@ from torch.distributions import Categorical, Normal
 
 import safetrain
 from safetrain import Guard, TrainingHalted
-from safetrain.session.engine import Engine
-from safetrain.session.guarded_step import GuardedStep
 from tests.helpers import assert_identical, marked_line, state_of
+from tests.sessions import hosted_step, session_for
 
 
 class Applying(nn.Module):
@@ -243,41 +242,27 @@ def test_an_autocast_inside_the_loss_does_not_defeat_mending(precision, device):
     assert ("an autocast or a cast in your own code" in guard.incidents[0].detail) == (precision != "fp16")
 
 
-def hosted_step(engine, optimizer, loss_fn, batches):
-    """A loop that runs the first pass itself, and says whether the step was applied."""
-
-    def run(pass_, batch):
-        with pass_.forward():
-            loss = loss_fn(engine.model_index.models[0], batch) / len(batches)
-        pass_.backward(loss)
-
-    guarded = GuardedStep(engine, hosted=True)
-    for batch in batches:
-        first = guarded.record(batch, run)
-        with guarded, guarded.step.catching(first):
-            run(first, batch)
-    with guarded:
-        if applies := guarded.decide().applies:
-            guarded.update(optimizer.step)
-    return applies
-
-
 def test_errors_in_a_hosts_own_first_pass_are_mended_skipped_or_raised_alike(device):
     def hosted(function, precision):
         torch.manual_seed(0)
         model = around(function, device)
-        engine = Engine(model, optimizer := optim.SGD(model.parameters(), 1e-3), precision=precision)
-        return model, engine, lambda *batches, loss_fn=mean_square: hosted_step(engine, optimizer, loss_fn, batches)
+        optimizer = optim.SGD(model.parameters(), 1e-3)
+        session = session_for(model, optimizer, precision=precision)
+
+        def step(*batches, loss_fn=mean_square):
+            return hosted_step(session, lambda batch: loss_fn(model, batch), batches, optimizer.step)
+
+        return model, session, step
 
     good = torch.randn(64, 8, device=device)
-    (model, engine, step), (twin, *_) = hosted(index_add, "bf16"), hosted(index_add, "bf16")
+    (model, session, step), (twin, *_) = hosted(index_add, "bf16"), hosted(index_add, "bf16")
     assert step(good, -good) and guard_for(twin).step(mean_square, good, -good).applied
     assert_identical(state_of(model), state_of(twin))
-    assert [(each.op, each.action) for each in engine.log.incidents] == [("index_add", "promoted")]
+    assert [(each.op, each.action) for each in session.status().incidents] == [("index_add", "promoted")]
 
-    model, engine, step = hosted(whiten, "fp32")
+    model, session, step = hosted(whiten, "fp32")
     assert [step(good, good[:2]), step(good[:2], good), step(good, good)] == [False, False, True]
-    assert [(each.op, each.count) for each in engine.log.incidents] == [("linalg_cholesky", 2)]
+    assert [(each.op, each.count) for each in session.status().incidents] == [("linalg_cholesky", 2)]
 
     with pytest.raises(RuntimeError) as error:
         step(good, loss_fn=lambda model, batch: double_precision(model(batch), batch[:, :3]))

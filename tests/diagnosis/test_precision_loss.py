@@ -5,10 +5,9 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import Guard, TrainingHalted, compare_precisions, explain
-from safetrain.session.engine import Engine
-from safetrain.session.guarded_step import GuardedStep
 from tests.diagnosis.rounding_programs import MENDED, STORED, AutocastPositions, Years, mlp
 from tests.helpers import Counted, assert_identical, marked_line
+from tests.sessions import hosted_step, session_for
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -120,18 +119,10 @@ def test_it_is_found_however_the_step_is_run(change):
 
 def test_it_is_found_in_a_loop_that_runs_its_own_first_pass():
     model = built(AutocastPositions, "bf16")
-    engine = Engine(model, optim.Adam(model.parameters()), precision="bf16")
-
-    def one(pass_, batch):
-        with pass_.forward():
-            loss = model(batch)
-        pass_.backward(loss / 2)
-
-    with GuardedStep(engine, hosted=True) as guarded:
-        for batch in (model.batch(), model.batch()):
-            one(guarded.record(batch, one), batch)
-        assert guarded.decide().applies
-    assert [(i.action, i.line) for i in engine.log.incidents] == [("promoted", line_to_blame(AutocastPositions))]
+    optimizer = optim.Adam(model.parameters())
+    session = session_for(model, optimizer, precision="bf16")
+    assert hosted_step(session, model, [model.batch(), model.batch()], optimizer.step)
+    assert [(i.action, i.line) for i in session.status().incidents] == [("promoted", line_to_blame(AutocastPositions))]
 
 
 def test_a_search_without_memory_is_given_up_with_a_warning(caplog):

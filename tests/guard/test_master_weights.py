@@ -13,6 +13,7 @@ from safetrain.optim import GuardedAdam
 from safetrain.update.half_weights import make_room
 from safetrain.update.remainders import MasterBlock
 from tests.helpers import assert_identical, state_of
+from tests.sessions import engine_of
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -33,7 +34,7 @@ def batches(count, device="cpu"):
 
 def with_all_masters(model, optimizer, **options):
     guard = Guard(model, optimizer, precision="fp32", **options)
-    guard._engine.updater.masters.add(list(model.parameters()))
+    engine_of(guard).updater.masters.add(list(model.parameters()))
     return guard
 
 
@@ -42,7 +43,7 @@ def masters_of(guard):
 
 
 def give_way(guard):
-    return make_room(guard._engine.updater, guard._engine.trained.ranks)
+    return make_room(engine_of(guard).updater, engine_of(guard).trained.ranks)
 
 
 def plain_masters(model, make, data, max_norm=None):
@@ -266,7 +267,7 @@ def test_a_pass_that_does_not_fit_beside_masters_is_redone(simulator):
 
     for bytes_each, has_masters in ((1, True), (1, True), (10, True), (13, False), (1, False)):
         assert guard.step(hungry, bytes_each).applied
-        assert bool(guard._engine.updater.masters.of) == has_masters
+        assert bool(engine_of(guard).updater.masters.of) == has_masters
 
 
 def test_fp16_weights_under_adam_stay_finite_when_masters_give_way(device):
@@ -282,7 +283,7 @@ def test_fp16_weights_under_adam_stay_finite_when_masters_give_way(device):
     first = guard.step(square, data[0]).loss
     while give_way(guard):
         assert all(guard.step(square, x).applied for x in data)
-    assert guard._engine.updater.masters.remainder_bytes() == 0 and state_dtypes(optimizer) == {torch.bfloat16}
+    assert engine_of(guard).updater.masters.remainder_bytes() == 0 and state_dtypes(optimizer) == {torch.bfloat16}
     assert all(weight.isfinite().all() for weight in model.parameters())
     assert guard.step(square, data[0]).loss < first
 
@@ -378,7 +379,7 @@ def test_remainders_in_host_memory_give_the_same_results(dtype, simulator):
         guard = with_all_masters(model, optim.AdamW(model.parameters(), 1e-5), ema_decay=0.9)
         for step, x in enumerate(batches(5, "cuda")):
             if moves and step == 2:
-                assert guard._engine.updater.masters.move_remainders_to_host()
+                assert engine_of(guard).updater.masters.move_remainders_to_host()
             guard.step(square, x)
         ends.append(state_of(model, guard))
     assert_identical(*ends)

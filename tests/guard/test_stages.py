@@ -14,13 +14,12 @@ from safetrain.recovery.decision import StepPlan
 from safetrain.replay.loss_function import add_batches
 from safetrain.replay.stats import StepStats
 from safetrain.replay.step import Step, TrainedModels
-from safetrain.session.engine import Engine
-from safetrain.session.guarded_step import GuardedStep
-from safetrain.settings import Policy
+from safetrain.settings import Settings
 from safetrain.state.model_index import ModelIndex
 from safetrain.update.families import adapt
 from safetrain.update.updater import Updater
 from tests.helpers import assert_identical, classifier, cross_entropy, labelled_batches, poisoned, state_of
+from tests.sessions import hosted_step, session_for
 
 
 def step_of(model, batch, dtype=torch.float32):
@@ -56,7 +55,7 @@ def test_a_decision_is_a_value_and_changes_nothing(spoil, policy, applies, actio
     before = state_of(model, scaler.scale)
     step, precision_plan = step_of(model, spoil(labelled_batches(1)[0]), torch.float16)
     plan = StepPlan(precision_plan=precision_plan, scale=8.0)
-    decision = decide(step, step.run(precision_plan, 8.0), plan, Policy(name=policy), scaler, Monitors())
+    decision = decide(step, step.run(precision_plan, 8.0), plan, Settings(policy=policy), scaler, Monitors())
     assert (decision.applies, [note.action for note in decision.notes]) == (applies, actions)
     assert bool(decision.precision_plan.promotions) == (actions == ["promoted"])
     assert not precision_plan.promotions and not caplog.records
@@ -75,22 +74,6 @@ def test_an_update_needs_only_gradients_and_their_reading():
     assert (model.weight.item(), scheduler.get_last_lr()) == (pytest.approx(start - 0.5, abs=1e-6), [0.25])
 
 
-def hosted_step(engine, model, optimizer, batches):
-    def run(pass_, batch):
-        with pass_.forward():
-            loss = cross_entropy(model, batch) / len(batches)
-        pass_.backward(loss)
-
-    guarded = GuardedStep(engine, hosted=True)
-    for batch in batches:
-        run(guarded.record(batch, run), batch)
-    with guarded:
-        if guarded.decide().applies:
-            guarded.unscale()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            guarded.update(optimizer.step)
-
-
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_loop_that_runs_the_first_pass_itself_ends_where_a_guard_does(precision, device):
     batches = labelled_batches(12, device=device)
@@ -99,12 +82,17 @@ def test_a_loop_that_runs_the_first_pass_itself_ends_where_a_guard_does(precisio
     ours, theirs = (classifier(noisy=False).to(device) for _ in range(2))
     guard = Guard(ours, torch.optim.SGD(ours.parameters(), 0.1), precision=precision, max_grad_norm=0.5)
     optimizer = torch.optim.SGD(theirs.parameters(), 0.1)
-    engine = Engine(theirs, optimizer, precision=precision)
+    session = session_for(theirs, optimizer, precision=precision)
+
+    def clip_and_step():
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        optimizer.step()
+
     for pair in zip(batches[::2], batches[1::2], strict=True):
         guard.step(cross_entropy, *pair)
-        hosted_step(engine, theirs, optimizer, pair)
+        hosted_step(session, lambda batch: cross_entropy(theirs, batch), pair, clip_and_step)
     torch.testing.assert_close(theirs.state_dict(), ours.state_dict())
-    assert [(i.step, i.kind, i.action) for i in engine.log.incidents] == [
+    assert [(i.step, i.kind, i.action) for i in session.status().incidents] == [
         (i.step, i.kind, i.action) for i in guard.incidents
     ]
-    assert engine.counters.skipped == guard.skipped == 1
+    assert session.status().skipped == guard.skipped == 1

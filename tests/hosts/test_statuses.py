@@ -8,10 +8,11 @@ from torch import nn
 
 import safetrain
 from safetrain import TrainingHalted
-from safetrain.hosts.script import summary_of
+from safetrain.hosts.script import summary_of_trainer
 from safetrain.hosts.script.script_log import ScriptLog
 from safetrain.report import write_report
-from tests.hosts.test_hosted_run import Host, Options
+from safetrain.settings import Settings
+from tests.hosts.test_session import Host
 
 
 def summary_in(folder):
@@ -30,11 +31,11 @@ def test_a_hosts_summary_last_line_and_report_tell_how_it_ended(status, tmp_path
     if status == "diverged":
         run_away(host, 20)
     caplog.clear()
-    host.run.end()
-    host.run.end()
+    host.run.close()
+    host.run.close()
     assert summary_in(tmp_path)["status"] == status
     assert [repr(status) in each for each in caplog.messages] == [True] * (status != "finished")
-    assert (repr(status) in summary_of(host.run).splitlines()[-1]) == (status != "finished")
+    assert (repr(status) in summary_of_trainer(host.run.status()).splitlines()[-1]) == (status != "finished")
     assert ('data-verdict="healthy"' in write_report(tmp_path).read_text()) == (status == "finished")
 
 
@@ -65,7 +66,7 @@ def test_a_script_that_left_out_much_says_so_last(tmp_path, capsys):
 
 
 def test_a_script_whose_loss_blew_up_says_so_last(tmp_path, capsys):
-    tally = ScriptLog(Options(output_dir=tmp_path))
+    tally = ScriptLog(Settings(output_dir=tmp_path))
     for tally.steps in range(1, 20):
         tally.trend.observe(tally.steps, 5.0**tally.steps)
     tally.conclude(None)

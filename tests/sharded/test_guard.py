@@ -11,12 +11,12 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from safetrain import ConfigurationError, Guard, TrainingHalted, autocast, reproduce, torch_private
-from safetrain.guard.guard import engine_of
 from safetrain.parallel.collective_abort import FailedElsewhere, raising_on_all_ranks
 from safetrain.parallel.ranks import all_ranks
 from safetrain.precision.promotion import EVERYTHING
 from tests.helpers import Copies, Ops, assert_identical, marked_line, plain_step
 from tests.launching import needs_sharding
+from tests.sessions import engine_of
 from tests.sharded import models
 from tests.sharded.models import Block, batch, is_at_rest, loss_fn, rank, same_everywhere, sharded, whole
 from tests.sharded.ranks import Job, on_ranks

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...errors import ConfigurationError
-from ..hosted_run import HostedRun
-from ..options import Options
+from ...settings import Settings
+from ...wrapping import wrap
 from . import private_api, setups
 from .automatic import AutomaticUpdates
 from .checkpoints import KEY, CheckpointHooks
@@ -21,20 +22,21 @@ from .protected_fit import ProtectedFit
 _MARK = "safetrain_run"
 
 
-def attach(trainer: Any, options: Options) -> HostedRun:
+def attach(trainer: Any, settings: Settings) -> ProtectedFit:
     if _MARK in vars(trainer):
         raise ConfigurationError("This Trainer is protected already. Call safetrain.protect once, with all options.")
     if trainer.state.stage is not None:
         raise ConfigurationError("This Trainer is running already. Call safetrain.protect before trainer.fit.")
     setups.refuse_trainer(trainer)
     private_api.require_seams(trainer)
-    vars(trainer)[_MARK] = fit = ProtectedFit(trainer, options)
+    fit = ProtectedFit(trainer, settings)
+    vars(trainer)[_MARK] = fit
     _Stages(trainer, fit).install()
     return fit
 
 
 class _Stages:
-    """Owns the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
+    """Installs the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         self._trainer = trainer
@@ -44,13 +46,13 @@ class _Stages:
 
     def install(self) -> None:
         strategy = self._trainer.strategy
-        private_api.wrap(strategy, "setup", self._setup)
-        private_api.wrap(strategy, "on_exception", self._on_exception)
-        private_api.wrap(strategy, "teardown", self._teardown)
-        private_api.wrap(strategy, "save_checkpoint", self._checkpoints.save)
+        wrap(strategy, "setup", self._setup)
+        wrap(strategy, "on_exception", self._on_exception)
+        wrap(strategy, "teardown", self._teardown)
+        wrap(strategy, "save_checkpoint", self._checkpoints.save)
         if hasattr(strategy.launcher, "get_extra_results"):  # ddp_spawn and ddp_notebook train in other processes.
-            private_api.wrap(strategy.launcher, "get_extra_results", self._send_home)
-            private_api.wrap(strategy.launcher, "update_main_process_results", self._receive)
+            wrap(strategy.launcher, "get_extra_results", self._send_home)
+            wrap(strategy.launcher, "update_main_process_results", self._receive)
 
     def _setup(self, stock: Callable[..., None], trainer: Any) -> None:
         is_fitting = trainer.state.fn == "fit"
@@ -61,15 +63,16 @@ class _Stages:
             setups.refuse_before_setup(trainer)
         stock(trainer)
         self._fit.follow(module)
-        self._undo = undo = contextlib.ExitStack()
+        undo = contextlib.ExitStack()
+        self._undo = undo
         self._checkpoints.install(undo)
         for stage in ("val", "test", "predict"):
-            undo.callback(private_api.wrap(trainer.precision_plugin, f"{stage}_step_context", self._evaluating))
+            undo.callback(wrap(trainer.precision_plugin, f"{stage}_step_context", self._evaluating))
+        for stage in ("validation", "test", "predict"):
+            undo.callback(wrap(trainer.strategy, f"on_{stage}_end", self._end_evaluation))
         if not is_fitting:
             return
         setups.refuse_after_setup(trainer)
-        if self._fit.options.output_dir is None:
-            self._fit.folder = setups.output_folder(trainer)
         updates = (AutomaticUpdates if module.automatic_optimization else ManualUpdates)(trainer, self._fit)
         updates.install(undo)
         self._checkpoints.before_saving = updates.settle
@@ -79,12 +82,24 @@ class _Stages:
             stock()
 
         for hook in ("on_validation_start", "on_train_end"):
-            undo.callback(private_api.wrap(trainer.strategy, hook, after_settling))
+            undo.callback(wrap(trainer.strategy, hook, after_settling))
 
     @contextlib.contextmanager
     def _evaluating(self, stock: Callable[..., Any]) -> Iterator[None]:
-        with stock(), self._fit.autocast():
+        trainer = self._trainer
+        session = self._fit.session
+        module = trainer.lightning_module
+        # No step has shown yet which layers overflow.
+        in_fp32 = trainer.sanity_checking and session.evaluation_plan().uses_fp16 and not session.status().steps
+        # Through a wrapper, the module's own call is the whole validation_step, which logs and so must run once.
+        is_wrapped = trainer.strategy.model is not module
+        called = _callable_children(module) if is_wrapped else [module, *_callable_children(module)]
+        with stock(), session.evaluating(in_fp32=in_fp32, through=called):
             yield
+
+    def _end_evaluation(self, stock: Callable[[], None]) -> None:
+        self._fit.session.end_evaluation()
+        stock()
 
     def _on_exception(self, stock: Callable[..., None], exception: BaseException) -> None:
         self._fit.end(exception)
@@ -108,3 +123,14 @@ class _Stages:
     def _receive(self, stock: Callable[..., None], trainer: Any, extra: dict[str, Any]) -> None:
         stock(trainer, extra)
         self._fit.load(torch.load(io.BytesIO(extra[KEY]), map_location="cpu", weights_only=True))
+
+
+def _callable_children(module: nn.Module) -> list[nn.Module]:
+    """The parts of a model that a validation_step may call. A metric adds up what it is given, and is none."""
+    found = []
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            found += _callable_children(child)
+        elif not any(map(private_api.is_torchmetric, child.modules())):
+            found.append(child)
+    return list(dict.fromkeys(found))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ...parallel.strategies import ddp_of
 from ...replay.passes import Pass
+from ...wrapping import wrap
 from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import MetricCopies, MetricFeeds
@@ -18,7 +19,7 @@ from .updates import OptimizerStep, Updates
 
 
 class AutomaticUpdates(Updates):
-    """Owns the open window of gradient accumulation."""
+    """Follows the open window of gradient accumulation."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         super().__init__(trainer, fit)
@@ -31,9 +32,9 @@ class AutomaticUpdates(Updates):
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
         loop = self.trainer.fit_loop.epoch_loop
-        undo.callback(private_api.wrap(loop.automatic_optimization, "run", self._run_batch))
-        undo.callback(private_api.wrap(loop, "update_lr_schedulers", self._update_schedulers))
-        undo.callback(private_api.wrap(self.trainer.strategy, "training_step", self._training_step))
+        undo.callback(wrap(loop.automatic_optimization, "run", self._run_batch))
+        undo.callback(wrap(loop, "update_lr_schedulers", self._update_schedulers))
+        undo.callback(wrap(self.trainer.strategy, "training_step", self._training_step))
 
     def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
         trainer = self.trainer
@@ -46,7 +47,6 @@ class AutomaticUpdates(Updates):
             return stock(optimizer, batch_idx, kwargs)
         if self._window is None:
             self._window = OptimizerStep(trainer, self.fit, optimizer)
-            self._window.guarded.step.reweigh = functools.partial(_reweigh, self._window)
             self._feeds = MetricFeeds(self._metrics)
         else:
             self._feeds.note("others")
@@ -54,9 +54,9 @@ class AutomaticUpdates(Updates):
         window = self._window
         assert window is not None
         replay = functools.partial(self._replay, window, arguments, parts)
-        self.pass_ = window.first = window.guarded.record(batch, replay)
+        self.pass_ = window.step.record(batch, replay)
         try:
-            with self.guarding(), window.guarded:
+            with self.guarding(), window.step:
                 outputs = stock(optimizer, batch_idx, kwargs)
         except BaseException:
             self._window = None
@@ -73,22 +73,22 @@ class AutomaticUpdates(Updates):
             return outputs | {"loss": self.no_loss()}
         elif not window.kept_the_last_batch:
             return outputs | {"loss": self.no_loss()}
-        elif window.was_replayed:
+        elif window.step.was_replayed:
             outputs = self._replayed_outputs
             self._replayed_outputs = {}
         return outputs
 
     @contextlib.contextmanager
     def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
-        with stock(), self.fit.autocast() if self.pass_ is None else self.pass_.forward():
+        with stock(), self.fit.session.autocast() if self.pass_ is None else self.pass_.forward():
             yield
 
     def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         window = self._window
         pass_ = self.pass_
-        if window is None or pass_ is None or pass_ is not window.first:
+        if window is None or pass_ is None or pass_ is not window.step.first:
             return stock(*args, **kwargs)
-        with window.guarded.step.catching(pass_):
+        with window.step.catching(pass_):
             return stock(*args, **kwargs)
         return self.no_loss()
 
@@ -99,7 +99,7 @@ class AutomaticUpdates(Updates):
         if window is None or pass_ is None or not (tensor.requires_grad or pass_.error):
             stock(tensor, *args, **kwargs)
             return
-        with window.guarded.step.catching(pass_) if pass_ is window.first else contextlib.nullcontext():
+        with window.step.catching(pass_) if pass_ is window.step.first else contextlib.nullcontext():
             pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
 
     def _replay(self, window: OptimizerStep, arguments: list[Any], parts: int, pass_: Pass, batch: Any) -> None:
@@ -111,7 +111,7 @@ class AutomaticUpdates(Updates):
         with private_api.inside_training_step(self.trainer, batch):
             with _without_idle_ddp(strategy):
                 output = strategy.training_step(batch, *arguments)
-            outputs = dict(output) if isinstance(output, Mapping) else {} if output is None else {"loss": output}
+            outputs = _as_dict(output)
             if outputs:
                 outputs["loss"] = strategy.backward(outputs["loss"] / parts, window.optimizer)
         self._replayed_outputs = outputs
@@ -121,20 +121,21 @@ class AutomaticUpdates(Updates):
             return stock(optimizer, model, closure, **kwargs)
         loss = closure()
         applies = window.is_empty or self._decide(window)
-        self._window = self.pass_ = None
+        self._window = None
+        self.pass_ = None
         if not applies:
             self.note_skip(window)
             self._replayed_outputs = {}
             self._metrics_after_skip = MetricCopies(self._metrics)
             return self.no_loss()
-        return self.apply(window, self._replayed_outputs.get("loss") if window.was_replayed else loss, kwargs)
+        return self.apply(window, self._replayed_outputs.get("loss") if window.step.was_replayed else loss, kwargs)
 
     def _decide(self, window: OptimizerStep) -> bool:
         self._feeds.note("pass")
         of_others = self._feeds.copy("others")
         of_batches = self._feeds.copy("end of batch")
         applies = self.decide(window)
-        step = window.guarded.step
+        step = window.step
         if applies and len(step.kept) == len(step.batches):  # Otherwise they have counted a bad batch.
             of_batches.restore()
         of_others.restore()
@@ -158,12 +159,14 @@ class AutomaticUpdates(Updates):
 
     def settle(self) -> None:
         if self._window is not None:
-            self._window.guarded.put_back_bad_buffers()
+            self._window.step.put_back_bad_buffers()
 
 
-def _reweigh(window: OptimizerStep, kept: Sequence[Sequence[int]]) -> float:
-    """Lightning gives every batch the same weight."""
-    return len(window.guarded.step.batches) * len(kept) / sum(map(len, kept))
+def _as_dict(output: Any) -> dict[str, Any]:
+    """What `training_step` has returned."""
+    if output is None:
+        return {}
+    return dict(output) if isinstance(output, Mapping) else {"loss": output}
 
 
 @contextlib.contextmanager

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ...errors import CheckpointError
-from ...parallel.ranks import all_ranks
+from ...precision.exported import FILE as PROMOTIONS_FILE
 from ...state import nests
 from ...state.shards import whole
+from ...wrapping import wrap
 from . import private_api
 from .protected_fit import ProtectedFit
 
@@ -20,7 +22,7 @@ FORMAT = 1
 
 
 class CheckpointHooks:
-    """Owns the checkpoints whose removal is put off until training goes on."""
+    """Adds our state to each checkpoint, and puts off a checkpoint's removal while steps are being skipped."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         self._trainer = trainer
@@ -31,8 +33,8 @@ class CheckpointHooks:
         """Set while the Trainer is fitting."""
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(private_api.wrap(self._trainer.precision_plugin, "on_load_checkpoint", self._load))
-        undo.callback(private_api.wrap(self._trainer.strategy, "remove_checkpoint", self._remove))
+        undo.callback(wrap(self._trainer.precision_plugin, "on_load_checkpoint", self._load))
+        undo.callback(wrap(self._trainer.strategy, "remove_checkpoint", self._remove))
         for callback in private_api.model_checkpoints(self._trainer):
             undo.callback(private_api.wrap_rotation(callback, functools.partial(self._rotate, callback)))
 
@@ -41,27 +43,30 @@ class CheckpointHooks:
     ) -> None:
         if self.before_saving is not None and private_api.trains_for_real(self._trainer):
             self.before_saving()  # The checkpoint holds the model's own tensors, not copies.
-            for engine in self._fit.engines:
-                if (incident := engine.unhealthy()) is not None:
-                    engine.halt(incident, "Training halted before the checkpoint, so the earlier ones are kept.")
-        states = {
-            at: state | {"masters": self._whole(state["masters"], at) if "optimizer_states" in checkpoint else {}}
-            for at, state in self._fit.states().items()
-        }
+            outcome = "Training halted before the checkpoint, so the earlier ones are kept."
+            self._fit.session.require_sound_state(outcome)
+        # Only rank 0 writes our state, and under FSDP2 or ZeRO it has only a part of the master weights.
+        with_masters = "optimizer_states" in checkpoint
+        states = self._fit.states(of_all_ranks=with_masters)
+        for state in states.values():
+            masters = state["masters"] if with_masters else {}
+            state["masters"] = dict(nests.map_tensors(lambda each: whole(each).cpu(), masters))
         checkpoint[KEY] = {"format": FORMAT, "optimizers": states}
         if states and "scale" in (stock_scaler := checkpoint.get(self._key_of_the_plugin, {})):
             stock_scaler["scale"] = min(state["loss_scale"]["scale"] for state in states.values())
         self._spared = [path for path in self._spared if path != str(filepath)]
         stock(checkpoint, filepath, *args, **kw)
+        self._export_beside(str(filepath))
 
-    def _whole(self, masters: dict[str, Any], at: int) -> dict[str, Any]:
-        """Only rank 0 writes our state, and under FSDP2 or ZeRO it has only a part of the master weights."""
-        masters = dict(nests.map_tensors(lambda each: whole(each).cpu(), masters))
-        engine = self._fit.runs[at].engine if at in self._fit.runs else None
-        if engine is None or not any(adapter.is_partitioned for adapter in engine.updater.adapters):
-            return masters
-        parts = all_ranks(self._trainer.strategy.root_device).gather(masters)
-        return {name: master for part in parts for name, master in part.items()}
+    def _export_beside(self, checkpoint: str) -> None:
+        """A run that has promoted nothing leaves the folder as Lightning's users know it."""
+        if self._fit.status() is None or not self._trainer.is_global_zero or "://" in checkpoint:
+            return
+        session = self._fit.session
+        folder = Path(checkpoint).parent
+        if session.evaluation_plan().promotions or (folder / PROMOTIONS_FILE).exists():
+            folder.mkdir(parents=True, exist_ok=True)  # The checkpoint itself may be written in the background.
+            session.export(folder)
 
     @property
     def _key_of_the_plugin(self) -> str:
@@ -81,13 +86,13 @@ class CheckpointHooks:
             self.before_saving()
             if callback.monitor is None or callback.check_monitor_top_k(trainer, candidates.get(callback.monitor)):
                 keeps = callback.save_top_k if callback.save_top_k > 0 else None
-                may_remove = all([run.before_checkpoint(keeps) for run in self._fit.runs.values()])  # noqa: C419
+                may_remove = self._fit.session.before_checkpoint(keeps)
         self._may_remove = may_remove
         try:
             stock(trainer, candidates)
         finally:
             self._may_remove = True
-        if not any(engine.counters.skipped_in_a_row for engine in self._fit.engines):
+        if not self._fit.session.status().is_skipping:
             while self._spared:
                 trainer.strategy.remove_checkpoint(self._spared.pop())
 

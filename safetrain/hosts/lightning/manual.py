@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import ConfigurationError
 from ...replay.passes import Pass
+from ...wrapping import wrap
 from . import private_api
 from .protected_fit import ProtectedFit
 from .updates import OptimizerStep, Updates
@@ -23,7 +24,7 @@ _USE_A_CLOSURE = (
 
 
 class ManualUpdates(Updates):
-    """Owns the batch of the running `training_step`, and the clipping that its closure has asked for."""
+    """Guards the closures of the running `training_step`, and puts off the clipping that they ask for."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         super().__init__(trainer, fit)
@@ -34,8 +35,8 @@ class ManualUpdates(Updates):
 
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
-        undo.callback(private_api.wrap(self.trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_batch))
-        undo.callback(private_api.wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
+        undo.callback(wrap(self.trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_batch))
+        undo.callback(wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
 
     def _run_batch(self, stock: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
         if not private_api.trains_for_real(self.trainer):
@@ -46,7 +47,8 @@ class ManualUpdates(Updates):
             with self.guarding(), self._held_schedulers:
                 outputs = stock(kwargs)
         finally:
-            self._batch = self._loss = None
+            self._batch = None
+            self._loss = None
         if self.skipped and len(self.skipped) == self.trainer.global_step - before:
             private_api.hold_back_averaging(self.trainer)
         return outputs
@@ -54,7 +56,7 @@ class ManualUpdates(Updates):
     @contextlib.contextmanager
     def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
         # A promoted loss function is one closure, not the whole of training_step.
-        with stock(), self.fit.autocast(with_loss_function=False):
+        with stock(), self.fit.session.autocast(with_loss_function=False):
             yield
 
     def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
@@ -63,12 +65,10 @@ class ManualUpdates(Updates):
         if private_api.is_no_closure(closure):
             raise ConfigurationError(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
         update = OptimizerStep(self.trainer, self.fit, optimizer)
-        guarded = update.guarded
         run = functools.partial(self._run_closure, update, closure)
-        guarded.step.options.local_stats.nonstationary = len(self.trainer.optimizers) > 1
-        update.first = first = guarded.record(self._batch, run)
-        with guarded:
-            with guarded.step.catching(first):
+        first = update.step.record(self._batch, run)
+        with update.step:
+            with update.step.catching(first):
                 run(first, self._batch)
             if update.is_empty or self.decide(update):
                 with self._without_autocast():
@@ -76,11 +76,11 @@ class ManualUpdates(Updates):
         self.note_skip(update)
         for config in self.trainer.lr_scheduler_configs:
             if config.interval == "step" and config.scheduler.optimizer is optimizer:
-                self._held_schedulers.callback(private_api.wrap(config.scheduler, "step", lambda *_, **__: None))
+                self._held_schedulers.callback(wrap(config.scheduler, "step", lambda *_, **__: None))
         return self.no_loss()
 
     def _run_closure(self, update: OptimizerStep, closure: Callable[[], Any], pass_: Pass, batch: Any) -> None:
-        if pass_ is not update.first:
+        if pass_ is not update.step.first:
             update.logged.rewind_passes()
         self.pass_ = pass_
         self._clippings = []

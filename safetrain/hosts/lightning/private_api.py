@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ...wrapping import wrap
 from ..refusals import require_seam
 
 Members = Mapping[str, Sequence[str] | None]
@@ -32,6 +34,7 @@ SEAMS: dict[str, Members] = {
         "on_exception": ["exception"],
         "on_validation_start": [],
         "on_train_end": [],
+        **{f"on_{stage}_end": [] for stage in ("validation", "test", "predict")},
         "training_step": [],
         "backward": ["closure_loss", "optimizer"],
         "save_checkpoint": ["checkpoint", "filepath"],
@@ -46,11 +49,16 @@ SEAMS: dict[str, Members] = {
         **{f"{stage}_step_context": [] for stage in ("train", "val", "test", "predict")},
     },
 }
+_NAMES_OF_MODULES = {"tuner.lr_finder": "_LRCallback", "core.optimizer": "do_nothing_closure"}
 
 
 def require_seams(trainer: Any) -> None:
     for path, members in SEAMS.items():
         _require(trainer, functools.reduce(getattr, filter(None, path.split(".")), trainer), members)
+    package = _package_of(trainer)
+    root = "lightning.pytorch" if package == "lightning" else package
+    for module, name in _NAMES_OF_MODULES.items():
+        _require(trainer, importlib.import_module(f"{root}.{module}"), {name: None})
 
 
 def require_seams_of_fit(trainer: Any) -> None:
@@ -58,12 +66,18 @@ def require_seams_of_fit(trainer: Any) -> None:
     _require(trainer, trainer.lightning_module, {"_current_fx_name": None})
     for callback in model_checkpoints(trainer):
         _require(trainer, callback, {"_save_topk_checkpoint": ["trainer", "monitor_candidates"]})
+    for callback in _weight_averagers(trainer):
+        _require(trainer, callback, {"_latest_update_step": None})
 
 
 def _require(trainer: Any, owner: Any, members: Members) -> None:
-    packages = (base.__module__.partition(".")[0] for base in type(trainer).__mro__)
-    package = next(name for name in packages if name in ("lightning", "pytorch_lightning"))
+    package = _package_of(trainer)
     require_seam(package, sys.modules[package].__version__, owner, members)
+
+
+def _package_of(trainer: Any) -> str:
+    packages = (base.__module__.partition(".")[0] for base in type(trainer).__mro__)
+    return next(name for name in packages if name in ("lightning", "pytorch_lightning"))
 
 
 def is_a(value: Any, class_name: str) -> bool:
@@ -75,13 +89,8 @@ def model_checkpoints(trainer: Any) -> list[Any]:
     return [callback for callback in trainer.callbacks if is_a(callback, "ModelCheckpoint")]
 
 
-def wrap(owner: Any, name: str, handler: Callable[..., Any]) -> Callable[[], Any]:
-    """Send this one object's calls of a method to `handler(stock_method, ...)`. Returns what undoes that."""
-    table = vars(owner)
-    own = table.get(name)
-    # Partials and no bound method of `owner`, which would come out of a pickle as its own wrapper.
-    table[name] = functools.partial(handler, own or functools.partial(getattr(type(owner), name), owner))
-    return functools.partial(table.pop, name) if own is None else functools.partial(table.update, {name: own})
+def _weight_averagers(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if is_a(callback, "WeightAveraging")]
 
 
 def wrap_end_of_batch(trainer: Any, handler: Callable[..., Any]) -> Callable[[], Any]:
@@ -118,9 +127,8 @@ def has_gradient_hooks(trainer: Any) -> bool:
 
 def hold_back_averaging(trainer: Any) -> None:
     """Tell `WeightAveraging` that it has seen this step already."""
-    for callback in trainer.callbacks:
-        if is_a(callback, "WeightAveraging"):
-            callback._latest_update_step = trainer.global_step
+    for callback in _weight_averagers(trainer):
+        callback._latest_update_step = trainer.global_step
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ _HOOKS_OF_A_PASS = ("training_step", "on_before_backward", "on_after_backward")
 
 
 class LoggedValues:
-    """Owns a copy of what `self.log` had added up when it was made."""
+    """A copy of what `self.log` had added up when it was made."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -69,7 +69,7 @@ class LoggedValues:
 
 
 class MetricCopies:
-    """Owns a copy of the state of some torchmetrics."""
+    """A copy of the state of some torchmetrics."""
 
     def __init__(self, metrics: Iterable[Any]) -> None:
         self._copies = [(metric, vars(metric) | _copied(metric.metric_state)) for metric in metrics]
@@ -84,7 +84,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class MetricFeeds:
-    """Owns the knowledge of who updates each torchmetric during one window of gradient accumulation.
+    """Knows who updates each torchmetric during one window of gradient accumulation.
 
     The core puts all of them back before a replay, and the replay updates only those of `training_step` again.
     """

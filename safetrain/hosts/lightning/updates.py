@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ...errors import ConfigurationError
 from ...replay.passes import Pass
-from ...session.guarded_step import GuardedStep
+from ...session import HostOptions
+from ...wrapping import wrap
 from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import LoggedValues
@@ -22,44 +23,44 @@ SKIPPED_KEY = "skipped_total"
 
 
 class OptimizerStep:
-    """Owns one optimizer's step, from its first pass to its decision."""
+    """One optimizer's step, with the values that `self.log` had before it."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self._run = fit.run_of(optimizer)
-        self._number = trainer.global_step
-        assert self._run.engine is not None
-        self._run.engine.step_number = self._number
         self.logged = LoggedValues(trainer)
         limit = None if trainer.gradient_clip_algorithm == "value" else trainer.gradient_clip_val
-        self.guarded = GuardedStep(self._run.engine, hosted=True, hosts_max_grad_norm=limit or None)
-        self.first: Pass | None = None
+        options = HostOptions(
+            number=trainer.global_step,
+            max_grad_norm=limit or None,
+            nonstationary=len(trainer.optimizers) > 1,
+            reweigh=self._reweigh if trainer.lightning_module.automatic_optimization else None,
+        )
+        self.step = fit.begin_step(optimizer, options)
+
+    def _reweigh(self, kept: Sequence[Sequence[int]]) -> float:
+        """Lightning gives every batch the same weight."""
+        return len(self.step.batches) * len(kept) / sum(map(len, kept))
 
     @property
     def is_empty(self) -> bool:
         """Whether there was no loss to learn from, as when `training_step` returns None."""
-        return self.first is None or not (self.first.losses or self.first.error)
-
-    @property
-    def was_replayed(self) -> bool:
-        return self.guarded.step.last_pass is not self.first
+        first = self.step.first
+        return first is None or not (first.losses or first.error)
 
     @property
     def kept_the_last_batch(self) -> bool:
-        step = self.guarded.step
-        return len(step.batches) - 1 in step.kept
+        return len(self.step.batches) - 1 in self.step.kept
 
     def decide(self, hooks: Callable[[], None] | None) -> bool:
         """Whether the update is to be applied."""
-        decision = self.guarded.decide(hosts_hooks=hooks)
-        self._run.log_step(self._number, decision)
+        decision = self.step.decide(hooks=hooks)
         if not decision.applies:
             self.logged.mark_skipped()
         return decision.applies
 
 
 class Updates:
-    """Owns the pass that is running, and what the rest of a batch must know of a skip."""
+    """Takes the precision plugin's place in backward and the optimizer's step, and keeps a skip out of the logs."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         self.trainer = trainer
@@ -73,9 +74,9 @@ class Updates:
 
     def install(self, undo: contextlib.ExitStack) -> None:
         plugin = self.trainer.precision_plugin
-        undo.callback(private_api.wrap(plugin, "backward", self.backward))
-        undo.callback(private_api.wrap(plugin, "optimizer_step", self.optimizer_step))
-        undo.callback(private_api.wrap(plugin, "train_step_context", self.train_step_context))
+        undo.callback(wrap(plugin, "backward", self.backward))
+        undo.callback(wrap(plugin, "optimizer_step", self.optimizer_step))
+        undo.callback(wrap(plugin, "train_step_context", self.train_step_context))
         undo.callback(private_api.wrap_end_of_batch(self.trainer, self.end_of_batch))
         for optimizer in self.trainer.optimizers:
             undo.enter_context(optimizer.register_step_pre_hook(self._refuse_unchecked_step))
@@ -139,11 +140,14 @@ class Updates:
         if update.is_empty:
             self._run_hooks_and_clip(update)
         elif not self._has_own_hooks:
-            update.guarded.unscale()
+            update.step.unscale()
             self._run_hooks_and_clip(update)
         self._may_step = True
         try:
-            step() if update.is_empty else update.guarded.update(step)
+            if update.is_empty:
+                step()
+            else:
+                update.step.update(step)
         finally:
             self._may_step = False
         return results[0]
@@ -163,7 +167,7 @@ class Updates:
         if not self.skipped:
             return stock()
         trainer = self.trainer
-        count = self.fit.skipped
+        count = self.fit.session.status().skipped
         with contextlib.ExitStack() as stack:
             for update in self.skipped:
                 stack.enter_context(
@@ -174,7 +178,8 @@ class Updates:
 
     def note_skip(self, update: OptimizerStep) -> None:
         self.skipped.append(update)
-        self.trainer.progress_bar_metrics[SKIPPED_KEY] = count = self.fit.skipped
+        count = self.fit.session.status().skipped
+        self.trainer.progress_bar_metrics[SKIPPED_KEY] = count
         self.trainer.callback_metrics[SKIPPED_KEY] = torch.tensor(float(count))
 
     def no_loss(self) -> Tensor:

@@ -2,6 +2,6 @@
 
 from .attaching import attach, watch_process
 from .patches import PATCHES
-from .script_log import summary_of
+from .script_log import summary_of_trainer
 
-__all__ = ["PATCHES", "attach", "summary_of", "watch_process"]
+__all__ = ["PATCHES", "attach", "summary_of_trainer", "watch_process"]

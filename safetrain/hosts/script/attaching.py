@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from ...errors import ConfigurationError
+from ...settings import Settings
 from ...state.modules import unwrap
 from ...state.nests import as_list
-from ..options import Options
 from ..refusals import refuse_foreign_updates
 from .loop import ScriptLoop
 from .patches import PATCHES
@@ -22,7 +22,7 @@ _NEED_THE_WHOLE_STEP = {
 }
 
 
-def attach(model: Any, optimizer: Any, options: Options) -> ScriptLoop:
+def attach(model: Any, optimizer: Any, settings: Settings) -> ScriptLoop:
     """Protect the loop that trains `model` with `optimizer`. Either may be a list."""
     models = as_list(model)
     optimizers = as_list(optimizer)
@@ -30,8 +30,8 @@ def attach(model: Any, optimizer: Any, options: Options) -> ScriptLoop:
         raise ConfigurationError("protect needs the loop's optimizer too. Call protect(model, optimizer).")
     if unfit := [each for each in optimizers if not (hasattr(each, "param_groups") and hasattr(each, "step"))]:
         raise ConfigurationError(f"Expected an optimizer and got a {type(unfit[0]).__name__}. Pass torch.optim's.")
-    asked = [name for name in _NEED_THE_WHOLE_STEP if getattr(options, name)]
-    for name in asked + ["skip_spikes"] * options.policy.skip_spikes:
+    asked = [name for name in _NEED_THE_WHOLE_STEP if getattr(settings, name)]
+    for name in asked + ["skip_spikes"] * settings.skip_spikes:
         raise ConfigurationError(
             f"protect takes no {name} for a plain loop, whose own lines it cannot run. "
             f"{_NEED_THE_WHOLE_STEP.get(name, 'Leave it out')}, or give the step to a safetrain.Guard."
@@ -43,7 +43,7 @@ def attach(model: Any, optimizer: Any, options: Options) -> ScriptLoop:
     own = [id(weight) for each in models for weight in each.parameters() if weight.requires_grad]
     if own and held.isdisjoint(own):
         raise ConfigurationError("The optimizer holds none of this model's weights. Pass the model that it trains.")
-    loop = _loop_of(models, options) or ScriptLoop(options)
+    loop = _loop_of(models, settings) or ScriptLoop(settings)
     loop.watched.add_models(models)
     PATCHES.add(loop)
     for each in optimizers:
@@ -51,17 +51,17 @@ def attach(model: Any, optimizer: Any, options: Options) -> ScriptLoop:
     return loop
 
 
-def _loop_of(models: list[nn.Module], options: Options) -> ScriptLoop | None:
+def _loop_of(models: list[nn.Module], settings: Settings) -> ScriptLoop | None:
     """The loop that protects one of `models` already. A second optimizer joins it, or each fault is told twice."""
     roots = set(map(unwrap, models))
     loop = next((loop for loop in PATCHES.loops if roots.intersection(loop.watched.models)), None)
-    if loop is not None and loop.options != options:
+    if loop is not None and loop.settings != settings:
         raise ConfigurationError("This model is protected already, with other options. Pass the same ones again.")
     return loop
 
 
-def watch_process(options: Options) -> ScriptLoop:
+def watch_process(settings: Settings) -> ScriptLoop:
     """A loop that finds the models of the optimizers that it is given."""
-    loop = ScriptLoop(options, finds_models=True)
+    loop = ScriptLoop(settings, finds_models=True)
     PATCHES.add(loop)
     return loop

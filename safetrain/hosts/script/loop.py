@@ -22,12 +22,11 @@ from ...precision.promotion import PrecisionPlan
 from ...replay.errors import may_be_numerical, never_failing
 from ...replay.stats import LocalStats, StepStats, read
 from ...search.faults import describe_promotion, lateness
+from ...settings import Settings
 from ...state.devices import is_lost
 from ...state.graph import graph_nodes
 from ...state.modules import unwrap
 from ...state.nests import as_list
-from ..hosted_run import HostedRun
-from ..options import Options
 from .calls import Calls, ModelCall
 from .ddp_sync import DdpSyncState
 from .inquiry import BackwardVerdict, Inquiry
@@ -44,13 +43,13 @@ _SKIPPED = f"The update was skipped. {UNTOUCHED}"
 _PASSES_TO_CLEAR_A_DOUBT = 200
 
 
-class ScriptLoop(HostedRun):
+class ScriptLoop:
     """Owns what is known of the present step. It has no engine, since it runs no step: it only lets one happen."""
 
-    def __init__(self, options: Options, *, finds_models: bool = False) -> None:
-        super().__init__(options)
-        self.watched = ScriptModels(as_list(options.also_restore), finds_models=finds_models)
-        self.script_log = ScriptLog(options)
+    def __init__(self, settings: Settings, *, finds_models: bool = False) -> None:
+        self.settings = settings
+        self.watched = ScriptModels(as_list(settings.also_restore), finds_models=finds_models)
+        self.script_log = ScriptLog(settings)
         self._calls = Calls()
         self._tape = Tape()
         self._ddp_sync = DdpSyncState()
@@ -61,6 +60,9 @@ class ScriptLoop(HostedRun):
         self._has_begun = self._tape_is_on = False
         self._untold: BackwardVerdict | None = None
         self._error: BaseException | None = None
+
+    def status(self) -> ScriptLoop:
+        return self
 
     @property
     def incidents(self) -> list[Incident]:
@@ -200,7 +202,7 @@ class ScriptLoop(HostedRun):
 
     def _inquire(self, roots: Sequence[Tensor], losses: Sequence[Tensor], loss: float, scale: float) -> BackwardVerdict:
         try:
-            with self._inquiry(self._calls.live(), scale, may_promote=self.options.policy.may_mend) as inquiry:
+            with self._inquiry(self._calls.live(), scale, may_promote=self.settings.may_mend) as inquiry:
                 return inquiry.of_backward(roots, loss, self._tape.leading_to(losses[0]) if len(losses) == 1 else None)
         except Exception as error:  # The update must be held back whatever happens here, and other ranks are waiting.
             logger.debug("The inquiry failed.", exc_info=True)

@@ -16,6 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from ... import torch_private
 from ...state import nests
+from ...wrapping import wrap
 from ..refusals import steps_in_backward
 from .closures import step_with_closure
 from .loop import ScriptLoop
@@ -67,25 +68,11 @@ class Patches:
             torch_private.never_compile(bookkeeping, nor_its_callees=True)
         torch_private.route_module_calls(self._route)
         self._undo.callback(torch_private.route_module_calls, None)
-        self._replace(torch.autograd, "backward", torch.compiler.disable(self._backward))
-        self._replace(GradScaler, "scale", self._scale)
-        self._replace(GradScaler, "step", torch.compiler.disable(self._scaler_step, recursive=False))
+        self._undo.callback(wrap(torch.autograd, "backward", torch.compiler.disable(self._backward)))
+        self._undo.callback(wrap(GradScaler, "scale", self._scale))
+        self._undo.callback(wrap(GradScaler, "step", torch.compiler.disable(self._scaler_step, recursive=False)))
         atexit.register(self.end)
         self._undo.callback(atexit.unregister, self.end)
-
-    def _replace(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
-
-        @functools.wraps(stock)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return around(stock, *args, **kwargs)
-
-        def put_back() -> None:
-            if getattr(owner, name) is replacement:  # Otherwise another library has wrapped it since.
-                setattr(owner, name, stock)
-
-        setattr(owner, name, replacement)
-        self._undo.callback(put_back)
 
     def _route(self, module: nn.Module) -> Callable[..., Any] | None:
         """Only the outermost call of a protected module comes through us. Every module's call asks, so be quick."""
@@ -155,7 +142,7 @@ class Patches:
         """Put `loop` in front of the optimizer's `step`, without keeping the optimizer alive."""
         optimizer = _innermost(optimizer)
         if all(each.optimizer is not optimizer for each in loop.watched.steppers):
-            stepper = loop.watched.add_optimizer(optimizer, loop.options.policy.max_skips)
+            stepper = loop.watched.add_optimizer(optimizer, loop.settings.max_skips)
             optimizer.step = self._guarded(loop, stepper)
             weakref.finalize(optimizer, self._forget, loop, stepper).atexit = False
 

@@ -18,12 +18,12 @@ from ...incidents.incident import Incident
 from ...incidents.log import IncidentLog, Note
 from ...parallel.ranks import all_ranks
 from ...report import HOSTED_LOGS
+from ...session import Status
 from ...session.counters import Counters
 from ...session.endings import Ending, ending_by, ending_of
 from ...session.loss_trend import LossTrend
-from ...session.run_folder import SUMMARY_FORMAT, RunLogs
-from ..hosted_run import HostedRun
-from ..options import Options
+from ...session.run_folder import RunLogs, set_earlier_incidents_aside, summary_of
+from ...settings import Settings
 
 logger = logging.getLogger("safetrain")
 
@@ -33,9 +33,9 @@ _LISTED = 5  # The summary is short. The log has them all.
 class ScriptLog:
     """Owns the log and the counts of one loop. It holds no tensor."""
 
-    def __init__(self, options: Options) -> None:
-        self._policy = options.policy.name
-        self._folder = None if options.output_dir is None else Path(options.output_dir).absolute()
+    def __init__(self, settings: Settings) -> None:
+        self._policy = settings.policy
+        self._folder = None if settings.output_dir is None else Path(settings.output_dir).absolute()
         self.log = IncidentLog(None, is_main=False)
         self.steps = self.skipped = self.overflows = 0
         self.promoted: list[str] = []
@@ -55,7 +55,8 @@ class ScriptLog:
         self.note_rank()
         if not self.log.incidents and self._rank == 0:
             self.log = IncidentLog(self._folder, is_main=True)
-            self._set_earlier_incidents_aside()
+            if self._folder is not None:
+                set_earlier_incidents_aside(self._folder)
         incident = self.log.add(note, step)
         if self._rank and not shared and incident.count == 1:
             logger.warning("%s", dataclasses.replace(incident, rank=self._rank))
@@ -66,12 +67,6 @@ class ScriptLog:
         self._halt = str(halted)
         raise TrainingHalted(halted)
 
-    def _set_earlier_incidents_aside(self) -> None:
-        if self._folder is not None:
-            with contextlib.suppress(OSError):  # The log tells of a folder that cannot be written.
-                (self._folder / HOSTED_LOGS).mkdir(parents=True, exist_ok=True)
-                (self._folder / "incidents.jsonl").replace(self._folder / HOSTED_LOGS / "earlier-incidents.jsonl")
-
     def conclude(self, error: BaseException | None) -> None:
         """Print the summary, and store it for the report if there is an incident to draw."""
         if self._rank:
@@ -80,18 +75,15 @@ class ScriptLog:
         if self._folder is not None and (self.log.incidents or ending.last_line):
             with contextlib.suppress(OSError):  # RunLogs tells of a folder that cannot be written.
                 (self._folder / HOSTED_LOGS).mkdir(parents=True, exist_ok=True)
-            RunLogs(self._folder / HOSTED_LOGS, self._folder / "incidents.jsonl").write_summary(
-                {
-                    "format": SUMMARY_FORMAT,
-                    "status": ending.status,
-                    "reason": ending.reason,
-                    "steps": self.steps,
-                    "skipped": self.skipped,
-                    "share_left_out": self._counters().share_left_out,
-                    "promoted": self.promoted,
-                    "incidents": len(self.log.incidents),
-                }
+            summary = summary_of(
+                ending,
+                steps=self.steps,
+                skipped=self.skipped,
+                share_left_out=self._counters().share_left_out,
+                promoted=self.promoted,
+                incidents=len(self.log.incidents),
             )
+            RunLogs(self._folder / HOSTED_LOGS, self._folder / "incidents.jsonl").write_summary(summary)
         print("\n  ".join(filter(None, [self.summary(), ending.last_line])), file=sys.stderr)
 
     def _counters(self) -> Counters:
@@ -134,10 +126,10 @@ def summary_lines(
     return lines
 
 
-def summary_of(run: HostedRun) -> str | None:
+def summary_of_trainer(status: Status | None) -> str | None:
     """The same summary, for a Trainer's run. Only rank 0 has one."""
-    if (engine := run.engine) is None or not (engine.counters.steps or run.incidents):
+    if status is None or not (status.steps or status.incidents):
         return never_trained()
-    lines = summary_lines(engine.counters.steps, run.skipped, run.incidents, run.promoted, engine.log.folder)
-    lines += filter(None, [run.ending().last_line])
-    return None if engine.trained.ranks.rank else "\n  ".join(lines)
+    lines = summary_lines(status.steps, status.skipped, status.incidents, status.promoted, status.folder)
+    lines += filter(None, [status.ending().last_line])
+    return "\n  ".join(lines) if status.is_main else None

@@ -30,7 +30,7 @@ class _Mark:
 
 
 class Bookkeeping:
-    """Owns the record of what each micro-batch of a window changed, so that a replay can take it back.
+    """Records what each micro-batch of a window changed, so that a replay can take it back.
 
     Only numbers, tensors and lists are taken back: a flag or an object is set up once, and is no tally. So is only
     what changed between `begin` and `end`, which leaves the notes of generation and of callbacks in place.

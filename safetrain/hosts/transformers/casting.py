@@ -14,6 +14,7 @@ from accelerate.utils import convert_to_fp32, extract_model_from_parallel
 from torch import nn
 
 from ...precision.promotion import LOSS_FUNCTION, PrecisionPlan
+from ...wrapping import wrap
 from . import private_api
 
 # A model may go from one protected Trainer to the next, and keeps the stand-ins of both. Only the last one's act.
@@ -24,14 +25,16 @@ class Casting:
     """Stands in for accelerate's autocast, which knows no promotions, and no fp16 on a CPU.
 
     As with accelerate's, the model's outputs are fp32, and so is the loss code after it. `outside_steps` gives the
-    arithmetic for evaluation and generation.
+    precision plan for evaluation and generation.
     """
 
     def __init__(self, outside_steps: Callable[[], PrecisionPlan]) -> None:
         self._outside_steps = outside_steps
         self._token = object()
         self._precision_plan: PrecisionPlan | None = None
-        self._is_running = self._widens = False
+        self._is_running = False
+        self._widens = False
+        self._defers = False
         self._device_type = "cpu"
         self._dtype: torch.dtype | None = None
 
@@ -54,7 +57,7 @@ class Casting:
                 return model.forward(*args, **kwargs)  # Looked up again: a promotion of the model replaces it.
         if not self._is_running or self._dtype is None:
             return forward(*args, **kwargs)
-        with torch.autocast(self._device_type, dtype=self._dtype):
+        with contextlib.nullcontext() if self._defers else torch.autocast(self._device_type, dtype=self._dtype):
             output = forward(*args, **kwargs)
         return convert_to_fp32(output) if self._widens else output
 
@@ -82,6 +85,15 @@ class Casting:
         finally:
             self._is_running = False
 
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Spans a call of the model whose precision the session sets, since it may run it again in another."""
+        self._defers = True
+        try:
+            yield
+        finally:
+            self._defers = False
+
     def promoted_loss(self) -> contextlib.AbstractContextManager[None]:
         """Spans the loss code, inside `running`. It is outside autocast anyway, but half weights need widening."""
         precision_plan = self._precision_plan
@@ -105,7 +117,7 @@ def _stand_in(model: nn.Module, name: str, around: Callable[..., Any]) -> None:
     """Send the model's calls of a method to `around(method, ...)`, but not those of a copy, which has no promotions."""
     method = getattr(model, name)
     if getattr(method, "__self__", None) is not model:
-        private_api.wrap(model, name, around)
+        wrap(model, name, around)
         return
     function = method.__func__
 

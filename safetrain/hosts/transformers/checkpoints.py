@@ -10,8 +10,7 @@ import torch
 from transformers.trainer import SCALER_NAME
 
 from ...errors import CheckpointError
-from ...session import saved_state
-from ...session.engine import Engine
+from ...session import Session
 from ...state import nests
 from ...state.shards import mesh_of
 from ...state.storage import load_tree, save_tree
@@ -20,22 +19,22 @@ from ...state.storage import load_tree, save_tree
 STATE_FILE = "safetrain.state"
 
 
-def save(engine: Engine, trainer: Any, folder: Path) -> None:
+def save(session: Session, trainer: Any, folder: Path) -> None:
     """Also gives our scale to the Trainer's idle GradScaler, whose state a stock Trainer resumes from."""
     if (scaler := trainer.accelerator.scaler) is not None and (state := scaler.state_dict()):
-        scaler.load_state_dict(state | {"scale": engine.scaler.scale.value})
+        scaler.load_state_dict(state | {"scale": session.status().loss_scale.value})
     saves = trainer.args.should_save
 
     def whole(tensor: Any) -> Any:
         gathered = tensor.full_tensor() if mesh_of(tensor) else None
         return gathered.cpu() if gathered is not None and saves else tensor
 
-    state = nests.map_tensors(whole, saved_state.state_dict(engine))
+    state = nests.map_tensors(whole, session.state_dict())
     if saves:
         save_tree(state, folder / STATE_FILE)
 
 
-def load(engine: Engine, folder: Path) -> None:
+def load(session: Session, folder: Path) -> None:
     """From a stock Trainer's checkpoint there is only the loss scale to take."""
     if (path := folder / STATE_FILE).is_file():
         try:
@@ -45,8 +44,8 @@ def load(engine: Engine, folder: Path) -> None:
                 f"{path} cannot be read ({error}). Resume from an earlier checkpoint, or delete that file to go on "
                 "without its promotions, loss scale and master weights."
             ) from error
-        saved_state.load_state_dict(engine, state)
+        session.load_state_dict(state)
         return
-    engine.start_afresh()
+    session.load_state_dict(None)
     if (path := folder / SCALER_NAME).is_file():
-        engine.scaler.scale.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        session.status().loss_scale.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from ...errors import ConfigurationError
 from ...precision.autocasting import DTYPES, resolve_precision
 from ...precision.promotion import PrecisionPlan
-from ...recovery.decision import Decision
-from ...session.engine import Engine
+from ...session import Decision, Session, Status
+from ...settings import Settings
 from ...state.modules import sharded_units, unwrap
-from ..hosted_run import HostedRun
-from ..options import Options
+from ...state.nests import as_list
+from ...wrapping import wrap
+from ..refusals import refuse_foreign_updates
 from . import checkpoints, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
@@ -31,42 +33,49 @@ Method = Callable[..., Any]
 _MARK = "safetrain_host"
 
 
-def protect_trainer(trainer: Any, optimizer: Any, options: Options) -> HostedRun:
+def protect_trainer(trainer: Any, optimizer: Any, settings: Settings) -> TransformersHost:
     if optimizer is not None:
         raise ConfigurationError("A Trainer has its own optimizer. Call protect(trainer), with no second argument.")
     if _MARK in vars(trainer):
         raise ConfigurationError("This Trainer is protected already. Call protect once, or make a new Trainer.")
     private_api.require_known_versions(trainer)
     refuse_unsupported_setup(trainer)
-    host = vars(trainer)[_MARK] = _Host(trainer, options)
-    return host.run
+    host = TransformersHost(trainer, settings)
+    vars(trainer)[_MARK] = host
+    return host
 
 
-class _Host:
-    """Owns the wrappers on one Trainer, and the window that is being accumulated."""
+class TransformersHost:
+    """Turns the calls that one Trainer's loop makes into those of a `Session`."""
 
-    def __init__(self, trainer: Any, options: Options) -> None:
-        self.run = HostedRun(options)
+    def __init__(self, trainer: Any, settings: Settings) -> None:
         self._trainer = trainer
+        self._settings = settings
         self._casting = Casting(self._precision_plan)
         self._bookkeeping = Bookkeeping(trainer)
         self._logs = Logs()
         self._prepares = private_api.prepares_inputs_itself(trainer)
         self._accelerator: Any = None
-        self._engine: Engine | None = None
-        """Only while the Trainer trains."""
+        self._session: Session | None = None
+        self._optimizer: Any = None
+        """The one that the session trains with."""
         self._window: AccumulationWindow | None = None
         self._decision: Decision | None = None
         self._take_over_precision()
-        private_api.wrap(trainer, private_api.TRAINING_LOOP, self._training_loop)
-        private_api.wrap(trainer, "prediction_step", self._prediction_step)
+        wrap(trainer, private_api.TRAINING_LOOP, self._training_loop)
+        wrap(trainer, "prediction_step", self._prediction_step)
+        wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        wrap(trainer, "save_model", self._save_model)
+
+    def status(self) -> Status | None:
+        return None if self._session is None else self._session.status()
 
     @property
     def _precision(self) -> str:
         trainer = self._trainer
         # accelerate gives a model that it shards a MixedPrecisionPolicy, and no autocast.
         hosts = "fp32" if trainer.is_fsdp_enabled else trainer.accelerator.mixed_precision
-        return self.run.options.precision or (hosts if hosts in DTYPES else "fp32")
+        return self._settings.precision or (hosts if hosts in DTYPES else "fp32")
 
     def _take_over_precision(self) -> None:
         """Again for each run, since `model_init` makes a new model and a hyperparameter search a new Accelerator."""
@@ -74,22 +83,44 @@ class _Host:
         if trainer.accelerator is not self._accelerator:
             self._accelerator = trainer.accelerator
             trainer.accelerator.native_amp = False
-            private_api.wrap(trainer.accelerator, "autocast", self._casting.autocast)
+            wrap(trainer.accelerator, "autocast", self._casting.autocast)
         mixed = resolve_precision(self._precision, trainer.args.device) != "fp32"
         self._casting.adopt(unwrap(trainer.model), mixed=mixed)
 
     def _precision_plan(self) -> PrecisionPlan:
         """For evaluation. Until a step has shown which layers overflow in fp16, none runs in it."""
-        engine = self.run.engine
+        if (session := self._session_that_evaluates()) is not None:
+            return session.evaluation_plan()
         device = self._trainer.args.device
-        if engine is not None and (engine.counters.steps or not engine.precision_plan.uses_fp16):
-            return engine.precision_plan
         precision = resolve_precision(self._precision, device)
         return PrecisionPlan(DTYPES["fp32" if precision == "fp16" else precision], device, {})
 
+    def _session_that_evaluates(self) -> Session | None:
+        session = self._session
+        if session is None or (session.evaluation_plan().uses_fp16 and not session.status().steps):
+            return None
+        return session
+
     def _prediction_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
-        with self._casting.running(), self._casting.promoted_loss():
+        with self._casting.running(), self._casting.promoted_loss(), contextlib.ExitStack() as stack:
+            if (session := self._session_that_evaluates()) is not None:
+                stack.enter_context(session.mending([unwrap(self._trainer.model)], self._casting.deferring))
             return step(*args, **kwargs)
+
+    def _evaluation_loop(self, loop: Method, *args: Any, **kwargs: Any) -> Any:
+        output = loop(*args, **kwargs)
+        if self._session is not None:
+            self._session.end_evaluation()
+        return output
+
+    def _save_model(self, save: Method, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Our file comes first, since the Trainer may push the folder to the Hub as soon as it has saved."""
+        arguments = self._trainer.args
+        if self._session is not None and arguments.should_save:
+            folder = Path(arguments.output_dir if output_dir is None else output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            self._session.export(folder)
+        save(output_dir, *args, **kwargs)
 
     def _training_loop(self, loop: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -97,10 +128,9 @@ class _Host:
         self._take_over_precision()
         with contextlib.ExitStack() as hooks:
             begin = functools.partial(self._begin, hooks, kwargs.get("resume_from_checkpoint"), kwargs.get("trial"))
-            hooks.callback(private_api.wrap(trainer.callback_handler, "on_train_begin", begin))
-            hooks.callback(
-                private_api.wrap(trainer, private_api.LOAD_SCALER, lambda *_: None)
-            )  # A stock one without a scaler fails.
+            hooks.callback(wrap(trainer.callback_handler, "on_train_begin", begin))
+            # The stock method fails on a checkpoint's scaler where the Trainer has none.
+            hooks.callback(wrap(trainer, private_api.LOAD_SCALER, lambda *_: None))
             hooks.push(self._end)
             output = loop(*args, **kwargs)
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
@@ -112,69 +142,77 @@ class _Host:
         optimizer = self._trainer.optimizer
         private_api.require_known_optimizer(optimizer)
         optimizer.scaler = None
-        self._engine = self._engine_for(trial)
+        session = self._session_for(trial)
+        self._session = session
         self._logs = Logs()
         if resumed is not None:
-            checkpoints.load(self._engine, Path(resumed))
-        self.run.open_logs(trainer.state.global_step)
+            checkpoints.load(session, Path(resumed))
+        session.open_logs(trainer.state.global_step)
         for owner, name, around in (
-            (trainer, "training_step", self._training_step),
+            (trainer, "training_step", functools.partial(self._training_step, session)),
             (trainer, private_api.PREPARE_INPUTS, self._prepare_inputs),
             (trainer, "compute_loss", self._compute_loss),
             (accelerator, "backward", self._backward),
             (accelerator, "clip_grad_norm_", self._clip),
             (optimizer, "step", self._optimizer_step),
-            (trainer, "log", self._log),
-            (trainer, private_api.SAVE_CHECKPOINT, self._save_checkpoint),
-            (trainer, private_api.SAVE_SCALER, self._save_state),
+            (trainer, "log", functools.partial(self._log, session)),
+            (trainer, private_api.SAVE_CHECKPOINT, functools.partial(self._save_checkpoint, session)),
+            (trainer, private_api.SAVE_SCALER, functools.partial(self._save_state, session)),
         ):
-            hooks.callback(private_api.wrap(owner, name, around))
+            hooks.callback(wrap(owner, name, around))
         return callbacks(*args)
 
-    def _engine_for(self, trial: Any) -> Engine:
+    def _session_for(self, trial: Any) -> Session:
         """A second call of `train` goes on with the same optimizer, and so with its master weights and promotions."""
         trainer = self._trainer
-        engine = self.run.engine
         model = trainer.model_wrapped
         optimizer = trainer.optimizer.optimizer
-        if engine is not None and engine.updater.optimizers == [optimizer]:
-            engine.trained.rewrap(model)
-            return engine
+        if self._session is not None and optimizer is self._optimizer:
+            self._session.rewrap(model)
+            return self._session
+        refuse_foreign_updates(model, [optimizer])
         for unit in sharded_units(model):  # FSDP learns of weights that were loaded after sharding at its first gather.
             cast(Any, unit).unshard()
             cast(Any, unit).reshard()
         # TRL's reference model began as a copy of the model, so it overflows in the same layers.
         reference = getattr(trainer, "ref_model", None)
-        others = [self._bookkeeping, *([reference] if isinstance(reference, nn.Module) else [])]
-        folder = private_api.output_folder(trainer, trial)
-        return self.run.start(model, optimizer, precision=self._precision, output_dir=folder, also_restore=others)
+        others = [*as_list(self._settings.also_restore), self._bookkeeping]
+        if isinstance(reference, nn.Module):
+            others.append(reference)
+        folder = self._settings.output_dir or private_api.output_folder(trainer, trial)
+        settings = dataclasses.replace(
+            self._settings, precision=self._precision, output_dir=folder, also_restore=others
+        )
+        session = Session(model, settings)
+        session.add(model, optimizer)
+        self._optimizer = optimizer
+        return session
 
     def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         window = self._window
         self._window = None
-        self._engine = None
         try:
             if window is not None:
-                window.guarded.__exit__(kind, error, traceback)
+                window.step.__exit__(kind, error, traceback)
         finally:
-            self.run.end(error)
+            if self._session is not None:
+                self._session.close(error)
 
-    def _training_step(self, step: Method, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def _training_step(
+        self, session: Session, step: Method, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
         trainer = self._trainer
-        engine = self._engine
-        assert engine is not None
-        if (window := self._window) is None:
+        if self._window is None:
             trainer.optimizer.train()  # A schedule-free optimizer moves the weights here, which is no part of the step.
-            engine.step_number = trainer.state.global_step
             self._decision = None
-            window = self._window = AccumulationWindow(
-                trainer, engine, self._casting, self._bookkeeping, num_items_in_batch
+            self._window = AccumulationWindow(
+                trainer, session, self._casting, self._bookkeeping, num_items_in_batch, self._prepares
             )
-        loss = window.run_first(functools.partial(step, model), inputs, prepares=self._prepares)
+        window = self._window
+        loss = window.run_first(functools.partial(step, model), inputs)
         if self._accelerator.sync_gradients:
-            decision = self._decision = window.decide()
-            self._logs.add(decision, first_pass_stands=decision.applies and window.first_pass_stands)
-            self.run.log_step(engine.number, decision)
+            self._decision = window.decide()
+            self._logs.add(self._decision, first_pass_stands=window.first_pass_stands(self._decision))
         # Without its filter, the Trainer's running sum never recovers from a NaN.
         return loss if trainer.args.logging_nan_inf_filter else torch.nan_to_num(loss, 0.0, 0.0, 0.0)
 
@@ -210,26 +248,25 @@ class _Host:
             )
         private_api.mark_skipped(self._trainer.optimizer, not decision.applies)
         if decision.applies:
-            window.guarded.update(functools.partial(step, *args, **kwargs))
+            window.step.update(functools.partial(step, *args, **kwargs))
         self._window = None
 
-    def _log(self, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def _log(self, session: Session, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         window = self._running_window()
-        if window is None and self._engine is not None:
-            self._logs.correct(logs, self._engine.counters.skipped)
+        if window is None:
+            self._logs.correct(logs, session.status().skipped)
         if window is None or not window.is_replaying:
             log(logs, *args, **kwargs)
 
-    def _save_checkpoint(self, save: Method, *args: Any, **kwargs: Any) -> None:
-        settings = self._trainer.args
-        keeps = settings.save_total_limit
-        settings.save_total_limit = keeps if self.run.before_checkpoint(keeps) else None
+    def _save_checkpoint(self, session: Session, save: Method, *args: Any, **kwargs: Any) -> None:
+        arguments = self._trainer.args
+        keeps = arguments.save_total_limit
+        arguments.save_total_limit = keeps if session.before_checkpoint(keeps) else None
         try:
             save(*args, **kwargs)
         finally:
-            settings.save_total_limit = keeps
+            arguments.save_total_limit = keeps
 
-    def _save_state(self, save_scaler: Method, output_dir: str) -> None:
-        assert self._engine is not None
-        checkpoints.save(self._engine, self._trainer, Path(output_dir))
+    def _save_state(self, session: Session, save_scaler: Method, output_dir: str) -> None:
+        checkpoints.save(session, self._trainer, Path(output_dir))
         save_scaler(output_dir)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...recovery.decision import Decision
+from ...session import Decision
 
 
 @dataclass
@@ -25,7 +25,7 @@ class _Steps:
 
 
 class Logs:
-    """Owns the losses of one call of `train`. It changes nothing in the logs until a step is skipped or redone."""
+    """Corrects the logs of one call of `train`. It changes nothing until a step is skipped or redone."""
 
     def __init__(self) -> None:
         self._since_log = _Steps()

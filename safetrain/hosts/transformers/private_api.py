@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
@@ -33,6 +31,8 @@ def require_known_versions(trainer: Any) -> None:
         "training_step": ["model", "inputs", "num_items_in_batch"],
         "compute_loss": ["model", "inputs", "return_outputs"],
         "prediction_step": ["model", "inputs"],
+        "evaluation_loop": ["dataloader"],
+        "save_model": ["output_dir"],
         "log": ["logs"],
     }
     require_seam("transformers", transformers.__version__, transformers.Trainer, trainers)
@@ -46,20 +46,6 @@ def require_known_versions(trainer: Any) -> None:
 def require_known_optimizer(optimizer: AcceleratedOptimizer) -> None:
     attributes = dict.fromkeys(["optimizer", "scaler", "_is_overflow"])
     require_seam("accelerate", accelerate.__version__, optimizer, attributes)
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Send calls of one object's method to `around(method, ...)`. Returns what undoes that."""
-    method = getattr(owner, name)
-    own = vars(owner).get(name)
-    # With the method's signature, which transformers reads, and its attributes, which torch's schedulers do.
-    vars(owner)[name] = functools.update_wrapper(functools.partial(around, method), method)
-
-    def undo() -> None:
-        del vars(owner)[name]
-        vars(owner).update({} if own is None else {name: own})
-
-    return undo
 
 
 def output_folder(trainer: Any, trial: Any) -> str:

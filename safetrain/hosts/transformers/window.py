@@ -16,11 +16,9 @@ from torch import Tensor
 from ...errors import ConfigurationError
 from ...incidents.incident import Incident
 from ...incidents.log import Note
-from ...recovery.decision import Decision
 from ...replay.passes import Pass
 from ...replay.stats import StepStats
-from ...session.engine import Engine
-from ...session.guarded_step import GuardedStep
+from ...session import Decision, HostOptions, Session
 from . import labels, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
@@ -41,46 +39,56 @@ class _TrainingStepCall:
 
 
 class AccumulationWindow:
-    """Owns the calls of `training_step` that make one update, and says in which pass the Trainer's code is running."""
+    """The calls of `training_step` that make one update. It knows in which pass the Trainer's code is running.
+
+    A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it.
+    """
 
     def __init__(
-        self, trainer: Any, engine: Engine, casting: Casting, bookkeeping: Bookkeeping, num_items: Any
+        self, trainer: Any, session: Session, casting: Casting, bookkeeping: Bookkeeping, num_items: Any, prepares: bool
     ) -> None:
         self._trainer = trainer
-        self._engine = engine
         self._casting = casting
         self._bookkeeping = bookkeeping
-        self.guarded = GuardedStep(engine, hosted=True, hosts_max_grad_norm=trainer.args.max_grad_norm or None)
-        self.guarded.step.leave_out_empty = self._leave_out_unlabelled
         self._num_items = num_items
+        self._prepares = prepares
+        options = HostOptions(
+            number=trainer.state.global_step,
+            max_grad_norm=trainer.args.max_grad_norm or None,
+            reweigh=None if prepares else self._reweigh,  # GRPO normalises its loss over all that it has generated.
+            leave_out_empty=self._leave_out_unlabelled,
+        )
+        self.step = session.begin_step(options)
         self._calls: list[_TrainingStepCall] = []
         self._pass: Pass | None = None
-        self._awaits_preparation = self.is_replaying = self._failed = self._masters_keep_gradients = False
+        self._gradient_holders: Callable[[Any], list[Tensor]] | None = None
+        self._awaits_preparation = False
+        self._failed = False
         self._made_backward = False
         self._calls_backward_itself = False
+        self.is_replaying = False
         self.call: _TrainingStepCall | None = None
         """The one that is running."""
         bookkeeping.open_window()
 
-    def run_first(self, training_step: Callable[[Any, Any], Any], inputs: Any, *, prepares: bool) -> Any:
-        """A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it."""
+    def run_first(self, training_step: Callable[[Any, Any], Any], inputs: Any) -> Any:
+        """The Trainer's own call of `training_step`, as a part of the step's first pass."""
+        prepares = self._prepares
         call = _TrainingStepCall(training_step, copy.copy(inputs) if prepares else inputs)
         self.call = call
         self._pass = None
         self._awaits_preparation = prepares
         self._calls.append(call)
-        if not prepares:  # GRPO normalises its loss over all that it generated there.
-            self.guarded.step.reweigh = self._reweigh
         self._made_backward = False
         try:
             if not prepares:
                 self._record(inputs)
-            with self._casting.running(self.guarded.plan.precision_plan):
+            with self._casting.running(self.step.precision_plan):
                 call.loss = training_step(inputs, self._num_items)
         except Exception:
             if self._pass is None:
                 raise
-            with self.guarded.step.catching(self._pass):
+            with self.step.catching(self._pass):
                 raise
             call.loss = self._nan()
         else:
@@ -94,7 +102,7 @@ class AccumulationWindow:
     def _record(self, batch: Any) -> Pass:
         call = self._calls[-1]
         call.is_recorded = True
-        self._pass = self.guarded.record(batch, functools.partial(self._run_again, call))
+        self._pass = self.step.record(batch, functools.partial(self._run_again, call))
         self._bookkeeping.begin()
         return self._pass
 
@@ -108,7 +116,7 @@ class AccumulationWindow:
         self.is_replaying = True
         self._awaits_preparation = call.prepared is not None
         self._made_backward = False
-        accelerator.sync_gradients = call is self._calls[self.guarded.step.kept[-1]]
+        accelerator.sync_gradients = call is self._calls[self.step.kept[-1]]
         self._bookkeeping.begin()
         try:
             with self._casting.running(pass_.precision_plan):
@@ -135,7 +143,7 @@ class AccumulationWindow:
     def compute_loss(self, compute: Callable[[], Any], *, loss_only: bool) -> Any:
         """A first pass that raises for its values goes on with a NaN, so that a subclass still counts the batch."""
         pass_ = self._current_pass()
-        caught = self.guarded.step.catching(pass_) if loss_only and not self.is_replaying else contextlib.nullcontext()
+        caught = self.step.catching(pass_) if loss_only and not self.is_replaying else contextlib.nullcontext()
         with caught, pass_.running(), self._casting.promoted_loss():
             return compute()
         return self._nan()
@@ -144,8 +152,8 @@ class AccumulationWindow:
         pass_ = self._current_pass()
         self._made_backward = True
         if self.call is not None and self.call.is_left_out:
-            loss = self._engine.trained.strategy.weightless(loss.nan_to_num(0.0))
-        with contextlib.nullcontext() if self.is_replaying else self.guarded.step.catching(pass_):
+            loss = self.step.weightless(loss.nan_to_num(0.0))
+        with contextlib.nullcontext() if self.is_replaying else self.step.catching(pass_):
             pass_.backward(loss, functools.partial(Tensor.backward, **options))
 
     def _require_backward(self, pass_: Pass, call: _TrainingStepCall) -> None:
@@ -154,46 +162,42 @@ class AccumulationWindow:
             return
         self._calls_backward_itself = True
         unscaled = not any(loss.any() for loss in pass_.losses) and pass_.precision_plan.uses_fp16
-        if unscaled and any(weight.grad is not None for weight in self._engine.model_index.weights):
+        if unscaled and self.step.has_gradients:
             raise ConfigurationError(
                 f"{type(self._trainer).__name__}.training_step makes gradients without a loss scale, which fp16 needs. "
                 "Call self.accelerator.backward(loss) in place of loss.backward()."
             )
-        pass_.backward(torch.as_tensor(call.loss, device=self._engine.model_index.device).detach().mean())
+        pass_.backward(torch.as_tensor(call.loss, device=self.step.device).detach().mean())
 
     def _nan(self) -> Tensor:
         return torch.full((), math.nan, device=self._trainer.args.device)
 
     def decide(self) -> Decision:
-        decision = self.guarded.decide(self._without_labels)
+        decision = self.step.decide(self._without_labels)
         if decision.dropped or not decision.applies:
             self._bookkeeping.count_the_first_pass()
         if not decision.applies:
             return decision
-        self._masters_keep_gradients = decision.precision_plan.uses_fp16 and bool(self._engine.updater.masters.of)
-        self.guarded.unscale(lend=not self._masters_keep_gradients)
-        if self._failed and self.guarded.step.ranks.any(any(call.is_left_out for call in self._calls)):
+        self._gradient_holders = self.step.unscale_for_clipping()
+        if self._failed and self.step.ranks.any(any(call.is_left_out for call in self._calls)):
             outcome = "Its loss, the mean of nothing, was left out, and the step's other batches were applied."
-            self._engine.tell([Note(labels.no_labels(in_whole_step=False), outcome=outcome)])
+            self.step.report(Note(labels.no_labels(in_whole_step=False), outcome=outcome))
         return decision
 
     def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """The Trainer's clipping, of the masters' gradients if they would underflow in the weights."""
-        if not self._masters_keep_gradients:
+        if self._gradient_holders is None:
             return clip(parameters, *args, **kwargs)
-        holders = list(map(self._engine.updater.masters.gradient_holder, parameters))
-        return torch.nn.utils.clip_grad_norm_(holders, *args, **kwargs)
+        return torch.nn.utils.clip_grad_norm_(self._gradient_holders(parameters), *args, **kwargs)
 
-    @property
-    def first_pass_stands(self) -> bool:
+    def first_pass_stands(self, decision: Decision) -> bool:
         """Whether the losses that the Trainer was given still hold. An audit's replay changes none."""
-        first = self.guarded.step.first_pass
-        return first is not None and not self._failed and first.precision_plan is self._engine.precision_plan
+        return decision.applies and not self._failed and decision.precision_plan is self.step.precision_plan
 
     def _reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
         """The Trainer takes the mean over the batches, or else over their labels, which it then counts again."""
         trainer = self._trainer
-        step = self.guarded.step
+        step = self.step
         if self._calls_backward_itself or not private_api.counts_labels_as_usual(trainer):
             return None
         if self._num_items is None:
@@ -209,7 +213,7 @@ class AccumulationWindow:
 
     def _unlabelled(self) -> tuple[list[_TrainingStepCall], bool]:
         """This rank's calls that have no labels, and whether no call of any rank has."""
-        step = self.guarded.step
+        step = self.step
         shifted = private_api.shifts_labels(self._trainer)
         batches = zip(self._calls, step.batches, strict=True)
         found = [call for call, batch in batches if labels.has_no_labels(batch, shifted=shifted)]

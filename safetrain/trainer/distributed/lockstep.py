@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ...errors import ConfigurationError
 from ...state import nests
-from ...state.collectives import before_collectives
+from ...state.collectives import LoneCollective, before_collectives
 from .placement import to_device
 from .processes import Processes
 
@@ -20,10 +19,6 @@ logger = logging.getLogger("safetrain")
 
 _NEED_EQUAL_SHAPES = ("allgather", "allreduce", "reducescatter")  # As they appear in op names, less the underscores.
 _is_kept_in_step = contextvars.ContextVar("is_kept_in_step", default=False)
-
-
-class LoneCollective(ConfigurationError):
-    """A collective that the other ranks would not join, or would join with tensors of other shapes."""
 
 
 def collectives_refused() -> contextlib.AbstractContextManager[None]:

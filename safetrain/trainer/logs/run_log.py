@@ -14,8 +14,8 @@ import yaml
 
 from ...checkpoint import checkpoints
 from ...report import write_report
-from ...session.endings import share_left_out
-from ...session.run_folder import SUMMARY_FORMAT, Export, RunFolder, earlier_export
+from ...session import Ending
+from ...session.run_folder import Export, RunFolder, earlier_export
 from ..parts import Parts
 from .progress import ProgressDisplay
 from .rows import Rows
@@ -169,18 +169,13 @@ class RunLog:
         best = self._settings.best
         sign = -1 if best is not None and best.startswith("max") else 1
         prefixes = {name: f"{name}: " if len(unit.guards) > 1 else "" for name in unit.guards}
-        return {
-            "format": SUMMARY_FORMAT,
-            "status": status,
-            "reason": reason,
-            "precision": unit.precision,
+        common = self._parts.guarded.session.status().summary(
+            Ending(status, reason), steps=unit.step, seconds=totals.seconds
+        )
+        return common | {
             "device": str(unit.device),
-            "world_size": self._processes.size,
-            "steps": unit.step,
             "skipped": totals.skipped,
-            "share_left_out": share_left_out(engine.counters for engine in self._parts.guarded.engines.values()),
             "diverged_at": self.diverged_at,
-            "seconds": round(totals.seconds, 3),
             "metrics": totals.metrics,
             "start_step": self.began[0],
             "started_from": self.began[1] and str(self.began[1]),
@@ -192,6 +187,5 @@ class RunLog:
             "exported_at": self.export and self.export.at,
             "exported_files": self.export and self.export.files,
             "promoted": [prefixes[name] + part for name, guard in unit.guards.items() for part in guard.promoted],
-            "incidents": len(unit.incidents),
             "rollbacks": totals.rollbacks,
         }

@@ -123,7 +123,7 @@ class Exporter:
             weights = self._parts.weights
             try:
                 weights.write_promotions(folder)
-                with weights.averaged() if source is None else self._holding(source):
+                with self._parts.guarded.session.averaged() if source is None else self._holding(source):
                     self._unit.export_model(folder)
             except Exception as error:
                 if not is_for_want_of_space(error, folder):

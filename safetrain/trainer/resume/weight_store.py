@@ -18,8 +18,6 @@ from ...checkpoint.disk_space import DiskFull, is_for_want_of_space
 from ...checkpoint.pretrained import read_weights
 from ...errors import CheckpointError
 from ...incidents.wording import listed
-from ...precision.exported import write_promotions
-from ...precision.promotion import LOSS_FUNCTION, Promotion
 from ...state import nests, shards
 from ...state.storage import copy_of, load_tree
 from ..distributed.processes import Processes
@@ -108,7 +106,7 @@ class WeightStore:
             guard.load_state_dict(now | {"ema": then["ema"], "promotions": promotions})
         if any(each["ema"] for each in state["guards"].values()):
             trained = model_state.trained_weights(self._guarded)
-            with self.averaged():
+            with self._guarded.session.averaged():
                 averages = [shards.local(weight).detach().to("cpu", copy=True) for weight in trained]
             for weight, average in zip(trained, averages, strict=True):
                 shards.local(weight.data).copy_(average)
@@ -123,14 +121,6 @@ class WeightStore:
             raise CheckpointError(f"The best checkpoint, {path}, is damaged: {damage}. Restore it from a copy.")
         weights, state = sharded_checkpoints.read(path, self._guarded, self._processes)
         return weights, state["ensemble"]
-
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """A context in which each model that has an EMA holds it."""
-        with contextlib.ExitStack() as stack:
-            for guard in self._guarded.guards.values():
-                stack.enter_context(guard.ema_weights())
-            yield
 
     def write_model(self, folder: Path) -> None:
         """Write model.safetensors. Tied weights are there under each name, as a strict `load_state_dict` wants."""
@@ -165,19 +155,9 @@ class WeightStore:
 
     def _write_promotions(self, folder: Path) -> None:
         guarded = self._guarded
-        promotions = []
-        exported = {module: path for path, module in model_state.paths_of(guarded).items()}
-        for engine in guarded.engines.values():
-            renamed = {path: exported[each] for path, each in engine.precision_plan.paths.items() if each in exported}
-            renamed[LOSS_FUNCTION] = LOSS_FUNCTION
-            promotions += [
-                Promotion(renamed[each.path], tuple(renamed[path] for path in each.spared if path in renamed))
-                for each in engine.precision_plan.promotions
-                if each.path in renamed
-            ]
         names = [] if guarded.whole in guarded.models.values() else list(guarded.models)
         with _export_errors(folder):
-            write_promotions(folder, next(iter(guarded.guards.values())).precision, [*dict.fromkeys(promotions)], names)
+            guarded.session.export(folder, names)
 
 
 def best_named_by(checkpoint: Path) -> str | None:

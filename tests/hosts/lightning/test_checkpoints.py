@@ -67,7 +67,7 @@ def test_a_new_trainer_evaluates_a_checkpoint_of_weights_with_its_promotions(tmp
 
     def loss(**options):
         trainer = trainer_for(tmp_path)
-        safetrain.protect(trainer, precision="fp16")
+        safetrain.protect(trainer, precision="fp16", policy="skip")  # Or it would find the promotions again.
         return trainer.test(Overflowing(), loader(batches(1)), verbose=False, **options)[0]["val_loss"]
 
     assert math.isnan(loss()) and math.isfinite(loss(ckpt_path=path))

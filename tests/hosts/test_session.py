@@ -7,48 +7,36 @@ import torch
 from torch import nn
 
 from safetrain import TrainingHalted
-from safetrain.hosts.hosted_run import HostedRun
-from safetrain.hosts.options import Options
 from safetrain.report import write_report
-from safetrain.session.guarded_step import GuardedStep
-from safetrain.settings import Policy
+from tests.sessions import hosted_step, session_for
 
 
 class Host:
-    def __init__(self, folder, **policy):
+    def __init__(self, folder, **settings):
         torch.manual_seed(0)
-        self.model, self.run = nn.Linear(2, 1), HostedRun(Options(policy=Policy(**policy)))
+        self.model = nn.Linear(2, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
-        self.engine = self.run.start(self.model, self.optimizer, precision="fp32", output_dir=folder)
+        self.run = session_for(self.model, self.optimizer, precision="fp32", output_dir=folder, **settings)
         self.run.open_logs(0)
-
-    def compute(self, pass_, batch):
-        with pass_.forward():
-            loss = self.model(batch).square().mean()
-        pass_.backward(loss)
 
     def steps(self, *values):
         for value in values:
-            number, batch = self.engine.number, torch.full((4, 2), value)
-            with GuardedStep(self.engine, hosted=True) as guarded:
-                self.compute(guarded.record(batch, self.compute), batch)
-                if (decision := guarded.decide()).applies:
-                    guarded.update(self.optimizer.step)
-            self.run.log_step(number, decision)
+            batches = [torch.full((4, 2), value)]
+            hosted_step(self.run, lambda batch: self.model(batch).square().mean(), batches, self.optimizer.step)
 
 
 def test_the_report_draws_a_hosts_folder_and_leaves_its_files_alone(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("the user's own")
     host = Host(tmp_path)
     host.steps(1.0, torch.nan, 1.0)
-    host.run.end()
+    host.run.close()
     page = write_report(tmp_path).read_text()
     assert "1 of 3 steps was skipped" in page and "bad_input" in page
     assert (tmp_path / "metrics.jsonl").read_text() == "the user's own"
 
     again = Host(tmp_path)
     again.steps(1.0, 1.0)
-    again.run.end()
+    again.run.close()
     assert "2 steps, none skipped, and no incident" in write_report(tmp_path).read_text()
     assert json.loads((tmp_path / "safetrain-logs/earlier-incidents.jsonl").read_text())["kind"] == "bad_input"
 

@@ -2,105 +2,99 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..guard.explaining import explain
-from ..incidents.incident import Incident, site_of
+from ..incidents.incident import Incident, SampleRecord, site_of
 from ..incidents.log import Note
 from ..incidents.wording import listed
-from ..precision.promotion import EVERYTHING, Promotion
-from ..session.engine import Engine
+from ..precision.promotion import EVERYTHING
 from ..state.random_state import random_state_kept
-from .data.samples import own_samples
-from .distributed.lockstep import LoneCollective, collectives_refused
-from .distributed.processes import Processes
+from .evaluation import Cure, Evaluation
+from .whole_model import WholeModel
 
+Explain = Callable[..., Incident | None]
+"""`safetrain.explain`, for a sharded model, whose batches one rank cannot replay."""
+FindSamples = Callable[[Incident, Any], list[SampleRecord]]
+"""The samples of a batch that are behind an incident."""
 Metrics = Mapping[str, float]
 Batches = Callable[[], Iterable[Any]]
 
 _MOST_TRACED = 10  # Batches on each rank, in each validation. A trace costs many forward passes.
 
 
-class ValidationFaults:
-    """Owns the names of the metrics that fp32 does not make finite. Every rank makes each call.
+class Validation:
+    """Runs a validation again when its metrics are not finite. Every rank makes each call, inside `evaluating`."""
 
-    `engine` is the one whose autocast is entered last, so that its promotions hold.
-    """
-
-    def __init__(self, engine: Engine, processes: Processes) -> None:
-        self._engine = engine
-        self._processes = processes
+    def __init__(
+        self,
+        evaluation: Evaluation,
+        whole: WholeModel,
+        tell: Callable[[Note, int], None],
+        explain: Explain,
+        find_samples: FindSamples,
+    ) -> None:
+        self._evaluation = evaluation
+        self._whole = whole
+        self._tell = tell
+        self._explain = explain
+        self._find_samples = find_samples
         self._incurable: set[str] = set()
+        """The metrics that fp32 does not make finite."""
 
     def mended_by_batch(
         self, means: Callable[[], Metrics], function: Callable[[Any], Any], batches: Batches, step: int
     ) -> Metrics:
         """The `means` of `function` over the batches, taken again for as long as a batch can be mended."""
-        engine = self._engine
+        evaluation = self._evaluation
         metrics = self._undisturbed(means)
         while _not_finite(metrics):
-            shares = self._processes.gather(self._faults_in(function, batches()))
-            faults = [
-                (dataclasses.replace(incident, rank=rank if len(shares) > 1 else None), cure)
-                for rank, share in enumerate(shares)
-                for incident, cure in share
-            ]
-            adopted = [engine.inference.adopt(engine.precision_plan, *fault) for fault in faults]
+            faults = evaluation.of_all_ranks(self._faults_in(function, batches()))
+            adopted = [evaluation.adopt(*fault) for fault in faults]
             if not any(adopted):
                 if faults:
                     incident = _with_samples_of_repeats([incident for incident, _ in faults])
-                    engine.log.add(Note(incident, outcome="Training is not affected."), step)
+                    self._tell(Note(incident, outcome="Training is not affected."), step)
                     self._incurable |= _not_finite(metrics)
                 break
-            with engine.autocast():
+            plan = evaluation.precision_plan()
+            with plan.installed(), plan.forward():
                 metrics = self._undisturbed(means)
         return metrics
 
-    def _faults_in(
-        self, function: Callable[[Any], Any], loader: Iterable[Any]
-    ) -> list[tuple[Incident, Sequence[Promotion]]]:
+    def _faults_in(self, function: Callable[[Any], Any], loader: Iterable[Any]) -> list[Cure]:
         """This rank's first faults that have no cure, with their samples, up to its first that has one."""
-        engine = self._engine
-        faults = list[tuple[Incident, Sequence[Promotion]]]()
-        # Each rank searches its own batches, which it cannot do through a collective.
-        alone = collectives_refused() if self._processes.size > 1 else contextlib.nullcontext()
-        with contextlib.suppress(LoneCollective), alone, random_state_kept(engine.model_index.device):
-            may_cure = engine.inference.can_replay and engine.policy.may_mend and engine.precision_plan.can_promote
+        faults: list[Cure] = []
+        may_cure = self._evaluation.may_promote and not self._whole.is_sharded
+        with self._evaluation.alone(), random_state_kept(self._whole.device):
             for batch in loader:
                 fault = self._fault_in(function, batch, trace=len(faults) < _MOST_TRACED)
                 if fault is None:
                     continue
                 faults.append(fault)
                 incident, cure = fault
-                records = own_samples(incident, [batch], "val_loader", self._processes)
+                records = self._find_samples(incident, batch)
                 incident.samples = [record for record in records if record["exact"] or not cure] or None
                 if cure or (len(faults) >= _MOST_TRACED and not may_cure):
                     break
         return faults
 
-    def _fault_in(
-        self, function: Callable[[Any], Any], batch: Any, *, trace: bool
-    ) -> tuple[Incident, Sequence[Promotion]] | None:
-        engine = self._engine
-        if engine.inference.can_replay:
-            return engine.inference.examine(engine.precision_plan, function, batch, explain=trace)
-        incident = explain(function, batch, precision=engine.precision_plan.name)
+    def _fault_in(self, function: Callable[[Any], Any], batch: Any, *, trace: bool) -> Cure | None:
+        if not self._whole.is_sharded:
+            return self._evaluation.examine(function, batch, explain=trace)
+        incident = self._explain(function, batch, precision=self._whole.precision_plan().name)
         return None if incident is None else (incident, ())
 
     def mended_as_a_whole(self, evaluate: Callable[[], Metrics]) -> Metrics:
         """The last resort, for an `evaluate` of the user's own or one with collectives: all of it in fp32."""
-        engine = self._engine
         metrics = self._undisturbed(evaluate)
-        half = engine.inference.precision_plan(engine.precision_plan)
-        if not (engine.policy.may_mend and half.can_promote):
+        if not self._evaluation.may_promote:
             return metrics
         if not (broken := self._on_any_rank(_not_finite(metrics)) - self._incurable):
             return metrics
-        wide = half.promoting(EVERYTHING)
+        wide = self._evaluation.precision_plan().promoting(EVERYTHING)
         with wide.installed(), wide.forward():
             again = self._undisturbed(evaluate)
         self._incurable |= self._on_any_rank(_not_finite(again) | (metrics.keys() - again.keys()))
@@ -110,16 +104,16 @@ class ValidationFaults:
             f"In validation, {listed([repr(name) for name in cured])} came out finite only in fp32. An evaluate of "
             "your own, or one with collectives, is not traced: safetrain.explain finds the line in one batch."
         )
-        engine.inference.adopt(engine.precision_plan, Incident(kind="unexplained", detail=detail), [EVERYTHING])
+        self._evaluation.adopt(Incident(kind="unexplained", detail=detail), [EVERYTHING])
         return again
 
     def _undisturbed(self, evaluate: Callable[[], Metrics]) -> dict[str, float]:
         """Every attempt draws the same random numbers."""
-        with random_state_kept(self._engine.model_index.device):
+        with random_state_kept(self._whole.device):
             return {name: float(value) for name, value in evaluate().items()}
 
     def _on_any_rank(self, names: set[str]) -> set[str]:
-        return set().union(*self._processes.gather(names))
+        return set().union(*self._whole.ranks.gather(names))
 
 
 def _with_samples_of_repeats(incidents: list[Incident]) -> Incident:

@@ -1,0 +1,13 @@
+"""Lets `safetrain.run` learn that the script under it uses safetrain itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+LISTENERS: list[Callable[[], None]] = []
+
+
+def announce() -> None:
+    """A Guard or a Trainer is being built, or `protect` is called."""
+    for listener in LISTENERS:
+        listener()

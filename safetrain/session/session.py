@@ -1,0 +1,272 @@
+"""The one interface between the core and whatever owns a training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import own_use
+from ..incidents.incident import Incident, SampleRecord
+from ..incidents.log import IncidentLog, Note
+from ..parallel.ranks import all_ranks
+from ..parallel.strategies import require_module
+from ..precision.exported import write_promotions
+from ..precision.promotion import EVERYTHING, PrecisionPlan
+from ..recovery.decision import Decision
+from ..replay.loss_function import LossFunction, Weights
+from ..settings import Settings
+from . import saved_state
+from .endings import ending_by
+from .engine import Engine
+from .evaluation import Evaluation
+from .guarded_step import take_step
+from .host_logs import HostLogs
+from .hosted_step import HostedStep, HostOptions
+from .result import StepResult
+from .rotation import CheckpointRotation
+from .status import Status
+from .validation import Explain, FindSamples, Validation
+from .whole_model import WholeModel
+
+logger = logging.getLogger("safetrain")
+
+SOLE_NAME = "model"
+"""That of an optimizer which was given no name."""
+
+
+class Session:
+    """One run of `model`, with one or several optimizers: its steps, evaluation, saved state, export and log.
+
+    All ranks make the same calls in the same order, unless a method says otherwise.
+    """
+
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        require_module(model)
+        own_use.announce()
+        self._settings = settings
+        self._engines: dict[str, Engine] = {}
+        self._saved: dict[str, Mapping[str, Any]] = {}
+        """The states that were loaded before their optimizers were added."""
+        self._rotations: dict[str, CheckpointRotation] = {}
+        self._whole = WholeModel(model, settings, self._engines, self._saved)
+        self._evaluation = Evaluation(self._whole, self._tell, may_mend=settings.may_mend)
+        folder = None if settings.output_dir is None else Path(settings.output_dir)
+        self._log = IncidentLog(folder, is_main=all_ranks(torch.device("cpu")).rank == 0)
+        """For what is found while there is no optimizer."""
+        self._files: HostLogs | None = None
+        self._has_stepped = False
+
+    def add(self, model: nn.Module, optimizer: Any, name: str = SOLE_NAME, *, label: bool = False, **own: Any) -> None:
+        """Train `model` with `optimizer`, or with a list of them that share a loss.
+
+        `model` is the run's model or a part of it, in any wrapper. `own` are settings for this optimizer alone. With
+        `label`, its incidents bear its name. It goes on from the state of an earlier optimizer of that name.
+        """
+        earlier = self._engines.get(name)
+        if earlier is not None and earlier.torn is None:
+            self._saved[name] = saved_state.state_dict(earlier)
+        engine = Engine(model, optimizer, dataclasses.replace(self._settings, **own))
+        engine.log.update = name if label else None
+        if name in self._saved:
+            saved_state.load_state_dict(engine, self._saved.pop(name))
+        self._engines[name] = engine
+        self._rotations[name] = CheckpointRotation(engine)
+
+    def rewrap(self, model: nn.Module, name: str = SOLE_NAME) -> None:
+        """The named optimizer's model is now in this wrapper, or in none."""
+        self._engines[name].trained.rewrap(model)
+
+    def status(self, name: str | None = None) -> Status:
+        """How the named optimizer is doing, or else the whole run. It stays up to date."""
+        return Status(self._whole, self._engines, self._saved, self._log, name)
+
+    # Steps
+
+    def step(
+        self,
+        loss_fn: LossFunction,
+        batches: Sequence[Any],
+        weights: Weights | None = None,
+        name: str = SOLE_NAME,
+        *,
+        number: int | None = None,
+        find_samples: Callable[[Incident, str], list[SampleRecord]] | None = None,
+    ) -> StepResult:
+        """A whole step, for a loop that hands over its loss function. Incidents call it `number`, if one is given."""
+        engine = self._engines[name]
+        engine.step_number = number
+        engine.log.find_samples = find_samples
+        try:
+            return take_step(engine, loss_fn, batches, weights)
+        finally:
+            engine.log.find_samples = None
+
+    def begin_step(self, options: HostOptions, name: str = SOLE_NAME) -> HostedStep:
+        """A step whose first pass and update the loop runs itself."""
+        return HostedStep(self._engines[name], options, functools.partial(self._log_step, name))
+
+    @contextlib.contextmanager
+    def autocast(self, *, with_loss_function: bool = True) -> Iterator[None]:
+        """The precision and promotions of training, for training code that runs outside any step."""
+        plan = self._whole.precision_plan(with_loss_function=with_loss_function)
+        with plan.installed(), plan.forward():
+            yield
+
+    # Evaluation
+
+    def evaluation_plan(self) -> PrecisionPlan:
+        """That of training, with what evaluation has promoted for itself."""
+        return self._evaluation.precision_plan()
+
+    @contextlib.contextmanager
+    def evaluating(self, *, in_fp32: bool = False, through: Sequence[nn.Module] | None = None) -> Iterator[None]:
+        """The precision for evaluation. In one process, a call of the model that overflows fp16 inside is mended.
+
+        A host that names the modules `through` which the model is called gets `mending` for them, on any rank.
+        """
+        plan = self.evaluation_plan()
+        if through is None:
+            through = self._whole.entry_points() if self._whole.ranks.size == 1 else []
+        if in_fp32:
+            plan = plan.promoting(EVERYTHING)
+            through = []
+        with plan.installed(), plan.forward(), self._evaluation.mending(through, entered=plan):
+            yield
+
+    def mending(
+        self, modules: Sequence[nn.Module], around_call: Callable[[], Any] = contextlib.nullcontext
+    ) -> contextlib.AbstractContextManager[None]:
+        """Mend the calls of `modules` that overflow fp16, in a host's evaluation. Each rank does so by itself.
+
+        Such a call runs in the context `around_call()`. The host must end the evaluation with `end_evaluation`.
+        """
+        return self._evaluation.mending(modules, around_call=around_call)
+
+    def end_evaluation(self) -> None:
+        """Give every rank the cures that single ranks have found, and log them."""
+        self._evaluation.share_cures()
+
+    def validation(self, explain: Explain, find_samples: FindSamples) -> Validation:
+        """For a loop that can run its validation again, and so have the loss code in it mended too."""
+        return Validation(self._evaluation, self._whole, self._tell, explain, find_samples)
+
+    @contextlib.contextmanager
+    def averaged(self, name: str | None = None) -> Iterator[None]:
+        """Inside, the model holds the averaged weights of the named optimizer, or of all, where there are any."""
+        with contextlib.ExitStack() as stack:
+            for engine in self._engines.values() if name is None else [self._engines[name]]:
+                stack.enter_context(engine.ema_weights())
+            yield
+
+    # Saving
+
+    def require_sound_state(self, outcome: str) -> None:
+        """Halt, with this outcome, if the state is not fit to save."""
+        for engine in self._engines.values():
+            if (incident := engine.unhealthy()) is not None:
+                engine.halt(incident, outcome)
+
+    def before_checkpoint(self, keeps: int | None) -> bool:
+        """Halt if a host's checkpoint would lose the run. Say whether it may delete all but its last `keeps`."""
+        self.require_sound_state("Training halted before the checkpoint, so the earlier ones are kept.")
+        answers = [rotation.may_rotate(keeps) for rotation in self._rotations.values()]
+        if self._files is not None:
+            self._files.save_point()
+        return all(answers)
+
+    def state_dict(self, name: str = SOLE_NAME, *, of_all_ranks: bool = False) -> dict[str, Any]:
+        """A Guard's state dict. With `of_all_ranks`, it has the master weights that ZeRO keeps on other ranks too."""
+        if name in self._saved:
+            return dict(self._saved[name]) | self._evaluation.state_dict()
+        return saved_state.state_dict(self._engines[name], of_all_ranks=of_all_ranks) | self._evaluation.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | None, name: str = SOLE_NAME) -> None:
+        """Call it after loading the model and optimizer, or before `add`. None says that they came without a state."""
+        if state is None:
+            self._engines[name].start_afresh()
+            return
+        if name in self._engines:
+            saved_state.load_state_dict(self._engines[name], state)
+        else:
+            self._saved[name] = state
+        self._evaluation.load_state_dict(state)
+
+    def export(self, folder: Path, model_names: Sequence[str] = ()) -> None:
+        """Write promotions.json beside a saved model, with those of training and of evaluation. One rank calls it.
+
+        `model_names` are the keys of a model that is a dict of several.
+        """
+        promotions = self._whole.in_the_saved_model(self.evaluation_plan())
+        write_promotions(folder, self.status().precision, promotions, model_names)
+
+    # The log
+
+    def report(self, note: Note, step: int | None = None) -> None:
+        """Log what was found outside any step."""
+        self._tell(note, step)
+
+    @contextlib.contextmanager
+    def subscribe(
+        self,
+        on_incident: Callable[[Incident], None],
+        can_go_back: Callable[[str, Incident], bool],
+        postscript: Callable[[str, Incident], str],
+    ) -> Iterator[None]:
+        """Inside, a loop is told of each new incident, may add to its outcome, and is asked before a halt.
+
+        If `can_go_back(name, incident)`, the halt is raised without being logged, for the loop to catch.
+        """
+        for name, engine in self._engines.items():
+            engine.log.listeners.append(on_incident)
+            engine.log.postscript = functools.partial(postscript, name)
+            engine.can_go_back = functools.partial(can_go_back, name)
+        try:
+            yield
+        finally:
+            for engine in self._engines.values():
+                engine.log.listeners.remove(on_incident)
+                engine.log.postscript = None
+                engine.can_go_back = None
+                engine.step_number = None
+
+    def open_logs(self, step: int) -> None:
+        """Begin a host's metrics and summary. Training is about to take `step`, so later lines are dropped."""
+        for rotation in self._rotations.values():
+            rotation.has_a_sound_checkpoint |= step > 0  # The one that it resumes from.
+        if self._log.folder is not None and self.status().is_main:
+            self._files = HostLogs(self.status(), self._log.folder, step)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """A host's training is over, because of `error` if there is one. It may begin again with `open_logs`."""
+        status = self.status()
+        ending = status.ending() if error is None else ending_by(error)
+        files = self._files
+        self._files = None
+        if files is not None:
+            files.end(ending)
+        if self._has_stepped and ending.last_line and status.is_main:
+            logger.warning("%s", ending.last_line)
+        self._has_stepped = False
+
+    def _log_step(self, name: str, number: int, decision: Decision) -> None:
+        self._has_stepped = True
+        if self._files is not None and name == next(iter(self._engines)):
+            self._files.add(number, decision)
+
+    def _tell(self, note: Note, step: int | None = None) -> None:
+        logs = [engine.log for engine in self._engines.values()] or [self._log]
+        latest = max((engine.number for engine in self._engines.values()), default=0)
+        logs[0].add(note, latest if step is None else step)
+
+
+def engines_of(session: Session) -> dict[str, Engine]:
+    """For the Trainer's rollback and checkpoints."""
+    return session._engines

@@ -1,0 +1,140 @@
+"""What a loop can read of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..incidents.incident import Incident, from_record
+from ..incidents.log import IncidentLog
+from ..precision.loss_scale import LossScale
+from .counters import Counters
+from .endings import Ending, ending_of, share_left_out
+from .engine import Engine
+from .run_folder import summary_of
+from .whole_model import WholeModel
+
+
+class Status:
+    """A view of the optimizer `name`, or else of all. Counts are sums, and include states that await an optimizer."""
+
+    def __init__(
+        self,
+        whole: WholeModel,
+        engines: Mapping[str, Engine],
+        saved: Mapping[str, Mapping[str, Any]],
+        log: IncidentLog,
+        name: str | None,
+    ) -> None:
+        self._whole = whole
+        self._all_engines = engines
+        self._all_saved = saved
+        self._log = log
+        self._name = name
+
+    @property
+    def _engines(self) -> list[Engine]:
+        return [engine for name, engine in self._all_engines.items() if self._name in (None, name)]
+
+    @property
+    def _saved(self) -> list[Mapping[str, Any]]:
+        return [state for name, state in self._all_saved.items() if self._name in (None, name)]
+
+    @property
+    def _counters(self) -> list[Counters]:
+        saved = [Counters(None, **state["counters"]) for state in self._saved]
+        return [engine.counters for engine in self._engines] + saved
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the optimizers, and of the states that await one."""
+        return [*self._all_engines, *self._all_saved]
+
+    @property
+    def precision(self) -> str:
+        return self._whole.precision
+
+    @property
+    def device(self) -> torch.device:
+        return self._whole.device
+
+    @property
+    def world_size(self) -> int:
+        return self._whole.ranks.size
+
+    @property
+    def is_main(self) -> bool:
+        return self._whole.ranks.rank == 0
+
+    @property
+    def folder(self) -> Path | None:
+        return self._log.folder
+
+    @property
+    def steps(self) -> int:
+        return sum(each.steps for each in self._counters)
+
+    @property
+    def skipped(self) -> int:
+        return sum(each.skipped for each in self._counters)
+
+    @property
+    def redone(self) -> int:
+        return sum(each.redone for each in self._counters)
+
+    @property
+    def is_skipping(self) -> bool:
+        """Whether an optimizer's latest step was skipped."""
+        return any(each.skipped_in_a_row for each in self._counters)
+
+    @property
+    def loss_scale(self) -> LossScale:
+        """That of the first optimizer in view."""
+        return self._engines[0].scaler.scale
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Oldest first."""
+        logs = [self._log.incidents] if self._name is None else []
+        logs += [[from_record(record) for record in state["incidents"]] for state in self._saved]
+        logs += [engine.log.incidents for engine in self._engines]
+        filled = [log for log in logs if log]
+        if len(filled) == 1:
+            return list(filled[0])
+        return sorted((incident for log in filled for incident in log), key=lambda incident: incident.step or 0)
+
+    @property
+    def promoted(self) -> list[str]:
+        """The parts that train in fp32."""
+        promotions = [each for state in self._saved for each in self._whole.saved_promotions(state)]
+        promotions += [each for engine in self._engines for each in engine.precision_plan.promotions]
+        return list(dict.fromkeys(each.name for each in promotions))
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The step from which the weights are wrecked, if they are."""
+        steps = [engine.trend.diverged_at for engine in self._engines]
+        return min((step for step in steps if step is not None), default=None)
+
+    def ending(self, remarks: Iterable[str] = ()) -> Ending:
+        """How the run ends, if it has taken all its steps. `remarks` are further sentences for its reason."""
+        return ending_of(self._counters, self.diverged_at, remarks)
+
+    def summary(self, ending: Ending, *, steps: int, seconds: float) -> dict[str, Any]:
+        """What summary.json holds by every way in, after the loop's own count of `steps`."""
+        return summary_of(
+            ending,
+            precision=self.precision,
+            device=str(self.device),
+            world_size=self.world_size,
+            steps=steps,
+            skipped=self.skipped,
+            share_left_out=share_left_out(self._counters),
+            diverged_at=self.diverged_at,
+            seconds=round(seconds, 3),
+            promoted=self.promoted,
+            incidents=len(self.incidents),
+        )
