@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +14,30 @@ from torch import nn
 
 from ..errors import ConfigurationError
 
+logger = logging.getLogger("safetrain")
+
 # Packages that run backward and the update themselves.
 _OWN_ENGINES = {"deepspeed": "DeepSpeed", "megatron": "Megatron"}
+
+
+@dataclass
+class Refusal:
+    """What becomes of a set-up that cannot be protected: `protect` raises, and `safetrain.run` lets it train."""
+
+    raises: bool = True
+    message: str | None = None
+    """What the user was told, once a Trainer runs unprotected."""
+
+    @contextlib.contextmanager
+    def checks(self) -> Iterator[None]:
+        """Spans the checks of a set-up. If `message` is set after them, the host must leave the training alone."""
+        try:
+            yield
+        except ConfigurationError as error:
+            if self.raises:
+                raise
+            self.message = f"safetrain: this training is NOT protected, and runs as it would without safetrain. {error}"
+            logger.warning("%s", self.message)
 
 
 def own_engine(name: str) -> ConfigurationError:

@@ -64,11 +64,11 @@ class ScriptProtection:
 
     def _wrap_launcher(self, commands: Mapping[str, Callable[..., Any]], launcher: ModuleType) -> None:
         """Its private functions say how the other ranks are started. Without them only this one is protected."""
-        for name, around in commands.items():
-            if hasattr(launcher, name):
+        missing = [f"{launcher.__name__}.{name}" for name in commands if not hasattr(launcher, name)]
+        self._missing_in_launcher += missing
+        if not missing:
+            for name, around in commands.items():
                 wrap(launcher, name, around)
-            else:
-                self._missing_in_launcher.append(f"{launcher.__name__}.{name}")
 
     def _require_all_ranks_protected(self, trainer: Any) -> None:
         launcher = getattr(getattr(trainer, "strategy", None), "launcher", None)
@@ -101,22 +101,33 @@ class ScriptProtection:
     def _train(self, stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_hosted or self._uses_safetrain:
             return stock(trainer, *args, **kwargs)
-        from ..hosts import protecting, script
+        from ..hosts import script
 
-        self._require_all_ranks_protected(trainer)
         self._saw_a_trainer = True
         self._is_hosted = True
         script.PATCHES.paused = True
         try:
             if trainer not in self._trainers:
-                self._trainers[trainer] = protecting.attach(trainer, None, self._settings)
+                self._trainers[trainer] = self._protected(trainer)
             try:
                 return stock(trainer, *args, **kwargs)
             finally:
-                self._summaries += filter(None, [script.summary_of_trainer(self._trainers[trainer].status())])
+                run, refusal = self._trainers[trainer]
+                self._summaries += filter(None, [refusal.message or script.summary_of_trainer(run.status())])
         finally:
             self._is_hosted = False
             script.PATCHES.paused = False
+
+    def _protected(self, trainer: Any) -> tuple[Any, Any]:
+        """The Trainer's host, or None if it cannot have one, and the `Refusal` that then says why."""
+        from ..hosts.protecting import attach
+        from ..hosts.refusals import Refusal
+
+        refusal = Refusal(raises=False)
+        with refusal.checks():
+            self._require_all_ranks_protected(trainer)
+            return attach(trainer, None, self._settings, refusal), refusal
+        return None, refusal
 
     def _rank_command(self, stock: Callable[..., Any]) -> list[str]:
         """Lightning starts the other ranks itself. Unprotected, they would leave this one waiting in a collective."""

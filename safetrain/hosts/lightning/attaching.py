@@ -13,6 +13,7 @@ from torch import nn
 from ...errors import ConfigurationError
 from ...settings import Settings
 from ...wrapping import wrap
+from ..refusals import Refusal
 from . import private_api, setups
 from .automatic import AutomaticUpdates
 from .checkpoints import KEY, CheckpointHooks
@@ -22,7 +23,7 @@ from .protected_fit import ProtectedFit
 _MARK = "safetrain_run"
 
 
-def attach(trainer: Any, settings: Settings) -> ProtectedFit:
+def attach(trainer: Any, settings: Settings, refusal: Refusal) -> ProtectedFit:
     if _MARK in vars(trainer):
         raise ConfigurationError("This Trainer is protected already. Call safetrain.protect once, with all options.")
     if trainer.state.stage is not None:
@@ -31,14 +32,15 @@ def attach(trainer: Any, settings: Settings) -> ProtectedFit:
     private_api.require_seams(trainer)
     fit = ProtectedFit(trainer, settings)
     vars(trainer)[_MARK] = fit
-    _Stages(trainer, fit).install()
+    _Stages(trainer, fit, refusal).install()
     return fit
 
 
 class _Stages:
     """Installs the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
 
-    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
+    def __init__(self, trainer: Any, fit: ProtectedFit, refusal: Refusal) -> None:
+        self._refusal = refusal
         self._trainer = trainer
         self._fit = fit
         self._checkpoints = CheckpointHooks(trainer, fit)
@@ -57,11 +59,17 @@ class _Stages:
     def _setup(self, stock: Callable[..., None], trainer: Any) -> None:
         is_fitting = trainer.state.fn == "fit"
         module = trainer.lightning_module
-        setups.refuse_trainer(trainer)
-        if is_fitting:
-            private_api.require_seams_of_fit(trainer)
-            setups.refuse_before_setup(trainer)
+        with self._refusal.checks():
+            setups.refuse_trainer(trainer)
+            if is_fitting:
+                private_api.require_seams_of_fit(trainer)
+                setups.refuse_before_setup(trainer)
         stock(trainer)
+        if is_fitting and self._refusal.message is None:
+            with self._refusal.checks():
+                setups.refuse_after_setup(trainer)
+        if self._refusal.message is not None:
+            return
         self._fit.follow(module)
         undo = contextlib.ExitStack()
         self._undo = undo
@@ -72,7 +80,6 @@ class _Stages:
             undo.callback(wrap(trainer.strategy, f"on_{stage}_end", self._end_evaluation))
         if not is_fitting:
             return
-        setups.refuse_after_setup(trainer)
         updates = (AutomaticUpdates if module.automatic_optimization else ManualUpdates)(trainer, self._fit)
         updates.install(undo)
         self._checkpoints.before_saving = updates.settle
@@ -117,7 +124,8 @@ class _Stages:
 
     def _send_home(self, stock: Callable[..., dict[str, Any]], trainer: Any) -> dict[str, Any]:
         # As bytes, since a tensor would be shared with a process that is about to end.
-        torch.save(self._fit.states(), packed := io.BytesIO())
+        packed = io.BytesIO()
+        torch.save(self._fit.states(), packed)
         return stock(trainer) | {KEY: packed.getvalue()}
 
     def _receive(self, stock: Callable[..., None], trainer: Any, extra: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from ...settings import Settings
 from ...state.modules import sharded_units, unwrap
 from ...state.nests import as_list
 from ...wrapping import wrap
-from ..refusals import refuse_foreign_updates
+from ..refusals import Refusal, refuse_foreign_updates
 from . import checkpoints, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
@@ -33,14 +33,14 @@ Method = Callable[..., Any]
 _MARK = "safetrain_host"
 
 
-def protect_trainer(trainer: Any, optimizer: Any, settings: Settings) -> TransformersHost:
+def protect_trainer(trainer: Any, optimizer: Any, settings: Settings, refusal: Refusal) -> TransformersHost:
     if optimizer is not None:
         raise ConfigurationError("A Trainer has its own optimizer. Call protect(trainer), with no second argument.")
     if _MARK in vars(trainer):
         raise ConfigurationError("This Trainer is protected already. Call protect once, or make a new Trainer.")
     private_api.require_known_versions(trainer)
     refuse_unsupported_setup(trainer)
-    host = TransformersHost(trainer, settings)
+    host = TransformersHost(trainer, settings, refusal)
     vars(trainer)[_MARK] = host
     return host
 
@@ -48,9 +48,11 @@ def protect_trainer(trainer: Any, optimizer: Any, settings: Settings) -> Transfo
 class TransformersHost:
     """Turns the calls that one Trainer's loop makes into those of a `Session`."""
 
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: Any, settings: Settings, refusal: Refusal) -> None:
         self._trainer = trainer
         self._settings = settings
+        self._refusal = refusal
+        self._had_native_amp = False
         self._casting = Casting(self._precision_plan)
         self._bookkeeping = Bookkeeping(trainer)
         self._logs = Logs()
@@ -82,6 +84,7 @@ class TransformersHost:
         trainer = self._trainer
         if trainer.accelerator is not self._accelerator:
             self._accelerator = trainer.accelerator
+            self._had_native_amp = trainer.accelerator.native_amp
             trainer.accelerator.native_amp = False
             wrap(trainer.accelerator, "autocast", self._casting.autocast)
         mixed = resolve_precision(self._precision, trainer.args.device) != "fp32"
@@ -93,7 +96,10 @@ class TransformersHost:
             return session.evaluation_plan()
         device = self._trainer.args.device
         precision = resolve_precision(self._precision, device)
-        return PrecisionPlan(DTYPES["fp32" if precision == "fp16" else precision], device, {})
+        has_a_stock_scaler = self._refusal.message is not None and self._had_native_amp
+        if precision == "fp16" and not has_a_stock_scaler:
+            precision = "fp32"
+        return PrecisionPlan(DTYPES[precision], device, {})
 
     def _session_that_evaluates(self) -> Session | None:
         session = self._session
@@ -140,10 +146,15 @@ class TransformersHost:
         trainer = self._trainer
         accelerator = self._accelerator
         optimizer = self._trainer.optimizer
-        private_api.require_known_optimizer(optimizer)
-        optimizer.scaler = None
-        session = self._session_for(trial)
+        session = None
+        with self._refusal.checks():
+            private_api.require_known_optimizer(optimizer)
+            session = self._session_for(trial)
         self._session = session
+        if session is None:
+            accelerator.native_amp = self._had_native_amp
+            return callbacks(*args)
+        optimizer.scaler = None
         self._logs = Logs()
         if resumed is not None:
             checkpoints.load(session, Path(resumed))
