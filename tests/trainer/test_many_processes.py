@@ -58,15 +58,15 @@ def test_layers_can_be_unfrozen_and_a_validation_fault_names_its_rank(job):
 def test_a_fault_in_one_micro_batch_of_one_rank_leads_both_to_the_same_decision(job):
     first, second = job("faults_on_one_rank")
     assert_identical(first, second)
-    assert first["applied"] == [True] * 5 + [False, False, True, False, True]
+    assert first["applied"] == [True] * 10
     assert (first["redone"], first["promoted"]) == (1, ["0"])
     assert [incident[:3] for incident in first["incidents"]] == [
-        ("bad_input", "skipped", 1),
-        ("singular_gradient", "skipped", 1),
+        ("bad_input", "dropped", 1),
+        ("singular_gradient", "replaced", 1),
         ("forward_overflow", "promoted", 1),
         ("optimizer_state", "repaired", 1),
-        ("invalid_operation", "skipped", 1),
-        ("invalid_operation", "halted", 1),
+        ("invalid_operation", "skipped", 0),
+        ("invalid_operation", "halted", 0),
     ]
 
 

@@ -101,10 +101,11 @@ def faults_on_one_rank(rank, folder):
         x, y, factor, offset = batch
         return factor * cross_entropy(model, (x, y)) + (0 * model.module[4].bias + offset).sqrt().sum()
 
-    def step(x=None, factor=1.0, offset=1.0):
+    def step(x=None, factor=1.0, offset=1.0, everywhere=False):
         good = (*labelled_batches(2)[rank], 1.0, 1.0)
         odd = (good[0] if x is None else x, good[1], factor, offset)
-        return guard.step(loss_fn, odd if rank == 1 else good, good).applied
+        batches = (odd, odd) if everywhere else (odd if rank == 1 else good, good)
+        return guard.step(loss_fn, *batches).applied
 
     x, y = labelled_batches(1)[0]
     applied = [step() for _ in range(4)]
@@ -115,8 +116,8 @@ def faults_on_one_rank(rank, folder):
     optimizer.load_state_dict(state if rank == 1 else optimizer.state_dict())
     applied.append(step())
     try:
-        while True:
-            step(offset=-1.0)
+        for _ in range(10):
+            step(offset=-1.0, everywhere=True)
     except TrainingHalted:
         return summary_of(guard, model, optimizer) | {"applied": applied, "redone": guard.redone}
 
