@@ -1,0 +1,168 @@
+"""Small programs with one fault each, and what must come of it by any way in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn, optim
+
+ODD = 3  # The step whose batch differs, where only one does.
+
+
+class Program(nn.Module):
+    """A regression whose `part` may have a fault. It returns its loss, as a model of transformers does."""
+
+    def __init__(self, part):
+        super().__init__()
+        torch.manual_seed(0)
+        self.part = part()
+        self.norm = nn.BatchNorm1d(8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x, labels):
+        hidden = self.norm(self.part(x.to(self.head.weight.dtype)))
+        return {"loss": (self.head(hidden).float() - labels).square().mean()}
+
+
+class Sound(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+
+
+class Logarithm(Sound):
+    def forward(self, x):
+        return super().forward((x + 10).log())  # here
+
+
+class Distance(Sound):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden + (hidden - hidden[0]).square().sum(1, keepdim=True).sqrt()  # here
+
+
+class Whitening(Sound):
+    def forward(self, x):
+        factor = torch.linalg.cholesky(x.T @ x)  # here
+        return super().forward(x @ factor)
+
+
+class Square(Sound):
+    def forward(self, x):
+        hidden = super().forward(x) * 400
+        return (hidden * hidden).float() / 1e5  # here
+
+
+class SwallowedSquare(Sound):
+    def forward(self, x):
+        hidden = super().forward(x) * 400
+        energy = hidden * hidden  # here
+        return hidden / (energy + 1e4) * 100
+
+
+class Angles(Sound):
+    def forward(self, x):
+        positions = torch.arange(1000.0, 1000 + len(x), device=x.device)[:, None]
+        angles = positions @ torch.linspace(0.3, 1, 8, device=x.device)[None]  # here
+        return super().forward(x * angles.float().sin())
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Linear(8, 8)
+        nn.init.constant_(self.wide.bias, 1e5)
+
+    def forward(self, x):
+        return x + self.wide(x).float() / 1e7  # here
+
+
+def deep():
+    return nn.Sequential(*(Block() for _ in range(64)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    part: Callable = Sound
+    precision: str = "fp32"
+    weights: torch.dtype = torch.float32
+    steps: int = 6
+    spoil: Callable | None = None
+    """Changes the batch of step `at` in place."""
+    at: int = ODD
+
+    incident: tuple[str, str] | None = None
+    """Its kind and action."""
+    blamed: type | None = None
+    """The class with the line that is marked "here"."""
+    promoted: tuple[str, ...] = ()
+    skipped: int = 0
+    shows_in_one_call: bool = True
+    """Whether `explain` can see it, with no optimizer and no earlier steps."""
+
+    def build(self):
+        model = Program(self.part).to(self.weights)
+        return model, optim.Adam(model.parameters(), 1e-4)
+
+    def batches(self):
+        inputs = torch.randn(self.steps, 16, 8, generator=torch.Generator().manual_seed(1))
+        batches = [{"x": x.clone(), "labels": x[:, :1].clone()} for x in inputs]
+        if self.spoil is not None:
+            self.spoil(batches[self.at])
+        return batches
+
+
+FAULTS = {
+    "none in fp32": Fault(),
+    "none in bf16": Fault(precision="bf16"),
+    "none in fp16": Fault(precision="fp16"),
+    "a NaN in the batch": Fault(
+        spoil=lambda batch: batch["x"][2, 1].fill_(torch.nan), incident=("bad_input", "skipped"), skipped=1
+    ),
+    "the log of a negative number": Fault(
+        part=Logarithm,
+        spoil=lambda batch: batch["x"][2, 1].fill_(-11),
+        incident=("invalid_operation", "skipped"),
+        blamed=Logarithm,
+        skipped=1,
+    ),
+    "an error that a bad value causes": Fault(
+        part=Whitening,
+        spoil=lambda batch: batch["x"][:, 1].zero_(),
+        incident=("invalid_operation", "skipped"),
+        blamed=Whitening,
+        skipped=1,
+    ),
+    "the root of a distance of 0": Fault(part=Distance, incident=("singular_gradient", "replaced"), blamed=Distance),
+    "an overflow": Fault(
+        part=Square, precision="fp16", incident=("forward_overflow", "promoted"), blamed=Square, promoted=("part",)
+    ),
+    "an overflow in each of 64 blocks": Fault(
+        part=deep,
+        precision="fp16",
+        steps=2,
+        incident=("forward_overflow", "promoted"),
+        blamed=Block,
+        promoted=tuple(f"part.{block}.wide" for block in range(64)),
+    ),
+    "an overflow that a division swallows": Fault(
+        part=SwallowedSquare,
+        precision="fp16",
+        incident=("forward_overflow", "promoted"),
+        blamed=SwallowedSquare,
+        promoted=("part",),
+        shows_in_one_call=False,
+    ),
+    "angles that bf16 rounds": Fault(
+        part=Angles, precision="bf16", incident=("precision_loss", "promoted"), blamed=Angles, promoted=("part",)
+    ),
+    "fp16 weights under Adam": Fault(
+        weights=torch.float16, incident=("update_underflow", "master_weights"), shows_in_one_call=False
+    ),
+    "a label of -9999": Fault(
+        steps=24,
+        at=20,
+        spoil=lambda batch: batch["labels"][2].fill_(-9999),
+        incident=("divergence", "capped"),
+        shows_in_one_call=False,
+    ),
+}
