@@ -35,7 +35,7 @@ def find(incidents: Iterable[Incident], incident: Incident, action: str) -> Inci
 
 
 class IncidentLog:
-    """Owns the incidents so far. Each is logged, written to `folder` and shown to the listeners once, then counted."""
+    """A run's incidents. Each is logged, written to `folder` and shown to the listeners once, then counted."""
 
     def __init__(self, folder: Path | None, *, is_main: bool) -> None:
         self.folder = folder

@@ -10,7 +10,7 @@ _NEARLY_ALL = 0.9  # A run that applies one step in ten is stuck too.
 
 @dataclass
 class Counters:
-    """Owns the counts of steps, and says when so many were skipped that going on is pointless."""
+    """Counts steps, and says when so many were skipped that going on is pointless."""
 
     max_skips: int | None
     steps: int = 0

@@ -15,7 +15,7 @@ _KEPT_FOR = 16  # Updates. A scale leaves room for the critic's gradient to shri
 
 @dataclass
 class KeptPenaltyScales:
-    """Owns the scales, which are the same on all ranks so that one saved state resumes them all."""
+    """Holds the scales, which are the same on all ranks so that one saved state resumes them all."""
 
     values: list[float] = field(default_factory=list)
 

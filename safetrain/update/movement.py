@@ -85,7 +85,8 @@ class MovementCheck:
     def after(self, ranks: Ranks, *, may_mend: bool) -> list[Note]:
         updater = self._updater
         model_index = self._updater.model_index
-        (samples, self._samples) = (self._samples, [])
+        samples = self._samples
+        self._samples = []
         rows = []
         for sample in samples:
             weight = model_index.weights[sample.at]
