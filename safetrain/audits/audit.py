@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..diagnosis.blame import Finding
 from ..diagnosis.candidates import candidates
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note, find
 from ..incidents.wording import listed
@@ -151,7 +152,7 @@ class Audit:
             detail=f"In {NAMES[precision_plan.half_dtypes[0]]}, at loss scale {half.scale:g}, the gradients of "
             f"{listed([repr(layer or '<model>') for layer in lost])} flush to zero: {kept:.0%} is left of their "
             f"norm in fp32, {exact:.3g}.",
-            fix="compute the loss in units that bring it near 1, or avoid the saturating op that shrinks the gradient.",
+            fix=advice.LOSS_NEAR_ONE,
         )
         paths = [layer for layer in lost if layer in self._model_index.paths]
         parts = paths[-1].split(".") if paths else []

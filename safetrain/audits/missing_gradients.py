@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 from ..diagnosis.sites import Site
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import NOTED, Note
 from ..incidents.wording import listed
@@ -88,9 +89,7 @@ def _incident(model_index: ModelIndex, subject: str, detail: str, fix: str, site
 
 def _unused(names: list[str]) -> Incident:
     detail = f"The step never uses {_quoted(names)}, although its module runs. That does no harm."
-    fix = (
-        f"if it is meant, call requires_grad_(False) on {'those parameters' if names[1:] else 'that parameter'} alone."
-    )
+    fix = advice.FREEZE_THE_UNUSED.format(which="those parameters" if names[1:] else "that parameter")
     return Incident(kind="no_gradient", phase="backward", tensor=names[0], detail=detail, fix=fix)
 
 
@@ -98,11 +97,9 @@ def _only_zeros(model_index: ModelIndex, subjects: list[str], site: Site, *, eve
     cause = f" The derivative of {site.op} is 0 for every element." if site.op else ""
     who = "Every layer" if everywhere else _quoted(subjects)
     detail = f"{who} ran and got only zeros as its gradient, for several steps and in fp32 too.{cause}"
-    fix = "look for a clamp, a dead ReLU, a saturated or rounding op, or a factor of 0 on the way to the loss."
-    return _incident(model_index, subjects[0], detail, fix, site)
+    return _incident(model_index, subjects[0], detail, advice.FIND_THE_DEAD_END, site)
 
 
 def _cut_off(model_index: ModelIndex, subjects: list[str]) -> Incident:
     detail = f"{_quoted(subjects)} ran and got no gradient, for several steps: the loss is not connected to it."
-    fix = "look for detach(), no_grad() or an unused output. If it is meant, call requires_grad_(False) on it."
-    return _incident(model_index, subjects[0], detail, fix)
+    return _incident(model_index, subjects[0], detail, advice.CONNECT_THE_LAYER)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..incidents.wording import listed
@@ -99,8 +100,8 @@ def _forgotten(step: Step, weights: Sequence[Tensor]) -> Incident | None:
         for name, weight in zip(names, weights, strict=True)
     ]
     detail = f"The loss depends on weights that are trainable but in no optimizer: {listed(subjects)}."
-    fix = "give them to the optimizer, or call requires_grad_(False) on them if they are meant to stay as they are."
+    fix = advice.OPTIMIZE_OR_FREEZE
     if None in step.model_index.layers:
         detail += " The optimizer holds weights that are not in the model."
-        fix = f"create the optimizer after replacing layers. Otherwise, {fix}"
+        fix = advice.CREATE_THE_OPTIMIZER_LAST
     return Incident(kind="no_gradient", phase="optimizer", module=modules[0], tensor=names[0], detail=detail, fix=fix)

@@ -33,7 +33,6 @@ from .sample_rows import SampleRows
 from .sites import Site
 
 _SELECTS = {"where", "masked_fill", "tril", "triu", "index", "masked_select"}
-_GATHER_WIDER = "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32."
 
 
 class Tracer(OpObserver):
@@ -199,7 +198,7 @@ class Tracer(OpObserver):
             is_elsewhere = own is None or is_finite(own.to(used.dtype))
             if not is_elsewhere and is_finite(own):
                 detail = f"{name!r} is finite, and too large for the fp16 in which its MixedPrecisionPolicy gathers it."
-                cause = Cause("bad_parameter", detail, _GATHER_WIDER)
+                cause = Cause("bad_parameter", detail, advice.GATHER_WIDER)
             self._origins.label_outsider(values, Origin(cause, "forward", None, name, path, is_relayed=is_elsewhere))
         elif lineage.peak >= clues.HUGE_WEIGHT and clues.is_a_mask(values):
             lineage.name = None

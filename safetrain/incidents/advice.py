@@ -1,7 +1,7 @@
 """Every sentence that an incident gives as its fix.
 
 Each belongs to a cause, never to an op's name, and tests/diagnosis/test_advice.py follows each one and sees the fault
-gone. A cause that is not known gets none.
+gone, or says why it does not. A cause that is not known gets none.
 """
 
 # Values that came from outside the step.
@@ -11,6 +11,10 @@ NORMALISE_ENTRY = "scale {name} to about 1 where it is loaded."
 INITIALISE_WEIGHT = "initialise it, or load sound values into it. torch.empty leaves whatever was in memory."
 LOWER_THE_RATE = "lower the learning rate, and go back to a checkpoint from before the weights grew."
 ALLOCATE_ZEROS = "allocate it with torch.zeros, or write every element before it is read."
+DROP_UNLABELLED = (
+    "drop the examples that have no label. Usually truncation has cut the answer off, so raise max_length, or the "
+    "code that masks the prompt masks everything."
+)
 
 # Values that do not fit.
 COMPUTE_IN_FP32 = (
@@ -20,6 +24,8 @@ COMPUTE_IN_FP32 = (
 BOUND_THE_EXPONENT = "keep the exponent below {limit:.0f}: subtract its maximum first, as softmax does, or clamp it."
 KEEP_BUFFER_IN_FP32 = "keep the buffer in fp32: call .float() on its layer after model.half()."
 REMOVE_AUTOCAST = "remove torch.autocast and casts to {dtype} from the loss function and the model, and use precision=."
+GATHER_WIDER = "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32."
+SMALLER_MICRO_BATCHES = "use smaller micro-batches, or follow the fix of the incident that promoted them."
 
 # Masks.
 FILL_THE_MASK = (
@@ -37,6 +43,24 @@ LARGER_EPS = "use an eps that {dtype} can hold and divide by, such as 1e-3."
 WIDER_MARGIN = "take the margin from the dtype: 1 - torch.finfo(x.dtype).eps."
 FROM_LOGITS = "start from the logits: logsigmoid(x) for log(p), logsigmoid(-x) for log(1 - p), or log_softmax(x)."
 SUBTRACT_FIRST = "subtract before squaring: safetrain.ops.norm(a - b) for a distance, safetrain.ops.std for a spread."
+
+# Rounding that fails nothing, and spoils the result.
+KEEP_THE_NUMBERS = (
+    "keep these numbers as integers or in fp32, and compute with them outside autocast. Cast only what is then small, "
+    "such as their sine and cosine, or their distance from the mean."
+)
+WIDEN_THE_TERMS = (
+    "compute the terms and their difference in fp32, outside autocast. It is too late to widen them after."
+)
+WIDEN_THE_INPUT = "compute that input in fp32, outside autocast. It is too late to widen it after."
+WIDEN_THE_SCORES = "add the bias to the scores in fp32, and cast only what the softmax gives."
+SUBTRACT_THE_OFFSET = "subtract the offset in fp32 first, or compute this input in fp32, outside autocast."
+WIDEN_THE_ANGLES = "build positions and angles in fp32, outside autocast, and cast only their sine and cosine."
+WIDEN_THE_POSITIONS = "compute the positions in fp32, outside autocast, and do not cast them."
+WIDEN_THE_SUM = "keep the running sum in fp32, and cast it only when it is complete."
+WIDEN_THE_AVERAGE = "keep it in fp32: leave it out of model.to(...), and do not cast what is added to it."
+WIDEN_THE_STORED = "keep it in fp32: build it after model.to(...), and compute with it in fp32, outside autocast."
+WIDEN_THE_LOADED = "leave it in fp32 or as integers where it is loaded, and compute with it in fp32, outside autocast."
 
 # Poles and domains.
 SAFE_STD = "use safetrain.ops.std in place of the root of a variance. An eps outside the root does not help."
@@ -67,6 +91,39 @@ PSEUDO_INVERSE = "use torch.linalg.pinv, which accepts a singular matrix."
 # Gradients.
 SMALLER_LOSS = "scale the loss down: every gradient shrinks with it."
 LOWER_FIXED_SCALE = "lower the loss scale, which is fixed at {scale:g}, or let it adapt."
+LOSS_NEAR_ONE = "compute the loss in units that bring it near 1, or avoid the saturating op that shrinks the gradient."
+CHECK_THE_HOOK = "check the hook."
+
+# Weights that get no gradient.
+CONNECT_THE_LOSS = "look for detach(), no_grad() or torch.tensor(loss), and check that the optimizer is this model's."
+CONNECT_THE_LAYER = (
+    "look for detach(), no_grad() or an unused output. If it is meant, call requires_grad_(False) on it."
+)
+FIND_THE_DEAD_END = (
+    "look for a clamp, a dead ReLU, a saturated or rounding op, or a factor of 0 on the way to the loss."
+)
+FREEZE_THE_UNUSED = "if it is meant, call requires_grad_(False) on {which} alone."
+OPTIMIZE_OR_FREEZE = (
+    "give them to the optimizer, or call requires_grad_(False) on them if they are meant to stay as they are."
+)
+CREATE_THE_OPTIMIZER_LAST = "create the optimizer after replacing layers. Otherwise, " + OPTIMIZE_OR_FREEZE
+
+# Updates that move nothing.
+KEEP_MODEL_IN_FP32 = "keep the model in fp32 and let precision= do the casting."
+DO_WITHOUT_MASTERS = "use an optimizer with stochastic rounding or Kahan summation, or smaller micro-batches."
+BF16_WITHOUT_MASTERS = "store the weights in bf16, and " + DO_WITHOUT_MASTERS
+CHECK_THE_OPTIMIZER = (
+    "check that its step() is not held back, and that it was made for this model's present parameters."
+)
+
+# Damaged weights and optimizer state.
+CHECK_THE_UPDATE = "check the learning rate, eps and any write through .data, then go back to a checkpoint."
+FIND_THE_WRITER = "find what wrote to the state or the file it came from."
+FIND_THE_WRITER_SOONER = FIND_THE_WRITER + " GuardedAdam checks on every step."
+RELOAD_EVERYTHING = (
+    "remove the cause of that error, then load the model, the optimizer and the Guard from a checkpoint."
+)
+SAME_ON_ALL_RANKS = "make every change to the weights, the learning rate and the optimizer on all ranks alike."
 
 # Errors that fp32 cures.
 MATCH_DTYPES = "give {op} one dtype: cast its other inputs with .to(x.dtype), where x is its first."
@@ -77,6 +134,8 @@ LOGITS_FOR_BCE = "use binary_cross_entropy_with_logits on the logits, or safetra
 # Faults that a replay cannot find.
 MAKE_REPLAYABLE = "draw random numbers from torch's global generators, and keep state that a step changes in buffers."
 DETECT_ANOMALY = "run the batch under torch.autograd.detect_anomaly, which names the op whose gradient is NaN."
+LEAVE_THE_BATCH = "write x = x / 255 and not x /= 255. From now on the Guard keeps a copy of each batch."
+CHANGE_IT_AFTERWARDS = "make that change after the step, if it was applied."
 
 # Making a promotion permanent.
 PERMANENT_PART = (
@@ -88,3 +147,7 @@ PERMANENT_EVERYTHING = (
     "use precision='fp32', with no autocast or cast to half, and call .float() on every model and input that is in "
     "half precision"
 )
+PERMANENT_PART_SHARDED = (
+    "call fully_shard on it with MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype={dtype})"
+)
+PERMANENT_EVERYTHING_SHARDED = "give the MixedPrecisionPolicy a wider param_dtype, and leave out precision="

@@ -10,6 +10,7 @@ import torch
 from ..audits.audit import Audit
 from ..audits.schedule import AuditMemory, AuditObserver
 from ..diagnosis.blame import Finding
+from ..incidents import advice
 from ..incidents.incident import Incident, site_of
 from ..incidents.log import UNTOUCHED, Note
 from ..monitors.divergence import Alarm, DivergenceMonitor
@@ -144,9 +145,9 @@ class _Decider:
         stats = self._redo()
         names = ", ".join(repr(promotion.name) for promotion in old.promotions)
         detail = f"With {names} in fp32, the step ran out of memory."
-        fix = "use smaller micro-batches, or follow the fix of the incident that promoted them."
         outcome = "The promotions were taken back, and the batch was redone."
-        self._notes.append(Note(Incident(kind="unexplained", detail=detail, fix=fix), outcome=outcome))
+        incident = Incident(kind="unexplained", detail=detail, fix=advice.SMALLER_MICRO_BATCHES)
+        self._notes.append(Note(incident, outcome=outcome))
         return stats
 
     def _recovered(self, failed: StepStats) -> StepStats | None:
@@ -311,11 +312,9 @@ def _with_drops_settled(notes: list[Note], *, applied: bool) -> list[Note]:
 
 def spoiled_batch() -> Incident:
     detail = "The step had to be run again, but the loss function had changed the batch in place."
-    fix = "write x = x / 255 and not x /= 255. From now on the Guard keeps a copy of each batch."
-    return Incident(kind="not_reproduced", phase="input", detail=detail, fix=fix)
+    return Incident(kind="not_reproduced", phase="input", detail=detail, fix=advice.LEAVE_THE_BATCH)
 
 
 def _disconnected_loss() -> Incident:
     detail = "The loss depends on none of the optimizer's parameters."
-    fix = "look for detach(), no_grad() or torch.tensor(loss), and check that the optimizer is this model's."
-    return Incident(kind="no_gradient", phase="backward", detail=detail, fix=fix)
+    return Incident(kind="no_gradient", phase="backward", detail=detail, fix=advice.CONNECT_THE_LOSS)

@@ -41,8 +41,6 @@ from .cures import Remaining, least_promotion
 from .loss_scale import ScaleSearch
 
 _PHASES = ("input", "forward", "backward")
-_OWN_POLICY = "call fully_shard on it with MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype={dtype})"
-_WIDER_POLICY = "give the MixedPrecisionPolicy a wider param_dtype, and leave out precision="
 
 AnyReplay_co = TypeVar("AnyReplay_co", bound=Replay, covariant=True)
 
@@ -265,7 +263,8 @@ def describe_promotion(before: PrecisionPlan, after: PrecisionPlan, *, batch: st
             f" The MixedPrecisionPolicy still gathers the weights there in {NAMES[gathered]}, so they are rounded "
             f"before use, and their gradients must still fit {NAMES[gathered]}."
         )
-        permanent = (_WIDER_POLICY if EVERYTHING in added else _OWN_POLICY).format(dtype=gathered)
+        sentence = advice.PERMANENT_EVERYTHING_SHARDED if EVERYTHING in added else advice.PERMANENT_PART_SHARDED
+        permanent = sentence.format(dtype=gathered)
     elif EVERYTHING in added:
         permanent = advice.PERMANENT_EVERYTHING
     elif after.name == "fp32" and after.half_dtypes:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED, Note
 from ..incidents.wording import listed
@@ -183,7 +184,7 @@ class GuardedStep:
             return decision
         detail = f"The gradients were healthy until {hook_name} changed them."
         incident = Incident(
-            kind="invalid_operation", phase="optimizer", op=hook_name, detail=detail, fix="check the hook."
+            kind="invalid_operation", phase="optimizer", op=hook_name, detail=detail, fix=advice.CHECK_THE_HOOK
         )
         failure = Failure(incident, "skipped", SKIPPED, precision_plan=decision.precision_plan)
         return dataclasses.replace(decision, applies=False, notes=[*decision.notes, failure])
@@ -194,9 +195,9 @@ class GuardedStep:
         if not (names := sorted(set().union(*step.ranks.gather(step.unrestorable)))):
             return decision.notes
         detail = f"Forward itself changes {listed([repr(name) for name in names], most=3)}, of which there was no copy."
-        fix = "make that change after the step, if it was applied."
         outcome = "In this step it was made once for each pass. From now on it is put back like a buffer."
-        admission = Note(Incident(kind="not_reproduced", tensor=names[0], detail=detail, fix=fix), outcome=outcome)
+        incident = Incident(kind="not_reproduced", tensor=names[0], detail=detail, fix=advice.CHANGE_IT_AFTERWARDS)
+        admission = Note(incident, outcome=outcome)
         partly = "The batch was skipped. All is put back but what forward wrote to the weights or large attributes."
         notes = [dataclasses.replace(n, outcome=partly) if n.action == "skipped" else n for n in decision.notes]
         return [admission, *notes]
@@ -282,5 +283,4 @@ def _torn_by(error: BaseException) -> Incident:
         f"The optimizer raised {type(error).__name__} in the middle of its update, so the state is torn: some weights "
         "may have moved and others not."
     )
-    fix = "remove the cause of that error, then load the model, the optimizer and the Guard from a checkpoint."
-    return Incident(kind="optimizer_state", phase="optimizer", detail=detail, fix=fix)
+    return Incident(kind="optimizer_state", phase="optimizer", detail=detail, fix=advice.RELOAD_EVERYTHING)

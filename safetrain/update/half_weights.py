@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..parallel.ranks import Ranks
@@ -21,8 +22,6 @@ from .updater import Updater
 
 logger = logging.getLogger("safetrain")
 
-KEEP_IN_FP32 = "keep the model in fp32 and let precision= do the casting."
-_WITHOUT_MEMORY = "use an optimizer with stochastic rounding or Kahan summation, or smaller micro-batches."
 _NOW_COUNT = (
     "Updates that used to round away now count, so a learning rate that was tuned without masters may be too high."
 )
@@ -42,13 +41,13 @@ def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> li
         f"Weights such as {model_index.names[bare[0]]!r} are stored in fp16, where small updates round away, and "
         "Adam's eps and second moment round to 0."
     )
-    incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32)
+    incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=advice.KEEP_MODEL_IN_FP32)
     weights = [model_index.weights[at] for at in bare]
     if may_mend and _added(updater, ranks, weights, passes_need(updater)):
         return [Note(incident, "master_weights", _outcome(updater, weights))]
     why = "there is no memory for master weights" if may_mend else "policy='skip' adds no master weights"
     if may_mend:
-        incident.fix = f"store the weights in bf16, and {_WITHOUT_MEMORY}"
+        incident.fix = advice.BF16_WITHOUT_MASTERS
     if any(adapter.divides_by_eps for adapter in updater.adapters):
         return [Note(incident, "halted", f"Training halted before the update, since {why}.")]
     return [Note(incident, outcome=f"Training goes on as it was, since {why}.")]
@@ -70,7 +69,7 @@ def master_what_fits(
 
 def without_room(incident: Incident, tensors: int) -> Note:
     outcome = f"There is no memory for the master weights of {tensors} tensor(s), so their updates still round away."
-    return Note(dataclasses.replace(incident, module=None, tensor=None, fix=_WITHOUT_MEMORY), outcome=outcome)
+    return Note(dataclasses.replace(incident, module=None, tensor=None, fix=advice.DO_WITHOUT_MASTERS), outcome=outcome)
 
 
 def make_room(updater: Updater, ranks: Ranks) -> list[Note]:
@@ -121,7 +120,7 @@ def _gave_way(level: Level, *, some_remain: bool) -> Note:
             outcome += " Where the optimizer needs it, each update is still computed in fp32."
     # By `op`, the log tells these apart from each other and from the incident that brought the masters.
     op = "optimizer state" if level is Level.BF16_STATE else "master weights"
-    incident = Incident(kind="update_underflow", phase="optimizer", op=op, detail=detail, fix=_WITHOUT_MEMORY)
+    incident = Incident(kind="update_underflow", phase="optimizer", op=op, detail=detail, fix=advice.DO_WITHOUT_MASTERS)
     return Note(incident, outcome=f"{outcome} Training goes on with the same batch.")
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..parallel.ranks import Ranks
 from ..state.shards import local
 from ..state.tensors import is_dense
-from .half_weights import KEEP_IN_FP32, master_what_fits, passes_need, without_room
+from .half_weights import master_what_fits, passes_need, without_room
 from .masters import Level
 from .updater import Updater
 
@@ -127,7 +128,9 @@ class MovementCheck:
         name = model_index.names[worst]
         detail = f"{name!r} is stored in bf16, and {stuck[worst]:.0%} of its updates were too small to change it."
         where: dict[str, Any] = {"module": model_index.layers[worst] or None, "tensor": name}
-        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=KEEP_IN_FP32, **where)
+        incident = Incident(
+            kind="update_underflow", phase="optimizer", detail=detail, fix=advice.KEEP_MODEL_IN_FP32, **where
+        )
         if not may_mend:
             return [Note(incident)]
         if self._updater.masters.level is not Level.FULL:
@@ -142,12 +145,11 @@ class MovementCheck:
         names = " and ".join(type(adapter.optimizer).__name__ for adapter in updater.adapters)
         what = "master weight" if had_masters else "weight"
         detail = f"{names} made {_PATIENCE} updates in a row that moved no {what}, though the gradients were not 0."
-        fix = "check that its step() is not held back, and that it was made for this model's present parameters."
-        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=fix)
+        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=advice.CHECK_THE_OPTIMIZER)
         if not had_masters:
             return Note(incident)
         self._may_add_masters = False
-        incident.fix = KEEP_IN_FP32
+        incident.fix = advice.KEEP_MODEL_IN_FP32
         updater.masters.remove(list(updater.masters.of))
         updater.track_weights()
         return Note(incident, outcome="It may not see the master weights, so they were taken away again.")

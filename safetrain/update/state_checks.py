@@ -17,6 +17,7 @@ from .. import torch_private
 from ..diagnosis.causes import huge_weight
 from ..diagnosis.clues import HUGE_WEIGHT, LARGE, is_a_mask
 from ..diagnosis.tracer import bad_weight
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..incidents.wording import describe_non_finite, listed
@@ -32,7 +33,6 @@ from .families import Adapter
 from .updater import Updater
 
 _STATE = operator.attrgetter("state")
-_STATE_FIX = "find what wrote to the state or the file it came from."
 
 
 def non_finite(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
@@ -141,7 +141,7 @@ class StateChecks:
         optimizer = next(a.core for a in self._updater.adapters if any(w is model_index.weights[at] for w in a.weights))
         incident.phase = "optimizer"
         incident.detail = f"{incident.detail} {type(optimizer).__name__} made the last write that torch counted."
-        incident.fix = "check the learning rate, eps and any write through .data, then go back to a checkpoint."
+        incident.fix = advice.CHECK_THE_UPDATE
         states = _plain_tensors(optimizer.state.get(model_index.weights[at], {})).items()
         broken = [name for name, value in states if not is_finite(value) or (_is_a_square(name) and (value < 0).any())]
         if self._trained.ranks.any(bool(broken)):
@@ -198,7 +198,7 @@ class StateChecks:
             tensor=name,
             rank=found[1],
             detail=f"The ranks have drifted apart: {name!r} differs from rank 0's.",
-            fix="make every change to the weights, the learning rate and the optimizer on all ranks alike.",
+            fix=advice.SAME_ON_ALL_RANKS,
         )
         if not may_mend:
             return [Note(incident)]
@@ -257,7 +257,7 @@ def _state_incident(optimizer: Any, damage: list[tuple[str | None, str, str]], r
         tensor=name,
         rank=rank,
         detail=detail,
-        fix=_STATE_FIX + ("" if isinstance(optimizer, GuardedAdam) else " GuardedAdam checks on every step."),
+        fix=advice.FIND_THE_WRITER if isinstance(optimizer, GuardedAdam) else advice.FIND_THE_WRITER_SOONER,
     )
 
 

@@ -1,6 +1,7 @@
 """For each sentence of advice, a program that earns it, and the same program with the advice `followed`."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from torch import nn, optim
 
 from safetrain import Guard, LossScale, TrainingHalted, ops
 from safetrain.incidents import advice
+from safetrain.optim import GuardedAdam
+from tests.diagnosis import rounding_programs
 
 
 @dataclass
 class Case:
     sentence: str
-    """The advice, or a part of it that no other sentence has."""
     run: Callable
     """Takes `followed` and a device, and returns the incidents of a short training."""
 
@@ -598,9 +600,6 @@ def promoted_step_of_a_half_model(followed, device):
     return train(nn.Linear(8, 8).to(dtype), loss_fn, device, torch.randn(6, 8).to(dtype), precision=precision)
 
 
-# The audits and the decision keep their advice beside their own code. Each is known here by a part of it.
-
-
 def audited(model, device, loss_fn=mean_square, optimizer=None, **options):
     optimizer = optimizer or optim.SGD(model.parameters(), 1e-2)
     return train(model, loss_fn, device, optimizer=optimizer, steps=12, **options)
@@ -610,32 +609,32 @@ def two_layers():
     return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
 
 
-@earns("look for a clamp")
+@earns(advice.FIND_THE_DEAD_END)
 def clamped_loss(followed, device):
     return audited(two_layers(), device, lambda *args: mean_square(*args).clamp(max=math.inf if followed else 1e-3))
 
 
-@earns("If it is meant, call requires_grad_(False) on it")
+@earns(advice.CONNECT_THE_LAYER)
 def detached_layer(followed, device):
     model = two_layers()
     model[0].requires_grad_(not followed)
     return audited(model, device, lambda model, batch: mean_square(model[1], model[0](batch).detach()))
 
 
-@earns("call requires_grad_(False) on that parameter alone")
+@earns(advice.FREEZE_THE_UNUSED)
 def unused_parameter(followed, device):
     model = two_layers()
     model.spare = nn.Parameter(torch.ones(8), requires_grad=not followed)
     return audited(model, device)
 
 
-@earns("give them to the optimizer")
+@earns(advice.OPTIMIZE_OR_FREEZE)
 def layer_in_no_optimizer(followed, device):
     model = two_layers()
     return audited(model, device, optimizer=optim.SGD((model if followed else model[1]).parameters(), 1e-2))
 
 
-@earns("create the optimizer after replacing layers")
+@earns(advice.CREATE_THE_OPTIMIZER_LAST)
 def replaced_head(followed, device):
     model = two_layers().to(device)
     early = optim.SGD(model.parameters(), 1e-2)
@@ -643,7 +642,7 @@ def replaced_head(followed, device):
     return audited(model, device, optimizer=None if followed else early)
 
 
-@earns("torch.tensor(loss)")
+@earns(advice.CONNECT_THE_LOSS)
 def loss_made_anew(followed, device):
     def loss_fn(model, batch):
         loss = mean_square(model, batch)
@@ -652,20 +651,20 @@ def loss_made_anew(followed, device):
     return audited(two_layers(), device, loss_fn)
 
 
-@earns("compute the loss in units that bring it near 1")
+@earns(advice.LOSS_NEAR_ONE)
 def loss_in_tiny_units(followed, device):
     return audited(
         two_layers(), device, lambda *args: mean_square(*args) * (1 if followed else 1e-15), precision="fp16"
     )
 
 
-@earns("keep the model in fp32 and let precision= do the casting")
+@earns(advice.KEEP_MODEL_IN_FP32)
 def weights_stored_in_bf16(followed, device):
     model = two_layers().to(torch.float32 if followed else torch.bfloat16)
     return audited(model, device, optimizer=optim.AdamW(model.parameters(), 1e-5), precision="bf16")
 
 
-@earns("write x = x / 255")
+@earns(advice.LEAVE_THE_BATCH)
 def batch_scaled_in_place(followed, device):
     def loss_fn(model, batch):
         return mean_square(model, batch / 255 if followed else batch.div_(255) if batch.amax() > 1e3 else batch / 255)
@@ -690,3 +689,117 @@ def huge_number_that_fails_no_step(followed, device):
     if followed:
         model[0].reset_parameters()
     return audited(model, device, precision="bf16")
+
+
+def rounding_case(sentence, program):
+    def run(followed, device):
+        with device:
+            model = program(torch.bfloat16, fixed=followed)
+            weights = [weight for weight in model.parameters() if weight.requires_grad]
+            guard = Guard(model, optim.Adam(weights, 1e-2), precision="bf16")
+            for _ in range(4):
+                guard.step(lambda model, batch: model(batch), model.batch())
+        return guard.incidents
+
+    CASES[program.__name__] = Case(sentence, run)
+
+
+rounding_case(advice.KEEP_THE_NUMBERS, rounding_programs.Years)
+rounding_case(advice.WIDEN_THE_TERMS, rounding_programs.VarianceFromMoments)
+rounding_case(advice.WIDEN_THE_INPUT, rounding_programs.Survival)
+rounding_case(advice.SUBTRACT_THE_OFFSET, rounding_programs.OffsetBeforeANorm)
+rounding_case(advice.WIDEN_THE_ANGLES, rounding_programs.LearnedPhases)
+rounding_case(advice.WIDEN_THE_POSITIONS, rounding_programs.SamplingGrid)
+rounding_case(advice.WIDEN_THE_SUM, rounding_programs.RunningSum)
+rounding_case(advice.WIDEN_THE_AVERAGE, rounding_programs.Centre)
+rounding_case(advice.WIDEN_THE_STORED, rounding_programs.StoredRates)
+rounding_case(advice.WIDEN_THE_LOADED, rounding_programs.LoadedInHalf)
+
+
+@after_a_layer(advice.WIDEN_THE_SCORES, "bf16")
+def offset_before_a_softmax(x, followed):
+    return attention((x.float() if followed else x) + 300.5)
+
+
+@earns(advice.CHECK_THE_HOOK)
+def hook_that_divides_by_zero(followed, device):
+    def normalise(gradients):
+        for gradient in gradients.values():
+            gradient /= gradient.abs() + (1e-6 if followed else 0)
+
+    return train(nn.Linear(8, 8), lambda model, batch: model(batch)[:, 0].mean(), device, before_update=normalise)
+
+
+@earns(advice.CHANGE_IT_AFTERWARDS)
+def weights_decayed_in_forward(followed, device):
+    model = nn.Linear(8, 8).to(device)
+    guard = Guard(model, optim.SGD(model.parameters(), 1e-6), precision="fp32")
+
+    @torch.no_grad()
+    def decay():
+        model.weight.mul_(0.99)
+
+    def loss_fn(model, batch):
+        if not followed:
+            decay()
+        return mean_square(model, batch)
+
+    if guard.step(loss_fn, torch.full((6, 8), math.nan, device=device)).applied and followed:
+        decay()
+    return [incident for incident in guard.incidents if incident.kind != "bad_input"]
+
+
+@earns(advice.CHECK_THE_OPTIMIZER)
+def step_that_is_held_back(followed, device):
+    class Gated(optim.SGD):
+        def step(self):
+            if followed:
+                super().step()
+
+    model = two_layers()
+    return audited(model, device, optimizer=Gated(model.parameters(), 1e-2))
+
+
+@earns(advice.CHECK_THE_UPDATE)
+def adam_without_an_eps(followed, device):
+    model = nn.Linear(8, 8)
+    optimizer = optim.Adam(model.parameters(), eps=1e-8 if followed else 0)
+    return audited(model, device, lambda model, batch: model(batch)[:, 0].square().mean(), optimizer)
+
+
+def with_a_damaged_state(optimizer_class, followed, device):
+    model = nn.Linear(8, 8).to(device)
+    optimizer = optimizer_class(model.parameters())
+    train(model, mean_square, device, optimizer=optimizer)
+    if not followed:
+        optimizer.state[model.weight]["exp_avg_sq"].neg_()
+    return train(model, mean_square, device, optimizer=optimizer)
+
+
+@earns(advice.FIND_THE_WRITER)
+def damaged_state_of_a_guarded_optimizer(followed, device):
+    return with_a_damaged_state(GuardedAdam, followed, device)
+
+
+@earns(advice.FIND_THE_WRITER_SOONER)
+def damaged_state_of_adam(followed, device):
+    return with_a_damaged_state(optim.Adam, followed, device)
+
+
+@earns(advice.RELOAD_EVERYTHING)
+def error_in_the_middle_of_an_update(followed, device):
+    def fail(*_):
+        raise OSError
+
+    model = nn.Linear(8, 8).to(device)
+    optimizer = optim.Adam(model.parameters())
+    guard = Guard(model, optimizer, precision="fp32")
+    batch = torch.randn(6, 8, device=device)
+    checkpoint = {part: copy.deepcopy(part.state_dict()) for part in (model, optimizer, guard)}
+    with optimizer.register_step_post_hook(fail), pytest.raises((OSError, TrainingHalted)):
+        guard.step(mean_square, batch)
+    if followed:
+        for part, state in checkpoint.items():
+            part.load_state_dict(state)
+        assert guard.step(mean_square, batch).applied
+    return guard.incidents

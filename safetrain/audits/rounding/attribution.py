@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from ...diagnosis.sites import Site
+from ...incidents import advice
 from ...precision.autocasting import NAMES
 from .clues import RoundingClue
 from .lineage import ADDING, Made, RoundedOperand, Value
@@ -100,10 +101,10 @@ def of_storage(
     name = NAMES[stored.half]
     if stored.name:
         what = f"{stored.name!r} is stored in {name}"
-        fix = "keep it in fp32: build it after model.to(...), and compute with it in fp32, outside autocast."
+        fix = advice.WIDEN_THE_STORED
     else:
         what = f"A tensor from the batch, or from outside the model, arrives here in {name}"
-        fix = "leave it in fp32 or as integers where it is loaded, and compute with it in fp32, outside autocast."
+        fix = advice.WIDEN_THE_LOADED
     incident = incident_at(site, f"a tensor stored in {name}", f"{what}. {clue.detail}", fix, stored.name)
     yield Suspect(incident, stored.half, frozenset(uses), stored=True)
 

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from ...diagnosis.sites import Site
+from ...incidents import advice
 from ...precision.autocasting import NAMES
 from ...state.tensors import HALF
 from . import clues
@@ -36,7 +37,6 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Values]]] = {
     "to_copy": (1, lambda _, a: a),
 }
 BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
-_FIX = "keep it in fp32: leave it out of model.to(...), and do not cast what is added to it."
 _LONGEST_UPDATE = 6
 """In ops. Anything longer is the model's own arithmetic."""
 _MOST_PER_LINE = 32
@@ -193,7 +193,7 @@ class StoredUpdates:
                 what = repr(state.name) if state.name else f"A tensor of shape {tuple(state.like.shape)}"
                 site = next((at for at in reversed(formula.sites) if at.op not in ("copy", "cast")), formula.site)
                 story = f"{what} is stored in {NAMES[half]}. {detail}"
-                incident = incident_at(site, "a stored sum or average", story, _FIX, state.name)
+                incident = incident_at(site, "a stored sum or average", story, advice.WIDEN_THE_AVERAGE, state.name)
                 yield Suspect(incident, half, stored=True, dormant=detail is None)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ...incidents import advice
 from ...precision.autocasting import NAMES
 from . import samples
 from .samples import Values, ratio, rms, rounding_error, spacing, typical
@@ -47,12 +48,6 @@ def _finite(*arrays: Values) -> list[Values]:
     return [each[keep] for each in spread]
 
 
-_KEEP_THE_NUMBERS = (
-    "keep these numbers as integers or in fp32, and compute with them outside autocast. Cast only what is then small, "
-    "such as their sine and cosine, or their distance from the mean."
-)
-
-
 def in_a_cast(exact: Values, size: int, half: torch.dtype) -> RoundingClue | None:
     """Whole numbers that change, or measurements that no longer differ. There are `size` in all."""
     (exact,) = _finite(exact)
@@ -63,9 +58,11 @@ def in_a_cast(exact: Values, size: int, half: torch.dtype) -> RoundingClue | Non
     where = _apart(typical(changed), half)
     if samples.are_whole(exact) and np.abs(exact).max() < _LARGEST_COUNT:
         count = str(len(changed)) if size == len(exact) else f"{len(changed) / len(exact):.0%}"
-        return RoundingClue(f"{count} of these {size:,} whole numbers change: {where}.", _KEEP_THE_NUMBERS)
+        return RoundingClue(f"{count} of these {size:,} whole numbers change: {where}.", advice.KEEP_THE_NUMBERS)
     if ratio(rms(after - exact), float(exact.std())) > _BLURRED:
-        return RoundingClue(f"These values differ by about {_number(exact.std())}, and {where}.", _KEEP_THE_NUMBERS)
+        return RoundingClue(
+            f"These values differ by about {_number(exact.std())}, and {where}.", advice.KEEP_THE_NUMBERS
+        )
     return None
 
 
@@ -75,12 +72,7 @@ def in_stored_numbers(stored: Values, half: torch.dtype) -> RoundingClue | None:
     large = stored[(np.abs(stored) > samples.largest_whole(half)) & (np.abs(stored) < _LARGEST_COUNT)]
     if len(np.unique(large)) < 2 or not samples.are_whole(stored) or samples.are_round(stored, half):
         return None
-    return RoundingClue(f"It holds whole numbers, and {_apart(typical(large), half)}.", _KEEP_THE_NUMBERS)
-
-
-_WIDEN_THE_TERMS = (
-    "compute the terms and their difference in fp32, outside autocast. It is too late to widen them after."
-)
+    return RoundingClue(f"It holds whole numbers, and {_apart(typical(large), half)}.", advice.KEEP_THE_NUMBERS)
 
 
 def in_a_difference(
@@ -109,7 +101,7 @@ def in_a_difference(
     size = max(typical(left[worst]), typical(right[worst]))
     share = "" if worst.mean() > 0.9 else f"In {worst.mean():.0%} of the elements, "
     what = f"{share}{'two' if share else 'Two'} terms cancel to about {_number(typical(result[worst]))}"
-    return RoundingClue(f"{what}, but {_apart(size, half)}.", _WIDEN_THE_TERMS)
+    return RoundingClue(f"{what}, but {_apart(size, half)}.", advice.WIDEN_THE_TERMS)
 
 
 def near_one(values: Values, pole: float, half: torch.dtype, op: str | None, *, magnified: bool) -> RoundingClue | None:
@@ -119,7 +111,7 @@ def near_one(values: Values, pole: float, half: torch.dtype, op: str | None, *, 
         return None
     return RoundingClue(
         f"{op} depends on how far its input is from {pole:g}, but {_apart(0.999 * pole, half)}.",
-        "compute that input in fp32, outside autocast. It is too late to widen it after.",
+        advice.WIDEN_THE_INPUT,
     )
 
 
@@ -131,7 +123,7 @@ def in_scores(tops: Values, half: torch.dtype) -> RoundingClue | None:
     largest = float(np.abs(tops).max())
     return RoundingClue(
         f"A softmax must tell apart scores that reach {_number(largest)}, but {_apart(largest, half)}.",
-        "add the bias to the scores in fp32, and cast only what the softmax gives.",
+        advice.WIDEN_THE_SCORES,
     )
 
 
@@ -147,7 +139,7 @@ def in_a_spread(mean: Values, deviation: Values, half: torch.dtype) -> RoundingC
         f"The input of a variance differs from its mean by about {_number(typical(deviation[worst]))}, but "
         f"{_apart(typical(mean[worst]), half)}."
     )
-    return RoundingClue(detail, "subtract the offset in fp32 first, or compute this input in fp32, outside autocast.")
+    return RoundingClue(detail, advice.SUBTRACT_THE_OFFSET)
 
 
 def in_an_angle(angles: Values, half: torch.dtype) -> RoundingClue | None:
@@ -158,7 +150,7 @@ def in_an_angle(angles: Values, half: torch.dtype) -> RoundingClue | None:
     largest = float(np.abs(angles).max())
     return RoundingClue(
         f"Angles reach {_number(largest)} radians, and {_apart(largest, half)}.",
-        "build positions and angles in fp32, outside autocast, and cast only their sine and cosine.",
+        advice.WIDEN_THE_ANGLES,
     )
 
 
@@ -170,11 +162,8 @@ def in_a_position(positions: Values, unit: float, half: torch.dtype) -> Rounding
     where = _apart(float(np.abs(positions).max()), half)
     return RoundingClue(
         f"These positions are used in steps of {_number(abs(unit))}, but {where}.",
-        "compute the positions in fp32, outside autocast, and do not cast them.",
+        advice.WIDEN_THE_POSITIONS,
     )
-
-
-_WIDEN_THE_SUM = "keep the running sum in fp32, and cast it only when it is complete."
 
 
 def in_a_running_sum(before: Values, exact: Values, half: torch.dtype) -> RoundingClue | None:
@@ -184,7 +173,9 @@ def in_a_running_sum(before: Values, exact: Values, half: torch.dtype) -> Roundi
     if lost <= _BLURRED:
         return None
     size = f"about {_number(rms(exact - before))}"
-    return RoundingClue(f"Increments of {size} round away in this sum: {_apart(rms(before), half)}.", _WIDEN_THE_SUM)
+    return RoundingClue(
+        f"Increments of {size} round away in this sum: {_apart(rms(before), half)}.", advice.WIDEN_THE_SUM
+    )
 
 
 def in_a_scattered_sum(found: Values, exact: Values, half: torch.dtype) -> RoundingClue | None:
@@ -193,7 +184,7 @@ def in_a_scattered_sum(found: Values, exact: Values, half: torch.dtype) -> Round
         return None
     at = int(np.abs(got - wanted).argmax())
     what = f"A sum of {_number(wanted[at])} comes out as {_number(got[at])}"
-    return RoundingClue(f"{what}, as its increments round away: {_apart(got[at], half)}.", _WIDEN_THE_SUM)
+    return RoundingClue(f"{what}, as its increments round away: {_apart(got[at], half)}.", advice.WIDEN_THE_SUM)
 
 
 _STALLS_AT = 0.2

@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...incidents import advice
 from ...incidents.incident import Incident
 
 _IGNORED = -100
-_FIX = (
-    "drop the examples that have no label. Usually truncation has cut the answer off, so raise max_length, or the "
-    "code that masks the prompt masks everything."
-)
 
 
 def has_no_labels(batch: Any, *, shifted: bool) -> bool:
@@ -35,4 +32,6 @@ def masked(batch: Mapping[str, Any]) -> dict[str, Any]:
 def no_labels(*, in_whole_step: bool) -> Incident:
     part = "this step" if in_whole_step else "one of this step's batches"
     detail = f"There are no labels in {part}: all are {_IGNORED}, so there is nothing to learn from it."
-    return Incident(kind="no_labels", phase="input", tensor="batch['labels']", detail=detail, fix=_FIX)
+    return Incident(
+        kind="no_labels", phase="input", tensor="batch['labels']", detail=detail, fix=advice.DROP_UNLABELLED
+    )
