@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
+from ..diagnosis import op_table
 from ..diagnosis.op_observer import OpObserver
 from ..diagnosis.sites import Site
 from ..state import nests
 from ..state.graph import graph_nodes
 from ..state.tensors import is_dense
-
-# The derivative of these is 0 where the data say so: a factor of 0, elements that nothing selects, or attention
-# to a single key.
-_SELECTS = re.compile(
-    r"Mul|Index|Gather|Scatter|Where|Masked|Topk|Select|Slice|Unbind|Split|Stack|Cat|Embedding|ScaledDot|SafeSoftmax"
-)
-# Between a term of the loss and the loss there are only these.
-_ADDS_UP = re.compile(
-    r"(Add|Sum|Mean|Mul|Div|ToCopy|Stack|Cat|Clone|View|UnsafeView|Squeeze|Unsqueeze|Index|MaskedFill|Where)Backward|_"
-)
 
 
 @dataclass(frozen=True)
@@ -58,7 +48,7 @@ class DeadEndObserver(OpObserver):
             self._weights[id(whole)] = self._weights[id(shard)]
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site = self.sites.locate(torch_private.op_name(op))
+        site = self.sites.locate(op_table.name_of(op))
         result = op(*args, **kwargs)
         if not site.backward:
             storages = (tensor.untyped_storage() for tensor in nests.tensors_in(args) if _is_plain(tensor))
@@ -75,7 +65,7 @@ class DeadEndObserver(OpObserver):
             following = [each for each, _ in node.next_functions]
             is_term = node in terms
             behind = [reached.get(each, frozenset()) for each in following]
-            if is_term and _ADDS_UP.match(node.name()):
+            if is_term and op_table.SUMMING_NODES.match(node.name()):
                 terms.update(following)
             if any(behind):  # The hook must not hold a node, or the graph would never be freed.
                 node.register_hook(functools.partial(self._note, behind, is_term))
@@ -91,7 +81,7 @@ class DeadEndObserver(OpObserver):
             if weights and (passed_on := self._flag([gradient])) is not None:
                 is_empty = not gradient.numel()
                 site = self.sites.of_node(node[0])
-                selects = is_empty or _SELECTS.match(node[1]) is not None
+                selects = is_empty or op_table.SELECTING_NODES.match(node[1]) is not None
                 self._edges.append(_Edge(site, weights, alive, passed_on, selects, is_term))
 
     def _flag(self, tensors: Sequence[Any]) -> int | None:

@@ -17,17 +17,14 @@ from ..incidents.wording import listed
 from ..precision.promotion import EVERYTHING
 from ..replay.protocol import PassValues
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, peak, values_of
+from . import op_table
 from .candidates import EARLIER_LAYERS, Candidate, candidates
-from .causes import EXPONENTIALS, from_a_huge_weight, too_large_a_gradient
+from .causes import from_a_huge_weight, too_large_a_gradient
 from .origins import UNKNOWN, Cause, Origin
 from .raised import LIN_ALG_ERROR, Raised
 from .sites import Site, SiteFinder
 from .tracer import Tracer
 
-# These mask an infinity or saturate on it, and so give what the true value would have given.
-_MASKING = ("softmax", "attention", "logsumexp", "where", "masked_fill", "index", "topk", "_like", "new_")
-_SATURATING = ("min", "max", "amin", "amax", "sort", "kthvalue", "tanh", "sigmoid", "erf", "atan", "relu")
-_SELECTING = ("tril", "triu", "masked_select")
 # Enough for the first sentence of an error's message.
 _QUOTED_CHARACTERS = 160
 _FROM_OUTSIDE = ("bad_input", "bad_parameter")
@@ -127,8 +124,7 @@ def swallowed_overflow(tracer: Tracer) -> Finding | None:
     """The first overflow of a finite pass that changed the result."""
     for origin in tracer.origins:
         is_padding = origin.is_side_output and origin.dtype != torch.float16
-        harmless = (*_SATURATING, *_SELECTING)
-        swallowers = [op for op in origin.swallowed_by if op not in harmless and not any(w in op for w in _MASKING)]
+        swallowers = [op for op in origin.swallowed_by if not op_table.is_right_on_infinity(op)]
         is_overflow = origin.cause.kind == "forward_overflow" or (origin.cause.kind == "bad_parameter" and origin.dtype)
         if is_overflow and swallowers and not is_padding:
             hidden = f"Then {listed(swallowers)} swallowed the Inf, so the loss is finite but wrong."
@@ -169,7 +165,7 @@ def _with_its_mask(origin: Origin) -> Cause:
     op = origin.site and origin.site.op
     if not origin.is_masked or origin.cause.kind in _FROM_OUTSIDE:
         return origin.cause
-    if op in EXPONENTIALS:
+    if op in op_table.EXPONENTIALS:
         fix = advice.MASK_BEFORE_EXP
     elif origin.is_specific or not origin.is_elementwise:
         return origin.cause

@@ -10,17 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..incidents import advice
 from ..incidents.wording import listed
 from ..precision.autocasting import NAMES
 from ..state import nests
 from ..state.tensors import peak, values_of
-from . import clues
+from . import clues, op_table
 from .clues import Clue
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin
-from .sites import Site, familiar_name
+from .sites import Site
 
 MEANT_AS_A_MASK = -1e9
 """A number this low, or lower, is the usual stand-in for -Inf."""
@@ -28,12 +27,6 @@ MEANT_AS_A_MASK = -1e9
 _SQUARES_ADD_UP_TO_INF = 1e15
 # An input that took the lowest number of its dtype, and perhaps a score, is within this share of that number.
 _NEARLY_THE_LOWEST = 0.99
-
-# An infinity from these is the exact answer at a pole. From any other op it is a number that did not fit.
-_WITH_POLES = {"log", "log2", "log10", "log1p", "logit", "atanh", "erfinv", "lgamma", "digamma", "xlogy", "xlog1py"}
-_WITH_POLES_AT_ZERO = {"div", "reciprocal", "rsqrt", "pow", "addcdiv", "floor_divide"}
-_INFINITE_BY_DEFINITION = {"linalg_slogdet", "linalg_inv_ex", "linalg_solve_ex"}
-EXPONENTIALS = frozenset({"exp", "exp2", "expm1"})
 
 
 @dataclass(frozen=True)
@@ -52,7 +45,7 @@ class Birth:
 
     @property
     def name(self) -> str:
-        return familiar_name(torch_private.op_name(self.op))
+        return op_table.name_of(self.op)
 
     @property
     def site(self) -> Site:
@@ -159,7 +152,7 @@ def _why_too_large(made: Lineage, lineages: Lineages) -> Clue | None:
     entries = [source for source in clues.sources_of_size(made) if source.module is None]
     if entries and (clue := clues.raw_input(made, entries[0])):
         return clue
-    if made.op in EXPONENTIALS:
+    if made.op in op_table.EXPONENTIALS:
         limit = math.floor(math.log(torch.finfo(made.dtype).max))
         return Clue("", advice.BOUND_THE_EXPONENT.format(limit=limit), is_specific=False)
     return Clue("", advice.COMPUTE_IN_FP32, is_specific=False) if made.dtype == torch.float16 else None
@@ -188,14 +181,14 @@ def _first_operands(birth: Birth) -> tuple[list[Any], list[float]]:
 
 def _examine_elements(birth: Birth) -> _Values:
     args, numbers = _first_operands(birth)
-    if birth.name in ("cast", "copy"):
-        largest = peak(birth.args[birth.name == "copy"].nan_to_num(0.0, 0.0, 0.0))
+    if birth.name in op_table.CASTS:
+        largest = peak(birth.args[op_table.CASTS[birth.name]].nan_to_num(0.0, 0.0, 0.0))
         return _Values(True, f"The largest is {largest:.6g}.", _overflowing_mask(birth, numbers))
     exact = _in_float64(birth, args)
     call = f"{birth.name}({', '.join(f'{number:.6g}' for number in numbers)})"
-    if birth.name in _WITH_POLES and math.isfinite(exact):
+    if birth.name in op_table.WITH_POLES and math.isfinite(exact):
         return _Values(False, f"It computed {call}, whose argument rounds to a pole.")
-    at_pole = birth.name in _WITH_POLES or (birth.name in _WITH_POLES_AT_ZERO and 0 in numbers)
+    at_pole = birth.name in op_table.WITH_POLES or (birth.name in op_table.WITH_A_POLE_AT_ZERO and 0 in numbers)
     words = f"It computed {call} = {exact:.6g}."
     if birth.name == "mul" and 0 in numbers and any(map(math.isinf, numbers)):
         return _Values(False, words, Clue("", advice.SELECT_THE_INFINITY))
@@ -246,11 +239,11 @@ def _examine_whole(birth: Birth) -> _Values:
         return _Values(False, known[0], Clue("", known[1]))
     largest = max((peak(values.nan_to_num(0.0, 0.0, 0.0)) for values in inputs), default=0.0)
     words = f"Its inputs have shapes {', '.join(str(tuple(t.shape)) for t in inputs)} and reach {largest:.6g}."
-    if birth.name in _INFINITE_BY_DEFINITION:
+    if birth.name in op_table.INFINITE_IF_SINGULAR:
         return _Values(False, words)
     # Inf - Inf inside a product or a norm comes out as NaN, but only from large inputs.
     worst_sum = largest * largest * max((values.numel() for values in inputs), default=0)
-    is_product = birth.name in ("linear", "matmul", "convolution", "baddbmm") or "attention" in birth.name
+    is_product = op_table.is_a_product(birth.name)
     internal = worst_sum > torch.finfo(birth.output.dtype).max and (is_product or largest > _SQUARES_ADD_UP_TO_INF)
     return _Values(bool((birth.output.isinf() & birth.born).any()) or internal, words)
 
@@ -261,14 +254,14 @@ def _known_edge(birth: Birth, inputs: list[Tensor]) -> tuple[str, str | None] | 
     tensors = nests.tensors_in(birth.args)
     if any(isinstance(arg, float) and math.isnan(arg) for arg in birth.args):
         return "It writes the constant NaN.", advice.FINITE_CONSTANT
-    if name.removesuffix("_mean") in ("std", "var") and tensors[0].numel() <= birth.output.numel():
+    if name in op_table.SPREADS and tensors[0].numel() <= birth.output.numel():
         fix = advice.SAFE_STATISTIC.format(op=name.removesuffix("_mean"))
         return f"Each is taken over fewer than two elements, from shape {tuple(tensors[0].shape)}.", fix
     if tensors and tensors[0].numel() == 0:
         return f"Its input is empty, with shape {tuple(tensors[0].shape)}, so it computes 0/0.", advice.SAFE_MEAN
     if name.startswith("nll_loss") and not birth.site.backward and bool((tensors[1] == birth.args[4]).all()):
         return f"Every target is the ignored value {birth.args[4]}, so the mean is 0/0.", advice.SAFE_CROSS_ENTROPY
-    if name in ("softmax", "log_softmax") and bool(inputs[0].isneginf().all(birth.args[1]).any()):
+    if name in op_table.SOFTMAXES and bool(inputs[0].isneginf().all(birth.args[1]).any()):
         return "A row of its input is fully masked: every entry is -inf.", advice.UNMASK_ONE
     if name == "batch_norm" and _any(birth.args[4], lambda variance: variance < 0):
         return "Its running_var holds negative values, of which it takes the root.", advice.INITIALISE_WEIGHT

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..incidents import advice
 from ..precision.autocasting import NAMES
+from . import op_table
 from .lineage import Lineage, Lineages, Operand
 from .sites import Site
 
@@ -28,17 +29,6 @@ _REPEATED = 1e-5
 # The least that a denominator can be if the derivative, 1 / x^2, is to leave room in the dtype.
 _FLOOR_IN_FP16 = 1e-2
 _FLOOR = 1e-6
-
-_COPIES = {"cast", "clone", "index", "gather", "index_select", "cat", "stack", "unsafe_view"}
-_KEEPS_ZERO = _COPIES | {"sqrt", "mul", "pow", "abs", "neg", "sum", "mean"}
-_SHIFTS = {"add", "sub", "rsub"}
-_BOUNDS = {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "hardtanh"}
-_CANCELS = _SHIFTS | {"linear", "baddbmm", "addcmul"}
-_AVERAGES = {"sum", "mean", "convolution", "avg_pool2d", "div"}
-_LOGS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "xlog1py"}
-_ENDS_AT_ONE = {"acos", "asin", "atanh", "logit", "log1p", "xlog1py"}
-_DIVISIONS = {"div", "floor_divide", "addcdiv", "reciprocal"}
-_NORM_LAYERS = {"layer_norm", "group_norm", "batch_norm"}
 
 
 @dataclass(frozen=True)
@@ -64,18 +54,15 @@ def at_a_pole(made: Lineage) -> Clue | None:
     if operand is None:
         return None
     at_zero = operand.nearest_zero == 0
-    at_one = made.op in _ENDS_AT_ONE
+    at_one = made.op in op_table.ENDS_AT_ONE
     if at_zero and not at_one and (clue := _lost_eps(operand)):
         return clue
     if (at_zero or at_one) and (clue := _lost_margin(operand) or _saturated(made, operand)):
         return clue
-    if operand.lowest <= 0 and not at_one and made.op not in _DIVISIONS and (clue := _cancelled(operand)):
+    if operand.lowest <= 0 and not at_one and made.op not in op_table.DIVISIONS and (clue := _cancelled(operand)):
         return clue
-    if (
-        at_zero
-        and made.op in ("sqrt", "pow")
-        and any(e.op in ("var", "var_mean") for e in operand.lineage.behind(_COPIES))
-    ):
+    is_a_variance = any(each.op in op_table.VARIANCES for each in operand.lineage.behind(op_table.COPIES))
+    if at_zero and made.op in ("sqrt", "pow") and is_a_variance:
         return Clue("It is the variance of values that are all equal.", advice.SAFE_STD)
     fix = _for_the_pole(made, operand)
     return None if fix is None else Clue("", fix, is_specific=False)
@@ -84,11 +71,11 @@ def at_a_pole(made: Lineage) -> Clue | None:
 def _for_the_pole(made: Lineage, operand: Operand) -> str | None:
     if made.op == "acos" and operand.lineage.peak <= 1 + 4 * torch.finfo(made.dtype).eps:
         return advice.SAFE_ACOS
-    if made.op in ("acos", "asin", "atanh"):
+    if made.op in op_table.WITHIN_ONE:
         return advice.KEEP_INSIDE_ONE.format(op=made.op)
-    if made.op in _ENDS_AT_ONE:
+    if made.op in op_table.ENDS_AT_ONE:
         return None
-    if made.op in _DIVISIONS:
+    if made.op in op_table.DIVISIONS:
         return advice.SAFE_DIVIDE if operand.nearest_zero == 0 else None
     if operand.lowest == 0 and (made.op == "sqrt" or (made.op, made.numbers) == ("pow", (0.5,))):
         return advice.SAFE_SQRT
@@ -103,7 +90,7 @@ def _constants(operand: Operand, through: set[str]) -> Iterator[tuple[float, tor
     """The numbers that were added to an operand or bound it, each with every dtype that it then passed through."""
     path = list(operand.lineage.behind(through))
     for each in path:
-        if each.op in _SHIFTS | _BOUNDS:
+        if each.op in op_table.SHIFTS | op_table.BOUNDS:
             dtypes = [each.dtype, *(later.dtype for later in path if later.op == "cast" and each in later.parents)]
             numbers = [*each.numbers, *(parent.peak for parent in each.parents if parent.is_scalar)]
             yield from ((number, dtype) for number in numbers for dtype in dtypes)
@@ -114,7 +101,7 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
 
 
 def _lost_eps(operand: Operand) -> Clue | None:
-    for number, dtype in _constants(operand, _KEEPS_ZERO):
+    for number, dtype in _constants(operand, op_table.KEEPS_ZERO):
         if number != 0 and _rounded(number, dtype) == 0:
             words = f"The eps of {number:g} that should keep it from 0 is itself 0 in {NAMES[dtype]}."
             return Clue(words, advice.LARGER_EPS.format(dtype=NAMES[dtype]))
@@ -122,16 +109,16 @@ def _lost_eps(operand: Operand) -> Clue | None:
 
 
 def _lost_margin(operand: Operand) -> Clue | None:
-    for number, dtype in _constants(operand, _COPIES | _SHIFTS | {"neg", "pow", "mul"}):
+    for number, dtype in _constants(operand, op_table.COPIES | op_table.SHIFTS | {"neg", "pow", "mul"}):
         if abs(number) < 1 and abs(_rounded(number, dtype)) == 1:
             return Clue(f"The bound {number:.10g} rounds to {round(number)} in {NAMES[dtype]}.", advice.WIDER_MARGIN)
     return None
 
 
 def _saturated(made: Lineage, operand: Operand) -> Clue | None:
-    if made.op in _LOGS:
-        for each in operand.lineage.behind(_COPIES | _SHIFTS | {"neg"}):
-            if each.op in ("sigmoid", "softmax"):
+    if made.op in op_table.LOGS:
+        for each in operand.lineage.behind(op_table.COPIES | op_table.SHIFTS | {"neg"}):
+            if each.op in op_table.PROBABILITIES:
                 words = f"Its input comes from a {each.op} that rounds to exactly 0 or 1 in {NAMES[each.dtype]}."
                 return Clue(words, advice.FROM_LOGITS)
     return None
@@ -139,13 +126,14 @@ def _saturated(made: Lineage, operand: Operand) -> Clue | None:
 
 def _cancelled(operand: Operand) -> Clue | None:
     """Whether it is a squared distance or a variance, expanded into large terms, that came out as 0 or just below."""
-    passed = _COPIES | _CANCELS | _AVERAGES | {"mul", "neg"}
+    passed = op_table.COPIES | op_table.CANCELLING | op_table.AVERAGES | {"mul", "neg"}
     nearby = list(operand.lineage.ancestry(lambda each: each.op in passed and not _is_a_square(each)))
     subtracts = any(each.op in ("sub", "rsub") or min(each.numbers, default=0) == -2 for each in nearby)
     is_expanded = sum(map(_is_a_square, nearby)) > 1 or any(each.op == "matmul" for each in nearby)
     if not (subtracts and is_expanded):
         return None
-    largest = max((term.peak for each in nearby if each.op in _CANCELS for term in each.parents), default=0.0)
+    terms = [term for each in nearby if each.op in op_table.CANCELLING for term in each.parents]
+    largest = max((term.peak for term in terms), default=0.0)
     coarsest = max((each.dtype for each in nearby), key=lambda dtype: torch.finfo(dtype).eps)
     if not -operand.lowest <= _ROUNDINGS * torch.finfo(coarsest).eps * largest < math.inf:
         return None
@@ -222,15 +210,15 @@ def _why_steep(forward: Lineage, floor: float) -> tuple[str, str] | None:
     operand = forward.critical
     if forward.closest_pair is not None:
         return "Two values of a matrix are nearly equal, so its derivative", advice.PART_THE_VALUES
-    if op in _NORM_LAYERS:
+    if op in op_table.NORM_LAYERS:
         return "Its input is nearly constant, so its derivative", advice.LARGER_NORM_EPS.format(op=op)
     if op in ("std", "linalg_vector_norm"):
         return "Its result is nearly 0, so its derivative", advice.SAFE_STATISTIC.format(op=op.rpartition("_")[2])
     if op == "atan2":
         return "Both its inputs are nearly 0, so its derivative", advice.AWAY_FROM_THE_ORIGIN.format(floor=floor)
-    if operand is None or op in _ENDS_AT_ONE or operand.nearest_zero >= floor:
+    if operand is None or op in op_table.ENDS_AT_ONE or operand.nearest_zero >= floor:
         return None
-    role = "denominator" if op in _DIVISIONS else "input"
+    role = "denominator" if op in op_table.DIVISIONS else "input"
     fix = advice.FLOOR_THE_INPUT.format(operand=role, op=op, floor=floor)
     return f"The {role} of {op} is as small as {operand.nearest_zero:.3g}, so its derivative", fix
 

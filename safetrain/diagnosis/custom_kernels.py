@@ -16,24 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..incidents import advice
 from ..incidents.wording import describe_non_finite
 from ..precision.autocasting import NAMES
 from ..state import nests
 from ..state.collectives import is_collective
 from ..state.tensors import is_dense, is_finite, values_of
+from . import op_table
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
 from .propagation import Sources, TracedOp
 from .sites import Site, SiteFinder, variables_of
 from .taint import Labels
 
-ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
-UNINITIALISED = ALLOCATIONS | {"resize_", "resize_as_", "set_"}
 KERNEL = "a custom kernel"
 """What to call the op, if no autograd function gives it a name."""
-_ACCUMULATES = {"add", "sub", "mul", "index_add", "scatter_add"}
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,7 @@ class UnseenWrites:
         around = self._sites.surroundings
         function = around.function()
         collective = is_collective(op)
-        is_fresh = torch_private.op_name(op) in ALLOCATIONS
+        is_fresh = op_table.name_of(op) in op_table.ALLOCATIONS
         if collective:
             given = inputs
         elif function is not None:
@@ -130,7 +127,7 @@ class UnseenWrites:
         """Look at those of an op's inputs that were handed over."""
         for values, handover in self._pending_among(call.inputs):
             self.sources([values], call.site)
-            if call.name not in _ACCUMULATES and any(values is each for each in call.written):
+            if call.name not in op_table.ACCUMULATES and any(values is each for each in call.written):
                 continue  # It fills in a part.
             if handover.is_fresh and self.unwritten_read is None and _has_unwritten(values):
                 self.unwritten_read = call.site

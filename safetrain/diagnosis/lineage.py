@@ -13,14 +13,8 @@ import torch
 from torch import Tensor
 
 from ..state.tensors import peak, values_of
+from . import op_table
 from .sites import Site
-
-# The ops that have a pole, or end their domain, and the position of the argument that can reach it.
-_CRITICAL_ARGUMENT = {"div": 1, "floor_divide": 1, "addcdiv": 2, "xlogy": 1, "xlog1py": 1} | dict.fromkeys(
-    ("sqrt", "rsqrt", "reciprocal", "pow", "log", "log2", "log10", "log1p", "logit", "acos", "asin", "atanh"), 0
-)
-# The position of the singular values or eigenvalues among an op's results.
-_SPECTRUM = {"linalg_svd": 1, "linalg_eigh": 0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +108,8 @@ class Lineages:
         made = [Lineage(v.dtype, peak(v), op, site, parents, numbers, v.numel() == 1, critical) for v in outputs]
         if made and not site.backward:
             self._of_forward_op[site.number] = made[0]
-            if op in _SPECTRUM and len(outputs) > 1:
-                made[0].closest_pair = _closest_pair(outputs[_SPECTRUM[op]])
+            if op in op_table.SPECTRUM and len(outputs) > 1:
+                made[0].closest_pair = _closest_pair(outputs[op_table.SPECTRUM[op]])
         return [self.assign(values, lineage) for values, lineage in zip(outputs, made, strict=True)]
 
     def forward_of(self, lineage: Lineage) -> Lineage | None:
@@ -123,7 +117,7 @@ class Lineages:
         return self._of_forward_op.get(lineage.site.number) if lineage.site.is_derived else lineage
 
     def _critical(self, op: str, args: Sequence[Any]) -> Operand | None:
-        values = values_of(args[_CRITICAL_ARGUMENT[op]]) if op in _CRITICAL_ARGUMENT else None
+        values = values_of(args[op_table.CRITICAL_ARGUMENT[op]]) if op in op_table.CRITICAL_ARGUMENT else None
         if values is None or (op == "pow" and isinstance(args[1], (int, float)) and _is_whole_power(args[1])):
             return None
         known = values.nan_to_num(math.inf)

@@ -14,18 +14,12 @@ from torch import Tensor
 from .. import torch_private
 from ..incidents import advice
 from ..state import nests
-from . import taint
+from . import op_table, taint
 from .origins import Cause, Origin, Origins
-from .sites import Site, familiar_name
+from .sites import Site
 from .taint import Labels
 
 Sources = list[tuple[Tensor, Labels]]
-
-_ALSO_ELEMENTWISE = {"cast", "copy", "clone", "where", "masked_fill"}
-_MOVES_ELEMENTS = {"index", "index_select", "gather", "masked_select", "cat", "stack", "flip", "roll", "repeat"}
-_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
-# They update their running statistics without declaring it.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
 
 class TracedOp:
@@ -36,19 +30,18 @@ class TracedOp:
         self.args = args
         self.kwargs = kwargs
         self.site = site
-        aten_name = torch_private.op_name(op)
-        self.name = familiar_name(aten_name)
+        self.name = op_table.name_of(op)
         self.written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
         """The tensors that it changes in place."""
-        if aten_name in _BATCH_NORMS:
+        if self.name == "batch_norm":  # It updates its running statistics without declaring it.
             self.written += nests.tensors_in(args[3:5])
 
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors whose values it uses."""
-        if self.name.endswith("_like") or self.name.startswith("new_"):
+        if op_table.ignores_values(self.name):
             return []
-        ignores_first = self.name in _OVERWRITES or self.kwargs.get("beta") == 0
+        ignores_first = self.name in op_table.OVERWRITES or self.kwargs.get("beta") == 0
         return nests.tensors_in((self.args[ignores_first:], {**self.kwargs, "out": None}))
 
     def with_inputs_kept(self, keep: Callable[[Tensor], Tensor]) -> TracedOp:
@@ -61,9 +54,7 @@ class TracedOp:
         return kept
 
     def is_elementwise(self, output: Tensor) -> bool:
-        return (torch.Tag.pointwise in self.op.tags or self.name in _ALSO_ELEMENTWISE) and _broadcast(
-            self.inputs, output
-        )
+        return op_table.is_elementwise(self.op) and _broadcast(self.inputs, output)
 
     def labels_of(self, output: Tensor, sources: Sources, origins: Origins, newborn: Callable[[Tensor], int]) -> Labels:
         """The labels of a non-finite `output`. `newborn` labels the elements that no source explains."""
@@ -76,7 +67,8 @@ class TracedOp:
             labels = taint.inherited(output, self._selected(sources))
             born = taint.non_finite(output).logical_and_(labels == 0)
             return taint.simplified(labels.masked_fill_(born, newborn(born)) if bool(born.any()) else labels)
-        if self.name in _MOVES_ELEMENTS and (len(sources) > 1 or any(isinstance(s[1], Tensor) for s in sources)):
+        has_several_labels = len(sources) > 1 or any(isinstance(each, Tensor) for _, each in sources)
+        if self.name in op_table.REARRANGEMENTS and has_several_labels:
             as_labels = functools.partial(_as_labels, origins)
             return taint.simplified(self.op(*nests.map_tensors(as_labels, self.args), **self.kwargs))
         has_nan = bool(output.isnan().any())

@@ -21,14 +21,12 @@ from ..precision.autocasting import NAMES
 from ..replay.errors import ABOUT_NUMBERS, may_be_numerical
 from ..state import nests
 from ..state.tensors import HALF, is_dense
+from . import op_table
 from .causes import MEANT_AS_A_MASK
 from .origins import Cause, Origin, Origins
 from .sites import Site, SiteFinder
 
 LIN_ALG_ERROR: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
-_FACTORISATIONS = {"linalg_cholesky_ex", "linalg_inv_ex", "linalg_solve_ex", "linalg_lu_factor_ex"}
-_FILLS = ("masked_fill", "index_fill", "fill", "full", "full_like", "scalar_tensor")
-_READS = {"local_scalar_dense", "equal", "allclose"}
 # Inside every domain that torch checks: it is a probability, a scale and a logit.
 _HARMLESS = 0.5
 # A matrix whose lowest eigenvalue is within this share of its mean diagonal from 0 is cured by the advised jitter.
@@ -64,15 +62,15 @@ class ErrorClues:
         if not (inputs or outputs):  # Such as the profiler's mark, which DDP sets as an error passes through it.
             return
         flags = [output for output in outputs if is_dense(output) and not output.is_floating_point()]
-        label = self._fault_behind(inputs) if flags or name in _READS else 0
+        label = self._fault_behind(inputs) if flags or name in op_table.READS else 0
         # A factorisation only returns a flag, and what reads the flag raises.
-        if not label and name in _FACTORISATIONS and bool(outputs[-1].any()):
+        if not label and name in op_table.FACTORISATIONS and bool(outputs[-1].any()):
             site = replace(site, op=name.removesuffix("_ex"))
             cause = _singular(name, inputs[0], outputs[-1])
             label = self._origins.label(Origin(cause, site.phase, site, position=len(self._sites.finished)), site)
         if label:
             self._tests.update((flag.untyped_storage(), label) for flag in flags)
-        self._just_read = label if name in _READS else None
+        self._just_read = label if name in op_table.READS else None
         self._just_exported = 0
 
     def after_detach(self, tensor: Tensor) -> None:
@@ -132,9 +130,9 @@ def _about_dtypes(site: Site, inputs: Sequence[Tensor], args: tuple[Any, ...], k
         numbers += [float(tensor) for tensor in inputs[1:] if tensor.dim() == 0 and tensor.is_floating_point()]
         for number in numbers:
             if torch.finfo(torch.float16).max < abs(number) < math.inf:
-                fix = advice.FILL_THE_MASK if number < 0 and (site.op in _FILLS or number <= MEANT_AS_A_MASK) else None
+                is_a_mask = number < 0 and (site.op in op_table.FILLS or number <= MEANT_AS_A_MASK)
                 detail = f"The constant {number:g} is beyond fp16's limit of 65504."
-                return Cause("forward_overflow", detail, fix or advice.RUN_IN_FP32)
+                return Cause("forward_overflow", detail, advice.FILL_THE_MASK if is_a_mask else advice.RUN_IN_FP32)
     if len(dtypes) > 1 and any(dtype in HALF for dtype in dtypes):
         detail = f"Its inputs are in {listed([NAMES[dtype] for dtype in dtypes])}, and it needs one dtype."
         if site.backward and not site.is_derived:

@@ -19,9 +19,8 @@ from ..state.collectives import is_collective
 from ..state.graph import graph_nodes, track_real_gradients
 from ..state.observer import Observer, uncompiled
 from ..state.tensors import is_dense
-from . import custom_kernels
+from . import custom_kernels, op_table
 from .causes import MEANT_AS_A_MASK
-from .custom_kernels import ALLOCATIONS, UNINITIALISED
 
 
 class RangeObserver(Observer):
@@ -81,10 +80,10 @@ class _Overflows(torch_private.DispatchMode):
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.is_view or torch_private.running_node() is not None or is_collective(op):
             return op(*args, **kwargs)
-        name = torch_private.op_name(op)
-        if name in UNINITIALISED:
+        name = op_table.name_of(op)
+        if name in op_table.UNINITIALISED:
             result = op(*args, **kwargs)
-            if name in ALLOCATIONS and _is_fp16(result):
+            if name in op_table.ALLOCATIONS and _is_fp16(result):
                 custom_kernels.clear(result)
                 self._allocated.add(result.untyped_storage())
             return result

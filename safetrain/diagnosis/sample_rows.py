@@ -10,23 +10,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import torch_private
 from ..state import nests
 from ..state.tensors import is_dense
-
-# Parts of the names of ops that work on each row of their input, and give those rows in their first result.
-_ROW_BY_ROW = (
-    *("convolution", "batch_norm", "layer_norm", "group_norm", "rms_norm", "pool", "upsample", "pad", "dropout"),
-    *("attention", "embedding", "_loss", "cross_entropy", "to_copy", "clone", "bmm"),
-    *("hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "softplus", "elu", "mish", "log_sigmoid"),
-)
-# These sum over the rows of their last tensor, or look rows up in their first.
-_MIXED_ARGUMENT = {"mm": -1, "addmm": -1, "embedding": 0, "convolution": 1}
-# These use only their input's shape or dtype.
-_BLANKS = ("_like", "new_")
+from . import op_table
 
 
 @dataclass(frozen=True)
@@ -69,8 +58,8 @@ class SampleRows:
     def follow(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, *, backward: bool) -> None:
         """Note what an op has done to the rows."""
         self._count = None
-        name = torch_private.op_name(op).strip("_")
-        if op.is_view or name == "unsafe_view" or any(part in name for part in _BLANKS):
+        name = op_table.name_of(op)
+        if op.is_view or name == "unsafe_view" or op_table.ignores_values(name):
             return
         inputs = _with_storage((args, kwargs))
         from_batch = [tensor for tensor in inputs if tensor.untyped_storage() in self._layouts]
@@ -124,15 +113,17 @@ def _keeps_rows(
 ) -> bool:
     if output.dim() == 0 or any(tensor.shape[:1] != output.shape[:1] for tensor in from_batch):
         return False
-    if torch.Tag.pointwise in op.tags or name in ("copy", "masked_fill"):
+    if op_table.is_elementwise(op):
         # Broadcasting adds dimensions in front.
         return all(tensor.dim() == output.dim() for tensor in from_batch)
-    if name in _MIXED_ARGUMENT:
-        mixed = [arg for arg in args if isinstance(arg, Tensor)][_MIXED_ARGUMENT[name]]
+    if name == "matmul" and output.dim() > 2:  # One product for each row.
+        return True
+    if name in op_table.MIXED_ARGUMENT:
+        mixed = [arg for arg in args if isinstance(arg, Tensor)][op_table.MIXED_ARGUMENT[name]]
         return not any(tensor is mixed for tensor in from_batch)
     dims = torch_private.argument(op, args, kwargs, ("dim", "dims"))
     if dims is not None:
         ndim = from_batch[0].dim() + (name == "stack")
         is_lookup = name.startswith("index_") and any(tensor is not args[0] for tensor in from_batch)
         return dims != [] and not is_lookup and not {0, -ndim} & set(nests.as_list(dims))
-    return any(part in name for part in _ROW_BY_ROW) and not name.endswith(("backward", "bag", "sequence"))
+    return op_table.works_row_by_row(name)

@@ -19,6 +19,7 @@ from torch import nn
 
 from .. import torch_private
 from ..precision.cpu_path import PRODUCT_CODE
+from . import op_table
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
@@ -26,8 +27,6 @@ _RELAYS = ("accelerate", "accelerate.utils")
 _RECOMPUTING = os.path.join("torch", "utils", "checkpoint.py")
 _PRINTING = os.path.join("torch", "_tensor_str.py")
 _FUNCTIONAL = os.path.join("torch", "nn", "functional.py")
-_FAMILIAR_NAMES = {"to_copy": "cast", "addmm": "linear", "mm": "matmul", "bmm": "matmul", "safe_softmax": "softmax"}
-_FAMILIAR_NAMES |= {"allreduce": "all_reduce", "allgather": "all_gather"}
 
 
 @dataclass(frozen=True)
@@ -97,12 +96,6 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def familiar_name(aten_name: str) -> str:
-    """The name by which users know an op."""
-    name = aten_name.strip("_").removeprefix("native_").removeprefix("cudnn_").removesuffix("_forward")
-    return _FAMILIAR_NAMES.get(name, name)
-
-
 class SiteFinder:
     """Locates ops as they run. A backward op gets the site of the forward op that it differentiates."""
 
@@ -126,10 +119,10 @@ class SiteFinder:
         self._outer_frames = set()
         self.surroundings = Surroundings()
 
-    def locate(self, aten_name: str) -> Site:
+    def locate(self, name: str) -> Site:
         """The site of the op that is about to run."""
         self.ops_seen += 1
-        site = self.here(aten_name)
+        site = self.here(name)
         number = torch_private.newest_node_number()
         if not self._node_numbers or number > self._node_numbers[-1]:
             self._node_numbers.append(number)
@@ -138,9 +131,9 @@ class SiteFinder:
             self._node_sites[-1] = site  # Autograd saved the input of an in-place op, and now comes the op.
         return site
 
-    def here(self, aten_name: str = "") -> Site:
+    def here(self, name: str = "") -> Site:
         """The site of the code that is running."""
-        site, self.surroundings = self._read(aten_name, _with_lines(_stack(sys._getframe())))
+        site, self.surroundings = self._read(name, _with_lines(_stack(sys._getframe())))
         node = torch_private.running_node()
         if node is not None and not self.surroundings.recomputing:
             forward = self.of_node(node[0])
@@ -169,7 +162,7 @@ class SiteFinder:
         names = [frame.f_code.co_name for frame, _ in frames if frame.f_code.co_filename.endswith(_FUNCTIONAL)]
         return replace(site, op=names[-1] if names else None)
 
-    def _read(self, aten_name: str, frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, Surroundings]:
+    def _read(self, name: str, frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, Surroundings]:
         file = None
         line = None
         around = Surroundings()
@@ -186,7 +179,7 @@ class SiteFinder:
                 if path is not None:
                     modules.append(path)
             elif code is PRODUCT_CODE:
-                aten_name = torch_private.op_name(frame.f_locals["op"])
+                name = op_table.name_of(frame.f_locals["op"])
             elif code.co_filename.endswith(_RECOMPUTING):
                 around.recomputing = True
             elif not code.co_filename.startswith(_NOT_THE_USERS):
@@ -198,7 +191,7 @@ class SiteFinder:
                 around.printing = True
             if not in_a_module and around.function_frame is None and torch_private.is_function_call(code):
                 around.function_frame = frame
-        return Site(familiar_name(aten_name), file, line, tuple(reversed(modules)), number=self.ops_seen), around
+        return Site(name, file, line, tuple(reversed(modules)), number=self.ops_seen), around
 
     def _note_calls(self, modules: tuple[str, ...]) -> None:
         for caller, callee in zip((None, *modules), modules, strict=False):

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
 from ..incidents import advice
 from ..incidents.wording import describe_non_finite
 from ..state import nests
@@ -21,9 +20,9 @@ from ..state.graph import graph_nodes
 from ..state.modules import named_state
 from ..state.shards import mesh_of
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, values_of
-from . import clues, custom_kernels, taint
+from . import clues, custom_kernels, op_table, taint
 from .causes import Birth, describe_rows, name_logdet, origin_of_birth
-from .custom_kernels import ALLOCATIONS, UNINITIALISED, UnseenWrites
+from .custom_kernels import UnseenWrites
 from .lineage import Lineage, Lineages
 from .op_observer import OpObserver
 from .origins import Cause, Origin, Origins
@@ -31,8 +30,6 @@ from .propagation import TracedOp
 from .raised import ErrorClues, Raised
 from .sample_rows import SampleRows
 from .sites import Site
-
-_SELECTS = {"where", "masked_fill", "tril", "triu", "index", "masked_select"}
 
 
 class Tracer(OpObserver):
@@ -119,13 +116,13 @@ class Tracer(OpObserver):
         handover = None
         known = len(self.origins)
         site = Site()
-        name = torch_private.op_name(op)
+        name = op_table.name_of(op)
         inputs = []
         with self.keeping_failure():
             site = self.sites.locate(name)
             inputs = nests.tensors_in((args, kwargs))
             is_watched = self._only is None or (site.file, site.line) in self._only
-            is_passive = op.is_view or name in UNINITIALISED or is_collective(op)
+            is_passive = op.is_view or name in op_table.UNINITIALISED or is_collective(op)
             if not (is_passive or self.sites.surroundings.printing):
                 call = TracedOp(op, args, kwargs, site)
                 self.unseen.before_reading(call)
@@ -140,7 +137,7 @@ class Tracer(OpObserver):
             raise
         with self.keeping_failure():
             self._rows.follow(op, args, kwargs, result, backward=site.backward)
-            if name in ALLOCATIONS:
+            if name in op_table.ALLOCATIONS:
                 custom_kernels.clear(result)
             elif name == "detach":
                 self._errors.after_detach(result)
@@ -224,7 +221,7 @@ class Tracer(OpObserver):
             origin = self._origins[label]
             origin.swallowed_by[site.op or ""] = None
             origin.is_used = True
-            origin.is_masked = origin.is_masked or call.name in _SELECTS
+            origin.is_masked = origin.is_masked or call.name in op_table.SELECTIONS
 
     def _label_birth(self, call: TracedOp, output: Tensor, made: Lineage, is_side_output: bool, born: Tensor) -> int:
         site = call.site

@@ -10,7 +10,7 @@ from ...diagnosis.sites import Site
 from ...incidents import advice
 from ...precision.autocasting import NAMES
 from .clues import RoundingClue
-from .lineage import ADDING, Made, RoundedOperand, Value
+from .lineage import Made, RoundedOperand, Value
 from .suspect import Suspect, cures_for, incident_at
 
 Calls = Mapping[str | None, Iterable[str]]
@@ -66,7 +66,7 @@ def of_operands(
     computed = any(each.made is Made.MIXED and each.parents for each in ancestry)
     # Digits go where a small value meets a large one, as in `1 - x` or in a corner that is a centre plus a size.
     roots = {root for value in values for root in value.roots}
-    absorbed = len(roots) == 1 and any(each.rounded_here and each.site.op in ADDING for each in roots)
+    absorbed = len(roots) == 1 and values[0].holds_a_rounded_sum
     cast = None if computed or absorbed else next((each for each in roundings if each.made is Made.CAST), None)
     if roundings or computed:
         in_half &= not absorbed

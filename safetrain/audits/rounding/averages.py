@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ...diagnosis import op_table
 from ...diagnosis.sites import Site
 from ...incidents import advice
 from ...precision.autocasting import NAMES
@@ -34,9 +35,8 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Values]]] = {
     "addcdiv": (3, lambda value, a, b, c: a + value * b / c),
     "copy": (2, lambda _, old, new: new),
     "clone": (1, lambda _, a: a),
-    "to_copy": (1, lambda _, a: a),
+    "cast": (1, lambda _, a: a),
 }
-BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
 _LONGEST_UPDATE = 6
 """In ops. Anything longer is the model's own arithmetic."""
 _MOST_PER_LINE = 32
@@ -191,7 +191,7 @@ class StoredUpdates:
             detail = clues.in_stored_state(before, after.values, exact, rate, half)
             if detail or (state.name and abs(rate) <= clues.NO_MOVE):
                 what = repr(state.name) if state.name else f"A tensor of shape {tuple(state.like.shape)}"
-                site = next((at for at in reversed(formula.sites) if at.op not in ("copy", "cast")), formula.site)
+                site = next((at for at in reversed(formula.sites) if at.op not in op_table.CASTS), formula.site)
                 story = f"{what} is stored in {NAMES[half]}. {detail}"
                 incident = incident_at(site, "a stored sum or average", story, advice.WIDEN_THE_AVERAGE, state.name)
                 yield Suspect(incident, half, stored=True, dormant=detail is None)

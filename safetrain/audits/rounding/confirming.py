@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...diagnosis import op_table
 from ...diagnosis.blame import Finding
 from ...incidents.incident import Incident
 from ...precision.autocasting import NAMES
 from ...precision.promotion import EVERYTHING, PrecisionPlan
 from ...search.cures import least_promotion
 from .samples import Values, ratio
-from .suspect import PERIODIC, Suspect
+from .suspect import Suspect
 from .trials import Trial, TrialResults
 
 RunTrial = Callable[[PrecisionPlan, Trial], TrialResults | None]
@@ -123,7 +124,7 @@ class _Confirmation:
     def judge(self, suspect: Suspect, *, cure: bool) -> RoundingVerdict:
         errors = self._errors(self.half, suspect)
         local_error = self._local_error(self.half, suspect)
-        is_wave = local_error > _SPOILED_WAVE and any(place.op in PERIODIC for place in suspect.shown_by)
+        is_wave = local_error > _SPOILED_WAVE and any(place.op in op_table.PERIODIC for place in suspect.shown_by)
         least = _FELT if is_wave else _NOTICEABLE
         may_matter = suspect.stored or max(errors.values(), default=0.0) > least
         alone = self.run(self.wide, suspect) if may_matter else None

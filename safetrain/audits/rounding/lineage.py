@@ -11,18 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...diagnosis import op_table
 from ...diagnosis.sites import Site
 from ...state.modules import named_state
 from ...state.tensors import HALF
 from .samples import is_plain
 
-_MOVING = """
-    clone cat stack index index_select gather embedding masked_select repeat flip roll where masked_fill index_put
-    constant_pad_nd unsafe_view clamp clamp_min clamp_max maximum minimum max min amax amin neg to_copy copy
-"""
-MOVING = frozenset(_MOVING.split())
-"""These ops pass elements on, and round nothing unless they change the dtype."""
-ADDING = frozenset({"add", "sub", "rsub", "lerp", "addcmul", "addcdiv"})
 _MOST_ROOTS = 8
 _MOST_VISITS = 64
 """A fault is local, and a residual stream is a chain of elementwise ops that goes back to the first layer."""
@@ -84,6 +78,10 @@ class Value:
     def roots(self) -> tuple[Value, ...]:
         """The values whose elements it holds."""
         return self._roots or (self,)
+
+    @property
+    def holds_a_rounded_sum(self) -> bool:
+        return any(root.rounded_here and root.site.op in op_table.ADDITIONS for root in self.roots)
 
     def ancestry(self, mixings: int = 1) -> Iterator[Value]:
         """Itself and what it was computed from, nearest first, going back as far as that many mixing ops."""

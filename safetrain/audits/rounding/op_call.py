@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import torch_private
+from ...diagnosis import op_table
 from ...diagnosis.sites import Site, SiteFinder
 from ...precision import tf32
 from ...state import nests
@@ -20,17 +20,13 @@ from .lineage import Place, RoundedOperand, RoundingLineage, Value
 from .samples import ElementSampler, Sample, is_plain
 
 
-def plain_name(op: Any) -> str:
-    """The same for an op and its in-place form."""
-    return torch_private.op_name(op).strip("_")
-
-
 def locate(sites: SiteFinder, op: Any) -> tuple[Site, Place]:
     """Where the op that is about to run is, for a message and for finding it again."""
-    site = sites.locate(torch_private.op_name(op))
+    name = op_table.name_of(op)
+    site = sites.locate(name)
     frame = sites.surroundings.user_frame
     columns = () if frame is None else _columns(frame.f_code, frame.f_lasti)
-    return site, Place(plain_name(op), site.file, site.line, site.module, columns)
+    return site, Place(name, site.file, site.line, site.module, columns)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,9 +60,9 @@ class SampledOp:
     @property
     def cast_source(self) -> Tensor | None:
         """What it copies, if it is an op that can change a dtype."""
-        if self.name not in ("to_copy", "copy"):
+        if self.name not in op_table.CASTS:
             return None
-        source = self.args[0 if self.name == "to_copy" else 1]
+        source = self.args[op_table.CASTS[self.name]]
         return source if is_plain(source) else None
 
     def operands(self, *positions: int) -> dict[RoundedOperand, Value]:

@@ -9,32 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...diagnosis import op_table
 from ...diagnosis.sites import Site
 from ...state import nests
 from ...state.tensors import HALF
 from . import clues, samples
 from .attribution import Calls, of_cast, of_operands, of_storage, of_sum
-from .averages import BATCH_NORMS, formula_for
-from .lineage import ADDING, Made, RoundedOperand, Value
+from .averages import formula_for
+from .lineage import Made, RoundedOperand, Value
 from .op_call import SampledOp
 from .samples import Sample, is_plain
-from .suspect import PERIODIC, WHOLE_OP, Suspect
+from .suspect import WHOLE_OP, Suspect
 
 Probe = Callable[[Value | None, Calls], Iterable[Suspect]]
 """It is given the lineage of its op's result."""
 
-_ARITHMETIC = ADDING | {"mul", "div"}
-_LOSSES = frozenset({"mse_loss", "smooth_l1_loss", "huber_loss"})
-# Near these numbers, what each computes depends on its input's distance from them, and the nearest count most.
-_POLES = {"log1p": -1.0} | dict.fromkeys(("acos", "asin", "acosh", "atanh", "logit", "binary_cross_entropy"), 1.0)
-_PRODUCTS = frozenset({"log", "cumprod", "prod", "pow"})  # So it is for these near 1, where all count alike.
-_EXPONENTIALS = frozenset({"softmax", "safe_softmax", "log_softmax"})
-_SIZES = frozenset({"pow", "abs", "linalg_vector_norm", "norm"})
-_NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
-_VARIANCES = {"var": 0.5, "var_mean": 0.5, "std": 1.0, "std_mean": 1.0}  # The power that gives the deviation.
-_TO_WHOLE = frozenset({"floor", "ceil", "round", "trunc", "frac"})
-_GRID_SAMPLERS = frozenset({"grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler"})
-_SCATTERED_SUMS = frozenset({"index_add", "scatter_add", "scatter_reduce", "index_put"})
 _SHORTEST_LOOP = 16
 """Fewer increments than this cannot round away by much, even in bf16."""
 
@@ -63,14 +52,14 @@ def _casts(call: SampledOp) -> Iterator[Probe]:
     dtype = call.kwargs.get("dtype")
     source = call.cast_source
     if source is not None:
-        is_exact = source.dtype not in (*HALF, torch.bool) and call.values[name == "copy"] is None
+        is_exact = source.dtype not in (*HALF, torch.bool) and call.values[op_table.CASTS[name]] is None
         if is_exact and (dtype or args[0].dtype) in HALF and not call.lineage.is_weight(source):
             yield functools.partial(_cast_probe, call.sampler.take(source), None)
-    elif (name in ("arange", "linspace") and dtype in HALF) or (name == "cumsum" and (dtype or args[0].dtype) in HALF):
+    elif (name in op_table.RANGES and dtype in HALF) or (name == "cumsum" and (dtype or args[0].dtype) in HALF):
         exact = call.in_fp32()
         if is_plain(exact):
             yield functools.partial(_cast_probe, call.sampler.take(exact), None)
-    elif name in _ARITHMETIC and any(each.dtype in HALF for each in nests.tensors_in(args)):
+    elif name in op_table.ARITHMETIC and any(each.dtype in HALF for each in nests.tensors_in(args)):
         for at, arg in enumerate(args):  # Integers take the dtype of the tensor beside them.
             if isinstance(arg, Tensor) and not arg.is_floating_point() and arg.dtype != torch.bool:
                 yield functools.partial(
@@ -88,7 +77,7 @@ def _cast_probe(
 def _differences(call: SampledOp) -> Iterator[Probe]:
     name = call.name
     site = call.site
-    if name not in ("add", "sub", "rsub", *_LOSSES):
+    if name not in op_table.SHIFTS and name not in op_table.RESIDUAL_LOSSES:
         return
     pair = call.args[:2]
     operands = call.operands(0, 1)
@@ -97,7 +86,7 @@ def _differences(call: SampledOp) -> Iterator[Probe]:
         return
     shape = torch.broadcast_shapes(*(each.shape for each in tensors))
     left, right = (call.sampler.take(each, shape) for each in pair)
-    alpha = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 and name not in _LOSSES else 1)
+    alpha = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 and name not in op_table.RESIDUAL_LOSSES else 1)
     signs = {"add": (1, alpha), "rsub": (-alpha, 1)}.get(name, (1, -alpha))
     inexact = [RoundedOperand(call.place, at) in operands for at in (0, 1)]
     # A prediction and its target have one shape, and are not two parts of one tensor as a box's corners are.
@@ -107,13 +96,13 @@ def _differences(call: SampledOp) -> Iterator[Probe]:
     decides = not torch.is_grad_enabled()
     in_half = any(each.dtype in HALF for each in tensors)
     # A prediction that is a given value plus a small change loses the change, and is no success however near it is.
-    is_shifted = any(root.rounded_here and root.site.op in ADDING for each in operands.values() for root in each.roots)
+    is_shifted = any(each.holds_a_rounded_sum for each in operands.values())
 
     def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
         if made is None:
             return
         terms = [(signs[0] * left.values, inexact[0]), (signs[1] * right.values, inexact[1])]
-        is_residual = not is_shifted and (name in _LOSSES or (are_peers and _its_size_is_used(made)))
+        is_residual = not is_shifted and (name in op_table.RESIDUAL_LOSSES or (are_peers and _its_size_is_used(made)))
         clue = clues.in_a_difference(terms, half, magnified=made.magnified, is_residual=is_residual)
         yield from of_operands(clue, "a difference", site, operands, calls, in_half=in_half, decides=decides)
         if name == "add" and made.rounded_here and samples.are_whole(exact := terms[0][0] + terms[1][0]):
@@ -124,7 +113,7 @@ def _differences(call: SampledOp) -> Iterator[Probe]:
 
 def _its_size_is_used(value: Value) -> bool:
     squares = [use for use in value.uses if use.place.op == "mul" and use._replace(position=1) in value.uses]
-    return any(use.position == 0 for use in squares) or any(use.place.op in _SIZES for use in value.uses)
+    return any(use.position == 0 for use in squares) or any(use.place.op in op_table.SIZES for use in value.uses)
 
 
 def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
@@ -132,13 +121,16 @@ def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
     name = call.name
     site = call.site
     is_low_power = name == "pow" and isinstance(call.args[1], (int, float)) and call.args[1] < _SHORTEST_LOOP
-    if (name not in _POLES and name not in _PRODUCTS) or is_low_power or not (operands := call.operands(0)):
+    hides_a_difference = name in op_table.STEEP_NEAR or (name in op_table.COMPOUNDING and not is_low_power)
+    operands = call.operands(0) if hides_a_difference else {}
+    if not operands:
         return
     sample = call.sampler.take(call.args[0])
     half = next(iter(operands.values())).half
 
     def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
-        clue = clues.near_one(sample.values, _POLES.get(name, 1.0), half, site.op, magnified=name in _POLES)
+        pole = op_table.STEEP_NEAR.get(name, 1.0)
+        clue = clues.near_one(sample.values, pole, half, site.op, magnified=name in op_table.STEEP_NEAR)
         return of_operands(clue, "a value near 1", site, operands, calls)
 
     yield probe
@@ -147,8 +139,8 @@ def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
 def _shifted_scores(call: SampledOp) -> Iterator[Probe]:
     """A softmax takes differences, so an offset that is added to all of its scores only costs them digits."""
     site = call.site
-    operands = call.operands(0) if call.name in _EXPONENTIALS else {}
-    if not any(each.rounded_here and each.site.op in ADDING for one in operands.values() for each in one.roots):
+    operands = call.operands(0) if call.name in op_table.SOFTMAXES else {}
+    if not any(each.holds_a_rounded_sum for each in operands.values()):
         return
     tops = call.sampler.take(call.args[0].amax(call.args[1]))
     half = next(iter(operands.values())).half
@@ -159,19 +151,21 @@ def _spreads(call: SampledOp) -> Iterator[Probe]:
     """Norm layers and variances, which subtract a mean on the inside."""
     name = call.name
     site = call.site
-    uses_running_statistics = name in BATCH_NORMS and not call.args[5]
-    if (name not in _NORMS and name not in _VARIANCES) or uses_running_statistics or not (operands := call.operands(0)):
+    uses_running_statistics = name == "batch_norm" and not call.args[5]
+    is_norm = name in op_table.NORM_LAYERS and not uses_running_statistics
+    operands = call.operands(0) if is_norm or name in op_table.SPREADS else {}
+    if not operands:
         return
     half = next(iter(operands.values())).half
-    is_norm = name in _NORMS
     # A norm gives each mean and inverse deviation. Of a variance's input, a typical element must do.
     centre = call.sample_result(1) if is_norm else call.sampler.take(call.args[0])
     spread = call.sample_result(2 if is_norm else 0)
-    power = _VARIANCES.get(name, -1.0)
+    power = 0.5 if name in op_table.VARIANCES else 1.0
 
     def probe(_: Value | None, calls: Calls) -> Iterable[Suspect]:
         mean = centre.values if is_norm else np.array([samples.typical(centre.values)])
-        clue = clues.in_a_spread(mean, spread.values**power, half)
+        deviation = 1 / spread.values if is_norm else spread.values**power
+        clue = clues.in_a_spread(mean, deviation, half)
         return of_operands(clue, "the input of a variance", site, operands, calls)
 
     yield probe
@@ -183,16 +177,16 @@ def _angles_and_positions(call: SampledOp) -> Iterator[Probe]:
     args = call.args
     site = call.site
     unit: float | None
-    if name in PERIODIC:
-        at = int(name == "polar")
+    if name in op_table.PERIODIC:
+        at = op_table.PERIODIC[name]
         unit = None
-    elif name in _TO_WHOLE or (name == "to_copy" and call.kwargs.get("dtype") in (torch.int32, torch.int64)):
+    elif name in op_table.TO_WHOLE or (name == "cast" and call.kwargs.get("dtype") in (torch.int32, torch.int64)):
         at = 0
         unit = 1.0
-    elif name in ("remainder", "fmod") and isinstance(args[1], (int, float)):
+    elif name in op_table.REMAINDERS and isinstance(args[1], (int, float)):
         at = 0
         unit = min(abs(args[1]), 1.0)
-    elif name in _GRID_SAMPLERS:
+    elif name in op_table.GRID_SAMPLERS:
         at = 1
         unit = 2 / max(args[0].shape[2:])
     else:
@@ -213,7 +207,8 @@ def _angles_and_positions(call: SampledOp) -> Iterator[Probe]:
 
 def _loops(call: SampledOp) -> Iterator[Probe]:
     """A line that adds to its own last result, many times over."""
-    formula = formula_for(call.name, call.kwargs) if call.name in ADDING and call.visit >= _SHORTEST_LOOP else None
+    adds_again = call.name in op_table.ADDITIONS and call.visit >= _SHORTEST_LOOP
+    formula = formula_for(call.name, call.kwargs) if adds_again else None
     if formula is None:
         return
     count, compute, factor = formula
@@ -237,7 +232,7 @@ def _loops(call: SampledOp) -> Iterator[Probe]:
 def _scattered_sums(call: SampledOp) -> Iterator[Probe]:
     """These may add one element at a time, in the dtype of their destination."""
     overwrites = call.name == "index_put" and not any(call.args[3:4])
-    if call.name not in _SCATTERED_SUMS or call.args[0].dtype not in HALF or overwrites:
+    if call.name not in op_table.SCATTERED_SUMS or call.args[0].dtype not in HALF or overwrites:
         return
     site = call.site
     operand = RoundedOperand(call.place, WHOLE_OP)

@@ -8,26 +8,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ... import torch_private
-from ...diagnosis.custom_kernels import UNINITIALISED
+from ...diagnosis import op_table
 from ...diagnosis.op_observer import OpObserver
 from ...diagnosis.sites import SiteFinder
 from ...state import nests
 from ...state.tensors import HALF
-from .averages import BATCH_NORMS, StoredUpdates
-from .lineage import ADDING, MOVING, Made, Place, RoundedOperand, RoundingLineage, Value
+from .averages import StoredUpdates
+from .lineage import Made, Place, RoundedOperand, RoundingLineage, Value
 from .op_call import SampledOp, locate
 from .probes import Probe, probes_for
 from .samples import ElementSampler, is_plain
 from .suspect import Suspect, merged
-
-# By the position of the operand whose smallest elements count most.
-_MAGNIFYING = {"div": 1, "addcdiv": 2} | dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "log", "log2", "log10"), 0)
-_MAKE_NUMBERS = frozenset({"arange", "linspace"})
-_CHECKS = frozenset({"isposinf", "isneginf", "isnan", "isinf"})
 
 
 class RoundingObserver(OpObserver):
@@ -88,7 +82,7 @@ class RoundingObserver(OpObserver):
         def finish(result: Any) -> None:
             outputs = written or nests.tensors_in(result)
             self._updates.after(formulas, outputs)
-            if name in BATCH_NORMS:
+            if name == "batch_norm":
                 self._updates.note_batch_norm(args, result, site)
             made = self._trace(call, [output for output in outputs if is_plain(output)])
             call.finish(result)
@@ -111,16 +105,17 @@ class RoundingObserver(OpObserver):
                 for root in value.roots if value else ():
                     root.uses.setdefault(RoundedOperand(call.place, position), call.site)
         takes_root = name == "pow" and isinstance(args[1], (int, float)) and args[1] < 1
-        magnified_at = 0 if takes_root else _MAGNIFYING.get(name)
-        small = None if magnified_at is None else call.values[magnified_at]
+        magnifies = takes_root or name in op_table.MAGNIFYING
+        small = call.values[op_table.CRITICAL_ARGUMENT[name]] if magnifies else None
         if small:
             for earlier in small.ancestry():
                 earlier.magnified = True
-        found = [self._lineage.record(each, made, call.site, parents, adds=name in ADDING) for each in outputs]
+        adds = name in op_table.ADDITIONS
+        found = [self._lineage.record(each, made, call.site, parents, adds=adds) for each in outputs]
         return found[0]
 
     def _how_made(self, call: SampledOp, output: Tensor, parents: list[Value]) -> Made:
-        if call.name in _MAKE_NUMBERS:
+        if call.name in op_table.RANGES:
             return Made.CAST
         source = call.cast_source
         if source is not None and source.dtype != output.dtype:
@@ -128,17 +123,13 @@ class RoundingObserver(OpObserver):
                 return Made.CAST
             # Widening changes nothing, and neither does narrowing what has only been widened.
             unchanged = all(root.rounded_here for parent in parents for root in parent.roots)
-            return (
-                Made.MOVED
-                if output.is_floating_point() and (unchanged or output.dtype not in HALF)
-                else Made.ELEMENTWISE
-            )
-        if call.name in MOVING:
+            is_exact = output.is_floating_point() and (unchanged or output.dtype not in HALF)
+            return Made.MOVED if is_exact else Made.ELEMENTWISE
+        if call.name in op_table.EXACT:
             return Made.MOVED
-        is_elementwise = torch.Tag.pointwise in call.op.tags and torch_private.op_name(call.op) not in UNINITIALISED
-        return Made.ELEMENTWISE if is_elementwise else Made.MIXED
+        return Made.ELEMENTWISE if op_table.is_elementwise(call.op) else Made.MIXED
 
 
 def _is_aside(op: Any) -> bool:
     """Views compute nothing, and a check for infinities, such as another watch makes, is no use of a value."""
-    return bool(op.is_view) or torch_private.op_name(op) in _CHECKS
+    return bool(op.is_view) or op_table.name_of(op) in op_table.CHECKS

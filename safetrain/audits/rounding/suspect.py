@@ -16,7 +16,6 @@ from .lineage import Place, RoundedOperand, Value
 
 WHOLE_OP = -1
 """In place of an operand's position: the op rounds on the inside."""
-PERIODIC = frozenset({"sin", "cos", "polar"})
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_private
+from ...diagnosis import op_table
 from ...diagnosis.op_observer import OpObserver
 from ...state import nests
 from ...state.tensors import HALF
 from .lineage import Place
-from .op_call import locate, plain_name
+from .op_call import locate
 from .samples import ROUND_BITS, Values, is_plain, largest_whole, view_of
 from .suspect import WHOLE_OP, Suspect
 
@@ -78,8 +79,8 @@ class Trial(OpObserver):
         return TrialResults(found, dict(zip(self._local.sums, rows[len(found) :], strict=True)), loss)
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = plain_name(op)
-        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name:
+        name = op_table.name_of(op)
+        if torch.Tag.nondeterministic_seeded in op.tags and not op_table.is_fused_with_dropout(name):
             return _in_dtype(torch.float32, op, args, kwargs)
         node = torch_private.running_node()
         in_backward = node is not None
