@@ -14,7 +14,7 @@ define test_with
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "gpu and $(1)" --cuda=$(CUDA) -rfEs
 endef
 
-.PHONY: run test test-all test-long test-torch lint wheel-check benchmark gpu-prepare gpu
+.PHONY: run test test-all test-long test-oldest test-torch lint wheel-check benchmark gpu-prepare gpu
 
 run: .venv/has-package
 	$(BIN)/python -m safetrain +recipe=$(RECIPE)
@@ -27,6 +27,19 @@ test-all: .venv/has-test
 
 test-long: .venv/has-test .venv/has-long
 	$(BIN)/python -m pytest -m long
+
+# The old packages are put in front of the pinned ones. Their pytest plugins are not those that are registered.
+OLDEST_TESTS = CUDA_VISIBLE_DEVICES= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -m "not gpu and not slow"
+
+# That peft cannot be imported beside the pinned torchao, and that accelerate has no context parallelism.
+test-oldest: .venv/has-test .venv/oldest/trainers .venv/oldest/trl
+	PYTHONPATH=.venv/oldest/trainers $(OLDEST_TESTS) tests/hosts/huggingface tests/hosts/lightning \
+		--ignore tests/hosts/huggingface/test_trl.py -k "not lora and not Context"
+	PYTHONPATH=.venv/oldest/trl $(OLDEST_TESTS) tests/hosts/huggingface/test_trl.py
+
+.venv/oldest/%: .ci/oldest/%.txt | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<
 
 test-torch:
 	$(PYTHON) -m venv --clear $(OTHER)

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from packaging.version import Version
 from torch import nn
 
 from ..errors import ConfigurationError
 
 logger = logging.getLogger("safetrain")
 
+_OLDEST = {"transformers": "4.50", "trl": "0.24", "accelerate": "1.0", "lightning": "2.4", "pytorch_lightning": "2.4"}
 # Packages that run backward and the update themselves.
 _OWN_ENGINES = {"deepspeed": "DeepSpeed", "megatron": "Megatron"}
 
@@ -71,6 +73,14 @@ def refuse_foreign_updates(model: nn.Module, optimizers: Sequence[Any]) -> None:
             raise steps_in_backward(type(optimizer).__name__)
 
 
+def require_version(host: str, version: str) -> None:
+    oldest = _OLDEST[host]
+    if Version(version).release < Version(oldest).release:
+        raise ConfigurationError(
+            f"{host} {version} is too old for safetrain. Upgrade it: pip install '{host}>={oldest}'."
+        )
+
+
 def require_seam(host: str, version: str, owner: Any, members: Mapping[str, Sequence[str] | None]) -> None:
     """Refuse a host in which `owner` lacks one of `members`, or a method no longer starts with the listed arguments."""
     for name, expected in members.items():
@@ -81,12 +91,22 @@ def require_seam(host: str, version: str, owner: Any, members: Mapping[str, Sequ
         else:
             if expected is None:
                 continue
-            arguments = [each for each in inspect.signature(member).parameters if each != "self"]
-            if arguments[: len(expected)] == list(expected):
+            parameters = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
+            if _starts_with(parameters, expected):
                 continue
-            change = f"now takes ({', '.join(arguments)})"
+            change = f"now takes ({', '.join(each.name for each in parameters)})"
         kind = owner if isinstance(owner, (type, ModuleType)) else type(owner)
         raise ConfigurationError(
             f"safetrain cannot protect {host} {version}: {kind.__name__}.{name}, which it relies on, {change}. "
             f"Upgrade safetrain, or install a version of {host} that docs/hosts.md lists."
         )
+
+
+def _starts_with(parameters: Sequence[inspect.Parameter], expected: Sequence[str]) -> bool:
+    """Another library's wrapper may pass the rest on as *args."""
+    for at, name in enumerate(expected):
+        if at < len(parameters) and parameters[at].kind is inspect.Parameter.VAR_POSITIONAL:
+            return True
+        if at == len(parameters) or parameters[at].name != name:
+            return False
+    return True

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...wrapping import wrap
-from ..refusals import require_seam
+from ..refusals import require_seam, require_version
 
 Members = Mapping[str, Sequence[str] | None]
 
@@ -53,9 +53,10 @@ _NAMES_OF_MODULES = {"tuner.lr_finder": "_LRCallback", "core.optimizer": "do_not
 
 
 def require_seams(trainer: Any) -> None:
+    package = _package_of(trainer)
+    require_version(package, sys.modules[package].__version__)
     for path, members in SEAMS.items():
         _require(trainer, functools.reduce(getattr, filter(None, path.split(".")), trainer), members)
-    package = _package_of(trainer)
     root = "lightning.pytorch" if package == "lightning" else package
     for module, name in _NAMES_OF_MODULES.items():
         _require(trainer, importlib.import_module(f"{root}.{module}"), {name: None})
@@ -63,7 +64,7 @@ def require_seams(trainer: Any) -> None:
 
 def require_seams_of_fit(trainer: Any) -> None:
     """Those of the parts that a Trainer has only once it was given a model."""
-    _require(trainer, trainer.lightning_module, {"_current_fx_name": None})
+    _require(trainer, trainer.lightning_module, {"_current_fx_name": None, "device_mesh": None})
     for callback in model_checkpoints(trainer):
         _require(trainer, callback, {"_save_topk_checkpoint": ["trainer", "monitor_candidates"]})
     for callback in _weight_averagers(trainer):

@@ -53,6 +53,7 @@ class TransformersHost:
         self._settings = settings
         self._refusal = refusal
         self._had_native_amp = False
+        self._was_checked = False
         self._casting = Casting(self._precision_plan)
         self._bookkeeping = Bookkeeping(trainer)
         self._logs = Logs()
@@ -166,6 +167,7 @@ class TransformersHost:
             (accelerator, "backward", self._backward),
             (accelerator, "clip_grad_norm_", self._clip),
             (optimizer, "step", self._optimizer_step),
+            (trainer.callback_handler, "on_step_end", self._after_step),
             (trainer, "log", functools.partial(self._log, session)),
             (trainer, private_api.SAVE_CHECKPOINT, functools.partial(self._save_checkpoint, session)),
             (trainer, private_api.SAVE_SCALER, functools.partial(self._save_state, session)),
@@ -261,6 +263,20 @@ class TransformersHost:
         if decision.applies:
             window.step.update(functools.partial(step, *args, **kwargs))
         self._window = None
+        self._was_checked = True
+
+    def _after_step(self, callbacks: Method, *args: Any) -> Any:
+        """Another library may have replaced the Trainer's methods by ones that do not call through to ours."""
+        was_checked = self._was_checked
+        self._was_checked = False
+        if not was_checked and self._refusal.message is None:
+            with self._refusal.checks():
+                raise ConfigurationError(
+                    f"{type(self._trainer).__name__} took a step without its training_step and optimizer.step, where "
+                    "safetrain checks it. A library that patches the Trainer may have replaced its loop. Train "
+                    "without that patch, or without safetrain.protect."
+                )
+        return callbacks(*args)
 
     def _log(self, session: Session, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         window = self._running_window()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from inspect import signature
 from typing import Any
 
@@ -11,7 +12,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import nn
 
-from ..refusals import require_seam
+from ..refusals import require_seam, require_version
 
 TRAINING_LOOP = "_inner_training_loop"
 PREPARE_INPUTS = "_prepare_inputs"
@@ -21,6 +22,9 @@ LOAD_SCALER = "_load_scaler"
 
 
 def require_known_versions(trainer: Any) -> None:
+    packages = {base.__module__.partition(".")[0] for base in type(trainer).__mro__} | {"accelerate"}
+    for package in sorted(packages & {"transformers", "trl", "accelerate"}):
+        require_version(package, sys.modules[package].__version__)
     trainers = {
         TRAINING_LOOP: ["batch_size", "args", "resume_from_checkpoint", "trial"],
         PREPARE_INPUTS: ["inputs"],
@@ -36,7 +40,8 @@ def require_known_versions(trainer: Any) -> None:
         "log": ["logs"],
     }
     require_seam("transformers", transformers.__version__, transformers.Trainer, trainers)
-    require_seam("transformers", transformers.__version__, type(trainer.callback_handler), {"on_train_begin": ["args"]})
+    callbacks = {"on_train_begin": ["args"], "on_step_end": ["args"]}
+    require_seam("transformers", transformers.__version__, type(trainer.callback_handler), callbacks)
     accelerators = {"backward": ["loss"], "clip_grad_norm_": ["parameters"]}
     require_seam("accelerate", accelerate.__version__, accelerate.Accelerator, accelerators)
     attributes = dict.fromkeys(["autocast", "native_amp", "scaler", "sync_gradients", "optimizer_step_was_skipped"])
@@ -62,6 +67,11 @@ def counts_labels_as_usual(trainer: Any) -> bool:
     """Whether `get_batch_samples` does nothing but count, so that it can be called again."""
     count = type(trainer).get_batch_samples
     return count is transformers.Trainer.get_batch_samples and "device" in signature(count).parameters
+
+
+def divides_by_the_labels(trainer: Any) -> bool:
+    """Older versions count a step's labels even where the loss is the mean over its batches."""
+    return bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
 
 
 def shifts_labels(trainer: Any) -> bool:

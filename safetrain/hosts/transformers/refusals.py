@@ -25,7 +25,7 @@ def refuse_unsupported_setup(trainer: Any) -> None:
     optimizer = getattr(args.optim, "value", args.optim)
     if trainer.optimizer is None and (optimizer in ("lomo", "adalomo") or optimizer.endswith("_layerwise")):
         raise steps_in_backward(f"optim={optimizer!r}")
-    if trainer.is_fsdp_enabled and not accelerator.is_fsdp2:
+    if trainer.is_fsdp_enabled and not getattr(accelerator, "is_fsdp2", False):
         raise ConfigurationError("FSDP1 cannot run a step again. Use FSDP2, with fsdp_config={'version': 2}.")
     own_layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     layouts = trainer.model, own_layout, getattr(accelerator, "parallelism_config", None)

@@ -200,7 +200,7 @@ class AccumulationWindow:
         step = self.step
         if self._calls_backward_itself or not private_api.counts_labels_as_usual(trainer):
             return None
-        if self._num_items is None:
+        if self._num_items is None or not private_api.divides_by_the_labels(trainer):
             return len(self._calls) * len(kept) / sum(map(len, kept))
         own = kept[step.ranks.rank]
         batches = [batch if at in own else labels.masked(batch) for at, batch in enumerate(step.batches)]

@@ -13,7 +13,9 @@ def tokenizer():
     words = ["<pad>", "<eos>", *(f"w{at}" for at in range(2, VOCABULARY))]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
+    return transformers.PreTrainedTokenizerFast(
+        model_input_names=["input_ids", "attention_mask"], tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
+    )
 
 
 def table(*columns):

@@ -1,10 +1,13 @@
 """Tiny random models of transformers, and Trainers for them. Nothing is downloaded."""
 
+import os
+
 import torch
 import transformers
 from torch import nn
 
 VOCABULARY, LENGTH = 32, 8
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 
 def llama(**settings):
@@ -80,7 +83,11 @@ def arguments(folder, kind=transformers.TrainingArguments, *, device="cpu", **se
         "bf16": False,
     }
     forget_accelerates_state()
-    args = kind(str(folder), **defaults | settings)
+    settings = defaults | settings
+    if IS_VERSION_4:
+        del settings["train_sampling_strategy"]  # conftest.py keeps the order.
+        settings = {name.replace("activation_check", "gradient_check"): value for name, value in settings.items()}
+    args = kind(str(folder), **settings)
     args._n_gpu = min(args.n_gpu, 1)
     return args
 
@@ -90,6 +97,8 @@ def forget_accelerates_state():
 
     AcceleratorState._reset_state(reset_partial_state=not torch.distributed.is_initialized())
     GradientState._reset_state()
+    if IS_VERSION_4:  # Its arguments leave their precision in the environment.
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
 
 
 def trainer(folder, model, data, kind=transformers.Trainer, *, callbacks=None, **settings):

@@ -1,5 +1,6 @@
 """What is refused before training, and the names in transformers and accelerate that the host relies on."""
 
+import sys
 import types
 
 import accelerate
@@ -11,7 +12,7 @@ from transformers.training_args import OptimizerNames
 import safetrain
 from safetrain import ConfigurationError
 
-from .programs import Regressor, points, trainer
+from .programs import IS_VERSION_4, Regressor, is_finite, points, trainer
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,42 @@ def test_a_version_whose_seam_has_changed_is_refused(tmp_path, monkeypatch, name
         safetrain.protect(made)
 
 
+def test_a_version_that_is_too_old_is_told_so(tmp_path, monkeypatch):
+    made = trainer(tmp_path, Regressor(), points())
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.46.3")
+    with pytest.raises(ConfigurationError, match=r"4\.46\.3 is too old.*transformers>=4\.50"):
+        safetrain.protect(made)
+
+
+def test_methods_that_another_library_has_wrapped_are_accepted(tmp_path, monkeypatch):
+    def passing_on(stock):
+        return lambda self, *args, **kwargs: stock(self, *args, **kwargs)
+
+    for name in ("compute_loss", "training_step", "_inner_training_loop"):
+        monkeypatch.setattr(transformers.Trainer, name, passing_on(getattr(transformers.Trainer, name)))
+    made = trainer(tmp_path, Regressor(), points(bad=range(4, 8)))
+    protection = safetrain.protect(made)
+    made.train()
+    assert protection.skipped == 1 and is_finite(made.model)
+
+
+def test_a_loop_that_goes_past_the_checks_is_stopped_at_its_first_step(tmp_path):
+    class OwnLoop(transformers.Trainer):
+        def _inner_training_loop(self, *args, **kwargs):
+            self.create_optimizer()
+            self.optimizer = self.accelerator.prepare(self.optimizer)
+            self.callback_handler.on_train_begin(self.args, self.state, self.control)
+            self.model(torch.ones(2, 4), torch.ones(2))["loss"].backward()
+            self.optimizer.optimizer.step()
+            self.callback_handler.on_step_end(self.args, self.state, self.control)
+
+    made = trainer(tmp_path, Regressor(), points(), OwnLoop)
+    safetrain.protect(made)
+    with pytest.raises(ConfigurationError, match="OwnLoop took a step without"):
+        made.train()
+
+
+@pytest.mark.skipif(IS_VERSION_4, reason="transformers 4 does not say")
 def test_only_a_causal_model_shifts_its_labels(tmp_path):
     from safetrain.hosts.transformers import private_api
 

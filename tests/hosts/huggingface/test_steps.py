@@ -12,6 +12,8 @@ from safetrain.report import write_report
 
 from .programs import Regressor, history, is_finite, llama, points, same_weights, steps, t5, texts, trainer
 
+ROUNDING = 1e-4  # transformers 4 logs a loss to four places.
+
 
 class Events(transformers.TrainerCallback):
     def __init__(self):
@@ -60,11 +62,11 @@ def test_a_bad_batch_is_skipped_and_the_logs_say_so(tmp_path, device, filters):
     (incident,), rows = protection.incidents, steps(ours)
     assert (incident.kind, incident.step, protection.skipped) == ("bad_input", 2, 1) and "['x']" in incident.tensor
     assert is_finite(ours.model) and ours.model.body[1].num_batches_tracked == 10
-    assert ours.lr_scheduler.last_epoch == 5 and rows[2]["learning_rate"] == rows[3]["learning_rate"]
+    assert ours.lr_scheduler.last_epoch == 5 and len({row["learning_rate"] for row in rows}) == 5
     assert math.isnan(rows[2]["loss"]) and math.isnan(rows[2]["grad_norm"])
     assert [row.get("skipped") for row in rows] == [None, None, 1, 0, 0, 0] and rows[-1]["skipped_total"] == 1
     mean = sum(row["loss"] for row in rows if not row.get("skipped")) / 5
-    assert output.training_loss == output.metrics["train_loss"] == pytest.approx(mean)
+    assert output.training_loss == output.metrics["train_loss"] == pytest.approx(mean, abs=ROUNDING)
     assert json.loads((tmp_path / "incidents.jsonl").read_text())["kind"] == "bad_input"
     assert "1 of 6 steps was skipped" in write_report(tmp_path).read_text()
 
@@ -76,7 +78,8 @@ def test_a_logged_loss_is_the_mean_of_the_applied_steps(tmp_path):
         safetrain.protect(run)
         run.train()
     each, third = map(steps, runs)
-    assert third[0]["loss"] == pytest.approx((each[0]["loss"] + each[2]["loss"]) / 2) and third[0]["skipped"] == 1
+    assert third[0]["loss"] == pytest.approx((each[0]["loss"] + each[2]["loss"]) / 2, abs=ROUNDING)
+    assert third[0]["skipped"] == 1
 
 
 class Subclass(transformers.Trainer):

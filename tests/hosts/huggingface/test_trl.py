@@ -14,6 +14,11 @@ from .preferences import dpo, grpo, sft, spoil
 pytestmark = pytest.mark.slow  # Importing TRL takes seconds.
 
 
+def counted(row):
+    """The DPO trainer of TRL 0.24 counts no tokens."""
+    return row.get("num_tokens"), row["epoch"]
+
+
 @pytest.mark.parametrize("make", [sft, dpo, grpo])
 def test_a_healthy_run_is_the_stock_one(tmp_path, device, make):
     (stock := make(tmp_path, device=device)).train()
@@ -36,7 +41,7 @@ def test_a_skipped_batch_counts_once_and_leaves_no_nan(tmp_path, device, make, r
         assert len(ours.scored) == len(stock.scored) == 8 and ours.scored[:4] == stock.scored[:4]
         assert first["reward"] == steps(stock)[0]["reward"] and ours._step == stock._step
     elif not raises:
-        assert second["num_tokens"] == steps(stock)[1]["num_tokens"]
+        assert counted(second) == counted(steps(stock)[1])
 
 
 @pytest.mark.parametrize("make", [sft, dpo])
@@ -47,8 +52,9 @@ def test_a_mended_batch_counts_once(tmp_path, device, make):
     ours.train()
     assert protection.skipped == 0 and protection.promoted and all(".mlp" in each for each in protection.promoted)
     for row, expected in zip(steps(ours), steps(exact), strict=True):
-        assert row["num_tokens"] == expected["num_tokens"] and row.keys() == expected.keys()
-        assert (row["loss"], row["entropy"]) == pytest.approx((expected["loss"], expected["entropy"]), rel=0.01)
+        assert counted(row) == counted(expected) and row.keys() == expected.keys()
+        for name in {"loss", "entropy"} & expected.keys():
+            assert row[name] == pytest.approx(expected[name], rel=0.01)
 
 
 @pytest.mark.parametrize("make", [sft, dpo, grpo])

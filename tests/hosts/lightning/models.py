@@ -111,8 +111,9 @@ class Gan(pl.LightningModule):
                 self.clip_gradients(optimizer, 0.1)
                 return loss
 
-            with self.toggled_optimizer(optimizer):
-                optimizer.step(closure=closure)
+            self.toggle_optimizer(optimizer)
+            optimizer.step(closure=closure)
+            self.untoggle_optimizer(optimizer)
         for scheduler in self.lr_schedulers():
             scheduler.step()
 

@@ -204,6 +204,7 @@ def test_returning_none_and_an_optimizer_step_of_ones_own_are_as_in_stock(tmp_pa
     assert ours.protection.incidents == []
 
 
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="it came with Lightning 2.6")
 def test_weight_averaging_waits(tmp_path):
     def averaged(data):
         return fit(tmp_path, Classifier(noisy=False), data, callbacks=[pl.callbacks.WeightAveraging()]).state
