@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import torch_private
+from ..diagnosis.ranges import LayerPeaks
 from ..errors import ConfigurationError, require_positive
 from ..precision import tf32
 from ..precision.autocasting import DTYPES, resolve_precision
@@ -136,7 +137,8 @@ class _MeasuredUpdate:
 
     def __init__(self, step: Step, update: ComparedStep) -> None:
         self.step = step
-        self.ranges = meters.LayerRanges(step.model_index.paths)
+        layers = {path or "<model>": each for path, each in step.model_index.paths.items() if _is_a_layer(each)}
+        self.peaks = LayerPeaks(layers, gradients=True)
         self._optimizers = CopiedOptimizers(update) if update.optimizers else None
         self.rehearsals: dict[str, Rehearsal] = {}
         self.plain_distances: dict[str, float | None] = {}
@@ -159,7 +161,7 @@ class _MeasuredUpdate:
         if exact.half_dtypes:  # Frozen half-precision parts compute in fp32 too.
             exact = exact.promoting(EVERYTHING)
         with tf32.turned_off():
-            self.step.trial(exact, 1.0, self.ranges)
+            self.step.trial(exact, 1.0, self.peaks)
             self.step.run(exact, 1.0)
         return [weight.grad for weight in self.step.model_index.weights]
 
@@ -178,6 +180,11 @@ class _MeasuredUpdate:
     def measured(self, name: str, meter: Callable[[Callable[[], Any], torch.device], float]) -> float:
         with self.step.rewinding():
             return meter(self.rehearsals[name].run, self.step.model_index.device)
+
+
+def _is_a_layer(module: nn.Module) -> bool:
+    """Whether it has weights of its own, or no children."""
+    return not list(module.children()) or bool(list(module.parameters(recurse=False)))
 
 
 def _take_turns(trials: Sequence[_MeasuredUpdate], names: Sequence[str], seconds: float) -> dict[str, list[float]]:
@@ -199,11 +206,13 @@ def _measurement(trials: Sequence[_MeasuredUpdate], name: str, rates: list[float
     """With several updates, it gives the worst of each figure."""
     limits = torch.finfo(DTYPES[name])
     rehearsals = [trial.rehearsals[name] for trial in trials]
-    overflow = [(layer, peak, limits.max / peak) for t in trials for layer, peak in t.ranges.outputs.items() if peak]
+    overflow = [
+        (layer, peak, limits.max / peak) for trial in trials for layer, peak in trial.peaks.of_outputs().items() if peak
+    ]
     underflow = [
         (layer, peak, peak * trial.rehearsals[name].scale / limits.tiny)
         for trial in trials
-        for layer, peak in trial.ranges.gradients.items()
+        for layer, peak in trial.peaks.of_gradients().items()
         if peak
     ]
     low, median, high = statistics.quantiles(rates, n=4)

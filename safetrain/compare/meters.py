@@ -1,4 +1,4 @@
-"""Measures time, memory and the range of each layer's values."""
+"""Measures time and memory, and describes the hardware."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import contextlib
 import platform
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from .. import torch_private
 from ..precision.autocasting import emulates_bf16
 from ..precision.tf32 import has_tf32
 from ..state import nests
-from ..state.observer import Observer, uncompiled
-from ..state.tensors import is_dense, values_of
+from ..state.observer import uncompiled
+from ..state.tensors import is_dense
 
 
 def synchronize(device: torch.device) -> None:
@@ -73,39 +72,6 @@ class _LiveStorages(torch_private.DispatchMode):
     def _change(self, size: int) -> None:
         self._live += size
         self.peak = max(self.peak, self._live)
-
-
-class LayerRanges(Observer):
-    """The largest output and output gradient of each module that has weights of its own, or no children."""
-
-    def __init__(self, paths: dict[str, nn.Module]) -> None:
-        self._layers = {path or "<model>": module for path, module in paths.items() if _is_a_layer(module)}
-        self.outputs: dict[str, float] = {}
-        self.gradients: dict[str, float] = {}
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for path, layer in self._layers.items():
-                hooks.enter_context(layer.register_forward_hook(lambda _, __, out, path=path: self._note(path, out)))
-            yield
-
-    def _note(self, path: str, output: Any) -> None:
-        for tensor in nests.tensors_in(output):
-            _raise_to(self.outputs, path, tensor)
-            if tensor.grad_fn is not None:
-                tensor.register_hook(lambda gradient: _raise_to(self.gradients, path, gradient))
-
-
-def _is_a_layer(module: nn.Module) -> bool:
-    computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
-    return computes and not isinstance(module, torch.jit.ScriptModule)
-
-
-def _raise_to(peaks: dict[str, float], path: str, tensor: Tensor) -> None:
-    values = values_of(tensor)
-    if values is not None:
-        peaks[path] = max(peaks.get(path, 0.0), values.detach().nan_to_num(0.0, 0.0, 0.0).abs().max().item())
 
 
 def describe_hardware(device: torch.device) -> str:

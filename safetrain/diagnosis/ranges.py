@@ -1,4 +1,4 @@
-"""How close a pass comes to the ends of fp16's range. Nothing is read from the device until it is asked for."""
+"""How close a pass comes to the ends of a dtype's range. Nothing is read from the device until it is asked for."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from ..precision.loss_scale import FP16_MAX
 from ..state import nests
 from ..state.collectives import is_collective
 from ..state.graph import graph_nodes, track_real_gradients
-from ..state.observer import Observer, uncompiled
-from ..state.tensors import is_dense
+from ..state.observer import Observer, after_forwards, uncompiled
+from ..state.tensors import is_dense, values_of
 from . import custom_kernels, op_table
 from .causes import MEANT_AS_A_MASK
 
@@ -29,7 +29,7 @@ class RangeObserver(Observer):
     def __init__(self, *, gradients: bool, outputs: bool = False, layers: Sequence[tuple[str, nn.Module]] = ()) -> None:
         self._gradients = gradients
         self._outputs = outputs
-        self._layers = layers
+        self._layers = dict(layers)
         self._overflows = _Overflows()
         self._gradient_peaks: list[Tensor] = []
         self.ran: set[str] = set()
@@ -40,13 +40,8 @@ class RangeObserver(Observer):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(uncompiled())
-            for path, layer in self._layers:
-                if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
-                    stack.enter_context(layer.register_forward_hook(lambda *_, path=path: self.ran.add(path)))
-            if self._outputs:
-                stack.enter_context(self._overflows)
+        overflows = self._overflows if self._outputs else contextlib.nullcontext()
+        with uncompiled(), after_forwards(self._layers, lambda path, _: self.ran.add(path)), overflows:
             yield
 
     def before_backward(self, loss: Tensor) -> None:
@@ -67,6 +62,39 @@ class RangeObserver(Observer):
     def saw_infinity(self) -> bool:
         """Whether a forward op put out an infinity in fp16, other than the -Inf of a mask."""
         return any(_read(self._overflows.flags))
+
+
+class LayerPeaks(Observer):
+    """The largest finite magnitude among each layer's outputs, and with `gradients` among their gradients."""
+
+    def __init__(self, layers: Mapping[str, nn.Module], *, gradients: bool = False) -> None:
+        self.paths = layers
+        self._follows_gradients = gradients
+        self._outputs: dict[str, list[Tensor]] = {}
+        self._gradients: dict[str, list[Tensor]] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with after_forwards(self.paths, self._note):
+            yield
+
+    def _note(self, path: str, output: Any) -> None:
+        for tensor in nests.tensors_in(output):
+            _add_peak(self._outputs, path, tensor)
+            if self._follows_gradients and tensor.grad_fn is not None:
+                tensor.register_hook(functools.partial(_add_peak, self._gradients, path))
+
+    def of_outputs(self) -> dict[str, float]:
+        return {path: max(_read(peaks)) for path, peaks in self._outputs.items()}
+
+    def of_gradients(self) -> dict[str, float]:
+        return {path: max(_read(peaks)) for path, peaks in self._gradients.items()}
+
+
+def _add_peak(peaks: dict[str, list[Tensor]], path: str, tensor: Tensor) -> None:
+    values = values_of(tensor)
+    if values is not None:
+        peaks.setdefault(path, []).append(values.detach().abs().nan_to_num_(0.0, 0.0).amax())
 
 
 class _Overflows(torch_private.DispatchMode):

@@ -18,6 +18,7 @@ from ..state import nests
 from ..state.collectives import is_collective
 from ..state.graph import graph_nodes
 from ..state.modules import named_state
+from ..state.observer import after_forwards
 from ..state.shards import mesh_of
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, values_of
 from . import clues, custom_kernels, op_table, taint
@@ -81,9 +82,7 @@ class Tracer(OpObserver):
             if self._only is None:
                 with self.keeping_failure():
                     self._label_inputs()
-                for module in self._paths.values():
-                    if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                        stack.enter_context(module.register_forward_hook(lambda _, __, out: self._on_return(None, out)))
+                stack.enter_context(after_forwards(self._paths, lambda _, output: self._on_return(None, output)))
             with super().running():
                 yield
 

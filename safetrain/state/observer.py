@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Observer:
@@ -26,6 +27,16 @@ class Observer:
 
     def on_gathered(self, path: str, name: str, shard: Tensor, whole: Tensor) -> None:
         """Called in a trial, when forward first gets `whole` in place of a sharded weight."""
+
+
+@contextlib.contextmanager
+def after_forwards(layers: Mapping[str, nn.Module], hook: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `hook` with the path and the output of each layer that runs. Scripted modules take no hooks."""
+    with contextlib.ExitStack() as stack:
+        for path, layer in layers.items():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                stack.enter_context(layer.register_forward_hook(lambda _, __, output, path=path: hook(path, output)))
+        yield
 
 
 @contextlib.contextmanager
