@@ -12,7 +12,7 @@ from ..diagnosis.candidates import candidates
 from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note, find
-from ..incidents.wording import listed
+from ..incidents.wording import listed_modules
 from ..monitors.silence import layer_norms, silent_layers
 from ..precision.autocasting import NAMES
 from ..precision.loss_scaler import LossScaler
@@ -150,7 +150,7 @@ class Audit:
             phase="backward",
             module=lost[-1] or None,
             detail=f"In {NAMES[precision_plan.half_dtypes[0]]}, at loss scale {half.scale:g}, the gradients of "
-            f"{listed([repr(layer or '<model>') for layer in lost])} flush to zero: {kept:.0%} is left of their "
+            f"{listed_modules(lost)} flush to zero: {kept:.0%} is left of their "
             f"norm in fp32, {exact:.3g}.",
             fix=advice.LOSS_NEAR_ONE,
         )

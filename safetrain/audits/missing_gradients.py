@@ -9,7 +9,7 @@ from ..diagnosis.sites import Site
 from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import NOTED, Note
-from ..incidents.wording import listed
+from ..incidents.wording import listed_modules
 from ..monitors.silence import SilentLayers
 from ..precision.promotion import PrecisionPlan
 from ..replay.protocol import Replay
@@ -52,7 +52,7 @@ def explain_silence(
     if idle and not silence.told_of_idleness:
         silence.told_of_idleness = True
         if replay.ranks.rank == 0:
-            logger.info("%s is idle: its gradient is 0 for now. Nothing need be wrong.", _quoted(subjects(idle)))
+            logger.info("%s is idle: its gradient is 0 for now. Nothing need be wrong.", listed_modules(subjects(idle)))
     notes = [Note(_unused([model_index.names[at] for at in unused]), NOTED)] if unused else []
     if zeros:
         site = next((ends[at].site for at in zeros if at in ends), Site())
@@ -65,10 +65,6 @@ def explain_silence(
 def _holds_others(model_index: ModelIndex, layer: str) -> bool:
     module = model_index.paths.get(layer)
     return module is not None and any(True for child in module.children() for _ in child.parameters())
-
-
-def _quoted(names: Sequence[str]) -> str:
-    return listed([repr(name or "<model>") for name in names])
 
 
 def _incident(model_index: ModelIndex, subject: str, detail: str, fix: str, site: Site | None = None) -> Incident:
@@ -88,18 +84,18 @@ def _incident(model_index: ModelIndex, subject: str, detail: str, fix: str, site
 
 
 def _unused(names: list[str]) -> Incident:
-    detail = f"The step never uses {_quoted(names)}, although its module runs. That does no harm."
+    detail = f"The step never uses {listed_modules(names)}, although its module runs. That does no harm."
     fix = advice.FREEZE_THE_UNUSED.format(which="those parameters" if names[1:] else "that parameter")
     return Incident(kind="no_gradient", phase="backward", tensor=names[0], detail=detail, fix=fix)
 
 
 def _only_zeros(model_index: ModelIndex, subjects: list[str], site: Site, *, everywhere: bool) -> Incident:
     cause = f" The derivative of {site.op} is 0 for every element." if site.op else ""
-    who = "Every layer" if everywhere else _quoted(subjects)
+    who = "Every layer" if everywhere else listed_modules(subjects)
     detail = f"{who} ran and got only zeros as its gradient, for several steps and in fp32 too.{cause}"
     return _incident(model_index, subjects[0], detail, advice.FIND_THE_DEAD_END, site)
 
 
 def _cut_off(model_index: ModelIndex, subjects: list[str]) -> Incident:
-    detail = f"{_quoted(subjects)} ran and got no gradient, for several steps: the loss is not connected to it."
+    detail = f"{listed_modules(subjects)} ran and got no gradient, for several steps: the loss is not connected to it."
     return _incident(model_index, subjects[0], detail, advice.CONNECT_THE_LAYER)

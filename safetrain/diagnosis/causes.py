@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..incidents import advice
+from ..incidents.incident import Kind
 from ..incidents.wording import listed
 from ..precision.autocasting import NAMES
 from ..state import nests
@@ -80,6 +81,7 @@ def origin_of_birth(birth: Birth, lineages: Lineages) -> Origin:
     if seen.overflowed and site.backward:
         return too_large_a_gradient(birth.made, lineages, f"{birth.some('gradient')} {limit}{rows}. {seen.words}")
     forward = lineages.forward_of(birth.made)
+    kind: Kind
     if seen.overflowed:
         kind = "forward_overflow"
         detail = f"{birth.some('value')} {limit}{rows}. {seen.words}"
@@ -100,7 +102,7 @@ def origin_of_birth(birth: Birth, lineages: Lineages) -> Origin:
     return _origin(kind, detail, clue, birth.made)
 
 
-def _origin(kind: str, detail: str, clue: Clue | None, made: Lineage) -> Origin:
+def _origin(kind: Kind, detail: str, clue: Clue | None, made: Lineage) -> Origin:
     clue = clue or Clue("", None, is_specific=False)
     cause = Cause(kind, f"{detail} {clue.words}".strip(), clue.fix)
     return Origin(cause, made.site.phase, made.site, dtype=made.dtype, is_specific=clue.is_specific)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..incidents.incident import Kind
 from ..state.tensors import is_finite_or_masked, values_of
 from . import taint
 from .sites import Site
@@ -23,7 +24,7 @@ UNKNOWN = "Its cause is not known."
 class Cause:
     """An incident's kind, what the values showed, and the fix if the cause is known."""
 
-    kind: str
+    kind: Kind
     detail: str
     fix: str | None
 

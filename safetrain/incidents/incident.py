@@ -8,9 +8,42 @@ import linecache
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ..state.files import write_atomically
+
+Kind = Literal[
+    "bad_input",
+    "no_labels",
+    "bad_parameter",
+    "forward_overflow",
+    "precision_loss",
+    "invalid_operation",
+    "singular_gradient",
+    "gradient_overflow",
+    "gradient_underflow",
+    "no_gradient",
+    "update_underflow",
+    "optimizer_state",
+    "divergence",
+    "not_reproduced",
+    "unexplained",
+]
+Action = Literal[
+    "promoted",
+    "replaced",
+    "capped",
+    "dropped",
+    "master_weights",
+    "repaired",
+    "raised_scale",
+    "redrawn",
+    "skipped",
+    "reported",
+    "noted",
+    "rolled_back",
+    "halted",
+]
 
 _CONTEXT_LINES = 3
 # An incident is written again at each repeat, and is part of every checkpoint.
@@ -42,7 +75,7 @@ class Incident:
     Fields that do not apply are None. Kinds and actions may be added, and the wording may change.
     """
 
-    kind: str
+    kind: Kind
     """Such as "forward_overflow". docs/incidents.md lists them."""
     step: int | None = None
     """The step of the first occurrence, from 0."""
@@ -64,7 +97,7 @@ class Incident:
     detail: str | None = None
     """The values."""
     fix: str | None = None
-    action: str | None = None
+    action: Action | None = None
     """Such as "skipped", "promoted", "reported" or "halted". docs/incidents.md lists them."""
     outcome: str | None = None
     """The action, in words."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .incident import Incident, SampleRecord, add_samples, site_of, write_records
+from .incident import Action, Incident, SampleRecord, add_samples, site_of, write_records
 
 logger = logging.getLogger("safetrain")
 
 UNTOUCHED = "Weights, optimizer and buffers are untouched."
-NOTED = "noted"
+NOTED: Action = "noted"
 """The action for what is worth knowing and does no harm. It stops no run, and leaves its verdict as it is."""
 _LEVELS = {"halted": logging.ERROR, NOTED: logging.INFO}
 
@@ -22,13 +22,13 @@ class Note:
     """A fault and what is done about it, on its way to the log. The action "halted" ends the run."""
 
     incident: Incident
-    action: str = "reported"
+    action: Action = "reported"
     outcome: str = "Nothing was changed, and training goes on."
     counted: bool = True
     """Whether a repeat is counted in the first entry. Otherwise it gets its own."""
 
 
-def find(incidents: Iterable[Incident], incident: Incident, action: str) -> Incident | None:
+def find(incidents: Iterable[Incident], incident: Incident, action: Action) -> Incident | None:
     """The entry for the same fault and action, if there is one."""
     site = site_of(incident)
     return next((known for known in incidents if known.action == action and site_of(known) == site), None)
@@ -61,7 +61,8 @@ class IncidentLog:
         else:
             incident.samples = None
             add_samples(incident, records, step)
-            incident.step = incident.last_step = step
+            incident.step = step
+            incident.last_step = step
             incident.action = note.action
             incident.outcome = note.outcome
             incident.update = self.update

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 
@@ -10,6 +12,11 @@ def listed(names: list[str], most: int = 6) -> str:
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most} more"
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def listed_modules(paths: Iterable[str]) -> str:
+    """Such as "'encoder.0' and '<model>'"."""
+    return listed([repr(path or "<model>") for path in paths])
 
 
 def describe_non_finite(values: Tensor) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..diagnosis.blame import Finding
-from ..incidents.incident import Incident
+from ..incidents.incident import Action, Incident
 from ..incidents.wording import listed
 from ..precision import wide_buffers
 from ..precision.derivatives import has_sound_derivative
@@ -23,7 +23,7 @@ class TrialRepair:
     """A change that has been made, with what the user is told if it works."""
 
     incident: Incident
-    action: str
+    action: Action
     outcome: str
     undo: Callable[[], None]
 
