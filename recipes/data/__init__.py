@@ -1,5 +1,7 @@
 """The recipes' data: sources of images and boxes, and a loader that resumes exactly."""
 
+from .detection.voc import Voc
+from .detection.yolo import Yolo
 from .digits import Digits, DigitScenes
 from .errors import DataError
 from .fashion_mnist import FashionMnist
@@ -8,8 +10,6 @@ from .folder import ImageFolder
 from .images import read_image
 from .loader import Loader
 from .source import Boxed, Labelled, Samples, Source, Splits
-from .voc import Voc
-from .yolo import Yolo
 
 __all__ = [
     "Boxed",

@@ -60,7 +60,8 @@ class Loader:
         self._rank = 0
         self._world_size = 1
         self._even = True
-        self._epoch = self._position = 0
+        self._epoch = 0
+        self._position = 0
         self._resuming = False
 
     def __len__(self) -> int:

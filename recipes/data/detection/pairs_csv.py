@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import DataError, quoted
-from .files import IMAGE_SUFFIXES
-from .scan import Scan
-from .text import MAX_LIST_BYTES, read_text
+from ..errors import DataError, quoted
+from ..files import IMAGE_SUFFIXES
+from ..scan import Scan
+from ..text import MAX_LIST_BYTES, read_text
 
 _DELIMITERS = ",;\t| "
 _SAMPLE_ROWS = 50

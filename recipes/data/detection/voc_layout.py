@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import DataError, examples, quoted, warn_about
-from .files import (
+from ..errors import DataError, examples, quoted, warn_about
+from ..files import (
     VAL_NAMES,
     Finder,
     child,
@@ -19,8 +19,8 @@ from .files import (
     unwrapped,
     walk,
 )
-from .scan import Scan
-from .text import MAX_LIST_BYTES, read_lines
+from ..scan import Scan
+from ..text import MAX_LIST_BYTES, read_lines
 from .voc_xml import read_annotation
 
 _IMAGE_FOLDERS = ("JPEGImages", "images", "PNGImages", "imgs", "img")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import DataError, warn_about
-from .holdout import divide
-from .images import ImageFiles
-from .scan import Scan
-from .source import Boxed, Splits
+from ..errors import DataError, warn_about
+from ..holdout import divide
+from ..images import ImageFiles
+from ..scan import Scan
+from ..source import Boxed, Splits
 
 Corners = tuple[float, float, float, float]
 """Left, top, right and bottom, as fractions of the image."""

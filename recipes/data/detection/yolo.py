@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..errors import log
+from ..holdout import check_fraction
+from ..images import check_image
+from ..scan import Scan, with_progress
+from ..source import Boxed, Source, Splits, class_names, image_shape
 from .boxes import Annotated, annotated, detection_splits
-from .errors import log
-from .holdout import check_fraction
-from .images import check_image
-from .scan import Scan, with_progress
-from .source import Boxed, Source, Splits, class_names, image_shape
 from .yolo_classes import Classes, ClassList
 from .yolo_labels import read_labels
 from .yolo_layout import Layout, Pair, find_layout

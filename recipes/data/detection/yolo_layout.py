@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import DataError, examples, existing, log, quoted, warn_about
-from .files import (
+from ..errors import DataError, examples, existing, log, quoted, warn_about
+from ..files import (
     VAL_NAMES,
     Finder,
     child,
@@ -25,9 +25,9 @@ from .files import (
     unwrapped,
     walk,
 )
+from ..scan import Scan
+from ..text import MAX_LIST_BYTES, read_lines
 from .pairs_csv import lists_images, read_pairs
-from .scan import Scan
-from .text import MAX_LIST_BYTES, read_lines
 from .yolo_classes import NAME_FILES
 from .yolo_yaml import YAML_NAMES, DataYaml, read_data_yaml
 

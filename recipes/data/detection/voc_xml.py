@@ -11,11 +11,11 @@ from typing import NamedTuple
 from lxml import etree
 from lxml.etree import _Element as Element
 
+from ..errors import DataError, quoted
+from ..images import Frame
+from ..scan import Scan
+from ..text import MAX_ANNOTATION_BYTES, number, read_bytes, visible
 from .boxes import Corners, clipped
-from .errors import DataError, quoted
-from .images import Frame
-from .scan import Scan
-from .text import MAX_ANNOTATION_BYTES, number, read_bytes, visible
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 

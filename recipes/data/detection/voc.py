@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..errors import DataError, flag, quoted, suggestion, warn_about
+from ..files import fold
+from ..holdout import check_fraction
+from ..images import check_image
+from ..scan import Scan, with_progress
+from ..source import Boxed, Source, Splits, class_names, image_shape
 from .boxes import Corners, annotated, detection_splits
-from .errors import DataError, flag, quoted, suggestion, warn_about
-from .files import fold
-from .holdout import check_fraction
-from .images import check_image
-from .scan import Scan, with_progress
-from .source import Boxed, Source, Splits, class_names, image_shape
 from .voc_layout import VocPair, find_pairs
 from .voc_xml import Object, read_annotation
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .errors import DataError, examples, log, warn_about
-from .files import Finder, fold
-from .text import MAX_ANNOTATION_BYTES, read_text
+from ..errors import DataError, examples, log, warn_about
+from ..files import Finder, fold
+from ..text import MAX_ANNOTATION_BYTES, read_text
 from .yolo_yaml import YAML_NAMES, read_data_yaml
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from ..errors import DataError, counted, quoted
+from ..scan import Scan
+from ..source import MAX_CLASSES
+from ..text import MAX_ANNOTATION_BYTES, number, read_lines
 from .boxes import Corners, clipped
-from .errors import DataError, counted, quoted
-from .scan import Scan
-from .source import MAX_CLASSES
-from .text import MAX_ANNOTATION_BYTES, number, read_lines
 
 # Exporters overshoot 0 and 1 a little. Much more is not a fraction at all.
 SLACK = 0.05

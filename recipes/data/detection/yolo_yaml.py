@@ -8,10 +8,10 @@ from pathlib import Path
 
 import yaml
 
-from .errors import DataError, quoted
-from .files import VAL_NAMES
-from .source import MAX_CLASSES
-from .text import MB, read_text
+from ..errors import DataError, quoted
+from ..files import VAL_NAMES
+from ..source import MAX_CLASSES
+from ..text import MB, read_text
 
 MAX_YAML_BYTES = 1 * MB
 YAML_NAMES = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
@@ -94,7 +94,9 @@ def _names(node: yaml.Node, path: Path) -> list[str] | None:
 
 
 def _paths(node: yaml.Node | None, path: Path) -> list[tuple[str, str]]:
-    items = [] if node is None else node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if node is None:
+        return []
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     return [(_text(item, path), _at(item, path)) for item in items]
 
 
