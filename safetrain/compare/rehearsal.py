@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..incidents.incident import Incident
+from ..optimizer_families import adapt
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import PrecisionPlan
 from ..recovery.decider import Monitors, decide
@@ -20,7 +21,6 @@ from ..replay.step import Step
 from ..search.loss_scale import ScaleSearch
 from ..settings import Settings
 from ..state.model_index import ModelIndex
-from ..update.families import adapt
 from ..update.updater import Updater
 
 _AUDITS = 3  # As many as a Guard makes in its first steps: some findings wait for a second look.

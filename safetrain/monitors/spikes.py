@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .history import LossHistory
+
 _HALF_MEMORY = 500  # Peaks count for 500 to 1,000 steps, about as long as Adam's second moment holds them.
 _MEMORY = 2 * _HALF_MEMORY  # What comes more rarely than this is not being learnt.
 
@@ -43,7 +45,7 @@ class Spike:
 
 @dataclass
 class SpikeMemory:
-    """Owns the largest values of the last thousand steps or so, and the spikes among those steps."""
+    """Tells a spike by the largest values of the last thousand steps or so, and by the spikes among those steps."""
 
     steps: int = 0
     peak_losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
@@ -61,47 +63,40 @@ class SpikeMemory:
         self.peak_losses[1] = max(self.peak_losses[1], abs(loss))
         self.peak_norms[1] = max(self.peak_norms[1], norm)
 
-    def restart(self, losses: Sequence[float], norms: Sequence[float]) -> None:
-        """Know of no sizes but these."""
-        self.peak_losses = [0.0, max(map(abs, losses), default=0.0)]
-        self.peak_norms = [0.0, max(norms, default=0.0)]
+    def restart(self, history: LossHistory) -> None:
+        """Know of no sizes but the recent ones."""
+        self.peak_losses = [0.0, max(map(abs, history.losses), default=0.0)]
+        self.peak_norms = [0.0, max(history.norms, default=0.0)]
 
     def examine(
-        self,
-        loss: float,
-        norm: float,
-        *,
-        losses: Sequence[float],
-        norms: Sequence[float],
-        opening_loss: float,
-        caution: float,
-        max_grad_norm: float | None,
+        self, loss: float, norm: float, history: LossHistory, *, caution: float, max_grad_norm: float | None
     ) -> Spike | None:
-        """Compare a step with the recent `losses` and `norms`. `caution` widens the limits while little is known."""
+        """Compare a step with the earlier ones. `caution` widens the limits while little is known."""
         loss = abs(loss)
-        peak_loss = max(*self.peak_losses, opening_loss)
+        peak_loss = max(*self.peak_losses, history.opening_loss)
         peak_norm = max(self.peak_norms)
         if (loss <= _LOSS_JUMP * peak_loss and norm <= _GRADIENT_ALONE * peak_norm) or peak_norm == 0:
             return None
-        loss_ratio = loss / max(peak_loss, _plausible(losses)) / caution if peak_loss else 0.0
-        norm_ratio = norm / max(peak_norm, _plausible(norms))
+        loss_ratio = loss / max(peak_loss, _plausible(history.losses)) / caution if peak_loss else 0.0
+        norm_ratio = norm / max(peak_norm, _plausible(history.norms))
         in_loss = loss_ratio > _LOSS_ALONE or (loss_ratio > _LOSS_JUMP and norm_ratio > _GRADIENT_JUMP)
         cap = _CAP * peak_norm
         is_clipped = max_grad_norm is not None and max_grad_norm <= cap
         if not in_loss and norm_ratio <= (_CLIPPED_GRADIENT_ALONE if is_clipped else _GRADIENT_ALONE) * caution:
             return None
-        recurs = self._sight(norm)
+        recurs = self._note_spike(norm)
         # A wrong label comes back in every epoch too, so a repeat is believed only if it can do little harm.
         if (recurs and norm_ratio <= _GRADIENT_ALONE) or self._spikes_are_lasting():
             return None
         gradient = f"gradient norm jumped to {norm:.4g} from at most {peak_norm:.4g}"
-        if in_loss := in_loss or loss > _LOSS_JUMP * peak_loss > 0:
+        in_loss = in_loss or loss > _LOSS_JUMP * peak_loss > 0
+        if in_loss:
             detail = f"The loss jumped to {loss:.4g} from at most {peak_loss:.4g}, and the {gradient}."
         else:
             detail = f"The {gradient}, under an ordinary loss of size {loss:.4g}."
         return Spike(detail, in_loss, recurs, cap)
 
-    def _sight(self, norm: float) -> bool:
+    def _note_spike(self, norm: float) -> bool:
         """Note a spike, and return whether one like it is remembered."""
         earlier = [(step, size) for step, size in self.sightings if self.steps - step <= _MEMORY]
         self.sightings = [*earlier, (self.steps, norm)][-_LASTING_SPIKES:]

@@ -13,7 +13,8 @@ from ..diagnosis.blame import Finding
 from ..incidents import advice
 from ..incidents.incident import Incident, site_of
 from ..incidents.log import UNTOUCHED, Note
-from ..monitors.divergence import Alarm, DivergenceMonitor
+from ..monitors.divergence import DivergenceMonitor
+from ..monitors.spikes import Spike
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
@@ -60,7 +61,7 @@ class _Decider:
         self._precision_plan = plan.precision_plan
         self._untried = plan.untried_random_state
         self._notes: list[Note] = []
-        self._alarm: Alarm | None = None
+        self._spike: Spike | None = None
 
     def decide(self, first: StepStats) -> Decision:
         try:
@@ -72,12 +73,12 @@ class _Decider:
         if self._step.dropped:
             self._notes = _with_drops_settled(self._notes, applied=stats is not None)
         if stats is None:
-            return Decision(False, first, self._precision_plan, self._notes, self._alarm, self._untried)
+            return Decision(False, first, self._precision_plan, self._notes, self._spike, self._untried)
         if self._step.dropped:
             # A list with gaps would no longer line up with the micro-batches, and a rank may have had none left.
             stats.outputs = ()
             stats.metrics = dict.fromkeys(first.metrics, math.nan) | stats.metrics
-        return Decision(True, stats, self._precision_plan, self._notes, self._alarm, dropped=self._step.dropped)
+        return Decision(True, stats, self._precision_plan, self._notes, self._spike, dropped=self._step.dropped)
 
     def _fit_to_apply(self, first: StepStats) -> StepStats | None:
         """The stats of the pass whose gradients are to be applied, or None with the reason among the notes."""
@@ -274,16 +275,12 @@ class _Decider:
     def _unless_a_spike(self, stats: StepStats) -> StepStats | None:
         plan = self._plan
         policy = self._policy
-        alarm = spikes.alarm_for(stats, self._monitors.divergence, plan.max_grad_norm)
-        self._alarm = alarm
-        if alarm is None:
+        spike = spikes.spike_in(stats, self._monitors.divergence, plan.max_grad_norm)
+        self._spike = spike
+        if spike is None:
             return stats
-        if alarm.is_trend and policy.audit_every is not None:
-            self._notes.append(spikes.trend_note(alarm))
-        if alarm.spike is None:
-            return stats
-        skipped = spikes.is_skipped(alarm.spike, policy)
-        note = spikes.spike_note(alarm.spike, stats, self._step.model_index, skipped=skipped)
+        skipped = spikes.is_skipped(spike, policy)
+        note = spikes.spike_note(spike, stats, self._step.model_index, skipped=skipped)
         ran_in = self._precision_plan
         actions = {each.action for each in self._notes}
         if ran_in.promotions != plan.precision_plan.promotions and actions == {"promoted"}:

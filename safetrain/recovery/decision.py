@@ -9,7 +9,7 @@ from ..audits.schedule import AuditObserver
 from ..diagnosis.ranges import RangeObserver
 from ..incidents.incident import Incident
 from ..incidents.log import Note
-from ..monitors.divergence import Alarm
+from ..monitors.spikes import Spike
 from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
 from ..state.random_state import RandomState
@@ -53,7 +53,7 @@ class Decision:
     precision_plan: PrecisionPlan
     """For the steps to come too."""
     notes: Sequence[Note] = ()
-    alarm: Alarm | None = None
+    spike: Spike | None = None
     untried_random_state: RandomState | None = None
     dropped: float = 0.0
     """The share of the micro-batches that an applied step leaves out."""
@@ -61,4 +61,4 @@ class Decision:
     @property
     def cap(self) -> float | None:
         """The norm to which a spike's gradient is scaled down."""
-        return None if self.alarm is None or self.alarm.spike is None else self.alarm.spike.cap
+        return None if self.spike is None else self.spike.cap

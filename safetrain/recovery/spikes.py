@@ -4,22 +4,48 @@ from __future__ import annotations
 
 from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED, Note
-from ..monitors.divergence import Alarm, DivergenceMonitor
+from ..monitors.divergence import DivergenceMonitor
 from ..monitors.silence import layer_norms
 from ..monitors.spikes import Spike
 from ..replay.stats import StepStats
 from ..settings import Settings
 from ..state.model_index import ModelIndex
+from .decision import Decision
 
 _FEW_SAMPLES = 4  # The loss of fewer says nothing about the next until there is some history.
 
 
-def alarm_for(stats: StepStats, observer: DivergenceMonitor, max_grad_norm: float | None) -> Alarm | None:
-    """Show a healthy reading to the watch. It holds only what all ranks share, so all get the same alarm."""
-    nonstationary = stats.nonstationary or (observer.has_little_history and stats.samples < _FEW_SAMPLES)
-    return observer.observe(
-        stats.loss, stats.grad_norm, stats.learning_rate, nonstationary=nonstationary, max_grad_norm=max_grad_norm
+def spike_in(stats: StepStats, monitor: DivergenceMonitor, max_grad_norm: float | None) -> Spike | None:
+    """Whether a healthy pass is a spike."""
+    nonstationary = _has_no_level(stats, monitor)
+    return monitor.spike_in(stats.loss, stats.grad_norm, nonstationary=nonstationary, max_grad_norm=max_grad_norm)
+
+
+def observe(monitor: DivergenceMonitor, step: int, decision: Decision) -> Note | None:
+    """Show the monitor what became of a step. Return what the user is told of harm that earlier updates have done."""
+    stats = decision.stats
+    skipped_for = None
+    if not decision.applies:
+        kinds = [note.incident.kind for note in decision.notes if note.action in ("skipped", "halted")]
+        skipped_for = kinds[-1] if kinds else "unexplained"
+    alarm = monitor.observe(
+        step,
+        stats.loss,
+        stats.grad_norm,
+        stats.learning_rate,
+        nonstationary=_has_no_level(stats, monitor),
+        spike=decision.spike,
+        skipped_for=skipped_for,
     )
+    if alarm is None:
+        return None
+    fix = "check that batch's targets." if alarm.is_first_batch else "lower the learning rate or set max_grad_norm."
+    incident = Incident(kind="divergence", detail=alarm.detail, fix=fix)
+    return Note(incident, outcome="Training goes on. Trainer(rollback=True) undoes such damage.")
+
+
+def _has_no_level(stats: StepStats, monitor: DivergenceMonitor) -> bool:
+    return stats.nonstationary or (monitor.has_little_history and stats.samples < _FEW_SAMPLES)
 
 
 def is_skipped(spike: Spike, policy: Settings) -> bool:
@@ -60,10 +86,3 @@ def _source(spike: Spike, stats: StepStats, model_index: ModelIndex) -> tuple[st
     spiking = [path for path in model_index.paths if norms.get(path, 0.0) > spike.cap]
     layer = spiking[-1] if spiking else max(norms, key=norms.__getitem__)
     return layer, norms[layer]
-
-
-def trend_note(alarm: Alarm) -> Note:
-    """What the user is told of harm that earlier updates have done."""
-    fix = "check that batch's targets." if alarm.age else "lower the learning rate or set max_grad_norm."
-    incident = Incident(kind="divergence", detail=alarm.detail, fix=fix)
-    return Note(incident, outcome="Training goes on. Trainer(rollback=True) undoes such damage.")

@@ -1,22 +1,31 @@
 """All that the owner of a training loop sees of the core: a `Session`, and what its methods take and return."""
 
+from ..monitors.divergence import OVERFLOWS
+from ..monitors.episode import DivergenceEpisode
 from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
 from .hosted_step import HostedStep, HostOptions
 from .result import StepResult
+from .run_folder import METRICS_FILE, Export, RunFolder, earlier_export
 from .session import SOLE_NAME, Session
 from .status import Status
 from .validation import Validation
 
 __all__ = [
+    "METRICS_FILE",
+    "OVERFLOWS",
     "REACHED_THE_END",
     "SOLE_NAME",
     "Decision",
+    "DivergenceEpisode",
     "Ending",
+    "Export",
     "HostOptions",
     "HostedStep",
+    "RunFolder",
     "Session",
     "Status",
     "StepResult",
     "Validation",
+    "earlier_export",
 ]

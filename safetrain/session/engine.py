@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ from ..diagnosis.ranges import RangeObserver
 from ..errors import ConfigurationError, TrainingHalted
 from ..incidents.incident import Incident
 from ..incidents.log import NOTED, IncidentLog, Note
-from ..monitors.divergence import Alarm
+from ..optimizer_families import adapt
 from ..parallel.strategies import refuse_unsupported
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.loss_scaler import LossScaler
@@ -24,16 +24,16 @@ from ..recovery.decider import Monitors
 from ..recovery.decision import StepPlan
 from ..replay.step import TrainedModels
 from ..settings import Settings
+from ..state.modules import named_state
 from ..state.nests import as_list
 from ..state.random_state import RandomState
+from ..state.shards import local, part_for
 from ..update.ema import Ema
-from ..update.families import adapt
 from ..update.half_weights import master_fp16_weights
 from ..update.movement import MovementCheck
 from ..update.state_checks import StateChecks
 from ..update.updater import Updater
 from .counters import Counters
-from .loss_trend import LossTrend
 from .penalty_scales import KeptPenaltyScales
 from .reproducers import Reproducers
 
@@ -61,7 +61,6 @@ class Engine:
         self.precision_plan = PrecisionPlan(dtype, self.model_index.device, self.model_index.paths)
         self.scaler = LossScaler(settings.loss_scale)
         self.monitors = Monitors()
-        self.trend = LossTrend()
         self.counters = Counters(settings.max_skips)
         ema = None if settings.ema_decay is None else Ema(settings.ema_decay)
         self.updater = Updater(self.model_index, adapters, as_list(settings.scheduler), settings.max_grad_norm, ema)
@@ -71,8 +70,6 @@ class Engine:
         self.log = IncidentLog(folder, is_main=self.trained.ranks.rank == 0)
         self.reproducers = Reproducers(self.log, settings.save_incidents, settings.max_saved_bytes)
         self.penalty_scales = KeptPenaltyScales()
-        self.alarm: Alarm | None = None
-        """What the divergence monitor made of the last step."""
         self.untried_random_state: RandomState | None = None
         self.torn: Incident | None = None
         """Why the weights or the optimizer's state can no longer be trusted, until a state is loaded."""
@@ -113,7 +110,6 @@ class Engine:
             self._inspect(fresh=fresh, loaded=loaded, audited=audited)
         precision_plan = self.precision_plan
         needs_a_scale = precision_plan.uses_fp16 and not self.scaler.found
-        self.alarm = None
         return StepPlan(
             precision_plan=precision_plan,
             scale=self.scaler.scale.value if precision_plan.uses_fp16 else 1.0,
@@ -212,3 +208,20 @@ class Engine:
                 yield
             finally:
                 self.trained.strategy.settle()
+
+    @contextlib.contextmanager
+    def saved_ema_weights(self, saved: Mapping[str, Any] | None) -> Iterator[None]:
+        """Copy a checkpoint's averages into the weights. Inside, the live EMA rests, so that nothing swaps it in."""
+        ema = self.updater.ema
+        if ema is not None and saved is not None and saved["updates"]:
+            index = self.model_index
+            # The statistics of norm layers are averaged too, and so are weights that have been frozen since.
+            tensors = {name: tensor for _, name, tensor in named_state(index.paths)}
+            tensors.update(zip(index.names, index.weights, strict=True))
+            for name in tensors.keys() & saved["averages"].keys():
+                local(tensors[name]).data.copy_(part_for(tensors[name], saved["averages"][name]))
+        self.updater.ema = None
+        try:
+            yield
+        finally:
+            self.updater.ema = ema

@@ -14,6 +14,7 @@ from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED, Note
 from ..incidents.wording import listed
 from ..parallel.strategies import refuse_step_inside_ddp
+from ..recovery import spikes
 from ..recovery.decider import SKIPPED, decide, spoiled_batch
 from ..recovery.decision import Decision, Failure
 from ..replay.loss_function import LossFunction, Weights, add_batches
@@ -117,7 +118,9 @@ class GuardedStep:
         engine = self._engine
         step = self.step
         engine.counters.loss_fn_changes_batch |= step.batch_changed
-        engine.alarm = decision.alarm
+        harm = spikes.observe(engine.monitors.divergence, self._number, decision)
+        if harm is not None and engine.settings.audit_every is not None:
+            engine.tell([harm], self._number)
         engine.untried_random_state = decision.untried_random_state
         stands = step.last_pass is step.first_pass and decision.applies
         if notes := decision.notes if stands else self._admitting_what_stays(decision):

@@ -113,9 +113,6 @@ class HostedStep:
         if self.was_replayed or not decision.applies:
             random_state.restore(device)
         self._guarded.settle(decision)
-        monitor = engine.monitors.divergence
-        engine.trend.observe(self._number, decision.stats.loss, is_unsteady=monitor.nonstationary)
-        engine.trend.heed_alarm(self._number, engine.alarm, monitor)
         self._on_decision(self._number, decision)
         return decision
 

@@ -49,15 +49,16 @@ class CheckpointRotation:
     def _keep_one_from_before_a_divergence(self, keeps: int | None) -> None:
         """Halt where this checkpoint of a wreck would replace the last sound one."""
         engine = self._engine
-        trend = engine.trend
-        if trend.since is None:
+        episode = engine.monitors.divergence.episode
+        if episode is None or (episode.is_back and not episode.has_diverged):
             self._saves_since_the_rise = 0
             self.has_a_sound_checkpoint = True
             return
         self._saves_since_the_rise += 1
         is_the_last = self.has_a_sound_checkpoint and self._saves_since_the_rise == keeps
-        if is_the_last and trend.is_far_off and engine.settings.max_skips is not None:
-            detail = f"The loss was near {trend.usual:.4g} until step {trend.since}, and has reached {trend.peak:.4g}."
-            fix = f"lower the learning rate, and resume from a checkpoint from before step {trend.since}."
+        if is_the_last and episode.is_blown_up and engine.settings.max_skips is not None:
+            since = episode.since
+            detail = f"The loss was near {episode.usual:.4g} until step {since}, and has reached {episode.peak:.4g}."
+            fix = f"lower the learning rate, and resume from a checkpoint from before step {since}."
             outcome = "Training halted, since the next checkpoint would replace the last one from before that."
             engine.halt(Incident(kind="divergence", detail=detail, fix=fix), outcome)

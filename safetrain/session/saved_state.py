@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..incidents.incident import from_record
+from ..monitors.divergence import DivergenceMonitor
 from ..parallel.ranks import all_ranks
 from ..precision import wide_buffers
 from ..precision.autocasting import DTYPES, resolve_precision
@@ -19,7 +20,6 @@ from ..state import nests
 from ..update.masters import Level
 from ..update.saved_masters import load_masters, saved_masters
 from .engine import Engine
-from .loss_trend import LossTrend
 
 logger = logging.getLogger("safetrain")
 
@@ -89,7 +89,6 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     engine.counters = dataclasses.replace(engine.counters, **counts, recent_skips=list(state["recent_skips"]))
     engine.counters.dropped = state.get("dropped", 0.0)
     engine.monitors.audits.load_state_dict(state["audit"])
-    engine.monitors.divergence.load_state_dict(state["divergence"])
-    engine.trend = LossTrend.going_on_from(engine.monitors.divergence)
+    engine.monitors.divergence = DivergenceMonitor.from_state_dict(state["divergence"])
     engine.monitors.bad_inputs = {name: (nan, inf) for name, (nan, inf) in state.get("bad_inputs", {}).items()}
     engine.log.incidents = [from_record(record) for record in state["incidents"]]

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from ..parallel.strategies import require_module
 from ..precision.exported import write_promotions
 from ..precision.promotion import EVERYTHING, PrecisionPlan
 from ..recovery.decision import Decision
-from ..replay.loss_function import LossFunction, Weights
+from ..replay.loss_function import LossFunction, Weights, add_batches
+from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..settings import Settings
 from . import saved_state
 from .endings import ending_by
@@ -159,12 +161,59 @@ class Session:
         return Validation(self._evaluation, self._whole, self._tell, explain, find_samples)
 
     @contextlib.contextmanager
-    def averaged(self, name: str | None = None) -> Iterator[None]:
-        """Inside, the model holds the averaged weights of the named optimizer, or of all, where there are any."""
+    def averaged(self, name: str | None = None, *, saved: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """Inside, the model holds the averaged weights of the named optimizer, or of all, where there are any.
+
+        With a `saved` state dict they are that one's, and the caller must put the weights back.
+        """
         with contextlib.ExitStack() as stack:
             for engine in self._engines.values() if name is None else [self._engines[name]]:
-                stack.enter_context(engine.ema_weights())
+                stack.enter_context(engine.ema_weights() if saved is None else engine.saved_ema_weights(saved["ema"]))
             yield
+
+    # Going back to an earlier state
+
+    def has_sound_weights(self) -> bool:
+        """Whether the present weights are worth a copy to go back to. It reads the device."""
+        return all(engine.checks.bad_weight() is None for engine in self._engines.values())
+
+    def trial_loss(
+        self, loss_fn: LossFunction, batches: Sequence[Any], weights: Weights | None, name: str, *, is_last: bool
+    ) -> float | None:
+        """The loss of a step that is then undone: Inf if it fails, and None if it raises or cannot be run again.
+
+        The last trial before the next step must say so, since it leaves the ranks ready for that.
+        """
+        engine = self._engines[name]
+        step = Step(engine.trained, StepOptions(copy_batches=True))
+        try:
+            add_batches(step, loss_fn, batches, weights)
+            stats = step.trial(engine.precision_plan, 1.0)
+            if is_last:
+                step.abandon(engine.precision_plan)
+        except BatchSpoiled:
+            return None
+        finally:
+            step.rewind()
+        if stats.raised:
+            return None
+        return stats.loss if stats.healthy else math.inf
+
+    def clear_episode(self, name: str = SOLE_NAME) -> None:
+        """Trials have shown that the weights are not behind the named optimizer's `DivergenceEpisode`."""
+        self.status(name).episodes[name].clear()
+
+    def go_back(self, state: Mapping[str, Any], name: str, *, after_step: int, precision_plan: PrecisionPlan) -> None:
+        """As `load_state_dict`, for a run that goes on counting: its incidents and counters stay as they are."""
+        engine = self._engines[name]
+        incidents = engine.log.incidents
+        counters = engine.counters
+        monitor = engine.monitors.divergence
+        self.load_state_dict(state, name)
+        engine.log.incidents = incidents
+        engine.counters = counters
+        engine.precision_plan = precision_plan
+        engine.monitors.divergence.take_over_from(monitor, after_step)
 
     # Saving
 
@@ -209,9 +258,12 @@ class Session:
 
     # The log
 
-    def report(self, note: Note, step: int | None = None) -> None:
-        """Log what was found outside any step."""
-        self._tell(note, step)
+    def report(self, note: Note, step: int | None = None, name: str | None = None) -> Incident:
+        """Log what was found outside any step, for the named optimizer or else the first. Return its entry."""
+        engines = [engine for each, engine in self._engines.items() if name in (None, each)]
+        log = engines[0].log if engines else self._log
+        latest = max((engine.number for engine in engines), default=0)
+        return log.add(note, latest if step is None else step)
 
     @contextlib.contextmanager
     def subscribe(
@@ -262,11 +314,4 @@ class Session:
             self._files.add(number, decision)
 
     def _tell(self, note: Note, step: int | None = None) -> None:
-        logs = [engine.log for engine in self._engines.values()] or [self._log]
-        latest = max((engine.number for engine in self._engines.values()), default=0)
-        logs[0].add(note, latest if step is None else step)
-
-
-def engines_of(session: Session) -> dict[str, Engine]:
-    """For the Trainer's rollback and checkpoints."""
-    return session._engines
+        self.report(note, step)

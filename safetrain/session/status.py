@@ -10,7 +10,9 @@ import torch
 
 from ..incidents.incident import Incident, from_record
 from ..incidents.log import IncidentLog
+from ..monitors.episode import DivergenceEpisode
 from ..precision.loss_scale import LossScale
+from ..precision.promotion import PrecisionPlan
 from .counters import Counters
 from .endings import Ending, ending_of, share_left_out
 from .engine import Engine
@@ -96,6 +98,26 @@ class Status:
         return self._engines[0].scaler.scale
 
     @property
+    def precision_plan(self) -> PrecisionPlan:
+        """That of the first optimizer in view."""
+        return self._engines[0].precision_plan
+
+    @property
+    def learning_rate(self) -> float:
+        """The highest in the latest step, or 0 before the first."""
+        return max(engine.monitors.divergence.history.lr for engine in self._engines)
+
+    @property
+    def highest_learning_rate(self) -> float:
+        """Of all steps so far."""
+        return max(engine.monitors.divergence.history.highest_lr for engine in self._engines)
+
+    @property
+    def is_torn(self) -> bool:
+        """Whether an update was cut short, so that nothing may be trained or saved until a state is loaded."""
+        return any(engine.torn is not None for engine in self._engines)
+
+    @property
     def incidents(self) -> list[Incident]:
         """Oldest first."""
         logs = [self._log.incidents] if self._name is None else []
@@ -114,9 +136,15 @@ class Status:
         return list(dict.fromkeys(each.name for each in promotions))
 
     @property
+    def episodes(self) -> dict[str, DivergenceEpisode]:
+        """By name, for each optimizer whose loss is not as it was. They are for reading."""
+        episodes = {name: engine.monitors.divergence.episode for name, engine in self._all_engines.items()}
+        return {name: each for name, each in episodes.items() if each is not None and self._name in (None, name)}
+
+    @property
     def diverged_at(self) -> int | None:
         """The step from which the weights are wrecked, if they are."""
-        steps = [engine.trend.diverged_at for engine in self._engines]
+        steps = [engine.monitors.divergence.diverged_at for engine in self._engines]
         return min((step for step in steps if step is not None), default=None)
 
     def ending(self, remarks: Iterable[str] = ()) -> Ending:

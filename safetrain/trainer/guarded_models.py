@@ -20,10 +20,9 @@ from ..guard.explaining import explain
 from ..guard.guard import guard_within
 from ..incidents.incident import Incident, SampleRecord
 from ..incidents.log import Note
+from ..optimizer_families import Adapter, adapt
 from ..parallel.strategies import ddp_of, refuse_unsupported
 from ..session import SOLE_NAME, Session
-from ..session.engine import Engine
-from ..session.session import engines_of
 from ..settings import Settings
 from ..state.modules import LossCall, sharded_units, unwrap
 from ..state.nests import as_list
@@ -63,6 +62,12 @@ class GuardedModels:
         self._one_model_each = self.is_named and isinstance(model, Mapping)
         self._sole = model if isinstance(model, nn.Module) else self.whole
         self.guards: dict[str, Guard] = {}
+        self.adapters: list[Adapter] = []
+        self.schedulers: dict[str, list[Any]] = {}
+        """Those that advance with each Guard's updates."""
+        self.step_models: dict[str, list[nn.Module]] = {}
+        """The model that each Guard updates, in its wrappers, then the others that its loss may run."""
+        self._averaged_by_ddp: dict[str, list[tuple[Any, ...]]] = {}
         self.epoch_schedulers: list[Any] = []
         self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
         self.latest_updates: dict[str, RecordedUpdate] | None = None
@@ -108,13 +113,12 @@ class GuardedModels:
         self._find_unused = find_unused_parameters
         self._also_restore = as_list(settings.also_restore)
         self.session = Session(self.whole, settings)
-        self.engines = engines_of(self.session)
         self.validation = self.session.validation(explain, self._samples_of_validation)
 
     def _samples_of_validation(self, incident: Incident, batch: Any) -> list[SampleRecord]:
         return own_samples(incident, [batch], "val_loader", self._processes)
 
-    def add_guard(self, name: str, *, compile: bool, **own_settings: Any) -> None:
+    def add_guard(self, name: str, *, compile: bool, schedulers: list[Any], **own_settings: Any) -> None:
         if self._one_model_each and name not in self.models:
             raise unknown_choice("model for the optimizer", name, self.models)
         model = self._given[name] if self._one_model_each else self._sole
@@ -124,8 +128,12 @@ class GuardedModels:
         if self._processes.size > 1 and ddp_of(model) is None and not sharded_units(model):
             model = self._in_ddp(model, name)
         others += self._also_restore
-        place([model, *(each for each in others if isinstance(each, nn.Module))], [], self._processes.device)
-        self.session.add(model, self.optimizers[name], name, label=self.is_named, also_restore=others, **own_settings)
+        self.step_models[name] = [model, *(m for m in others if isinstance(m, nn.Module) and m is not model)]
+        place(self.step_models[name], [], self._processes.device)
+        own_settings |= {"scheduler": schedulers, "also_restore": others}
+        self.session.add(model, self.optimizers[name], name, label=self.is_named, **own_settings)
+        self.adapters += adapt(self.optimizers[name])
+        self.schedulers[name] = schedulers
         self.guards[name] = guard_within(self.session, name)
         size = self.session.status().world_size
         if self.sharded_units and size != self._processes.size:
@@ -136,6 +144,7 @@ class GuardedModels:
 
     def _in_ddp(self, model: nn.Module, name: str) -> DistributedDataParallel:
         device = self._processes.device
+        self._averaged_by_ddp[name] = self._trainable(name)
         return DistributedDataParallel(
             LossCall(model, weights_outside(model, self.optimizers[name])),
             device_ids=None if device.type == "cpu" or is_split([model]) else [device],
@@ -148,14 +157,12 @@ class GuardedModels:
         on_update: Callable[[str, StepResult, dict[str, float]], None],
         on_incident: Callable[[Incident], None],
         can_go_back: Callable[[str, Incident], bool],
-        postscript: Callable[[Engine, Incident], str],
+        postscript: Callable[[str, Incident], str],
     ) -> Iterator[None]:
         """Tell a run of each update (name, result, learning rates) and new incident, and ask it before a halt."""
         self._on_update = on_update
         try:
-            with self.session.subscribe(
-                on_incident, can_go_back, lambda name, incident: postscript(self.engines[name], incident)
-            ):
+            with self.session.subscribe(on_incident, can_go_back, postscript):
                 yield
         finally:
             self._on_update = None
@@ -178,18 +185,18 @@ class GuardedModels:
 
     def _follow_unfreezing(self, name: str) -> None:
         """DDP averages only the parameters that were trainable when it was built."""
-        trained = self.engines[name].trained
-        if (
-            isinstance(call := getattr(trained.strategy.model, "module", None), LossCall)
-            and trained.model_index.has_changed()
-        ):
-            trained.rewrap(call.module)
-            gc.collect()  # The old DDP's hooks go only with it.
-            trained.rewrap(self._in_ddp(call.module, name))
+        if name not in self._averaged_by_ddp or self._averaged_by_ddp[name] == self._trainable(name):
+            return
+        models = self.step_models[name]
+        models[0] = models[0].get_submodule("module.module")
+        self.session.rewrap(models[0], name)
+        gc.collect()  # The old DDP's hooks go only with it.
+        models[0] = self._in_ddp(models[0], name)
+        self.session.rewrap(models[0], name)
 
-    def models_of(self, name: str) -> list[nn.Module]:
-        """The model that the named Guard updates, then the others that its loss may run."""
-        return self.engines[name].model_index.models
+    def _trainable(self, name: str) -> list[tuple[Any, ...]]:
+        groups = [group for optimizer in self.optimizers[name] for group in optimizer.param_groups]
+        return [(id(each), each.dtype) for group in groups for each in group["params"] if each.requires_grad]
 
     def report(self, incident: Incident, step: int) -> None:
         """Record an incident that was found outside any update."""
@@ -197,4 +204,4 @@ class GuardedModels:
         self.session.report(note, step)
 
     def all_schedulers(self) -> list[Any]:
-        return [each for s in self.engines.values() for each in s.updater.schedulers] + self.epoch_schedulers
+        return [each for schedulers in self.schedulers.values() for each in schedulers] + self.epoch_schedulers

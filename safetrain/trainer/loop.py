@@ -17,7 +17,7 @@ from ..checkpoint.disk_space import DiskFull
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
 from ..incidents.wording import listed
-from ..session.endings import REACHED_THE_END, ending_of
+from ..session import REACHED_THE_END
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.random_state import RandomState, random_state_kept, seed_all
@@ -78,7 +78,6 @@ class TrainingLoop:
             self._unit,
             self._guarded,
             self._settings.rollback,
-            self._checkpointer.troubles,
             self._checkpointer.last_state,
             self._after_going_back,
         )
@@ -93,7 +92,7 @@ class TrainingLoop:
         """Train to the end, and return the summary."""
         on_incident = functools.partial(self._tell, "on_incident")
         can_go_back = self._rollbacks.can_go_back
-        postscript = self._checkpointer.spared.postscript
+        postscript = self._checkpointer.retention.postscript
         watched = self._guarded.watched(self._after_update, on_incident, can_go_back, postscript)
         with self._log.opened(self._request.continues(self._unit.output_dir)), self._signals, watched:
             self._start()
@@ -111,8 +110,6 @@ class TrainingLoop:
 
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
-        is_unsteady = self._guarded.engines[name].monitors.divergence.nonstationary
-        self._checkpointer.spared.trends[name].observe(self._unit.step, result.loss, is_unsteady=is_unsteady)
         self._rollbacks.after_update(name, self._unit.step, result)
 
     def _after_going_back(self, to_step: int) -> None:
@@ -127,7 +124,7 @@ class TrainingLoop:
             seed_all(settings.seed + self._processes.rank)
         # A module that the user put in eval mode inside a training model, such as a frozen BatchNorm, stays so.
         for name in unit.guards:
-            if not (model := unwrap(self._guarded.models_of(name)[0])).training:
+            if not (model := unwrap(self._guarded.step_models[name][0])).training:
                 model.train()
                 if unit.is_main:
                     announce(f"The {type(model).__name__} was in eval mode, and is now in training mode.", always=True)
@@ -327,14 +324,13 @@ class TrainingLoop:
 
     def _conclude(self, about_the_export: str) -> dict[str, Any]:
         """End a run that has taken all its steps. What is wrong with its result is the last thing that it says."""
-        spared = self._checkpointer.spared
+        status = self._guarded.session.status()
         remarks = [about_the_export]
-        if spared.diverged_at() is not None:
-            remarks.append(spared.way_back())
+        if status.diverged_at is not None:
+            remarks.append(self._checkpointer.retention.way_back())
         if broken := [printable(name) for name, value in self._log.totals.metrics.items() if not math.isfinite(value)]:
             remarks.append(f"The last validation's {listed(broken)} is not finite.")
-        counters = [engine.counters for engine in self._guarded.engines.values()]
-        ending = ending_of(counters, spared.diverged_at(), remarks)
+        ending = status.ending(remarks)
         summary = self._end(ending.status, ending.reason)
         if ending.last_line is not None and self._unit.is_main:
             logger.warning("%s", ending.last_line)
@@ -346,8 +342,8 @@ class TrainingLoop:
         unit = self._unit
         name = signal.Signals(number).name
         how = f"To go on, run again with resume=True and output_dir={unit.output_dir}"
-        if self._checkpointer.spared.diverged_at() is not None:
-            how = self._checkpointer.spared.how_to_go_on()
+        if self._guarded.session.status().diverged_at is not None:
+            how = self._checkpointer.retention.how_to_go_on()
         reason = f"Stopped by {name} after {unit.step} steps. {how if unit.output_dir else 'Nothing was saved.'}"
         if unit.is_main:
             logger.warning("%s", reason)
@@ -367,7 +363,7 @@ class TrainingLoop:
             return
         halt = error.incident if isinstance(error, TrainingHalted) else None
         is_interrupt = isinstance(error, KeyboardInterrupt)
-        is_pointless = halt is not None and self._checkpointer.spared.make_another_pointless(halt)
+        is_pointless = halt is not None and self._checkpointer.retention.make_another_pointless(halt)
         if not (is_interrupt and self._signals.received) and not is_pointless:
             self._feed.give_back()
             if self._random_state_before_taking is not None:
@@ -381,7 +377,6 @@ class TrainingLoop:
         self._processes.highest(0)
 
     def _end(self, status: str, reason: str | None = None) -> dict[str, Any]:
-        self._log.diverged_at = self._checkpointer.spared.diverged_at()
         summary = self._log.end(status, reason)
         self._tell("on_fit_end", summary)
         self._parts.declared.note_end()

@@ -57,7 +57,7 @@ class Trainer(TrainingUnit):
         save_frozen: False leaves unchanged frozen weights out of checkpoints and of model.safetensors.
         best: Keep and export the weights with the best validation metric, as in "max:accuracy" or "min:loss". By
             default the metric of an `EarlyStopping`, if there is one.
-        rollback: True or a `Rollback`: skip spikes, and go back to an earlier state after a divergence.
+        rollback: True or a `Rollback`: go back to an earlier state after a divergence.
         seed: Seeds torch, Python and NumPy when `fit` starts, differently on each rank.
         callbacks: `Callback` objects.
         trackers: Names of accelerate's trackers, such as "tensorboard", or tracker objects.
@@ -133,7 +133,7 @@ class Trainer(TrainingUnit):
             guarded.add_guard(
                 name,
                 compile=compile,
-                scheduler=guarded.schedulers_by_name(scheduler)[name],
+                schedulers=guarded.schedulers_by_name(scheduler)[name],
                 max_grad_norm=settings.max_grad_norm[name],
                 ema_decay=settings.ema_decay[name],
             )
@@ -212,7 +212,7 @@ def first_updates(trainer: Trainer, batch: Any) -> list[tuple[list[nn.Module], A
     if not made:
         raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
     return [
-        (guarded.models_of(each.name), each.loss_fn, each.batches[0], guarded.optimizers[each.name]) for each in made
+        (guarded.step_models[each.name], each.loss_fn, each.batches[0], guarded.optimizers[each.name]) for each in made
     ]
 
 

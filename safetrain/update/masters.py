@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..optimizer_families import Adapter
 from ..state.shards import empty_on_host, local, mesh_of, spread_like
 from ..state.tensors import by_kind
-from .families import Adapter
 from .remainders import MasterBlock, Rows, join, select
 from .state_dtypes import StateDtypes
 

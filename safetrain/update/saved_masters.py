@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..optimizer_families import Adapter
 from ..state.shards import part_for, spread_like
 from ..state.tensors import HALF
-from .families import Adapter
 from .masters import Level
 from .updater import Updater
 

@@ -23,13 +23,13 @@ from ..incidents.log import Note
 from ..incidents.wording import describe_non_finite, listed
 from ..optim import GuardedAdam
 from ..optim.moments import repair_moments
+from ..optimizer_families import Adapter
 from ..parallel.agreement import first_disagreement
 from ..replay.stats import measure
 from ..replay.step import TrainedModels
 from ..state.modules import named_state
 from ..state.shards import local
 from ..state.tensors import is_finite, is_finite_or_masked, values_of
-from .families import Adapter
 from .updater import Updater
 
 _STATE = operator.attrgetter("state")

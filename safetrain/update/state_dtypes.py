@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..optimizer_families import Adapter
 from ..state.shards import local, mesh_of
 from ..state.tensors import HALF
-from .families import Adapter
 
 # What torch's optimizers keep in fp32 whatever the weights are. A scalar weight's moments look just like them.
 _COUNTERS = ("step", "mu_product", "eta", "mu")

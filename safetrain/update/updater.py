@@ -12,13 +12,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .. import torch_private
 from ..errors import ConfigurationError, require_positive
+from ..optimizer_families import Adapter
 from ..replay.stats import StepStats
 from ..state.model_index import ModelIndex
 from ..state.modules import module_paths, named_state
 from ..state.shards import local
 from ..state.tensors import by_kind
 from .ema import Ema
-from .families import Adapter
 from .masters import MasterWeights
 
 _CLIP_EPS = 1e-6  # As in torch's clip_grad_norm_, so that fp32 runs match it bit for bit.

@@ -227,8 +227,15 @@ def test_audits_can_be_turned_off():
 
 
 def alarms(curve):
-    watch = DivergenceMonitor()
-    return [t for t in range(600) if watch.observe(*curve(t), nonstationary=False)]
+    """The steps at which a spike or an earlier harm is reported."""
+    monitor = DivergenceMonitor()
+    steps = []
+    for step in range(600):
+        loss, norm, lr = curve(step)
+        spike = monitor.spike_in(loss, norm)
+        if monitor.observe(step, loss, norm, lr, spike=spike) or spike:
+            steps.append(step)
+    return steps
 
 
 def noise(spread=0.5):

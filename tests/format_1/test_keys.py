@@ -36,6 +36,10 @@ GUARD = keys(
     ),
     incidents={ANY: INCIDENT},
 )
+# The divergence monitor's measurements are promised. What its rules made of them has a version of its own.
+GUARD_TODAY = GUARD | {
+    "divergence": keys("losses norms seen first_loss opening_loss opening_norm signed highest_lr lr version")
+}
 CHECKPOINT = keys(
     "step epoch device callbacks",
     ensemble=keys(
@@ -98,7 +102,7 @@ def test_whatever_is_written_as_format_1_today_has_them_all(tmp_path):
     manifest = json.loads((folder / "manifest.json").read_text())
     guard = programs.promoted_with_ema(output_dir=tmp_path / "loop", save_incidents=1)[-1]
     programs.run_loop(guard, 1)
-    written = [(each.state_dict(), GUARD) for each in trainer.guards.values()]
+    written = [(each.state_dict(), GUARD_TODAY) for each in trainer.guards.values()]
     written += [(manifest, MANIFEST), (structure(guard.incidents[0].saved_to), SAVED_INCIDENT)]
     for value, wanted in written:
         if value["format"] == 1:

@@ -28,6 +28,13 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def promised(guard_state):
+    """All of a Guard's state but its format, and what the rules of an earlier divergence monitor had counted."""
+    counted = ("alarms_in_a_row", "shock_age", "setback_level", "steps_set_back")
+    measured = {key: value for key, value in guard_state["divergence"].items() if key not in counted}
+    return {key: value for key, value in guard_state.items() if key != "format"} | {"divergence": measured}
+
+
 def assert_holds(now, then, where="state"):
     """Everything in `then` is in `now`, bit for bit. Later releases may add keys."""
     if isinstance(then, dict):
@@ -85,7 +92,7 @@ def test_a_guards_state_dict_opens_whole(name):
     assert guard.promoted == (["1"] if name == "promoted_with_ema" else [])
     assert guard.loss_scale.value == stored["loss_scale"]["scale"]
     assert [incident.kind for incident in guard.incidents] == [record["kind"] for record in stored["incidents"]]
-    assert_holds(guard.state_dict(), {key: value for key, value in stored.items() if key != "format"})
+    assert_holds(guard.state_dict(), promised(stored))
 
 
 @pytest.mark.parametrize("name", programs.LOOPS)
@@ -111,7 +118,7 @@ def test_a_run_folder_opens_whole(name, tmp_path):
     assert (trainer.step, trainer.callbacks[0].seen) == (STORED_STEPS, STORED_STEPS)
     assert_holds(trainer.model.state_dict(), load_file(next((STORED / name).glob("checkpoints/*/model.safetensors"))))
     for key, stored in load(f"{name}.guards.pt").items():
-        assert_holds(trainer.guards[key].state_dict(), {k: v for k, v in stored.items() if k != "format"})
+        assert_holds(trainer.guards[key].state_dict(), promised(stored))
     assert_holds(load_file(folder / "model.safetensors"), load_file(STORED / name / "model.safetensors"))
 
 

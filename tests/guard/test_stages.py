@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from safetrain import Guard
+from safetrain.optimizer_families import adapt
 from safetrain.precision.loss_scaler import LossScaler
 from safetrain.precision.promotion import PrecisionPlan
 from safetrain.recovery.decider import Monitors, decide
@@ -16,7 +17,6 @@ from safetrain.replay.stats import StepStats
 from safetrain.replay.step import Step, TrainedModels
 from safetrain.settings import Settings
 from safetrain.state.model_index import ModelIndex
-from safetrain.update.families import adapt
 from safetrain.update.updater import Updater
 from tests.helpers import assert_identical, classifier, cross_entropy, labelled_batches, poisoned, state_of
 from tests.sessions import hosted_step, session_for

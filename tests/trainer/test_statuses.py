@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import safetrain
 from safetrain import ConfigurationError, TrainingHalted
-from safetrain.session.loss_trend import LossTrend
+from safetrain.monitors.divergence import DivergenceMonitor
 from tests.helpers import labelled_batches, poisoned, read_lines
 from tests.trainer.test_resume import saved_steps
 from tests.trainer.test_trainer import trainer_for
@@ -104,6 +104,7 @@ CURVES = {
     "a slow runaway": ([1.05**step for step in range(600)], 27),
     "one spike": ([*FALLING, 1e12], None),
     "bad batches": ([*FALLING, *[math.nan] * 20], None),
+    "bad batches soon after a spike": ([*FALLING, 1e6, 0.2, *[math.nan] * 20], None),
     "a new objective": ([*FALLING, *[1e5] * 50], None),
     "a curriculum": ([(1 + step) ** 2 for step in range(400)], None),
     "a loss that starts at 0": ([0, 1e-8, 1e-4, 1e-2, 0.3, 2, 5, 5, 5, 5], None),
@@ -116,7 +117,26 @@ CURVES = {
 @pytest.mark.parametrize("name", CURVES)
 def test_only_a_loss_that_blew_up_and_stayed_away_has_diverged(name):
     losses, expected = CURVES[name]
-    trend = LossTrend()
+    monitor = DivergenceMonitor()
     for step, loss in enumerate(losses):
-        trend.observe(step, loss)
-    assert trend.diverged_at == expected
+        monitor.observe(step, loss)
+    assert monitor.diverged_at == expected
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_the_monitor_goes_on_exactly_from_its_state_dict(name):
+    whole = DivergenceMonitor()
+    resumed = DivergenceMonitor()
+    for step, loss in enumerate(CURVES[name][0]):
+        resumed = DivergenceMonitor.from_state_dict(resumed.state_dict())
+        assert resumed.observe(step, loss) == whole.observe(step, loss)
+    assert resumed == whole
+
+
+def test_another_versions_episode_is_dropped_and_its_measurements_are_kept():
+    monitor = DivergenceMonitor()
+    for step, loss in enumerate(CURVES["a blow-up"][0]):
+        monitor.observe(step, loss)
+    loaded = DivergenceMonitor.from_state_dict(monitor.state_dict() | {"version": 0, "episode": {"unknown": 1}})
+    assert monitor.episode is not None and loaded.episode is None
+    assert (loaded.history, loaded.spikes) == (monitor.history, monitor.spikes)

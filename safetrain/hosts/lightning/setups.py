@@ -7,8 +7,8 @@ import logging
 from typing import Any
 
 from ...errors import ConfigurationError
+from ...optimizer_families import adapt
 from ...parallel.strategies import refuse_unsupported
-from ...update.families import adapt
 from ..refusals import own_engine, refuse_foreign_updates
 from .private_api import is_a
 

@@ -16,12 +16,12 @@ import torch
 from ...errors import TrainingHalted
 from ...incidents.incident import Incident
 from ...incidents.log import IncidentLog, Note
+from ...monitors.divergence import DivergenceMonitor
 from ...parallel.ranks import all_ranks
 from ...report import HOSTED_LOGS
 from ...session import Status
 from ...session.counters import Counters
 from ...session.endings import Ending, ending_by, ending_of
-from ...session.loss_trend import LossTrend
 from ...session.run_folder import RunLogs, set_earlier_incidents_aside, summary_of
 from ...settings import Settings
 
@@ -39,7 +39,7 @@ class ScriptLog:
         self.log = IncidentLog(None, is_main=False)
         self.steps = self.skipped = self.overflows = 0
         self.promoted: list[str] = []
-        self.trend = LossTrend()
+        self.trend = DivergenceMonitor()
         self._halt: str | None = None
         self._rank = int(os.environ.get("RANK", "0"))
 

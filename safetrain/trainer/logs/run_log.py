@@ -14,8 +14,7 @@ import yaml
 
 from ...checkpoint import checkpoints
 from ...report import write_report
-from ...session import Ending
-from ...session.run_folder import Export, RunFolder, earlier_export
+from ...session import Ending, Export, RunFolder, earlier_export
 from ..parts import Parts
 from .progress import ProgressDisplay
 from .rows import Rows
@@ -56,7 +55,6 @@ class RunLog:
         self.totals = Totals()
         self.folder: RunFolder | None = None
         self.export: Export | None = None
-        self.diverged_at: int | None = None
         self.has_ended = False
         self._display: ProgressDisplay | None = None
         self._trackers = Trackers([], None, 0)
@@ -175,7 +173,6 @@ class RunLog:
         return common | {
             "device": str(unit.device),
             "skipped": totals.skipped,
-            "diverged_at": self.diverged_at,
             "metrics": totals.metrics,
             "start_step": self.began[0],
             "started_from": self.began[1] and str(self.began[1]),

@@ -18,6 +18,7 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum
 _NEED_STATE = ("amsgrad", "centered")  # Switched on, they need tensors that the saved state lacks.
 _FIRST_STEP_ONLY = ("initial_accumulator_value",)
 _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch", "_last_lr")
+_ROUNDING = 1e-6
 _FOLLOW_THE_RATE = ("base_lrs", "max_lrs", "_last_lr")
 
 
@@ -73,19 +74,15 @@ class Changes:
                 self._renew_plateau(at, scheduler, in_schedulers[at], metric_changed)
 
     def _changed_rates(self, scheduler: Any, at: int) -> list[tuple[str, Any, Any]]:
-        """A state dict leaves out a LambdaLR's function, so a changed one shows only in the rate that it gives."""
-        scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate's wrapper.
         saved = self._ensemble["schedulers"][at]
-        if not isinstance(scheduler, LambdaLR) or any(saved.get("lr_lambdas", [True])):  # Objects are in the state.
-            return []
         # A rollback lowers the groups' rates at once, and the scheduler's last ones only at its next step.
         in_groups = [group.get("lr", 0) for each in self._ensemble["optimizers"] for group in each["param_groups"]]
         changes = []
-        for function, base, last in zip(scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False):
+        for function, base, last in _rate_functions(scheduler, saved):
             factor = function(saved["last_epoch"])
             if factor == function(0):  # It may follow the Trainer or a metric, and not its argument.
                 continue
-            if not any(math.isclose(base * factor, rate, rel_tol=1e-6) for rate in (last, *in_groups)):
+            if not any(math.isclose(base * factor, rate, rel_tol=_ROUNDING) for rate in (last, *in_groups)):
                 changes.append(("rate at this step", float(last), float(base * factor)))
         return changes
 
@@ -154,6 +151,26 @@ class Changes:
         is_comparable = not new_metric and saved.get("mode") == fresh["mode"]
         progress = {key: saved[key] for key in _PLATEAU_PROGRESS if key in saved and is_comparable}
         self._ensemble["schedulers"][at] = fresh | progress
+
+
+def has_lower_rate(guarded: GuardedModels, ensemble: Mapping[str, Any]) -> bool:
+    """Whether a schedule's function now gives a lower rate at the checkpoint's step than it did then."""
+    return any(
+        base * function(saved["last_epoch"]) < (1 - _ROUNDING) * last
+        for scheduler, saved in zip(guarded.all_schedulers(), ensemble["schedulers"], strict=False)
+        for function, base, last in _rate_functions(scheduler, saved)
+    )
+
+
+def _rate_functions(scheduler: Any, saved: Mapping[str, Any]) -> list[tuple[Any, Any, Any]]:
+    """Each group's function, with its saved base rate and last rate.
+
+    A state dict leaves out a LambdaLR's functions, so a changed one shows only in the rate that it gives.
+    """
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate's wrapper.
+    if not isinstance(scheduler, LambdaLR) or any(saved.get("lr_lambdas", [True])):  # Objects are in the state.
+        return []
+    return list(zip(scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False))
 
 
 def _drives(scheduler: Any, optimizer: Any) -> bool:

@@ -16,10 +16,9 @@ from ...state.storage import require_storable, save_tree
 from ..data.position import TrainingBatches
 from ..logs.run_log import RunLog
 from ..parts import Parts
-from ..rollback.trouble import Troubles
 from . import model_state, sharded_checkpoints
 from .model_state import State
-from .retention import SparedCheckpoints
+from .retention import Retention
 
 logger = logging.getLogger("safetrain")
 
@@ -37,8 +36,7 @@ class Checkpointer:
         folder = (self._unit.output_dir or Path()) / checkpoints.FOLDER
         self.store = None if self._unit.output_dir is None else checkpoints.Checkpoints(folder)
         self._weights = weight_files.CheckpointWeights(folder)
-        self.troubles = Troubles()
-        self.spared = SparedCheckpoints(self.store, self.troubles)
+        self.retention = Retention(self.store, self._guarded.session.status())
         self._saved_at: tuple[Any, ...] | None = None
         self._epoch_starts: list[dict[str, Any]] = []
         self._gave_way_in_vain = False
@@ -66,8 +64,6 @@ class Checkpointer:
     def note_gone_back(self, to_step: int) -> bool:
         """The weights are earlier ones again. Return whether the newest checkpoint holds some that were undone."""
         self.new_best = None  # These are no longer the weights that were scored.
-        for trend in self.spared.trends.values():
-            trend.forget_stretch()
         if self._saved_at is None:
             return False
         self._saved_at = self._saved_at[:1]  # Never the present moment.
@@ -112,8 +108,6 @@ class Checkpointer:
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
             "settings": self._parts.settings.stored(),
-            "troubles": self.troubles.state_dict(),
-            "loss_trends": self.spared.state_dict(),
             "declared": self._parts.declared.state_dict(),
         }
 
@@ -184,7 +178,7 @@ class Checkpointer:
         best = self._log.totals.best_checkpoint
         left_out = self._parts.weights.left_out
         entries = {"step": self._unit.step, "name": name, "best": best, "exact": is_exact}
-        if (sound := self.spared.before_divergence()) is not None:
+        if (sound := self.retention.before_divergence()) is not None:
             entries["before_divergence"] = sound.name
         weights = model_state.weights_of(guarded)
         state = self._state(ranks, shares)
@@ -203,28 +197,28 @@ class Checkpointer:
                 self._processes.on_main(write_whole)
 
         def prune() -> None:
-            store.prune(self._parts.settings.keep_checkpoints, spared=[best, *self.spared.names()])
+            store.prune(self._parts.settings.keep_checkpoints, spared=[best, *self.retention.names()])
 
-        self._with_room(f"the checkpoint {name}", write, lambda: [*self.spared.names(), *exact])
+        self._with_room(f"the checkpoint {name}", write, lambda: [*self.retention.names(), *exact])
         self._processes.on_main(prune)
 
     def with_room_for_the_export(self, write: Callable[[], None]) -> None:
-        """The run is over, so of the checkpoints from before a trouble only that of a divergence still matters."""
+        """The run is over, so an earlier checkpoint matters only if the loss has diverged since."""
 
-        def spared() -> list[str]:
-            sound = self.spared.before_divergence()
+        def sound_names() -> list[str]:
+            sound = self.retention.before_divergence()
             return [] if sound is None else [sound.name]
 
-        self._with_room("the exported model", write, spared)
+        self._with_room("the exported model", write, sound_names)
 
-    def _with_room(self, what: str, write: Callable[[], None], spared: Callable[[], list[str]]) -> None:
+    def _with_room(self, what: str, write: Callable[[], None], needed: Callable[[], list[str]]) -> None:
         """Call `write` again and again while the disk is full and a checkpoint can give way. The best never does."""
 
         def give_way() -> str | None:
             if self.store is None:
                 return None
             # If one has gone and the write still fails, something else takes the space, and the newest would be lost.
-            kept = [self._best_on_disk, *spared()]
+            kept = [self._best_on_disk, *needed()]
             name = self.store.give_up_one(kept, even_the_newest=not self._gave_way_in_vain)
             if name is not None:
                 logger.warning("The disk is full, so the checkpoint %s was deleted to make room for %s.", name, what)

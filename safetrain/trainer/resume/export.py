@@ -9,17 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...checkpoint import checkpoints, manifests, weight_files
 from ...checkpoint.disk_space import DiskFull, is_for_want_of_space
 from ...errors import CheckpointError
 from ...precision import exported
-from ...session.engine import Engine
-from ...session.run_folder import Export
+from ...session import Export
 from ...state import nests
-from ...state.modules import named_state
-from ...state.shards import local, part_for
 from ..logs.progress import announce
 from ..logs.run_log import RunLog
 from ..parts import Parts
@@ -49,7 +45,7 @@ class Exporter:
             self._say(f"This resume took no step, so the model in {folder} stays as it is.")
             return ""
         best = self._processes.on_main(lambda: self._best_checkpoint(folder))
-        if self._checkpointer.spared.diverged_at() is not None:
+        if self._parts.guarded.session.status().diverged_at is not None:
             return self._export_from_before_the_divergence(folder, best)
         step = self._write(folder, best)
         if best is not None:
@@ -90,14 +86,14 @@ class Exporter:
         return score is not None and totals.best_score is not None and score <= totals.best_score
 
     def _export_from_before_the_divergence(self, folder: Path, best: Path | None) -> str:
-        spared = self._checkpointer.spared
+        retention = self._checkpointer.retention
         best_step = self._log.totals.best_step
 
         def choose() -> tuple[Path | None, bool]:
             has_export = any((folder / name).exists() for name in (weight_files.FILE, exported.FILE))
-            if best is not None and best_step is not None and best_step <= spared.sound_until():
+            if best is not None and best_step is not None and best_step <= retention.sound_until():
                 return best, has_export
-            sound = None if has_export else spared.before_divergence()
+            sound = None if has_export else retention.before_divergence()
             return (sound if sound is not None and manifests.damage(sound) is None else None), has_export
 
         source, has_export = self._processes.on_main(choose)
@@ -147,8 +143,8 @@ class Exporter:
         with contextlib.ExitStack() as stack:
             stack.callback(self._put_back, *present)
             model_state.load_weights(guarded, weights, state["ensemble"])
-            for name, engine in guarded.engines.items():
-                stack.enter_context(_with_saved_averages(engine, state["ensemble"]["guards"][name]["ema"]))
+            for name in guarded.guards:
+                stack.enter_context(guarded.session.averaged(name, saved=state["ensemble"]["guards"][name]))
             del weights, state
             torch.clear_autocast_cache()
             yield
@@ -162,28 +158,6 @@ class Exporter:
     def _say(self, message: str) -> None:
         if self._unit.is_main:
             announce(message, always=True)
-
-
-@contextlib.contextmanager
-def _with_saved_averages(engine: Engine, saved: Mapping[str, Any] | None) -> Iterator[None]:
-    """Copy a checkpoint's averages into the weights. The live EMA rests, or `inference` would swap it in."""
-    ema = engine.updater.ema
-    if ema is not None and saved is not None and saved["updates"]:
-        for name, weight in _tensors_by_name(engine).items():
-            if name in saved["averages"]:
-                local(weight).data.copy_(part_for(weight, saved["averages"][name]))
-    engine.updater.ema = None
-    try:
-        yield
-    finally:
-        engine.updater.ema = ema
-
-
-def _tensors_by_name(engine: Engine) -> dict[str, Tensor]:
-    """All that an EMA may average, under its names: the statistics of norm layers, and weights frozen since, too."""
-    model_index = engine.model_index
-    own = {name: tensor for _, name, tensor in named_state(model_index.paths)}
-    return own | dict(zip(model_index.names, model_index.weights, strict=True))
 
 
 def _modification_times(folder: Path) -> dict[str, int]:

@@ -16,7 +16,6 @@ from ...state import nests
 from ...state.modules import module_paths
 from ...state.shards import fitted_to
 from ...state.storage import copy_of
-from ...update.families import Adapter
 from ..distributed.placement import follow_weights, is_plain, weights_outside
 from ..guarded_models import GuardedModels
 
@@ -71,24 +70,20 @@ def state_dict(guarded: GuardedModels) -> dict[str, Any]:
     """Everything but `weights_of`. Of an optimizer that is divided between the ranks, it has this rank's share."""
     return without_optimizers(guarded) | {
         "optimizer_types": _optimizer_types(guarded),
-        "optimizers": [adapter.state_dict() for adapter in _adapters(guarded)],
+        "optimizers": [adapter.state_dict() for adapter in guarded.adapters],
         "schedulers": [_without_functions(scheduler.state_dict()) for scheduler in guarded.all_schedulers()],
     }
 
 
-def _adapters(guarded: GuardedModels) -> list[Adapter]:
-    return [adapter for engine in guarded.engines.values() for adapter in engine.updater.adapters]
-
-
 def is_divided(guarded: GuardedModels) -> bool:
     """Whether each rank holds the optimizer state and master weights of different weights, as under ZeRO."""
-    return any(adapter.is_partitioned for adapter in _adapters(guarded))
+    return any(adapter.is_partitioned for adapter in guarded.adapters)
 
 
 def own_share(guarded: GuardedModels) -> dict[str, Any]:
     """What this rank alone holds of `state_dict`, on the host."""
     share: dict[str, Any] = {
-        "states": [adapter.state_dict()["state"] if adapter.is_partitioned else {} for adapter in _adapters(guarded)],
+        "states": [adapter.state_dict()["state"] if adapter.is_partitioned else {} for adapter in guarded.adapters],
         "masters": {name: guard.state_dict()["masters"] for name, guard in guarded.guards.items()},
     }
     return dict(nests.map_tensors(lambda tensor: tensor.detach().cpu(), share))
@@ -141,16 +136,25 @@ def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: M
         weight.data.copy_(saved)
 
 
-def load(
-    guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any], *, keep_schedule: bool = False
+def load(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    """Load everything, for a resume."""
+    load_models_and_optimizers(guarded, weights, state, keep_rates=False)
+    for scheduler, saved in zip(guarded.all_schedulers(), state["schedulers"], strict=True):
+        scheduler.load_state_dict(saved)
+    for name, guard in guarded.guards.items():
+        guard.load_state_dict(state["guards"][name])
+
+
+def load_models_and_optimizers(
+    guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any], *, keep_rates: bool
 ) -> None:
-    """With `keep_schedule`, the learning rates and schedulers stay where they are."""
+    """With `keep_rates`, the learning rates and the groups' other settings stay where they are."""
     require_fit(guarded, weights, state)
     load_weights(guarded, weights, state)
-    for adapter, saved in zip(_adapters(guarded), state["optimizers"], strict=True):
+    for adapter, saved in zip(guarded.adapters, state["optimizers"], strict=True):
         optimizer = adapter.optimizer
         saved = _fitted_state(optimizer, saved) if guarded.sharded_units else saved
-        groups = adapter.state_dict()["param_groups"] if keep_schedule else saved["param_groups"]
+        groups = adapter.state_dict()["param_groups"] if keep_rates else saved["param_groups"]
         places = [{k: v.device for k, v in group.items() if isinstance(v, Tensor)} for group in optimizer.param_groups]
         # Copied, since load_state_dict keeps the tensors that it is given.
         copies = {id(tensor): copy_of(tensor, tensor.device) for tensor in nests.tensors_in(saved)}
@@ -159,11 +163,6 @@ def load(
             group.update({k: group[k].to(device) for k, device in devices.items() if isinstance(group.get(k), Tensor)})
         torch_private.mark_as_stepped(optimizer)
         follow_weights(adapter.core if adapter.is_partitioned else optimizer)
-    if not keep_schedule:
-        for scheduler, saved in zip(guarded.all_schedulers(), state["schedulers"], strict=True):
-            scheduler.load_state_dict(saved)
-    for name, guard in guarded.guards.items():
-        guard.load_state_dict(state["guards"][name])
 
 
 def _misfits(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> list[str]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from ...incidents.incident import Incident
 from ...parallel.failure_handshake import FailureHandshake
-from ...state.tensors import is_finite_or_masked
-from ...update.state_checks import non_finite
+from ...state.tensors import is_finite_or_masked, values_of
 from ..parts import Parts
 from . import model_state
 from .checkpointer import Checkpointer
@@ -39,7 +38,7 @@ class Rescue:
         guarded = self._parts.guarded
         if not together and (guarded.sharded_units or model_state.is_divided(guarded)):
             flaw = flaw or "Other ranks hold parts of the state, and did not answer"
-        how_to_go_on = checkpointer.spared.how_to_go_on
+        how_to_go_on = checkpointer.retention.how_to_go_on
         if is_current:
             return how_to_go_on(halt)
         if flaw is not None:
@@ -52,19 +51,18 @@ class Rescue:
         lacks = "without the other ranks' RNG state"
         if aside is None:
             return f"Rank 0 has saved alone, {lacks}. {how_to_go_on(halt)}"
-        if checkpointer.spared.diverged_at() is not None:
+        if guarded.session.status().diverged_at is not None:
             return how_to_go_on(halt)
         return f"{how_to_go_on(halt)} That is exact. Rank 0 has also saved this step, {lacks}: resume={str(aside)!r}."
 
     def _flaw(self) -> str | None:
         """Found with no collective, since the model's group may have been left in the middle of one."""
         guarded = self._parts.guarded
-        if any(engine.torn is not None for engine in guarded.engines.values()):
+        if guarded.session.status().is_torn:
             return "The state is torn"
-        statistics = [
-            each for each in guarded.whole.named_buffers() if each[0].rpartition(".")[2].startswith("running_")
-        ]
-        suspects = non_finite([*guarded.whole.named_parameters(), *statistics])
-        if not all(is_finite_or_masked(values) for _, values in suspects):
+        buffers = guarded.whole.named_buffers()
+        statistics = [each for name, each in buffers if name.rpartition(".")[2].startswith("running_")]
+        stored = map(values_of, [*guarded.whole.parameters(), *statistics])
+        if not all(values is None or is_finite_or_masked(values) for values in stored):
             return "The weights are not finite"
         return None

@@ -47,9 +47,9 @@ def require_learning_rate(parts: Parts, ahead: StepsAhead) -> None:
     with random_state_kept(parts.unit.device), _rates_kept(guarded), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ends = _ends(parts, ahead, count)
-    if len(ends) < len(guarded.engines):
+    if len(ends) < len(guarded.guards):
         # While others train on, one model may be frozen by design, unless only the new end of the run does it.
-        was_training = [name for name in ends if guarded.engines[name].monitors.divergence.lr > 0]
+        was_training = [name for name in ends if guarded.session.status(name).learning_rate > 0]
         ends = {name: ends[name] for name in was_training if ahead.is_extended}
     if not ends:
         return
@@ -72,9 +72,9 @@ def _ends(parts: Parts, ahead: StepsAhead, count: int) -> dict[str, int]:
     """For each Guard whose rate falls to 0 for good within `count` steps, how many steps it has until then."""
     guarded = parts.guarded
     step = parts.unit.step
-    highest = {name: engine.monitors.divergence.highest_lr for name, engine in guarded.engines.items()}
+    highest = {name: guarded.session.status(name).highest_learning_rate for name in guarded.guards}
     previous: dict[str, float] = {}
-    useful = dict.fromkeys(guarded.engines, 0)
+    useful = dict.fromkeys(guarded.guards, 0)
     horizon = count + min(max(step + count, _SHORTEST_LOOK_BEYOND), _LONGEST_FORECAST)
     try:
         forecast = _Forecast(parts)
@@ -99,18 +99,18 @@ class _Forecast:
     def __init__(self, parts: Parts) -> None:
         self._guarded = guarded = parts.guarded
         optimizers = guarded.all_optimizers()
-        optimizers += [adapter.core for engine in guarded.engines.values() for adapter in engine.updater.adapters]
+        optimizers += [adapter.core for adapter in guarded.adapters]
         shared: list[Any] = [parts.unit, *optimizers, *guarded.whole.modules(), *guarded.whole.parameters()]
         for optimizer in optimizers:
             shared += [optimizer.param_groups, *optimizer.param_groups]
-        per_update = {name: engine.updater.schedulers for name, engine in guarded.engines.items()}
+        per_update = guarded.schedulers
         per_epoch = [each for each in guarded.epoch_schedulers if not isinstance(each, ReduceLROnPlateau)]
         self._per_update, self._per_epoch = copy.deepcopy((per_update, per_epoch), {id(each): each for each in shared})
 
     def rates(self, step: int, ahead: StepsAhead) -> Iterator[dict[str, float]]:
         """Each Guard's highest rate in each coming step. It ends where a scheduler refuses to go on."""
         # A generator may be updated in only one step of five, and its scheduler advances only then.
-        pace = {name: engine.counters.steps / max(step, 1) for name, engine in self._guarded.engines.items()}
+        pace = {name: guard.steps / max(step, 1) for name, guard in self._guarded.guards.items()}
         for taken in itertools.count(1):
             rates = {name: _highest_rate(optimizers) for name, optimizers in self._guarded.optimizers.items()}
             due = []

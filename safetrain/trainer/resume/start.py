@@ -13,7 +13,7 @@ from typing import Any
 
 from ...checkpoint import checkpoints, manifests, weight_files
 from ...errors import CheckpointError, ConfigurationError, missing_folder
-from ...session.run_folder import METRICS_FILE
+from ...session import METRICS_FILE
 from ...state.random_state import RandomState, seed_all
 from ...state.storage import load_tree
 from ..data.position import TrainingBatches
@@ -22,7 +22,7 @@ from ..logs.progress import announce
 from ..logs.run_log import RunLog, Totals
 from ..parts import Parts
 from . import model_state, sharded_checkpoints
-from .changes import Changes
+from .changes import Changes, has_lower_rate
 from .checkpointer import Checkpointer
 from .declared_settings import differences
 from .schedule_forecast import StepsAhead, require_learning_rate
@@ -135,10 +135,18 @@ class Starter:
         state = load_tree(newest / checkpoints.STATE_FILE)
         settings = self._parts.settings
         changed = {key for key, *_ in differences(state["settings"], settings.stored())} - {*settings.BOOKKEEPING}
-        if not changed and self._parts.declared.matches(state["declared"]):
+        if not changed and self._parts.declared.matches(state["declared"]) and not self._has_lower_rate(state):
             return newest
         self._warn(f"{newest.name} is from after the loss diverged, so the changed settings start from {name}.")
         return newest.parent / name
+
+    def _has_lower_rate(self, state: dict[str, Any]) -> bool:
+        present = self._unit.step
+        self._unit.step = state["step"]  # A schedule's function may read it.
+        try:
+            return has_lower_rate(self._parts.guarded, state["ensemble"])
+        finally:
+            self._unit.step = present
 
     def _resume(self, checkpoint: Path, request: FitRequest) -> None:
         unit = self._unit
@@ -151,8 +159,6 @@ class Starter:
         unit.step = state["step"]
         unit.epoch = state["epoch"]
         self._log.totals = Totals(**state["totals"])
-        self._checkpointer.troubles.load_state_dict(state.get("troubles", {}))
-        self._checkpointer.spared.load_state_dict(state.get("loss_trends", {}))
         self._load_callbacks(state["callbacks"])
         self._processes.on_main(lambda: self._require_learning_rate(state, changed))
         self._load_place(state["ranks"], fast_forward=request.fast_forward)
@@ -166,9 +172,10 @@ class Starter:
             self._start_best_again(name, metric_changed=not keeps_best)
         self._checkpointer.note_saved()
         self._warn_of_short_schedules()
-        spared = self._checkpointer.spared
-        if (step := spared.diverged_at()) is not None:
-            self._warn(f"This checkpoint is from after the loss diverged at step {step}. {spared.way_back()}")
+        step = guarded.session.status().diverged_at
+        if step is not None:
+            way_back = self._checkpointer.retention.way_back()
+            self._warn(f"This checkpoint is from after the loss diverged at step {step}. {way_back}")
 
     def _require_learning_rate(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
         unit = self._unit

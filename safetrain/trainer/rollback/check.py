@@ -11,17 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...replay.loss_function import add_batches
-from ...replay.step import BatchSpoiled, Step, StepOptions
+from ...session import DivergenceEpisode
 from ...state import nests, shards
 from ..guarded_models import GuardedModels, RecordedUpdate
 from ..unit import TrainingUnit
 from .kept_states import KeptState, on_host, optimized_weights
-from .trouble import Trouble
 
 _EXPLAINED = 0.75  # The share of the excess loss that going back must remove. The rest may be a hard batch.
 _CLEARLY = 0.25  # Of the loss. Two sets of sound weights differ by less on one batch.
-_LEARNT = 0.5  # A batch whose loss has fallen this far is being learnt, and so is no garbage.
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class RollbackCheck:
     def favours(
         self,
         state: KeptState,
-        trouble: Trouble,
+        episode: DivergenceEpisode,
         latest: RecordedUpdate,
         first: SavedBatch | None,
         calm: SavedBatch | None,
@@ -67,51 +64,37 @@ class RollbackCheck:
 
         Args:
             state: The state to go back to.
-            trouble: What the loss was like before, and what it has done since.
+            episode: What the loss was like before, and what it has done since.
             latest: The update of this step. If the earlier weights fail on it too, they are no help.
-            first: The update that began the trouble. If the earlier weights fail on it too, its data is the cause.
-            calm: An update from before the trouble. If the present weights do as well on it, they are sound.
+            first: The update that began the episode. If the earlier weights fail on it too, its data is the cause.
+            calm: An update from before the episode. If the present weights do as well on it, they are sound.
         """
-        updates = [latest, *(None if witness is None else witness.recalled() for witness in (first, calm))]
-        present = [None if update is None else self._loss(update) for update in updates]
+        others = [None if saved is None else saved.recalled() for saved in (first, calm)]
+        present = [self._loss(update) for update in (*others, latest)]
         with self._weights_of(state):
-            earlier = [None if update is None else self._loss(update) for update in updates]
-            self._loss(latest, only_to_close=True)
-        on_latest, on_first, on_calm = map(_compared, present, earlier)
+            earlier = [*map(self._loss, others), self._loss(latest, is_last=True)]
+        on_first, on_calm, on_latest = map(_compared, present, earlier)
         if on_latest is None:  # A loss function that cannot run twice leaves only the numbers.
-            return trouble.diverged
-        if trouble.episode_is_over:
-            is_unlearnt = on_first is not None and abs(on_first.now) > _LEARNT * abs(on_first.then)
-            return is_unlearnt and on_latest.now - on_latest.then > _CLEARLY * abs(on_latest.then)
-        if trouble.lr_burst:
-            return _undoes_the_burst(trouble, *on_latest)
+            return episode.has_diverged
+        if episode.had_lr_burst:
+            return _undoes_the_burst(episode, *on_latest)
         return (
-            _explains(trouble, *on_latest)
-            and (on_first is None or _explains(trouble, *on_first))
-            and (on_calm is None or _has_suffered(trouble, *on_calm))
+            _explains(episode, *on_latest)
+            and (on_first is None or _explains(episode, *on_first))
+            and (on_calm is None or _has_suffered(episode, *on_calm))
         )
 
-    def _loss(self, update: RecordedUpdate, *, only_to_close: bool = False) -> float | None:
+    def _loss(self, update: RecordedUpdate | None, *, is_last: bool = False) -> float | None:
         """The update's loss under the present weights: Inf if the step fails, and None if it raises."""
-        unit = self._unit
-        engine = self._guarded.engines[update.name]
-        if only_to_close and not engine.trained.strategy.trials_need_closing:
+        if update is None:
             return None
-        step = Step(engine.trained, StepOptions(copy_batches=True))
-        # A loss function may well depend on the step.
-        present = unit.step
-        unit.step = update.step
+        session = self._guarded.session
+        present = self._unit.step
+        self._unit.step = update.step  # A loss function may well depend on the step.
         try:
-            add_batches(step, update.loss_fn, update.batches, update.weights)
-            stats = step.trial(engine.precision_plan, 1.0)
-            if only_to_close:
-                step.abandon(engine.precision_plan)
-        except BatchSpoiled:
-            return None
+            return session.trial_loss(update.loss_fn, update.batches, update.weights, update.name, is_last=is_last)
         finally:
-            unit.step = present
-            step.rewind()
-        return None if stats.raised else stats.loss if stats.healthy else math.inf
+            self._unit.step = present
 
     @contextlib.contextmanager
     def _weights_of(self, state: KeptState) -> Iterator[None]:
@@ -127,7 +110,9 @@ class RollbackCheck:
 
 def _compared(now: float | None, then: float | None) -> _Losses | None:
     """Wrecked weights can make the loss function raise. An update that raises under both shows nothing."""
-    return None if then is None else _Losses(math.inf if now is None else now, then)
+    if then is None:
+        return None
+    return _Losses(math.inf if now is None else now, then)
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -135,23 +120,23 @@ def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         shards.local(weight.data).copy_(shards.part_for(weight, value))
 
 
-def _explains(trouble: Trouble, now: float, then: float) -> bool:
+def _explains(episode: DivergenceEpisode, now: float, then: float) -> bool:
     """Whether a loss is bad, and the earlier weights take most of that away."""
-    if not math.isfinite(then) or not trouble.is_bad(now):
+    if not math.isfinite(then) or not episode.is_bad(now):
         return False
-    if trouble.is_wild(now):
+    if episode.is_wild(now):
         return abs(then) <= (1 - _EXPLAINED) * abs(now)
-    return now - then >= _EXPLAINED * (now - trouble.usual)
+    return now - then >= _EXPLAINED * (now - episode.usual)
 
 
-def _undoes_the_burst(trouble: Trouble, now: float, then: float) -> bool:
+def _undoes_the_burst(episode: DivergenceEpisode, now: float, then: float) -> bool:
     """The cause is known. Weights that were blown up and are left guessing are worse even than untrained ones."""
-    margin = _CLEARLY if trouble.is_wild(trouble.highest) else -_CLEARLY
-    return trouble.is_bad(now) and not trouble.is_wild(then) and (math.isinf(now) or then <= now + margin * abs(now))
+    margin = _CLEARLY if episode.is_wild(episode.peak) else -_CLEARLY
+    return episode.is_bad(now) and not episode.is_wild(then) and (math.isinf(now) or then <= now + margin * abs(now))
 
 
-def _has_suffered(trouble: Trouble, now: float, then: float) -> bool:
+def _has_suffered(episode: DivergenceEpisode, now: float, then: float) -> bool:
     """Whether the loss has risen by half of a setback. The batch may be of a task with larger losses."""
-    if not math.isfinite(then):  # It failed before the trouble, and so shows nothing.
+    if not math.isfinite(then):  # It failed before the episode, and so shows nothing.
         return True
-    return _explains(trouble, now, then) or now - then > (trouble.level - trouble.usual) / 2
+    return _explains(episode, now, then) or now - then > (episode.level - episode.usual) / 2

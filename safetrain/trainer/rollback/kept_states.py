@@ -46,21 +46,14 @@ def optimized_weights(guarded: GuardedModels, state: KeptState) -> list[tuple[Te
 
 
 def restore(
-    guarded: GuardedModels, state: KeptState, promotions: Mapping[str, PrecisionPlan], lr_factor: float
+    guarded: GuardedModels, state: KeptState, plans: Mapping[str, PrecisionPlan], lr_factor: float, after_step: int
 ) -> None:
-    """Load `state`. Incidents, counters and the schedule stay, and each Guard gets the given `promotions`."""
-    engines = guarded.engines
-    history = {name: (engine.log.incidents, engine.counters) for name, engine in engines.items()}
-    observers = {name: copy.copy(engine.monitors.divergence) for name, engine in engines.items()}
+    """Load `state`. Incidents, counters and the schedule stay, and each Guard goes on with its one of `plans`."""
     live = model_state.weights_of(guarded)
     weights = {name: live[name] if nn.parameter.is_lazy(saved) else saved for name, saved in state.weights.items()}
-    model_state.load(guarded, weights, state.rest, keep_schedule=True)
-    for name, engine in engines.items():
-        engine.log.incidents, engine.counters = history[name]
-        engine.precision_plan = promotions[name]
-        if not engine.monitors.divergence.seen:  # With no history, a burst that goes on would pass for normal.
-            engine.monitors.divergence = observers[name]
-            engine.monitors.divergence.return_to_start()
+    model_state.load_models_and_optimizers(guarded, weights, state.rest, keep_rates=True)
+    for name, plan in plans.items():
+        guarded.session.go_back(state.rest["guards"][name], name, after_step=after_step, precision_plan=plan)
     if lr_factor != 1:
         _scale_learning_rate(guarded, lr_factor)
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..errors import ConfigurationError
-from ..optim import GuardedAdam
-from ..optim.adam import probe_state, step_checked
+from .errors import ConfigurationError
+from .optim import GuardedAdam
+from .optim.adam import probe_state, step_checked
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
