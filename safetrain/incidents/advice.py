@@ -24,7 +24,10 @@ COMPUTE_IN_FP32 = (
 BOUND_THE_EXPONENT = "keep the exponent below {limit:.0f}: subtract its maximum first, as softmax does, or clamp it."
 KEEP_BUFFER_IN_FP32 = "keep the buffer in fp32: call .float() on its layer after model.half()."
 REMOVE_AUTOCAST = "remove torch.autocast and casts to {dtype} from the loss function and the model, and use precision=."
-GATHER_WIDER = "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32."
+GATHER_WIDER = (
+    "use param_dtype=torch.bfloat16, or shard that layer by itself with param_dtype=torch.float32 and "
+    "output_dtype=torch.float16."
+)
 SMALLER_MICRO_BATCHES = "use smaller micro-batches, or follow the fix of the incident that promoted them."
 
 # Masks.

@@ -14,7 +14,7 @@ PACKAGE = Path(advice.__file__).parents[1]
 NOT_FOLLOWED_HERE = {
     "PERMANENT_PART_SHARDED": "It takes two ranks. tests/sharded/test_guard.py follows it.",
     "PERMANENT_EVERYTHING_SHARDED": "It takes two ranks, and no test follows it.",
-    "GATHER_WIDER": "It takes two ranks, and no test follows it.",
+    "GATHER_WIDER": "It takes two ranks. tests/sharded/test_guard.py follows it.",
     "SAME_ON_ALL_RANKS": "It takes two ranks. Each healthy run of tests/guard/test_two_ranks.py is what it asks for.",
     "DROP_UNLABELLED": "It takes a transformers Trainer. Each healthy run of tests/hosts is what it asks for.",
     "SMALLER_MICRO_BATCHES": "It takes a device that runs out of memory, and no test follows it.",

@@ -173,6 +173,29 @@ def test_the_advice_for_a_promotion_under_a_policy_works():
     assert not guard.incidents
 
 
+def with_a_weight_beyond_fp16(policy, own_policy=None):
+    """The weight meets only zeros, so the model is sound in any dtype that can hold it."""
+    model = models.plain()
+    model.stem.weight.data[0] = 0
+    model.stem.bias.data[0] = 0
+    model.blocks[0].up.weight.data[0, 0] = 1e5
+    if own_policy is not None:
+        fully_shard(model.blocks[0].up, mesh=models.mesh(), mp_policy=own_policy)
+    fully_shard(model, mesh=models.mesh(), mp_policy=MixedPrecisionPolicy(param_dtype=policy))
+    return model
+
+
+@on_ranks(2)
+def test_the_advice_for_a_weight_that_a_policy_overflows_works():
+    with pytest.raises(TrainingHalted, match="shard that layer by itself"):
+        guard_for(with_a_weight_beyond_fp16(torch.float16), precision="auto").step(loss_fn, batch(0))
+    wide = MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype=torch.float16)
+    for model in (with_a_weight_beyond_fp16(torch.bfloat16), with_a_weight_beyond_fp16(torch.float16, wide)):
+        guard = guard_for(model, precision="auto")
+        assert guard.step(loss_fn, batch(0)).applied
+        assert not guard.incidents
+
+
 @on_ranks(2)
 def test_a_policy_alone_computes_as_in_a_plain_loop_and_after_a_load():
     reference = sharded(torch.bfloat16)
