@@ -119,6 +119,14 @@ CHECK_THE_OPTIMIZER = (
     "check that its step() is not held back, and that it was made for this model's present parameters."
 )
 
+# Spikes and divergence.
+CHECK_THE_BATCH = "check this batch's inputs and targets. If they are sound, lower the learning rate."
+CHECK_THE_FIRST_BATCH = "check that batch's targets."
+FIND_THE_STEEP_OP = "look for a root, a log or a division near 0, in that layer or just after it."
+LOWER_THE_RATE_OR_CLIP = "lower the learning rate or set max_grad_norm."
+CHECK_THESE_STEPS = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
+RESUME_FROM_BEFORE = "lower the learning rate, and resume from a checkpoint from before step {step}."
+
 # Damaged weights and optimizer state.
 CHECK_THE_UPDATE = "check the learning rate, eps and any write through .data, then go back to a checkpoint."
 FIND_THE_WRITER = "find what wrote to the state or the file it came from."

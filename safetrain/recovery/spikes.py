@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED, Note
 from ..monitors.divergence import DivergenceMonitor
@@ -39,7 +40,7 @@ def observe(monitor: DivergenceMonitor, step: int, decision: Decision) -> Note |
     )
     if alarm is None:
         return None
-    fix = "check that batch's targets." if alarm.is_first_batch else "lower the learning rate or set max_grad_norm."
+    fix = advice.CHECK_THE_FIRST_BATCH if alarm.is_first_batch else advice.LOWER_THE_RATE_OR_CLIP
     incident = Incident(kind="divergence", detail=alarm.detail, fix=fix)
     return Note(incident, outcome="Training goes on. Trainer(rollback=True) undoes such damage.")
 
@@ -61,10 +62,7 @@ def spike_note(spike: Spike, stats: StepStats, model_index: ModelIndex, *, skipp
     detail = spike.detail
     if norm > spike.cap:
         detail += f" The last layer with such a gradient is {layer or '<model>'!r}, with a norm of {norm:.4g}."
-    if spike.in_loss:
-        fix = "check this batch's inputs and targets. If they are sound, lower the learning rate."
-    else:
-        fix = "look for a root, a log or a division near 0, in that layer or just after it."
+    fix = advice.CHECK_THE_BATCH if spike.in_loss else advice.FIND_THE_STEEP_OP
     incident = Incident(
         kind="divergence",
         phase=None if spike.in_loss else "backward",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED
 from .engine import Engine
@@ -59,6 +60,6 @@ class CheckpointRotation:
         if is_the_last and episode.is_blown_up and engine.settings.max_skips is not None:
             since = episode.since
             detail = f"The loss was near {episode.usual:.4g} until step {since}, and has reached {episode.peak:.4g}."
-            fix = f"lower the learning rate, and resume from a checkpoint from before step {since}."
+            fix = advice.RESUME_FROM_BEFORE.format(step=since)
             outcome = "Training halted, since the next checkpoint would replace the last one from before that."
             engine.halt(Incident(kind="divergence", detail=detail, fix=fix), outcome)

@@ -676,7 +676,7 @@ def batch_scaled_in_place(followed, device):
     return [incident for incident in guard.incidents if incident.action == "skipped"]
 
 
-@earns("lower the learning rate or set max_grad_norm")
+@earns(advice.LOWER_THE_RATE_OR_CLIP)
 def running_away(followed, device):
     model = nn.Linear(8, 8)
     return audited(model, device, optimizer=optim.SGD(model.parameters(), 0.1 if followed else 5))
@@ -803,3 +803,32 @@ def error_in_the_middle_of_an_update(followed, device):
             part.load_state_dict(state)
         assert guard.step(mean_square, batch).applied
     return guard.incidents
+
+
+def with_one_odd_step(odd_step, odd_loss, device):
+    """A regression in which `odd_loss(prediction, target)` stands in for the loss at one step."""
+    model = nn.Linear(8, 8).to(device)
+    guard = Guard(model, optim.Adam(model.parameters(), 1e-3), precision="fp32")
+    for step in range(odd_step + 4):
+        loss = odd_loss if step == odd_step else F.mse_loss
+        guard.step(lambda model, x, loss=loss: loss(model(x), x), torch.randn(32, 8, device=device))
+    return guard.incidents
+
+
+@earns(advice.CHECK_THE_BATCH)
+def targets_in_other_units(followed, device):
+    return with_one_odd_step(30, lambda guess, target: F.mse_loss(guess, target * (1 if followed else 1e4)), device)
+
+
+@earns(advice.CHECK_THE_FIRST_BATCH)
+def first_targets_in_other_units(followed, device):
+    return with_one_odd_step(0, lambda guess, target: F.mse_loss(guess, target * (1 if followed else 1e4)), device)
+
+
+@earns(advice.FIND_THE_STEEP_OP)
+def root_of_almost_nothing(followed, device):
+    def loss(guess, target):
+        gap = guess - guess.detach() + 1e-14
+        return F.mse_loss(guess, target) + (gap + 0.1 if followed else gap).sqrt().mean()
+
+    return with_one_odd_step(30, loss, device)

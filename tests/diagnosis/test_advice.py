@@ -17,11 +17,13 @@ NOT_FOLLOWED_HERE = {
     "GATHER_WIDER": "It takes two ranks. tests/sharded/test_guard.py follows it.",
     "SAME_ON_ALL_RANKS": "It takes two ranks. Each healthy run of tests/guard/test_two_ranks.py is what it asks for.",
     "DROP_UNLABELLED": "It takes a transformers Trainer. Each healthy run of tests/hosts is what it asks for.",
+    "CHECK_THESE_STEPS": "It takes a Trainer that rolls back. LOWER_THE_RATE_OR_CLIP and CHECK_THE_BATCH say the same.",
+    "RESUME_FROM_BEFORE": "It takes a host that rotates its checkpoints, and no test follows it.",
     "SMALLER_MICRO_BATCHES": "It takes a device that runs out of memory, and no test follows it.",
     "DO_WITHOUT_MASTERS": "It takes a full device. tests/guard/test_other_optimizers.py follows its first half.",
     "BF16_WITHOUT_MASTERS": "It takes a full device. tests/guard/test_other_optimizers.py follows its first half.",
 }
-WITH_ADVICE_OF_THEIR_OWN = ("hosts/script/", "recovery/spikes.py", "session/rotation.py", "trainer/rollback/")
+WITH_ADVICE_OF_THEIR_OWN = ("hosts/script/",)
 
 
 def pattern(sentence):

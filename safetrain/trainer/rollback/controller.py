@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from ...errors import TrainingHalted, require_positive
 from ...guard import StepResult
+from ...incidents import advice
 from ...incidents.incident import Incident
 from ...incidents.log import UNTOUCHED, Note
 from ...precision.promotion import PrecisionPlan
@@ -26,7 +27,6 @@ _KEPT_STATES = 3  # The newest may be from the episode, and the one before it ma
 _LONGEST_WAIT = 30  # Steps that a burst of the learning rate may take before it counts as lasting.
 _WILD_RATE = 30  # Times the earlier rate. No sound schedule jumps so far.
 _BROKEN_WEIGHTS = ("bad_parameter", "optimizer_state")
-_FIX = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
 
 
 @dataclass(frozen=True)
@@ -241,4 +241,4 @@ def _divergence(episode: DivergenceEpisode) -> Incident:
     detail = episode.detail or f"The loss was near {episode.usual:.4g} until step {episode.since}."
     if not episode.is_first_batch:
         detail += " Replays show that earlier weights do better on the same batches."
-    return Incident(kind="divergence", detail=detail, fix=_FIX)
+    return Incident(kind="divergence", detail=detail, fix=advice.CHECK_THESE_STEPS)
