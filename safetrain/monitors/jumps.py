@@ -22,16 +22,21 @@ _DRIFT = math.log(10)  # An overflow can also spread slowly, and then one layer'
 _SETTLED_AFTER = 4  # Windows. Before that layers part from each other anyway, as those that began at zero wake up.
 _FEWEST_ELEMENTS = 16  # The norm of fewer passes through 0 by chance.
 _FAINTEST = math.log(1e-3)  # A gradient this far below the largest may be nothing but rounding.
-_LONGEST_WAIT = 16  # Windows. Restless norms cost a watched step this often, and no jump waits longer.
+_LONGEST_WAIT = 16  # Windows. Noisy norms cost a watched step this often, and no jump waits longer.
 
 
 class GradientJumps:
-    """Owns the usual size and noise of each weight's gradient, as logarithms, and whether a look is due."""
+    """Tracks the usual size and noise of each weight's gradient, as logarithms, and says when a look is due."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Sequence[int], Sequence[float], float]] = []
-        self._level = self._level_before = self._noise = self._level_at_last_look = np.zeros(0)
-        self._seen = self._since_look = self._wait = 0
+        self._level = np.zeros(0)
+        self._level_before = np.zeros(0)
+        self._noise = np.zeros(0)
+        self._level_at_last_look = np.zeros(0)
+        self._seen = 0
+        self._since_look = 0
+        self._wait = 0
         self._owed = False
         self.wants_a_look = False
         """Whether the next step should be watched for infinities."""
@@ -80,7 +85,8 @@ class GradientJumps:
         self._wait = 1 if self._since_look > 2 * _LONGEST_WAIT else min(max(2 * self._wait, 1), _LONGEST_WAIT)
         self._owed = False
         self._since_look = 0
-        self._level_before = self._level_at_last_look = self._level
+        self._level_before = self._level
+        self._level_at_last_look = self._level
         return True
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _FALLEN_SILENT = 100
 
 @dataclass
 class SilentLayers:
-    """Owns the record of which layers get no gradient, and since when."""
+    """Tracks which layers get no gradient, and since when."""
 
     steps: int = 0
     """Updates that should have taught something: with a learning rate and a loss that are not 0."""

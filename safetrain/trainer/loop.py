@@ -21,20 +21,20 @@ from ..session import REACHED_THE_END
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.random_state import RandomState, random_state_kept, seed_all
+from .context import RunContext
 from .data.position import TrainingBatches
 from .data.shares import OnDevice, share_of
 from .early_stopping import EarlyStopping
 from .eval_mode import leave_eval_mode
 from .logs.progress import announce, printable
-from .logs.run_log import RunLog
 from .metric_names import require_metrics
-from .parts import Parts
-from .resume import model_state
+from .models import model_state
 from .resume.checkpointer import Checkpointer
 from .resume.export import Exporter
 from .resume.rescue import Rescue
 from .resume.start import FitRequest, Starter
 from .rollback.controller import RollbackController
+from .run_log import RunLog
 from .signals import StopSignals
 from .unit import MicroBatches
 
@@ -48,15 +48,15 @@ _CHECKPOINT_SECONDS = 1800.0  # Without `checkpoint_every`. It is the most that 
 
 
 class TrainingLoop:
-    """Owns the order of one run: steps, validations, checkpoints and its ending. It calls the unit for the work."""
+    """Takes one run through its steps, validations and checkpoints to its ending. It calls the unit for the work."""
 
-    def __init__(self, parts: Parts, request: FitRequest) -> None:
-        self._parts = parts
+    def __init__(self, context: RunContext, request: FitRequest) -> None:
+        self._context = context
         self._request = request
-        self._unit = parts.unit
-        self._guarded = parts.guarded
-        self._processes = parts.processes
-        self._settings = parts.settings
+        self._unit = context.unit
+        self._guarded = context.guarded
+        self._processes = context.processes
+        self._settings = context.settings
         stoppers = [each for each in self._unit.callbacks if isinstance(each, EarlyStopping)]
         needs_metrics = self._settings.best or stoppers or any(map(_is_plateau, self._guarded.epoch_schedulers))
         if needs_metrics and not request.evaluates:
@@ -68,12 +68,13 @@ class TrainingLoop:
         self._feed = TrainingBatches(request.train_loader, self._processes, shard=request.shard)
         self._signals = StopSignals()
         self._val_loader = None
-        if (loader := request.val_loader) is not None:
+        loader = request.val_loader
+        if loader is not None:
             share = share_of(loader, self._processes, even=False) if request.shard else loader
             self._val_loader = OnDevice(loader, share, self._unit.device, self._is_stopping)
-        self._log = RunLog(parts)
+        self._log = RunLog(context)
         self.rows = self._log.rows
-        self._checkpointer = Checkpointer(parts, self._feed, self._log)
+        self._checkpointer = Checkpointer(context, self._feed, self._log)
         self._rollbacks = RollbackController(
             self._unit,
             self._guarded,
@@ -81,7 +82,7 @@ class TrainingLoop:
             self._checkpointer.last_state,
             self._after_going_back,
         )
-        self._rescue = Rescue(parts, self._checkpointer)
+        self._rescue = Rescue(context, self._checkpointer)
         self._checkpoint_is_owed = False
         self._checkpointed_at = time.monotonic()
         self._random_state_before_taking: RandomState | None = None
@@ -102,7 +103,8 @@ class TrainingLoop:
                     self._interrupt(stopped_by)
                 about_the_export = self._finish()
             except BaseException as error:
-                if (failure := _device_failure(error)) is not None:
+                failure = _device_failure(error)
+                if failure is not None:
                     self._end_without_the_device(failure)
                 self._end_on(error)
                 raise
@@ -124,12 +126,13 @@ class TrainingLoop:
             seed_all(settings.seed + self._processes.rank)
         # A module that the user put in eval mode inside a training model, such as a frozen BatchNorm, stays so.
         for name in unit.guards:
-            if not (model := unwrap(self._guarded.step_models[name][0])).training:
+            model = unwrap(self._guarded.step_models[name][0])
+            if not model.training:
                 model.train()
                 if unit.is_main:
                     announce(f"The {type(model).__name__} was in eval mode, and is now in training mode.", always=True)
         leave_eval_mode(unit.model, model_state.trained_weights(self._guarded), is_main=unit.is_main)
-        Starter(self._parts, self._feed, self._log, self._checkpointer).start(self._request)
+        Starter(self._context, self._feed, self._log, self._checkpointer).start(self._request)
         self._checkpointer.require_savable()
         self._rollbacks.count = self._log.totals.rollbacks
         self._rollbacks.has_checkpoint = self._checkpointer.has_checkpoint
@@ -143,8 +146,9 @@ class TrainingLoop:
         """A metric's name that validation does not give should end the run now, and not at its first validation."""
         stoppers = [each for each in self._unit.callbacks if isinstance(each, EarlyStopping)]
         wanted = {metric[4:] for metric in (self._settings.best, *(each.metric for each in stoppers)) if metric}
-        if self._val_loader is not None and (wanted := wanted - self._log.totals.metrics.keys()):
-            require_metrics(self._parts, wanted, self._request.val_loader, self._val_loader)
+        wanted -= self._log.totals.metrics.keys()
+        if self._val_loader is not None and wanted:
+            require_metrics(self._unit, self._processes, wanted, self._request.val_loader, self._val_loader)
 
     def _train(self) -> int:
         """Return the signal or request that stopped the loop, or 0."""
@@ -193,7 +197,9 @@ class TrainingLoop:
         try:
             unit.training_step(batches[0] if settings.accumulate == 1 else MicroBatches(batches))
         except TrainingHalted as halt:
-            self._row |= {"skipped": True} | ({} if self._guarded.is_named else {"loss": None})
+            self._row["skipped"] = True
+            if not self._guarded.is_named:
+                self._row["loss"] = None
             self._count_step(batches)
             self._go_back_from(halt)
         except BaseException:
@@ -205,7 +211,8 @@ class TrainingLoop:
         self._rollbacks.review(unit.step - 1, last_step=settings.is_over(unit.step, 0))
         self.rows.settle(self._row)
         if unit.callbacks:
-            self._tell("on_step_end", edited := dict(self._row))
+            edited = dict(self._row)
+            self._tell("on_step_end", edited)
             self.rows.take_edits(self._row, edited)
             self.rows.settle(self._row)
 
@@ -317,7 +324,7 @@ class TrainingLoop:
                 self._checkpoint()
             except DiskFull as error:  # The model is smaller than a checkpoint, and may still fit.
                 failure = error
-        about_the_export = Exporter(self._parts, self._checkpointer, self._log).export()
+        about_the_export = Exporter(self._context, self._checkpointer, self._log).export()
         if failure is not None:
             raise DiskFull(f"{failure} {about_the_export or 'The model itself has been exported.'}") from failure
         return about_the_export
@@ -328,7 +335,8 @@ class TrainingLoop:
         remarks = [about_the_export]
         if status.diverged_at is not None:
             remarks.append(self._checkpointer.retention.way_back())
-        if broken := [printable(name) for name, value in self._log.totals.metrics.items() if not math.isfinite(value)]:
+        broken = [printable(name) for name, value in self._log.totals.metrics.items() if not math.isfinite(value)]
+        if broken:
             remarks.append(f"The last validation's {listed(broken)} is not finite.")
         ending = status.ending(remarks)
         summary = self._end(ending.status, ending.reason)
@@ -368,7 +376,8 @@ class TrainingLoop:
             self._feed.give_back()
             if self._random_state_before_taking is not None:
                 self._random_state_before_taking.restore(self._unit.device)
-            if (advice := self._rescue.save(halt)) is not None and self._unit.is_main:
+            advice = self._rescue.save(halt)
+            if advice is not None and self._unit.is_main:
                 logger.warning("The run ends after %d steps. %s", self._unit.step, advice)
         if halt is None:
             self._end("interrupted" if is_interrupt else "failed", repr(error))
@@ -379,7 +388,7 @@ class TrainingLoop:
     def _end(self, status: str, reason: str | None = None) -> dict[str, Any]:
         summary = self._log.end(status, reason)
         self._tell("on_fit_end", summary)
-        self._parts.declared.note_end()
+        self._context.declared.note_end()
         if status in REACHED_THE_END:
             self.rows.warn_of_unlogged()
         return summary

@@ -13,18 +13,19 @@ from ..errors import unknown_choice
 from ..state.losses import scalars_in
 from ..state.snapshot import BufferSnapshot
 from .distributed.lockstep import results_in_lockstep
+from .distributed.processes import Processes
 from .logs.progress import printable
-from .parts import Parts
 from .unit import TrainingUnit
 
 
-def require_metrics(parts: Parts, wanted: set[str], loader: Any, share: Iterable[Any]) -> None:
+def require_metrics(
+    unit: TrainingUnit, processes: Processes, wanted: set[str], loader: Any, share: Iterable[Any]
+) -> None:
     """Run `validation_step` until it has given each wanted name, which is usually on one batch. All ranks call it.
 
     An `evaluate` of the user's may do anything, a stream can be read only once, and a lazy module would be built with
     other random numbers. Then the first validation has to tell.
     """
-    unit = parts.unit
     if _is_the_default(unit.validation_step, TrainingUnit.validation_step):
         wanted = wanted - {"loss"}
     is_lazy = any(map(nn.parameter.is_lazy, (*unit.model.parameters(), *unit.model.buffers())))
@@ -38,12 +39,13 @@ def require_metrics(parts: Parts, wanted: set[str], loader: Any, share: Iterable
         with unit.inference():
             step = functools.partial(unit.validation_step, unit.model)
             batches = itertools.takewhile(lambda _: not wanted <= names.keys(), share)
-            for _, values in results_in_lockstep(step, batches, parts.processes):
+            for _, values in results_in_lockstep(step, batches, processes):
                 names |= dict.fromkeys(scalars_in(values))
     finally:
         buffers.restore()
-    known = [name for each in parts.processes.gather(list(names)) for name in each]
-    if known and (missing := wanted - set(known)):
+    known = [name for each in processes.gather(list(names)) for name in each]
+    missing = wanted - set(known)
+    if known and missing:
         raise unknown_choice("validation metric", min(missing), map(printable, dict.fromkeys(known)))
 
 

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from ..errors import ConfigurationError, require_positive, unknown_choice
 from .logs.progress import printable
-from .rollback.controller import Rollback
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """How a Trainer recovers from divergence. `rollback=True` takes the defaults.
+
+    Args:
+        every: Steps between the copies of the state that are held in host memory. The last three are kept.
+        tries: How often to go back before halting.
+        lr_factor: Multiplies the learning rate at each rollback.
+    """
+
+    _: KW_ONLY
+    every: int = 50
+    tries: int = 5
+    lr_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive(every=self.every, tries=self.tries, lr_factor=self.lr_factor)
 
 
 @dataclass(frozen=True, kw_only=True)

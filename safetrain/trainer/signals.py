@@ -12,7 +12,7 @@ _ECHO_SECONDS = 1.0  # A launcher passes on the Ctrl-C that its workers already 
 
 
 class StopSignals:
-    """Owns the signal handlers while a run lasts. `received` is the first signal's number, or 0."""
+    """Catches the stop signals while a run lasts. `received` is the first signal's number, or 0."""
 
     def __init__(self) -> None:
         self.received = 0

@@ -17,18 +17,17 @@ from ..parallel.shutdown import SHUTDOWN
 from ..settings import Settings
 from ..state.nests import as_list
 from .callbacks import Callback
+from .context import RunContext
 from .distributed.placement import input_device
 from .distributed.processes import Processes, accumulation_with_launcher, precision_with_launcher
 from .early_stopping import EarlyStopping
-from .guarded_models import GuardedModels, RecordedUpdate
 from .logs.trackers import check_trackers
 from .loop import TrainingLoop
-from .parts import Parts
-from .resume.declared_settings import DeclaredSettings
+from .models.declared_settings import DeclaredSettings
+from .models.guarded_models import GuardedModels, RecordedUpdate
+from .models.weight_store import WeightStore
 from .resume.start import FitRequest, as_path
-from .resume.weight_store import WeightStore
-from .rollback.controller import Rollback
-from .settings import RunSettings
+from .settings import Rollback, RunSettings
 from .unit import MicroBatches, TrainingUnit
 
 _SET_BY_THE_TRAINER = ("precision", "scheduler", "max_grad_norm", "ema_decay", "output_dir")
@@ -106,6 +105,8 @@ class Trainer(TrainingUnit):
             raise ConfigurationError("checkpoint_every needs somewhere to write. Set output_dir too.")
         processes = Processes(input_device(model) if device is None else device)
         guarded = GuardedModels(model, optimizer, processes, channels_last=channels_last, shard=fsdp)
+        if rollback and not isinstance(rollback, Rollback):
+            rollback = Rollback()
         settings = RunSettings(
             max_steps=max_steps,
             max_epochs=1 if max_steps is None and max_epochs is None else max_epochs,
@@ -114,7 +115,7 @@ class Trainer(TrainingUnit):
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
             best=best,
-            rollback=rollback if isinstance(rollback, Rollback) else Rollback() if rollback else None,
+            rollback=rollback or None,
             seed=seed,
             trackers=as_list(trackers),
             progress=progress,
@@ -178,8 +179,8 @@ class Trainer(TrainingUnit):
         stopper = next((each for each in self.callbacks if isinstance(each, EarlyStopping)), None)
         if settings.best is None and stopper is not None:
             settings = dataclasses.replace(settings, best=stopper.metric or "min:loss", best_is_implied=True)
-        parts = Parts(self, self._guarded, self._processes, settings, self._weight_store, self._declared)
-        self._loop = TrainingLoop(parts, request)
+        context = RunContext(self, self._guarded, self._processes, settings, self._weight_store, self._declared)
+        self._loop = TrainingLoop(context, request)
         try:
             with SHUTDOWN.work():
                 return self._loop.run()

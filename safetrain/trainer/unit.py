@@ -22,8 +22,8 @@ from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
 from .distributed.lockstep import results_in_lockstep
 from .distributed.processes import Processes
-from .guarded_models import GuardedModels
-from .resume.weight_store import WeightStore
+from .models.guarded_models import GuardedModels
+from .models.weight_store import WeightStore
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class MicroBatches:
 
 
 class TrainingUnit:
-    """The half of a Trainer that users override. It owns the models, the callbacks and the step and epoch counts."""
+    """The half of a Trainer that users override. It holds the models, the callbacks and the step and epoch counts."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ _LONG_REPLAY = 1000  # Batches. Reading fewer again is too quick to be worth a l
 
 
 class TrainingBatches:
-    """Owns this rank's iterator over the training loader, and its place in the epoch."""
+    """Takes this rank's batches from the training loader, and can find its place in the epoch again."""
 
     def __init__(self, loader: Any, processes: Processes, *, shard: bool) -> None:
         self._loader = loader
@@ -35,7 +35,10 @@ class TrainingBatches:
         self._keeper = _state_keeper(loader, self._share)
         self._batches: Iterator[IndexedBatch] = iter(())
         self._epoch_start: dict[str, Any] = {}
-        self.epoch = self.position = self._samples = self._first_size = 0
+        self.epoch = 0
+        self.position = 0
+        self._samples = 0
+        self._first_size = 0
         self.exhausted = False
         self._told_of_leftovers = False
         self._before_taking: tuple[int, int] | None = None
@@ -48,7 +51,9 @@ class TrainingBatches:
         self.epoch = epoch
         self.exhausted = False
         self._before_taking = None
-        self.position = self._samples = self._first_size = 0
+        self.position = 0
+        self._samples = 0
+        self._first_size = 0
         self._epoch_start = {
             "random": vars(RandomState.capture(self._processes.device)),
             "generators": [generator.get_state() for generator in generators_of(self._loader)],
@@ -135,7 +140,9 @@ class TrainingBatches:
         persistent = getattr(self._loader, "persistent_workers", False) and state["epoch"]
         if persistent or (through_state and getattr(self._loader, "num_workers", 0)):
             logger.warning("The loader's workers start afresh. If they draw random numbers, the resume is not exact.")
-        if through_state and (size := _batch_size(self._loader)) != (old := state.get("batch_size", size)):
+        size = _batch_size(self._loader)
+        old = state.get("batch_size", size)
+        if through_state and size != old:
             logger.warning(
                 "The loader's batch size was %s and is %s, so the resume is not exact. If its state counts batches, it "
                 "goes on from another sample.",
@@ -217,11 +224,13 @@ def _state_keeper(loader: Any, share: Any) -> Any:
         return share
     # A stream in worker processes is a copy, whose state never comes back.
     is_plain = type(loader) is DataLoader and isinstance(loader.dataset, IterableDataset) and not loader.num_workers
-    stream = loader.dataset if is_plain else loader if length_of(loader) is None else None
+    if not is_plain and length_of(loader) is not None:
+        return None
+    stream = loader.dataset if is_plain else loader
     if not _has_state(stream):
         return None
     try:
-        require_storable(stream.state_dict())  # type: ignore[union-attr]
+        require_storable(stream.state_dict())
     except CheckpointError:
         return None
     return stream

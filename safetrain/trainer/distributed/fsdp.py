@@ -62,9 +62,11 @@ def requested_plan(fsdp: bool) -> ShardingPlan | None:
             raise _refusal(key, advice)
     if variables.get("FSDP_IGNORED_MODULES"):
         raise _refusal("fsdp_ignored_modules", "Call fully_shard yourself, with ignored_params.")
-    if (policy := variables.get("FSDP_AUTO_WRAP_POLICY", "NO_WRAP").upper()) not in _WRAP_POLICIES:
+    policy = variables.get("FSDP_AUTO_WRAP_POLICY", "NO_WRAP").upper()
+    if policy not in _WRAP_POLICIES:
         raise unknown_choice("fsdp_auto_wrap_policy", policy, _WRAP_POLICIES)
-    if (reshard := variables.get("FSDP_RESHARD_AFTER_FORWARD", "true")) not in ("true", "false"):
+    reshard = variables.get("FSDP_RESHARD_AFTER_FORWARD", "true")
+    if reshard not in ("true", "false"):
         raise unknown_choice("fsdp_reshard_after_forward", reshard, ("true", "false"))
     return ShardingPlan(
         replicas=int(variables.get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", 1)),
@@ -89,7 +91,8 @@ def shard(models: Sequence[nn.Module], optimizers: Sequence[Any], plan: Sharding
 
     if any(ddp_of(model) is not None for model in models):
         raise ConfigurationError("The model is to be sharded, and is wrapped in DDP. Pass the plain model.")
-    if not (models := [unwrap(model) for model in models if not sharded_units(model)]):
+    models = [unwrap(model) for model in models if not sharded_units(model)]
+    if not models:
         return
     _require_shardable(models, plan, processes)
     sizes = {"replicate": plan.replicas} if plan.replicas > 1 else {}
@@ -119,7 +122,8 @@ def _require_shardable(models: Sequence[nn.Module], plan: ShardingPlan, processe
             "parallelism_config_dp_replicate_size to a number that divides them."
         )
     known = {type(module).__name__ for model in models for module in model.modules()}
-    if plan.policy == "TRANSFORMER_BASED_WRAP" and (absent := [name for name in plan.classes if name not in known]):
+    absent = [name for name in plan.classes if name not in known]
+    if plan.policy == "TRANSFORMER_BASED_WRAP" and absent:
         raise unknown_choice("class in fsdp_transformer_layer_cls_to_wrap:", absent[0], sorted(known))
     named = [(name, weight) for model in models for name, weight in model.named_parameters()]
     holders = Counter(weight for _, weight in named)
@@ -131,7 +135,8 @@ def _require_shardable(models: Sequence[nn.Module], plan: ShardingPlan, processe
         if not any(problems.values()):
             problems["is a scalar. Give it the shape (1,)"] = weight.dim() == 0
             problems["is not contiguous. Leave it in torch.contiguous_format"] = not weight.is_contiguous()
-        if problem := next((problem for problem, applies in problems.items() if applies), None):
+        problem = next((problem for problem, applies in problems.items() if applies), None)
+        if problem:
             raise ConfigurationError(f"The model cannot be sharded: {name!r} {problem}.")
     if processes.gather(any(weight.is_meta for _, weight in named))[0]:
         raise ConfigurationError(

@@ -78,7 +78,8 @@ class _RaggedRound:
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
-        self._has_asked = self._is_shared = False
+        self._has_asked = False
+        self._is_shared = False
 
     def run(self, step: Callable[[Any], Any], batch: Any, latest: Any) -> Any:
         lends_batch = any(self._processes.gather(latest is None))
@@ -90,7 +91,8 @@ class _RaggedRound:
                 self._agree((op.name(), [tuple(tensor.shape) for tensor in nests.tensors_in(args[:1])]))
 
         if batch is None:
-            if not (offers := self._ask(None)):
+            offers = self._ask(None)
+            if not offers:
                 return None
             latest = to_device(offers[0][0], self._processes.device) if latest is None else latest
         with before_collectives(before):

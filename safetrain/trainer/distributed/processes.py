@@ -20,7 +20,7 @@ _SIGNS_OF_A_LAUNCHER = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD
 
 
 class Processes:
-    """Owns this process's rank and device, and the loop's exchanges with the other ranks."""
+    """Finds this process's rank and device, and makes the loop's exchanges with the other ranks."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         for plugin in ("DEEPSPEED", "MEGATRON_LM"):
@@ -42,7 +42,8 @@ class Processes:
             self.rank = state.process_index
             if wanted.type != "cpu" and wanted.index is None:
                 wanted = torch.device(wanted.type, state.local_process_index % torch.accelerator.device_count())
-        if self.size != (launched := int(os.environ.get("WORLD_SIZE", self.size))):
+        launched = int(os.environ.get("WORLD_SIZE", self.size))
+        if self.size != launched:
             raise ConfigurationError(
                 f"WORLD_SIZE is {launched}, but accelerate sees {self.size} process(es), so each would train alone. "
                 "Start the run with torchrun, and create no Accelerator before the Trainer."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class LearningRates:
-    """Owns a copy of each parameter group's rate from before an update, since a scheduler changes it in place."""
+    """Copies each parameter group's rate before an update, since a scheduler changes it in place."""
 
     def __init__(self, optimizers: Iterable[Any]) -> None:
         rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
@@ -26,7 +26,8 @@ class LearningRates:
         for arrival in self._arrivals:
             arrival.synchronize()
         rates = {f"group_{index}/lr": float(rate) for index, rate in enumerate(self._rates) if rate is not None}
-        return ({"lr": max(rates.values())} if rates else {}) | (rates if len(self._rates) > 1 else {})
+        largest = {"lr": max(rates.values())} if rates else {}
+        return largest | rates if len(self._rates) > 1 else largest
 
 
 def _start_copy(rate: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def announce(message: str, *, always: bool) -> None:
 
 
 class ProgressDisplay:
-    """Owns the bar or the plain lines on standard error."""
+    """Shows a bar, or plain lines, on standard error."""
 
     def __init__(self, first_step: int, total: int | None) -> None:
         self._console = Console(stderr=True)
@@ -102,9 +102,8 @@ class ProgressDisplay:
         def joined(name: str) -> str:
             values = [value for key, value in self._latest.items() if key.rpartition("/")[2] == name]
             values = [value for value in values if value is None or isinstance(value, (int, float))]
-            return "/".join(
-                "skipped" if value is None else f"{value:.{4 if name == 'loss' else 8}g}" for value in values
-            )
+            digits = 4 if name == "loss" else 8
+            return "/".join("skipped" if value is None else f"{value:.{digits}g}" for value in values)
 
         parts = [f"loss {joined('loss') or '-'}", f"scale {joined('scale') or '-'}", f"skips {self._skipped}"]
         parts.append(f"{self._latest['samples_per_second']:,.0f} samples/s")

@@ -22,7 +22,7 @@ _OF_AN_UPDATE = re.compile(r"loss|grad_norm|scale|(group_\d+/)?lr")
 
 
 class Rows:
-    """Owns the rule for names that collide, and the values of `Trainer.log` until they join a line."""
+    """Builds the log's lines. It settles names that collide, and holds `Trainer.log`'s values until they join one."""
 
     def __init__(self, prefixes: Collection[str], *, is_main: bool) -> None:
         self._prefixes = prefixes

@@ -28,7 +28,7 @@ def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
 
 
 class Trackers:
-    """Owns the started trackers of one run."""
+    """Passes one run's settings and lines on to its trackers."""
 
     def __init__(self, trackers: Sequence[Any], folder: Path | None, first_step: int) -> None:
         self._trackers = [self._create(tracker, folder, first_step) for tracker in trackers]

@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ... import torch_private
 from ...errors import CheckpointError
-from ..guarded_models import GuardedModels
-from .declared_settings import DeclaredSettings, differences, group_differences, group_settings
+from ..models.declared_settings import DeclaredSettings, differences, group_differences, group_settings
+from ..models.guarded_models import GuardedModels
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # What schedulers start from.
 _NEED_STATE = ("amsgrad", "centered")  # Switched on, they need tensors that the saved state lacks.
@@ -67,7 +67,8 @@ class Changes:
                 live = optimizer.param_groups[group]
                 if key in live and not _cannot_change(optimizer, key, saved[group].get(key)):
                     saved[group][key] = copy.deepcopy(live[key])
-            if schedules and (now := [group_settings(group).get("lr") for group in saved]) != rates:
+            now = [group_settings(group).get("lr") for group in saved]
+            if schedules and now != rates:
                 self.new_rates.append(f"The learning rate goes on at {_shown(now)}, and was {_shown(rates)}.")
         for at, scheduler in enumerate(self._guarded.all_schedulers()):
             if isinstance(scheduler, ReduceLROnPlateau) and (in_schedulers[at] or metric_changed):
@@ -110,7 +111,8 @@ class Changes:
         guarded = self._guarded
         name = [name for name, optimizers in guarded.optimizers.items() for _ in optimizers][index]
         has_groups = len(guarded.all_optimizers()[index].param_groups) > 1
-        return (f"{name}'s " if guarded.is_named else "") + (f"group {group}'s " if has_groups else "")
+        owner = f"{name}'s " if guarded.is_named else ""
+        return f"{owner}group {group}'s " if has_groups else owner
 
     def _catch_up(self, optimizer: Any, schedules: Mapping[int, Any]) -> set[str]:
         """Advance the program's new schedulers to the checkpoint's step. Return the groups' keys that they moved."""
@@ -185,7 +187,8 @@ def _cannot_change(optimizer: Any, key: str, saved: Any) -> bool:
 
 def _count(state: Mapping[str, Any]) -> int | None:
     """How often a scheduler has advanced. A ChainedScheduler leaves the counting to its parts."""
-    if isinstance(count := state.get("last_epoch"), (int, float)):
+    count = state.get("last_epoch")
+    if isinstance(count, (int, float)):
         return int(count)
     return next(map(_count, state.get("_schedulers", ())), None)
 

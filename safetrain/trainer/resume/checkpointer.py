@@ -13,26 +13,26 @@ from ...checkpoint.disk_space import DiskFull
 from ...errors import CheckpointError
 from ...state.random_state import RandomState
 from ...state.storage import require_storable, save_tree
+from ..context import RunContext
 from ..data.position import TrainingBatches
-from ..logs.run_log import RunLog
-from ..parts import Parts
-from . import model_state, sharded_checkpoints
-from .model_state import State
+from ..models import model_state, sharded_checkpoints
+from ..models.model_state import State
+from ..run_log import RunLog
 from .retention import Retention
 
 logger = logging.getLogger("safetrain")
 
 
 class Checkpointer:
-    """Owns what goes into a checkpoint, and which is the best. Every rank calls each method."""
+    """Writes and prunes checkpoints, and knows which is the best. Every rank calls each method."""
 
-    def __init__(self, parts: Parts, feed: TrainingBatches, log: RunLog) -> None:
-        self._parts = parts
+    def __init__(self, context: RunContext, feed: TrainingBatches, log: RunLog) -> None:
+        self._context = context
         self._feed = feed
         self._log = log
-        self._unit = parts.unit
-        self._guarded = parts.guarded
-        self._processes = parts.processes
+        self._unit = context.unit
+        self._guarded = context.guarded
+        self._processes = context.processes
         folder = (self._unit.output_dir or Path()) / checkpoints.FOLDER
         self.store = None if self._unit.output_dir is None else checkpoints.Checkpoints(folder)
         self._weights = weight_files.CheckpointWeights(folder)
@@ -107,8 +107,8 @@ class Checkpointer:
             "totals": dict(vars(self._log.totals)),
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
-            "settings": self._parts.settings.stored(),
-            "declared": self._parts.declared.state_dict(),
+            "settings": self._context.settings.stored(),
+            "declared": self._context.declared.state_dict(),
         }
 
     def save(self) -> None:
@@ -117,12 +117,13 @@ class Checkpointer:
         before = self._log.totals
         step = self._unit.step
         name = None if store is None else self._processes.on_main(lambda: store.next_name(step))
-        if (score := self.new_best) is not None:
+        score = self.new_best
+        if score is not None:
             self.new_best = None
             self._log.totals = dataclasses.replace(before, best_score=score, best_step=step, best_checkpoint=name)
         if store is None or name is None:
             if score is not None:
-                self._parts.weights.keep_as_best()
+                self._context.weights.keep_as_best()
             return
         ranks = self._processes.gather(self._own_state())
         is_divided = model_state.is_divided(self._guarded)
@@ -176,9 +177,10 @@ class Checkpointer:
         """With `beside`, that checkpoint stays the one to resume from."""
         guarded = self._guarded
         best = self._log.totals.best_checkpoint
-        left_out = self._parts.weights.left_out
+        left_out = self._context.weights.left_out
         entries = {"step": self._unit.step, "name": name, "best": best, "exact": is_exact}
-        if (sound := self.retention.before_divergence()) is not None:
+        sound = self.retention.before_divergence()
+        if sound is not None:
             entries["before_divergence"] = sound.name
         weights = model_state.weights_of(guarded)
         state = self._state(ranks, shares)
@@ -197,7 +199,7 @@ class Checkpointer:
                 self._processes.on_main(write_whole)
 
         def prune() -> None:
-            store.prune(self._parts.settings.keep_checkpoints, spared=[best, *self.retention.names()])
+            store.prune(self._context.settings.keep_checkpoints, spared=[best, *self.retention.names()])
 
         self._with_room(f"the checkpoint {name}", write, lambda: [*self.retention.names(), *exact])
         self._processes.on_main(prune)
@@ -238,7 +240,8 @@ class Checkpointer:
     def last_state(self, up_to: float) -> State | None:
         """The newest checkpoint of step `up_to` or before, for a rollback."""
         store = self.store
-        if store is None or (path := self._processes.on_main(lambda: store.newest_whole(up_to))) is None:
+        path = None if store is None else self._processes.on_main(lambda: store.newest_whole(up_to))
+        if path is None:
             return None
         try:
             saved = sharded_checkpoints.read(path, self._guarded, self._processes)

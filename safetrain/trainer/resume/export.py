@@ -16,11 +16,10 @@ from ...errors import CheckpointError
 from ...precision import exported
 from ...session import Export
 from ...state import nests
+from ..context import RunContext
 from ..logs.progress import announce
-from ..logs.run_log import RunLog
-from ..parts import Parts
-from ..rollback import kept_states
-from . import model_state, sharded_checkpoints
+from ..models import model_state, sharded_checkpoints
+from ..run_log import RunLog
 from .checkpointer import Checkpointer
 
 logger = logging.getLogger("safetrain")
@@ -29,10 +28,10 @@ logger = logging.getLogger("safetrain")
 class Exporter:
     """Exports the best weights of a run that has reached its end. Every rank calls it."""
 
-    def __init__(self, parts: Parts, checkpointer: Checkpointer, log: RunLog) -> None:
-        self._parts = parts
-        self._unit = parts.unit
-        self._processes = parts.processes
+    def __init__(self, context: RunContext, checkpointer: Checkpointer, log: RunLog) -> None:
+        self._context = context
+        self._unit = context.unit
+        self._processes = context.processes
         self._checkpointer = checkpointer
         self._log = log
 
@@ -45,7 +44,7 @@ class Exporter:
             self._say(f"This resume took no step, so the model in {folder} stays as it is.")
             return ""
         best = self._processes.on_main(lambda: self._best_checkpoint(folder))
-        if self._parts.guarded.session.status().diverged_at is not None:
+        if self._context.guarded.session.status().diverged_at is not None:
             return self._export_from_before_the_divergence(folder, best)
         step = self._write(folder, best)
         if best is not None:
@@ -66,7 +65,7 @@ class Exporter:
     def _best_checkpoint(self, folder: Path) -> Path | None:
         """None if the present weights are at least as good, or nothing better is known."""
         totals = self._log.totals
-        settings = self._parts.settings
+        settings = self._context.settings
         if totals.best_checkpoint is None or totals.best_score is None:
             return None
         if settings.best is None and self._unit.step != self._log.began[0]:
@@ -74,7 +73,8 @@ class Exporter:
         if self._last_scores_best():
             return None
         path = folder / checkpoints.FOLDER / totals.best_checkpoint
-        if (damage := manifests.damage(path)) is not None:
+        damage = manifests.damage(path)
+        if damage is not None:
             logger.warning("The best checkpoint, %s, is damaged: %s. It cannot be exported.", path, damage)
             return None
         return path
@@ -82,7 +82,7 @@ class Exporter:
     def _last_scores_best(self) -> bool:
         """A tie goes to the last weights, since a coarse metric may not show what they have learnt."""
         totals = self._log.totals
-        score = self._parts.settings.score(totals.metrics) if totals.validated_at == self._unit.step else None
+        score = self._context.settings.score(totals.metrics) if totals.validated_at == self._unit.step else None
         return score is not None and totals.best_score is not None and score <= totals.best_score
 
     def _export_from_before_the_divergence(self, folder: Path, best: Path | None) -> str:
@@ -116,30 +116,31 @@ class Exporter:
 
         def write() -> None:
             nonlocal complaint
-            weights = self._parts.weights
+            weights = self._context.weights
             try:
                 weights.write_promotions(folder)
-                with self._parts.guarded.session.averaged() if source is None else self._holding(source):
+                with self._context.guarded.session.averaged() if source is None else self._holding(source):
                     self._unit.export_model(folder)
             except Exception as error:
                 if not is_for_want_of_space(error, folder):
                     raise
                 complaint = str(error.__cause__ or error)
 
-        if self._parts.guarded.sharded_units:  # Gathering takes every rank.
+        if self._context.guarded.sharded_units:  # Gathering takes every rank.
             write()
         else:
             self._processes.on_main(write)
-        if complaint := next(filter(None, self._processes.gather(complaint)), None):
+        complaint = next(filter(None, self._processes.gather(complaint)), None)
+        if complaint:
             raise DiskFull(f"The model could not be written to {folder} ({complaint}). Free space, and run it again.")
 
     @contextlib.contextmanager
     def _holding(self, checkpoint: Path) -> Iterator[None]:
         """Inside, the model holds the weights that were validated at `checkpoint`: the averaged ones, under EMA."""
-        guarded = self._parts.guarded
+        guarded = self._context.guarded
         weights, state = sharded_checkpoints.read(checkpoint, guarded, self._processes)
         present = model_state.weights_of(guarded), model_state.outside_the_weights(guarded)
-        present = nests.map_tensors(kept_states.on_host, present)
+        present = nests.map_tensors(model_state.on_host, present)
         with contextlib.ExitStack() as stack:
             stack.callback(self._put_back, *present)
             model_state.load_weights(guarded, weights, state["ensemble"])
@@ -152,7 +153,7 @@ class Exporter:
     def _put_back(self, weights: Mapping[str, Any], rest: Mapping[str, Any]) -> None:
         # An export may rebuild the model, as merging adapters does. It then stays as the export left it.
         with contextlib.suppress(CheckpointError):
-            model_state.load_weights(self._parts.guarded, weights, rest)
+            model_state.load_weights(self._context.guarded, weights, rest)
         torch.clear_autocast_cache()
 
     def _say(self, message: str) -> None:

@@ -72,4 +72,4 @@ class Retention:
 def _named(path: Path | None) -> str:
     if path is None:
         return ""
-    return f"The last checkpoint from before the trouble is kept until the loss is back: resume={str(path)!r}."
+    return f"The last checkpoint from before the loss rose is kept until the loss is back: resume={str(path)!r}."

@@ -16,8 +16,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...errors import ConfigurationError
 from ...state.random_state import random_state_kept
-from ..guarded_models import GuardedModels
-from ..parts import Parts
+from ..context import RunContext
+from ..models.guarded_models import GuardedModels
 
 _LONGEST_FORECAST = 200_000  # Steps, which take a second or two.
 _SHORTEST_LOOK_BEYOND = 1000  # Steps past the run's end, in which a rate that only pauses comes back.
@@ -37,16 +37,16 @@ class StepsAhead:
     """Whether this resume moves the run's end."""
 
 
-def require_learning_rate(parts: Parts, ahead: StepsAhead) -> None:
+def require_learning_rate(context: RunContext, ahead: StepsAhead) -> None:
     """Raise if the schedule ends before the run does. Nothing is changed."""
-    guarded = parts.guarded
-    step = parts.unit.step
+    guarded = context.guarded
+    step = context.unit.step
     if ahead.count <= 0 or not guarded.all_schedulers():
         return
     count = min(ahead.count, _LONGEST_FORECAST)
-    with random_state_kept(parts.unit.device), _rates_kept(guarded), warnings.catch_warnings():
+    with random_state_kept(context.unit.device), _rates_kept(guarded), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        ends = _ends(parts, ahead, count)
+        ends = _ends(context, ahead, count)
     if len(ends) < len(guarded.guards):
         # While others train on, one model may be frozen by design, unless only the new end of the run does it.
         was_training = [name for name in ends if guarded.session.status(name).learning_rate > 0]
@@ -68,16 +68,16 @@ def require_learning_rate(parts: Parts, ahead: StepsAhead) -> None:
     )
 
 
-def _ends(parts: Parts, ahead: StepsAhead, count: int) -> dict[str, int]:
+def _ends(context: RunContext, ahead: StepsAhead, count: int) -> dict[str, int]:
     """For each Guard whose rate falls to 0 for good within `count` steps, how many steps it has until then."""
-    guarded = parts.guarded
-    step = parts.unit.step
+    guarded = context.guarded
+    step = context.unit.step
     highest = {name: guarded.session.status(name).highest_learning_rate for name in guarded.guards}
     previous: dict[str, float] = {}
     useful = dict.fromkeys(guarded.guards, 0)
     horizon = count + min(max(step + count, _SHORTEST_LOOK_BEYOND), _LONGEST_FORECAST)
     try:
-        forecast = _Forecast(parts)
+        forecast = _Forecast(context)
     except Exception:  # A scheduler holds something that cannot be copied, so nothing can be known.
         return {}
     for taken, rates in enumerate(itertools.islice(forecast.rates(step, ahead), horizon), 1):
@@ -96,11 +96,12 @@ def _ends(parts: Parts, ahead: StepsAhead, count: int) -> dict[str, int]:
 class _Forecast:
     """Copies of the schedulers. They drive the real parameter groups, so use them inside `_rates_kept`."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._guarded = guarded = parts.guarded
+    def __init__(self, context: RunContext) -> None:
+        guarded = context.guarded
+        self._guarded = guarded
         optimizers = guarded.all_optimizers()
         optimizers += [adapter.core for adapter in guarded.adapters]
-        shared: list[Any] = [parts.unit, *optimizers, *guarded.whole.modules(), *guarded.whole.parameters()]
+        shared: list[Any] = [context.unit, *optimizers, *guarded.whole.modules(), *guarded.whole.parameters()]
         for optimizer in optimizers:
             shared += [optimizer.param_groups, *optimizer.param_groups]
         per_update = guarded.schedulers

@@ -16,17 +16,17 @@ from ...errors import CheckpointError, ConfigurationError, missing_folder
 from ...session import METRICS_FILE
 from ...state.random_state import RandomState, seed_all
 from ...state.storage import load_tree
+from ..context import RunContext
 from ..data.position import TrainingBatches
 from ..early_stopping import has_stopped
 from ..logs.progress import announce
-from ..logs.run_log import RunLog, Totals
-from ..parts import Parts
-from . import model_state, sharded_checkpoints
+from ..models import model_state, sharded_checkpoints
+from ..models.declared_settings import differences
+from ..models.weight_store import best_named_by
+from ..run_log import RunLog, Totals
 from .changes import Changes, has_lower_rate
 from .checkpointer import Checkpointer
-from .declared_settings import differences
 from .schedule_forecast import StepsAhead, require_learning_rate
-from .weight_store import best_named_by
 
 logger = logging.getLogger("safetrain")
 
@@ -69,21 +69,21 @@ def as_path(value: Any, setting: str) -> Path:
 
 
 class Starter:
-    """Owns the beginning of one run: it fills the models, the log, the callbacks and the data's place."""
+    """Begins one run: it fills the models, the log, the callbacks and the data's place."""
 
-    def __init__(self, parts: Parts, feed: TrainingBatches, log: RunLog, checkpointer: Checkpointer) -> None:
-        self._parts = parts
+    def __init__(self, context: RunContext, feed: TrainingBatches, log: RunLog, checkpointer: Checkpointer) -> None:
+        self._context = context
         self._feed = feed
         self._log = log
         self._checkpointer = checkpointer
-        self._unit = parts.unit
-        self._processes = parts.processes
+        self._unit = context.unit
+        self._processes = context.processes
 
     def start(self, request: FitRequest) -> None:
         """Every rank must call it."""
         unit = self._unit
-        weights = self._parts.weights
-        self._parts.declared.note_start()
+        weights = self._context.weights
+        self._context.declared.note_start()
         checkpoint = self._processes.on_main(lambda: self._find(request))
         if checkpoint is not None and not checkpoint.is_dir():
             raise CheckpointError(f"This rank cannot see {checkpoint}. Put it on a file system that all nodes share.")
@@ -93,7 +93,7 @@ class Starter:
             source, misfits = weights.init_from(request.init_from)
             if misfits and checkpoint is None:
                 self._warn(f"Not every weight of {source} fits this model. {misfits}")
-        if (unit.is_main or self._parts.guarded.sharded_units) and unit.output_dir is not None:
+        if (unit.is_main or self._context.guarded.sharded_units) and unit.output_dir is not None:
             weights.note_base()
         if checkpoint is not None:
             self._resume(checkpoint, request)
@@ -106,7 +106,7 @@ class Starter:
             message += f" run starts at step {unit.step} from {origin}."
         self._log.began = unit.step, checkpoint or source
         if unit.is_main:
-            announce(message, always=bool(request.resume or request.init_from or self._parts.settings.progress))
+            announce(message, always=bool(request.resume or request.init_from or self._context.settings.progress))
 
     def _find(self, request: FitRequest) -> Path | None:
         folder = self._unit.output_dir
@@ -120,7 +120,8 @@ class Starter:
             return None if newest is None else self._unless_wrecked(newest)
         if not isinstance(request.resume, Path):
             return None
-        if (found := checkpoints.find(request.resume)) is None:
+        found = checkpoints.find(request.resume)
+        if found is None:
             raise CheckpointError(
                 f"resume: {request.resume} holds no checkpoint. Name a run folder or one of its checkpoints, or use "
                 "init_from to load weights alone."
@@ -133,9 +134,9 @@ class Starter:
         if name is None or manifests.damage(newest.parent / name) is not None:
             return newest
         state = load_tree(newest / checkpoints.STATE_FILE)
-        settings = self._parts.settings
+        settings = self._context.settings
         changed = {key for key, *_ in differences(state["settings"], settings.stored())} - {*settings.BOOKKEEPING}
-        if not changed and self._parts.declared.matches(state["declared"]) and not self._has_lower_rate(state):
+        if not changed and self._context.declared.matches(state["declared"]) and not self._has_lower_rate(state):
             return newest
         self._warn(f"{newest.name} is from after the loss diverged, so the changed settings start from {name}.")
         return newest.parent / name
@@ -144,16 +145,16 @@ class Starter:
         present = self._unit.step
         self._unit.step = state["step"]  # A schedule's function may read it.
         try:
-            return has_lower_rate(self._parts.guarded, state["ensemble"])
+            return has_lower_rate(self._context.guarded, state["ensemble"])
         finally:
             self._unit.step = present
 
     def _resume(self, checkpoint: Path, request: FitRequest) -> None:
         unit = self._unit
-        guarded = self._parts.guarded
+        guarded = self._context.guarded
         weights, state = sharded_checkpoints.read(checkpoint, guarded, self._processes)
         model_state.require_fit(guarded, weights, state["ensemble"])
-        changed = {key: pair for key, *pair in differences(state.get("settings", {}), self._parts.settings.stored())}
+        changed = {key: pair for key, *pair in differences(state.get("settings", {}), self._context.settings.stored())}
         self._follow_changes(state, changed)
         model_state.load(guarded, weights, state["ensemble"])
         unit.step = state["step"]
@@ -165,7 +166,7 @@ class Starter:
         if state["device"] != unit.device.type:
             self._warn(f"The checkpoint was made on {state['device']}, so the resume is not exact.")
         is_own = request.continues(unit.output_dir)
-        keeps_best = "best" not in changed or self._parts.settings.best is None
+        keeps_best = "best" not in changed or self._context.settings.best is None
         name, best = self._processes.on_main(lambda: self._adopt(checkpoint, is_own, keeps_best=keeps_best))
         self._log.totals.best_checkpoint = best
         if best is None and (self._log.totals.best_step is not None or not keeps_best):
@@ -179,11 +180,12 @@ class Starter:
 
     def _require_learning_rate(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
         unit = self._unit
-        settings = self._parts.settings
+        settings = self._context.settings
         if settings.is_over(unit.step, unit.epoch) or any(map(has_stopped, unit.callbacks)):
             return
         taken = math.ceil(state["ranks"][0]["feed"]["position"] / settings.accumulate)
-        if batches := self._feed.batches_per_epoch():
+        batches = self._feed.batches_per_epoch()
+        if batches:
             per_epoch: int | None = math.ceil(batches / settings.accumulate)
         else:  # A stream's epochs are taken to be as long as they were.
             per_epoch = (unit.step - taken) // unit.epoch if unit.epoch else None
@@ -191,7 +193,7 @@ class Starter:
         if settings.max_epochs and per_epoch:
             counts.append((settings.max_epochs - unit.epoch) * per_epoch - taken)
         is_extended = "max_steps" in changed or "max_epochs" in changed
-        require_learning_rate(self._parts, StepsAhead(min(counts, default=0), per_epoch, taken, is_extended))
+        require_learning_rate(self._context, StepsAhead(min(counts, default=0), per_epoch, taken, is_extended))
 
     def _follow_changes(self, state: dict[str, Any], changed: dict[str, list[Any]]) -> None:
         if "declared" not in state:
@@ -200,15 +202,17 @@ class Starter:
                 "it, whatever the program now asks for. To change those, start a new run with init_from."
             )
             return
-        changes = Changes(self._parts.guarded, self._parts.declared, state["ensemble"])
-        changes.apply(state["declared"], metric_changed="best" in changed and not self._parts.settings.best_is_implied)
+        changes = Changes(self._context.guarded, self._context.declared, state["ensemble"])
+        changes.apply(
+            state["declared"], metric_changed="best" in changed and not self._context.settings.best_is_implied
+        )
         refused = changes.refused
         plain: list[str] = []
         for key, (old, new) in changed.items():
             if key == "seed":
                 refused.append(f"the random numbers go on from seed {old} and not {new}")
             else:
-                kind = plain if key in self._parts.settings.BOOKKEEPING else changes.applied
+                kind = plain if key in self._context.settings.BOOKKEEPING else changes.applied
                 kind.append(f"{key} from {old} to {new}")
         if plain and self._unit.is_main:
             announce(f"This resume changes {', '.join(plain)}.", always=True)
@@ -242,7 +246,8 @@ class Starter:
         later = [path for saved, _, path in store.listed() if saved >= step] if at is None else paths[at + 1 :]
         if later:
             prefix = store.set_aside(later, "superseded")
-            if (metrics := store.folder.parent / METRICS_FILE).is_file():
+            metrics = store.folder.parent / METRICS_FILE
+            if metrics.is_file():
                 shutil.copyfile(metrics, store.folder / f"{prefix}{METRICS_FILE}")
             self._warn(
                 f"This run had gone further. Its later checkpoints and its log are kept as {store.folder / prefix}*."
@@ -250,11 +255,12 @@ class Starter:
 
     def _start_best_again(self, resumed: str | None, *, metric_changed: bool) -> None:
         totals = self._log.totals
-        settings = self._parts.settings
+        settings = self._context.settings
         if totals.best_step is not None and settings.best is not None:
             why = "was chosen by another metric" if metric_changed else "is not in this run's folder"
             self._warn(f"The best so far, of step {totals.best_step}, {why}. The search for the best starts again.")
-        totals.best_score = totals.best_step = None
+        totals.best_score = None
+        totals.best_step = None
         was_scored = totals.validated_at == self._unit.step and settings.best and settings.best[4:] in totals.metrics
         score = settings.score(totals.metrics) if was_scored else None
         if resumed is not None and score is not None and math.isfinite(score):
@@ -264,8 +270,8 @@ class Starter:
 
     def _warn_of_short_schedules(self) -> None:
         unit = self._unit
-        total = self._parts.settings.total_steps(self._feed.batches_per_epoch())
-        for scheduler in self._parts.guarded.all_schedulers():
+        total = self._context.settings.total_steps(self._feed.batches_per_epoch())
+        for scheduler in self._context.guarded.all_schedulers():
             length = getattr(scheduler, "T_max", None) or getattr(scheduler, "total_steps", None)
             is_per_step = getattr(scheduler, "last_epoch", -1) >= unit.step - self._log.totals.skipped > 0
             if is_per_step and length and total and length < total - self._log.totals.skipped:
@@ -304,7 +310,7 @@ class Starter:
         self._feed.begin(unit.epoch)
 
     def _seed_anew(self) -> None:
-        seed_all((self._parts.settings.seed or 0) + self._unit.step * self._processes.size + self._processes.rank)
+        seed_all((self._context.settings.seed or 0) + self._unit.step * self._processes.size + self._processes.rank)
 
     def _warn(self, message: str) -> None:
         if self._processes.is_main:

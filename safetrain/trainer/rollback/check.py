@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...session import DivergenceEpisode
 from ...state import nests, shards
-from ..guarded_models import GuardedModels, RecordedUpdate
+from ..models.guarded_models import GuardedModels, RecordedUpdate
+from ..models.model_state import on_host
 from ..unit import TrainingUnit
-from .kept_states import KeptState, on_host, optimized_weights
+from .kept_states import KeptState, optimized_weights
 
 _EXPLAINED = 0.75  # The share of the excess loss that going back must remove. The rest may be a hard batch.
 _CLEARLY = 0.25  # Of the loss. Two sets of sound weights differ by less on one batch.

@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass
 from typing import NoReturn
 
-from ...errors import TrainingHalted, require_positive
+from ...errors import TrainingHalted
 from ...guard import StepResult
 from ...incidents import advice
 from ...incidents.incident import Incident
 from ...incidents.log import UNTOUCHED, Note
 from ...precision.promotion import PrecisionPlan
 from ...session import OVERFLOWS, DivergenceEpisode
-from ..guarded_models import GuardedModels, RecordedUpdate
-from ..resume import model_state
-from ..resume.model_state import State
+from ..models import model_state
+from ..models.guarded_models import GuardedModels, RecordedUpdate
+from ..models.model_state import State
+from ..settings import Rollback
 from ..unit import TrainingUnit
 from . import kept_states
 from .check import RollbackCheck, SavedBatch
@@ -27,25 +27,6 @@ _KEPT_STATES = 3  # The newest may be from the episode, and the one before it ma
 _LONGEST_WAIT = 30  # Steps that a burst of the learning rate may take before it counts as lasting.
 _WILD_RATE = 30  # Times the earlier rate. No sound schedule jumps so far.
 _BROKEN_WEIGHTS = ("bad_parameter", "optimizer_state")
-
-
-@dataclass(frozen=True)
-class Rollback:
-    """How a Trainer recovers from divergence. `rollback=True` takes the defaults.
-
-    Args:
-        every: Steps between the copies of the state that are held in host memory. The last three are kept.
-        tries: How often to go back before halting.
-        lr_factor: Multiplies the learning rate at each rollback.
-    """
-
-    _: KW_ONLY
-    every: int = 50
-    tries: int = 5
-    lr_factor: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_positive(every=self.every, tries=self.tries, lr_factor=self.lr_factor)
 
 
 class RollbackController:

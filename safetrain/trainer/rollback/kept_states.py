@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from ...precision.promotion import PrecisionPlan
 from ...state import nests
-from ...state.storage import copy_of
 from ..distributed.placement import weights_outside
-from ..guarded_models import GuardedModels
-from ..resume import model_state
+from ..models import model_state
+from ..models.guarded_models import GuardedModels
 
 
 class KeptState(NamedTuple):
@@ -24,14 +23,10 @@ class KeptState(NamedTuple):
     rest: Mapping[str, Any]
 
 
-def on_host(tensor: Tensor) -> Tensor:
-    """A copy in host memory. A lazy module's placeholder has nothing to copy."""
-    return tensor if nn.parameter.is_lazy(tensor) else copy_of(tensor, "cpu")
-
-
 def keep(guarded: GuardedModels, step: int) -> KeptState:
     """Copy the present state."""
-    weights, rest = nests.map_tensors(on_host, (model_state.weights_of(guarded), model_state.state_dict(guarded)))
+    weights = nests.map_tensors(model_state.on_host, model_state.weights_of(guarded))
+    rest = nests.map_tensors(model_state.on_host, model_state.state_dict(guarded))
     return KeptState(step, weights, copy.deepcopy(rest, {id(tensor): tensor for tensor in nests.tensors_in(rest)}))
 
 

@@ -14,23 +14,23 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import ConfigurationError, unknown_choice
-from ..guard import Guard, StepResult
-from ..guard.explaining import explain
-from ..guard.guard import guard_within
-from ..incidents.incident import Incident, SampleRecord
-from ..incidents.log import Note
-from ..optimizer_families import Adapter, adapt
-from ..parallel.strategies import ddp_of, refuse_unsupported
-from ..session import SOLE_NAME, Session
-from ..settings import Settings
-from ..state.modules import LossCall, sharded_units, unwrap
-from ..state.nests import as_list
-from .data.samples import own_samples, samples_of_update
-from .distributed import fsdp
-from .distributed.placement import is_split, make_channels_last, place, weights_outside
-from .distributed.processes import Processes
-from .logs.learning_rates import LearningRates
+from ...errors import ConfigurationError, unknown_choice
+from ...guard import Guard, StepResult
+from ...guard.explaining import explain
+from ...guard.guard import guard_within
+from ...incidents.incident import Incident, SampleRecord
+from ...incidents.log import Note
+from ...optimizer_families import Adapter, adapt
+from ...parallel.strategies import ddp_of, refuse_unsupported
+from ...session import SOLE_NAME, Session
+from ...settings import Settings
+from ...state.modules import LossCall, sharded_units, unwrap
+from ...state.nests import as_list
+from ..data.samples import own_samples, samples_of_update
+from ..distributed import fsdp
+from ..distributed.placement import is_split, make_channels_last, place, weights_outside
+from ..distributed.processes import Processes
+from ..logs.learning_rates import LearningRates
 
 logger = logging.getLogger("safetrain")
 
@@ -47,7 +47,7 @@ class RecordedUpdate:
 
 
 class GuardedModels:
-    """Owns the models, optimizers and schedulers by name, and the Guard of each name."""
+    """Joins the models, optimizers and schedulers by name, and puts each name under the run's Session."""
 
     def __init__(self, model: Any, optimizer: Any, processes: Processes, *, channels_last: bool, shard: bool) -> None:
         self._processes = processes
@@ -74,7 +74,8 @@ class GuardedModels:
         """Each Guard's update in the present step, while a run wants to be able to replay them."""
         self.recorded_updates: list[RecordedUpdate] | None = None
         """Every update is added to this list, while there is one."""
-        if (plan := fsdp.requested_plan(shard)) is not None:  # Before the models move, since whole ones may not fit.
+        plan = fsdp.requested_plan(shard)
+        if plan is not None:  # Before the models move, since whole ones may not fit.
             fsdp.shard(list(self._given.values()), self.all_optimizers(), plan, processes)
         self.sharded_units = sharded_units(self.whole)
         """The modules that `fully_shard` gathers one by one, outermost first. Empty if nothing is sharded."""
@@ -103,7 +104,8 @@ class GuardedModels:
         owners = {id(each): name for name, optimizers in self.optimizers.items() for each in optimizers}
         sorted_out: dict[str, list[Any]] = {name: [] for name in self.optimizers}
         for each in as_list(scheduler):
-            if (owner := owners.get(id(getattr(each, "optimizer", None)))) is None:
+            owner = owners.get(id(getattr(each, "optimizer", None)))
+            if owner is None:
                 raise ConfigurationError("A scheduler belongs to none of the optimizers. Pass schedulers by name.")
             sorted_out[owner].append(each)
         return sorted_out

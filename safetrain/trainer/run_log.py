@@ -12,13 +12,13 @@ from typing import Any
 
 import yaml
 
-from ...checkpoint import checkpoints
-from ...report import write_report
-from ...session import Ending, Export, RunFolder, earlier_export
-from ..parts import Parts
-from .progress import ProgressDisplay
-from .rows import Rows
-from .trackers import Trackers
+from ..checkpoint import checkpoints
+from ..report import write_report
+from ..session import Ending, Export, RunFolder, earlier_export
+from .context import RunContext
+from .logs.progress import ProgressDisplay
+from .logs.rows import Rows
+from .logs.trackers import Trackers
 
 logger = logging.getLogger("safetrain")
 
@@ -41,15 +41,15 @@ class Totals:
 
 
 class RunLog:
-    """Owns the run's totals, folder, progress display and trackers. Every rank keeps totals; only rank 0 writes."""
+    """Adds up a run's totals on every rank. On rank 0 it writes the folder, the progress display and the trackers."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._unit = parts.unit
-        self._processes = parts.processes
-        self._settings = parts.settings
-        prefixes = [f"{name}/" for name in parts.unit.guards] if parts.guarded.is_named else [""]
-        self.rows = Rows(prefixes, is_main=parts.unit.is_main)
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._unit = context.unit
+        self._processes = context.processes
+        self._settings = context.settings
+        prefixes = [f"{name}/" for name in context.unit.guards] if context.guarded.is_named else [""]
+        self.rows = Rows(prefixes, is_main=context.unit.is_main)
         self.began: tuple[int, Path | None] = 0, None
         """The step at which this call of `fit` began, and the checkpoint or weights that it began from."""
         self.totals = Totals()
@@ -91,13 +91,13 @@ class RunLog:
         """Give the trackers the Trainer's settings, and the run folder's config.yaml if the program wrote one."""
         if not (self._settings.trackers and self._unit.is_main):
             return
-        guarded = self._parts.guarded
+        guarded = self._context.guarded
         config = {}
         with contextlib.suppress(OSError, TypeError, ValueError, yaml.YAMLError):
             config = dict(yaml.safe_load((self.folder.path / "config.yaml").read_bytes())) if self.folder else {}
         config |= self._settings.stored() | {"precision": self._unit.precision, "world_size": self._processes.size}
         for index, (optimizer, groups) in enumerate(
-            zip(guarded.all_optimizers(), self._parts.declared.groups, strict=True)
+            zip(guarded.all_optimizers(), self._context.declared.groups, strict=True)
         ):
             settings = groups[0] if len(groups) == 1 else {f"group_{at}": group for at, group in enumerate(groups)}
             config[f"optimizer_{index}" if index else "optimizer"] = {"kind": type(optimizer).__name__, **settings}
@@ -129,7 +129,8 @@ class RunLog:
             self._display.say(f"validation after step {self._unit.step}: {values}")
 
     def _write_last_row(self) -> None:
-        if (row := self.totals.last_row) is not None:
+        row = self.totals.last_row
+        if row is not None:
             self._trackers.log(row)
             if self.folder is not None:
                 self.folder.log(row)
@@ -167,7 +168,7 @@ class RunLog:
         best = self._settings.best
         sign = -1 if best is not None and best.startswith("max") else 1
         prefixes = {name: f"{name}: " if len(unit.guards) > 1 else "" for name in unit.guards}
-        common = self._parts.guarded.session.status().summary(
+        common = self._context.guarded.session.status().summary(
             Ending(status, reason), steps=unit.step, seconds=totals.seconds
         )
         return common | {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..guarded_models import GuardedModels
+from .guarded_models import GuardedModels
 
 Settings = dict[str, Any]
 
@@ -95,7 +95,8 @@ def _flat(state: Any, prefix: str = "", depth: int = 6) -> Settings:
     """The plain values in nested dicts and lists, by dotted path."""
     settings: Settings = {}
     for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-        if (plain := _plain(value)) is not _NOT_PLAIN:
+        plain = _plain(value)
+        if plain is not _NOT_PLAIN:
             settings[f"{prefix}{key}"] = plain
         elif depth > 1 and isinstance(value, (Mapping, list)):
             settings |= _flat(value, f"{prefix}{key}.", depth - 1)

@@ -12,8 +12,8 @@ from torch import Tensor
 from ...checkpoint import checkpoints, manifests, shard_files, weight_files
 from ...state.storage import load_tree, save_tree
 from ..distributed.processes import Processes
-from ..guarded_models import GuardedModels
 from . import model_state
+from .guarded_models import GuardedModels
 
 
 def own_buffers(guarded: GuardedModels, processes: Processes) -> dict[str, Tensor]:

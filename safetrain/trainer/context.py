@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .distributed.processes import Processes
-from .guarded_models import GuardedModels
-from .resume.declared_settings import DeclaredSettings
-from .resume.weight_store import WeightStore
+from .models.declared_settings import DeclaredSettings
+from .models.guarded_models import GuardedModels
+from .models.weight_store import WeightStore
 from .settings import RunSettings
 from .unit import TrainingUnit
 
 
 @dataclass(frozen=True)
-class Parts:
-    """The objects that outlast a call of `fit`."""
+class RunContext:
+    """What the log, the checkpointer, the start and the export all work on. It outlasts a call of `fit`."""
 
     unit: TrainingUnit
     guarded: GuardedModels

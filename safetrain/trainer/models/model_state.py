@@ -17,10 +17,15 @@ from ...state.modules import module_paths
 from ...state.shards import fitted_to
 from ...state.storage import copy_of
 from ..distributed.placement import follow_weights, is_plain, weights_outside
-from ..guarded_models import GuardedModels
+from .guarded_models import GuardedModels
 
 State = tuple[int, Mapping[str, Tensor], Mapping[str, Any]]
 """A step, with `weights_of` and `state_dict` as they were before it."""
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy in host memory. A lazy module's placeholder has nothing to copy."""
+    return tensor if nn.parameter.is_lazy(tensor) else copy_of(tensor, "cpu")
 
 
 def weights_of(guarded: GuardedModels) -> dict[str, Tensor]:

@@ -21,8 +21,8 @@ from ...incidents.wording import listed
 from ...state import nests, shards
 from ...state.storage import copy_of, load_tree
 from ..distributed.processes import Processes
-from ..guarded_models import GuardedModels
 from . import model_state, sharded_checkpoints
+from .guarded_models import GuardedModels
 
 logger = logging.getLogger("safetrain")
 
@@ -30,7 +30,7 @@ _NAMES_SHOWN = 8  # Enough for a replaced head, which is the usual misfit.
 
 
 class WeightStore:
-    """Owns the digests of the frozen base that is not saved, and the best weights of a run that has no folder."""
+    """Reads and writes weights alone. It knows which frozen ones need no saving, and which were the best."""
 
     def __init__(self, guarded: GuardedModels, processes: Processes, *, save_frozen: bool) -> None:
         self._guarded = guarded
@@ -115,9 +115,12 @@ class WeightStore:
     def _read_best(self, folder: Path) -> tuple[dict[str, Tensor], Any] | None:
         store = checkpoints.Checkpoints(folder / checkpoints.FOLDER)
         newest = store.newest_whole(is_ours=False)
-        if newest is None or (name := best_named_by(newest)) is None:
+        name = None if newest is None else best_named_by(newest)
+        if name is None:
             return None
-        if (damage := manifests.damage(path := store.folder / name)) is not None:
+        path = store.folder / name
+        damage = manifests.damage(path)
+        if damage is not None:
             raise CheckpointError(f"The best checkpoint, {path}, is damaged: {damage}. Restore it from a copy.")
         weights, state = sharded_checkpoints.read(path, self._guarded, self._processes)
         return weights, state["ensemble"]

@@ -1,0 +1,1 @@
+"""The models, optimizers and schedulers that a Trainer holds, and their state."""
