@@ -18,7 +18,7 @@ from ..errors import CheckpointError
 from ..state import nests
 from ..state.modules import weight_dtypes
 from ..state.tensors import HALF
-from . import tf32
+from . import half_only, tf32
 from .autocasting import NAMES, NOTHING, casting, kernels
 from .rewidening import widened_again_in_backward
 
@@ -73,6 +73,8 @@ class PrecisionPlan:
         # Half weights cannot take a promoted part's fp32 output without autocast.
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
+        half = next(iter(self.half_dtypes), None)
+        self._half = dtype if dtype in HALF else half
         self._spares = any(promotion.spared for promotion in promotions)
         self._model_key = str(id(paths.get("")))
         self._is_compiled = bool(promotions) and any(map(torch_private.is_compiled, paths.values()))
@@ -111,6 +113,8 @@ class PrecisionPlan:
                 # A compiled graph cannot switch TF32 off for some of its ops.
                 is_compiled = self._is_compiled or self._model_key in _traced_models
                 stack.enter_context(tf32.around_pass(off_throughout=is_compiled or EVERYTHING in self.promotions))
+                if self._half is not None:
+                    stack.enter_context(half_only.installed(self._half, self.device))
                 for unit in self._promoted_units:
                     stack.enter_context(torch_private.without_boundary_casts(unit))
                 yield
@@ -130,8 +134,13 @@ class PrecisionPlan:
 
     @contextlib.contextmanager
     def _in_fp32(self) -> Iterator[None]:
-        with tf32.turned_off(), casting(torch.float32, self.device), _Widen(self.device, self._spares, tf32.NewNodes()):
+        widening = _Widen(self.device, self._spares, tf32.NewNodes(), self._half)
+        with tf32.turned_off(), casting(torch.float32, self.device), widening:
             yield
+
+    def learns_from(self, error: BaseException | None) -> bool:
+        """Whether a pass that raised is worth running again, since a kernel may have refused fp32."""
+        return bool(self.promotions and self._half) and half_only.learn_from(error, self.paths.values())
 
     def is_promoted(self, path: str) -> bool:
         """Whether the code of the module at `path` runs in fp32."""
@@ -155,7 +164,7 @@ class PrecisionPlan:
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
         modules = {self.paths[path]: dtype for path, dtype in dtypes.items()}
         return {
-            module: _Forward(module, dtype, self.device, self._spares, self._model_key)
+            module: _Forward(module, dtype, self.device, self._spares, self._model_key, self._half)
             for module, dtype in modules.items()
         }
 
@@ -164,8 +173,15 @@ class _Forward:
     """Stands in for the `forward` of a promoted module, or of one that a promoted module spares."""
 
     def __init__(
-        self, module: nn.Module, dtype: torch.dtype, device: torch.device, spares: bool, model_key: str
+        self,
+        module: nn.Module,
+        dtype: torch.dtype,
+        device: torch.device,
+        spares: bool,
+        model_key: str,
+        half: torch.dtype | None,
     ) -> None:
+        self._half = half
         self._model_key = model_key
         self._module = module
         self._dtype = dtype
@@ -180,7 +196,8 @@ class _Forward:
             _note_traced(self._model_key)
             return self._call(args, kwargs, None)
         nodes = tf32.NewNodes()
-        with tf32.turned_off() if self._dtype == torch.float32 else tf32.users_setting():
+        setting = tf32.turned_off() if self._dtype == torch.float32 else tf32.users_setting()
+        with setting, half_only.widening_suspended(False):
             output = self._call(args, kwargs, nodes)
             nodes.follow_forward(output)
         return output
@@ -191,7 +208,7 @@ class _Forward:
                 output = self._forward(*args, **kwargs)
             return nests.map_tensors(_widened, output)
         args, kwargs = nests.map_tensors(_widened, (args, kwargs))
-        with casting(torch.float32, self._device), _Widen(self._device, self._spares, nodes):
+        with casting(torch.float32, self._device), _Widen(self._device, self._spares, nodes, self._half):
             return self._forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -235,8 +252,12 @@ class _Widen(TorchFunctionMode):
     If the step `spares` any module, an autocast may be that module's, and is left on.
     """
 
-    def __init__(self, device: torch.device, spares: bool, nodes: tf32.NewNodes | None) -> None:
+    def __init__(
+        self, device: torch.device, spares: bool, nodes: tf32.NewNodes | None, half: torch.dtype | None
+    ) -> None:
         super().__init__()
+        self._device = device
+        self._half = half
         self._nodes = nodes
         self._device_type = device.type
         self._spares = spares
@@ -244,7 +265,7 @@ class _Widen(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         treatment = _treatment(func)
-        if treatment == "leave" or "out" in kwargs or kwargs.get("inplace"):
+        if treatment == "leave" or "out" in kwargs or kwargs.get("inplace") or half_only.is_widening_suspended():
             return func(*args, **kwargs)
         if not torch.compiler.is_compiling() and torch_private.inside_sharding():
             return func(*args, **kwargs)
@@ -257,7 +278,8 @@ class _Widen(TorchFunctionMode):
             return args[0].float()
         wide = [_widened_argument(value) for value in args]
         with widened_again_in_backward(args, wide):
-            result = func(*wide, **{key: _widened_argument(value) for key, value in kwargs.items()})
+            options = {key: _widened_argument(value) for key, value in kwargs.items()}
+            result = half_only.call_op(func, wide, options, self._half, self._device)
         if treatment == "batch_norm":  # It updates its statistics, and was given copies.
             for statistic, updated in zip(args[1:], wide[1:], strict=True):
                 if isinstance(statistic, Tensor) and statistic is not updated:

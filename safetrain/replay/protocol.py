@@ -112,9 +112,11 @@ class LocalReplay(Replay):
             if is_lost(device):
                 raise
             logger.debug("A replay failed.", exc_info=True)
-            return StepStats(scale, raised=True, error=error)
+            if not precision_plan.learns_from(error):
+                return StepStats(scale, raised=True, error=error)
         finally:
             torch.clear_autocast_cache()
+        return self.run(precision_plan, scale, observer)
 
     def trial(self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None = None) -> StepStats:
         with uncompiled():

@@ -266,9 +266,14 @@ class Step(Replay):
         else:
             stats = StepStats(pass_.scale, raised=True, error=error)
         self.unrestorable += self.trained.snapshot.unrestorable()
-        if isinstance(error, StartOver) or (not stats.healthy and self._may_work_now(stats)):
+        was_refused = self._was_refused(pass_.precision_plan, stats, pass_.precision_plan.learns_from(error))
+        if was_refused or isinstance(error, StartOver) or (not stats.healthy and self._may_work_now(stats)):
             return self.run(pass_.precision_plan, pass_.scale, *pass_.observers)
         return stats
+
+    def _was_refused(self, precision_plan: PrecisionPlan, stats: StepStats, here: bool) -> bool:
+        """Whether any rank has met a kernel that may have refused fp32, and will run it otherwise next time."""
+        return stats.raised and bool(precision_plan.promotions) and self.ranks.any(here)
 
     def _error_of_any_rank(self, own: Exception | None) -> Exception | None:
         """This rank's error, or one in place of another's. If memory ran out anywhere, it says so on every rank."""
@@ -298,6 +303,7 @@ class Step(Replay):
         """
         strategy = self.trained.strategy
         pass_ = self._new_trial(precision_plan, scale, observer)
+        refused = False
         try:
             with uncompiled(), strategy.trying():
                 self._run_all(pass_, averaged=False, only=only)
@@ -306,10 +312,14 @@ class Step(Replay):
             if is_lost(self.model_index.device):
                 raise
             logger.debug("A trial pass failed.", exc_info=True)
+            refused = precision_plan.learns_from(error)
             stats = StepStats(scale, raised=True, error=error.with_traceback(None))
             strategy.discard_pass()
         self.unrestorable += self.trained.snapshot.unrestorable()
-        return stats if strategy.trials_are_averaged else combined(stats, self.ranks)
+        stats = stats if strategy.trials_are_averaged else combined(stats, self.ranks)
+        if self._was_refused(precision_plan, stats, refused):
+            return self.trial(precision_plan, scale, observer, only)
+        return stats
 
     def _new_trial(self, precision_plan: PrecisionPlan, scale: float, observer: Observer | None) -> Pass:
         observers = []
