@@ -1,14 +1,16 @@
 """Fine-tune flan-t5 with LoRA in fp16, export the adapter, and run it again without a Trainer or a Guard.
 
 pip install transformers peft
-python examples/lora.py [MODEL [RUN_FOLDER]]
+python examples/lora.py [--4bit] [MODEL [RUN_FOLDER]]
+
+With --4bit it is QLoRA: the base has 4-bit weights and the optimizer 8-bit state. That needs bitsandbytes.
 """
 
 import sys
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
 
 import safetrain
 
@@ -38,10 +40,19 @@ def encoded(tokenizer):
     return batch
 
 
-def train(name, folder, batch, steps=20):
+def base_model(name, in_4bit):
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4") if in_4bit else None
+    return AutoModelForSeq2SeqLM.from_pretrained(name, quantization_config=quantization)
+
+
+def train(name, folder, batch, steps=20, in_4bit=False):
     lora = LoraConfig(task_type="SEQ_2_SEQ_LM", r=8, lora_dropout=0.05)
-    model = get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(name), lora)
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=2e-3)
+    model = get_peft_model(base_model(name, in_4bit), lora)
+    if in_4bit:
+        from bitsandbytes.optim import AdamW8bit as AdamW
+    else:
+        from torch.optim import AdamW
+    optimizer = AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=2e-3)
     trainer = Lora(
         model,
         optimizer,
@@ -56,17 +67,17 @@ def train(name, folder, batch, steps=20):
     return trainer.fit([batch], val_loader=[batch], resume=True)
 
 
-def reload(name, folder):
-    model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(name), f"{folder}/adapter")
+def reload(name, folder, in_4bit=False):
+    model = PeftModel.from_pretrained(base_model(name, in_4bit), f"{folder}/adapter")
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def main(name="google/flan-t5-small", folder="runs/lora"):
+def main(name="google/flan-t5-small", folder="runs/lora", in_4bit=False):
     tokenizer = AutoTokenizer.from_pretrained(name)
     batch = encoded(tokenizer)
-    summary = train(name, folder, batch)
+    summary = train(name, folder, batch, in_4bit=in_4bit)
 
-    model = reload(name, folder)
+    model = reload(name, folder, in_4bit)
     batch = batch.to(model.device)
     # Plain autocast gives NaN for flan-t5. This keeps in fp32 the layers that the run had to put there.
     with torch.no_grad(), safetrain.autocast(model=model, promotions=folder):
@@ -79,4 +90,4 @@ def main(name="google/flan-t5-small", folder="runs/lora"):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*(each for each in sys.argv[1:] if each != "--4bit"), in_4bit="--4bit" in sys.argv)

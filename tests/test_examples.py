@@ -15,12 +15,12 @@ def example(name):
     return runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))
 
 
-def small_t5(folder):
+def small_t5(folder, d_kv=8):
     """Like flan-t5, it has a feed-forward layer whose output is beyond fp16."""
     from transformers import ByT5Tokenizer, T5Config, T5ForConditionalGeneration
 
     torch.manual_seed(0)
-    sizes = {"vocab_size": 384, "d_model": 128, "d_kv": 8, "d_ff": 1024, "num_layers": 1, "num_heads": 2}
+    sizes = {"vocab_size": 384, "d_model": 128, "d_kv": d_kv, "d_ff": 1024, "num_layers": 1, "num_heads": 2}
     model = T5ForConditionalGeneration(T5Config(decoder_start_token_id=0, **sizes))
     model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e5
     model.save_pretrained(folder)
@@ -66,3 +66,14 @@ def test_a_diffusion_model_trains_beside_a_frozen_half_precision_autoencoder(tmp
     exported = diffusion["UNet2DModel"].from_pretrained(tmp_path / "a/unet").to(trainer.device)
     with trainer.inference():
         assert_identical(exported.state_dict(), trainer.models["unet"].state_dict())
+
+
+@pytest.mark.slow
+def test_the_lora_example_trains_on_a_4_bit_base(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    run = tmp_path / "run"
+    summary, reloaded_loss = example("lora")["main"](small_t5(tmp_path / "base", d_kv=32), run, in_4bit=True)
+    losses = [row["val/loss"] for row in read_lines(run / "metrics.jsonl") if "val/loss" in row]
+    assert summary["skipped"] == 0
+    assert losses[-1] < losses[0]
+    assert reloaded_loss == pytest.approx(summary["metrics"]["loss"], rel=0.02)

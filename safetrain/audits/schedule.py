@@ -16,6 +16,7 @@ from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
 from ..state.model_index import ModelIndex
 from ..state.observer import Observer
+from .kernels import LossFunctions
 from .precision_losses import Retries
 from .rounding import RoundingObserver
 from .unoptimized_weights import ReachObserver, UnoptimizedWeights
@@ -31,13 +32,14 @@ class AuditObserver(Observer):
     ranges: RangeObserver | None = None
     rounding: RoundingObserver | None = None
     reach: ReachObserver | None = None
+    functions: LossFunctions | None = None
     judges_gradients: bool = False
     """Whether the audit looks for gradients that underflow."""
 
     @property
     def parts(self) -> list[Observer]:
         # The first is entered first, so the others do not see the ops that it adds.
-        return [part for part in (self.rounding, self.ranges, self.reach) if part is not None]
+        return [part for part in (self.rounding, self.ranges, self.reach, self.functions) if part is not None]
 
     def before_pass(self) -> None:
         for part in self.parts:
@@ -99,6 +101,7 @@ class AuditMemory:
             observer.rounding = RoundingObserver(model_index.paths)
         if due:
             observer.reach = ReachObserver()
+            observer.functions = LossFunctions()
         return observer
 
     def state_dict(self) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Finding:
     """That of the op at fault."""
     born_at: Site | None = None
     """Where the values stopped being finite, which need not be the op that is blamed."""
+    attending: tuple[str | None, ...] = ()
+    """The modules that call `scaled_dot_product_attention`."""
 
     @property
     def place(self) -> tuple[Any, ...]:
@@ -157,6 +159,7 @@ def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Fi
         shrinks_with_the_loss=origin.shrinks_with_the_loss,
         dtype=origin.dtype,
         born_at=born_at,
+        attending=tuple(sites.attending),
     )
 
 

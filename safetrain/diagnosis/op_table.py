@@ -134,6 +134,11 @@ def is_fused_with_dropout(name: str) -> bool:
     return "attention" in name or "rnn" in name
 
 
+def is_attention(op: Any) -> bool:
+    """Whether a backend of `scaled_dot_product_attention` runs it. The math backend has a softmax of its own."""
+    return "attention" in name_of(op) or "safe_softmax" in torch_private.op_name(op)
+
+
 _SATURATING = _EXTREMES | {"sort", "kthvalue", "tanh", "sigmoid", "erf", "atan", "relu"}
 _MASKING = re.compile("softmax|attention|logsumexp|index|topk")
 

@@ -109,6 +109,8 @@ class SiteFinder:
         """Those of the op that was located last."""
         self.calls: dict[str | None, dict[str, None]] = {}
         """The modules that each module called, in order. None stands for the loss function."""
+        self.attending: dict[str | None, None] = {}
+        """The modules that call `scaled_dot_product_attention` themselves."""
         self.finished: list[str] = []
         """The innermost module of each forward op, without repeats in a row."""
 

@@ -119,6 +119,8 @@ class Tracer(OpObserver):
         inputs = []
         with self.keeping_failure():
             site = self.sites.locate(name)
+            if op_table.is_attention(op):
+                self.sites.attending[site.module] = None
             inputs = nests.tensors_in((args, kwargs))
             is_watched = self._only is None or (site.file, site.line) in self._only
             is_passive = op.is_view or name in op_table.UNINITIALISED or is_collective(op)

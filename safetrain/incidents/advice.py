@@ -142,6 +142,12 @@ CUSTOM_BACKWARD = "decorate the function's forward with torch.amp.custom_fwd, an
 RUN_IN_FP32 = "run this line under torch.autocast(..., enabled=False), with .float() on its inputs."
 LOGITS_FOR_BCE = "use binary_cross_entropy_with_logits on the logits, or safetrain.ops.binary_cross_entropy."
 
+# Kernels.
+OTHER_ATTENTION_BACKEND = "call it under torch.nn.attention.sdpa_kernel([{backends}])."
+DO_NOT_COMPILE = "leave out torch.compile, or put torch.compiler.disable on the part that it gets wrong."
+LEAVE_OUT_OF_FLOAT8 = "give convert_to_float8_training a module_filter_fn that is false for the names in {layers}."
+USE_THE_INCOMING_GRADIENT = "multiply each gradient that backward returns by the gradient that it is given."
+
 # Faults that a replay cannot find.
 MAKE_REPLAYABLE = "draw random numbers from torch's global generators, and keep state that a step changes in buffers."
 DETECT_ANOMALY = "run the batch under torch.autograd.detect_anomaly, which names the op whose gradient is NaN."

@@ -26,6 +26,7 @@ Kind = Literal[
     "update_underflow",
     "optimizer_state",
     "divergence",
+    "faulty_kernel",
     "not_reproduced",
     "unexplained",
 ]

@@ -31,6 +31,7 @@ logger = logging.getLogger("safetrain")
 
 _NOT_A_KERNEL = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, os.path.dirname(__file__)))
 _REFUSED_BY = "_safetrain_refused_by"
+_RAISED_IN_HALF = "_safetrain_raised_in_half"
 
 
 class _Widening(threading.local):
@@ -87,8 +88,12 @@ def _in_half(function: Callable[..., Any], dtype: torch.dtype, device: torch.dev
                 return tensor.to(dtype) if tensor.dtype == torch.float32 and tensor.dim() >= least else tensor
 
             args, kwargs = nests.map_tensors(narrowed, (args, kwargs))
-            with casting(dtype, device):
-                return function(*args, **kwargs)
+            try:
+                with casting(dtype, device):
+                    return function(*args, **kwargs)
+            except Exception as error:
+                vars(error)[_RAISED_IN_HALF] = True
+                raise
 
     uncompiled: Callable[..., Any] = torch.compiler.disable(call)
     return functools.wraps(function)(uncompiled) if inspect.isfunction(function) else uncompiled
@@ -140,7 +145,7 @@ def learn_from(error: BaseException | None, modules: Iterable[nn.Module]) -> boo
         logger.debug("%r raised in a promoted part, and is tried in half precision.", function)
         _kernels[function] = _Kernel(function, holders, refusal)
         return True
-    if known.is_cleared or known.refusal != refusal:
+    if known.is_cleared or known.refusal != refusal or _RAISED_IN_HALF not in vars(error):
         return False
     known.is_cleared = True
     return True

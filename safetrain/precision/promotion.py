@@ -20,6 +20,8 @@ from ..state.modules import weight_dtypes
 from ..state.tensors import HALF
 from . import half_only, tf32
 from .autocasting import NAMES, NOTHING, casting, kernels
+from .float8 import is_float8, without_float8
+from .packed import packs_into_half, unpacking_into_fp32
 from .rewidening import widened_again_in_backward
 
 LOSS_FUNCTION = "<loss function>"
@@ -161,6 +163,7 @@ class PrecisionPlan:
             for path, dtypes in self._weight_dtypes.items()
             if self.is_promoted(path) and (not dtypes.isdisjoint(HALF) or self._is_promoted_unit(path))
         ]
+        promoted += [path for path, each in self.paths.items() if self.is_promoted(path) and _is_quantised(each)]
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
         modules = {self.paths[path]: dtype for path, dtype in dtypes.items()}
         return {
@@ -190,6 +193,10 @@ class _Forward:
         self._own: Any = vars(module).get("forward")
         self._own = self._own._own if isinstance(self._own, _Forward) else self._own
         self._forward = self._own or types.MethodType(type(module).forward, module)
+        if dtype == torch.float32 and self._own is None and is_float8(module):
+            self._forward = without_float8(module)
+        if dtype == torch.float32 and packs_into_half(module):
+            self._forward = torch.compiler.disable(functools.partial(unpacking_into_fp32, module, self._forward))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -214,6 +221,10 @@ class _Forward:
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or pickled in mid-step gets its own plain forward.
         return functools.partial, (self._own,) if self._own else (type(self._module).forward, self._module)
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    return is_float8(module) or packs_into_half(module)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

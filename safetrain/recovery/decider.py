@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..audits.audit import Audit
+from ..audits.kernels import KernelAudit
 from ..audits.schedule import AuditMemory, AuditObserver
 from ..diagnosis.blame import Finding
 from ..incidents import advice
@@ -27,6 +28,7 @@ from ..state.random_state import RandomState
 from . import spikes
 from .decision import Decision, Failure, StepPlan
 from .dropping import DROPPED, drop_failing
+from .kernels import KernelSearch
 from .repairs import TrialRepair, awaits_replacement, make_repair
 
 SKIPPED = f"The batch was skipped. {UNTOUCHED}"
@@ -38,6 +40,7 @@ class Monitors:
 
     audits: AuditMemory = field(default_factory=AuditMemory)
     divergence: DivergenceMonitor = field(default_factory=DivergenceMonitor)
+    kernels: KernelAudit = field(default_factory=KernelAudit)
     bad_inputs: dict[str, Spoilage] = field(default_factory=dict)
     """What each batch entry held when it failed a step."""
 
@@ -164,6 +167,14 @@ class _Decider:
             if not (may_mend and search.fp32_would_cure(before)):
                 return self._leave_out(finding.incident, failed.scale)
         finding = finding or search.why_failed(before, failed.scale)
+        verdict = KernelSearch(search, before, failed.scale, self._plan.known).examine(finding)
+        if isinstance(verdict, Finding):
+            finding = verdict
+        elif may_mend:
+            return self._with_repair(verdict, failed.scale)
+        else:
+            verdict.undo()
+            return self._skip(verdict.incident, failed.scale)
         incident = finding.incident
         if incident.kind == "bad_parameter":
             outcome = "Training halted, since no step can be trusted with it. Go back to a checkpoint."
@@ -251,6 +262,8 @@ class _Decider:
     def _audited(self, stats: StepStats, observer: AuditObserver) -> StepStats | None:
         search = FaultSearch(self._step, self._scaler)
         before = self._precision_plan
+        if observer.functions is not None:
+            stats = self._with_sound_kernels(stats, observer)
         if observer.reach is not None:
             self._notes += self._monitors.audits.left_out.examine(self._step, observer.reach, self._plan.updates)
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
@@ -270,6 +283,28 @@ class _Decider:
             if stats.error is not None:
                 raise stats.error
             return self._skip(search.why_failed(before, stats.scale).incident, stats.scale)
+        return stats
+
+    def _with_sound_kernels(self, stats: StepStats, observer: AuditObserver) -> StepStats:
+        """Exchange the kernels whose results are finite and wrong, before the rest of the audit judges those."""
+        step = self._step
+        before = step.trained.exchanges.made
+        notes = self._monitors.kernels.examine(
+            step,
+            self._precision_plan,
+            stats.scale,
+            observer.functions,
+            self._plan.known,
+            may_mend=self._policy.may_mend,
+        )
+        if step.trained.exchanges.made != before:
+            mended = self._redo(observer)
+            if mended.healthy:
+                self._notes += notes
+                return mended
+            step.trained.exchanges.made = before
+            stats = self._redo(observer, stats.scale)
+        self._notes += [Note(note.incident) for note in notes]
         return stats
 
     def _unless_a_spike(self, stats: StepStats) -> StepStats | None:

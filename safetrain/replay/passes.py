@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..ops.penalty_scales import PenaltyScales
 from ..parallel.strategies import Strategy
 from ..precision.autocasting import NOTHING
 from ..precision.derivatives import SoundDerivatives
+from ..precision.exchanges import KernelExchanges
 from ..precision.promotion import PrecisionPlan
-from ..state.observer import Observer
+from ..state import nests
+from ..state.observer import Observer, uncompiled
 
 
 class Pass:
@@ -36,6 +39,10 @@ class Pass:
         self.gain = 1.0
         """Multiplies each loss, to make up for the micro-batches that were dropped."""
         self.sound_derivatives: SoundDerivatives | None = None
+        self.exchanges: KernelExchanges | None = None
+        self.is_eager = False
+        self.weights: Sequence[Tensor] = ()
+        self._with_own_gradient: set[int] = set()
         self.losses: list[Tensor] = []
         """Each micro-batch's part of the loss, detached."""
         self.metrics: dict[str, Any] = {}
@@ -54,7 +61,8 @@ class Pass:
             return NOTHING
         # One that was left around the step would reach backward too.
         is_in_autocast = torch.is_autocast_enabled(precision_plan.device_type)
-        if is_in_autocast or self.observers or precision_plan.promotions or self.sound_derivatives:
+        is_mended = precision_plan.promotions or self.sound_derivatives or self.exchanges or self.is_eager
+        if is_in_autocast or self.observers or is_mended:
             return self._with_everything(is_in_autocast)
         return self._with_precision_plan() if precision_plan.half_dtypes else NOTHING
 
@@ -73,6 +81,10 @@ class Pass:
             if is_in_autocast:
                 stack.enter_context(torch.autocast(self.precision_plan.device_type, enabled=False))
             stack.enter_context(self._with_precision_plan())
+            if self.is_eager:
+                stack.enter_context(uncompiled())
+            if self.exchanges is not None:
+                stack.enter_context(self.exchanges.installed(self.precision_plan.paths))
             if self.sound_derivatives is not None:
                 stack.enter_context(self.sound_derivatives.installed(self.precision_plan.paths))
             for observer in self.observers:
@@ -82,8 +94,19 @@ class Pass:
     def forward(self) -> contextlib.AbstractContextManager[Any]:
         """Spans the computing of one micro-batch's loss."""
         torch.clear_autocast_cache()  # Inside another autocast block, it would keep the casts of the last pass.
+        if self.losses and torch_private.uses_cuda_graphs(self.precision_plan.device):
+            self._copy_out_of_cuda_graphs()
         running = self.running()
         return self.precision_plan.forward() if running is NOTHING else self._forward_in(running)
+
+    def _copy_out_of_cuda_graphs(self) -> None:
+        """A gradient that began as None is the graph's own output, which the next micro-batch would overwrite."""
+        self.losses[-1] = self.losses[-1].clone()
+        self.metrics = nests.map_tensors(Tensor.clone, self.metrics)
+        for weight in self.weights:
+            if type(weight.grad) is Tensor and id(weight) not in self._with_own_gradient:
+                weight.grad = weight.grad.clone()
+                self._with_own_gradient.add(id(weight))
 
     @contextlib.contextmanager
     def _forward_in(self, running: contextlib.AbstractContextManager[None]) -> Iterator[None]:

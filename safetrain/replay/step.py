@@ -22,6 +22,7 @@ from ..parallel.ranks import ALONE, Ranks
 from ..parallel.strategies import ddp_of
 from ..precision.autocasting import NOTHING
 from ..precision.derivatives import SoundDerivatives
+from ..precision.exchanges import KernelExchanges
 from ..precision.promotion import PrecisionPlan
 from ..state.devices import is_lost
 from ..state.model_index import ModelIndex
@@ -66,6 +67,7 @@ class TrainedModels:
         self.backward = self._new_backward()
         self.can_be_observed = True
         self.derivatives = SoundDerivatives()
+        self.exchanges = KernelExchanges()
 
     @property
     def ranks(self) -> Ranks:
@@ -140,6 +142,8 @@ class Step(Replay):
         self.dropped = 0.0
         """The share of all ranks' micro-batches that is left out."""
         self._gain = 1.0
+        self.runs_eagerly = False
+        """Whether even the passes that are to be applied do without the compiler."""
         self.unrestorable: list[str] = []
         """Tensors that forward changed and that could not be put back."""
         self.current: StepStats | None = None
@@ -202,6 +206,10 @@ class Step(Replay):
         self.last_pass.gain = self._gain
         if self.trained.derivatives.ops:
             self.last_pass.sound_derivatives = self.trained.derivatives
+        if self.trained.exchanges.made:
+            self.last_pass.exchanges = self.trained.exchanges
+        self.last_pass.weights = self.model_index.weights
+        self.last_pass.is_eager = self.runs_eagerly
         self.first_pass = self.first_pass or self.last_pass
         return self.last_pass
 

@@ -16,7 +16,7 @@ CURES = {
     "master_weights": "keeping fp32 master weights",
     "repaired": "repairing the damaged state",
     "raised_scale": "raising the loss scale",
-    "replaced": "giving an op a sound derivative",
+    "replaced": "exchanging an op or kernel for a sound twin",
 }
 
 NOTED = "noted"  # Worth knowing, and no fault.

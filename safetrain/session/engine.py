@@ -19,6 +19,7 @@ from ..optimizer_families import adapt
 from ..parallel.strategies import refuse_unsupported
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.loss_scaler import LossScaler
+from ..precision.packed import keep_trainable
 from ..precision.promotion import PrecisionPlan
 from ..recovery.decider import Monitors
 from ..recovery.decision import StepPlan
@@ -57,6 +58,7 @@ class Engine:
             [each for each in others if not isinstance(each, nn.Module)],
         )
         self.model_index = self.trained.model_index
+        keep_trainable(self.model_index.paths.values())
         dtype = self._autocast_dtype(settings.precision or "auto")
         self.precision_plan = PrecisionPlan(dtype, self.model_index.device, self.model_index.paths)
         self.scaler = LossScaler(settings.loss_scale)

@@ -36,6 +36,7 @@ def state_dict(engine: Engine, *, of_all_ranks: bool = False) -> dict[str, Any]:
         "precision": engine.precision,
         "promotions": [{"path": each.path, "spared": each.spared} for each in engine.precision_plan.promotions],
         "sound_derivatives": {path: sorted(ops) for path, ops in engine.trained.derivatives.ops.items()},
+        "kernel_exchanges": engine.trained.exchanges.state_dict(),
         "wide_buffers": wide_buffers.state_dict(engine.model_index.paths),
         "loss_scale": engine.scaler.scale.state_dict(),
         "penalty_scales": list(engine.penalty_scales.values),
@@ -78,6 +79,7 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     dtype = DTYPES[precision] if adopts else engine.precision_plan.dtype
     engine.precision_plan = PrecisionPlan(dtype, model_index.device, model_index.paths, promotions)
     engine.trained.derivatives.ops = {path: frozenset(ops) for path, ops in state.get("sound_derivatives", {}).items()}
+    engine.trained.exchanges.load_state_dict(state.get("kernel_exchanges", ()))
     wide_buffers.load_state_dict(model_index.paths, state.get("wide_buffers", {}))
     load_masters(engine.updater, state["masters"], state.get("masters_level", Level.FULL))
     if (ema := engine.updater.ema) is not None and state["ema"] is not None:

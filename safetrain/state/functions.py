@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from .. import torch_private
+from .graph import graph_nodes
+
+_ABSENT = object()
 
 
 def autograd_functions() -> list[Any]:
@@ -21,11 +27,21 @@ def is_foreign(kind: type) -> bool:
     return kind.__module__.partition(".")[0] not in ("torch", "safetrain")
 
 
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def custom_nodes(loss: Tensor) -> list[tuple[Any, type]]:
+    """The autograd nodes behind `loss` that such functions made, each with its function."""
+    nodes = ((node, torch_private.function_of(node)) for node in graph_nodes(loss))
+    return [(node, kind) for node, kind in nodes if kind is not None and is_foreign(kind)]
+
+
 @contextlib.contextmanager
-def replacing(holder: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Inside, `function` has that name in a class, an object or a global namespace."""
-    own = (holder if isinstance(holder, dict) else vars(holder)).get(name)
-    _assign(holder, name, staticmethod(function) if isinstance(own, staticmethod) else function)
+def replacing(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """Inside, `value` has that name in a class, an object or a global namespace."""
+    own = (holder if isinstance(holder, dict) else vars(holder)).get(name, _ABSENT)
+    _assign(holder, name, staticmethod(value) if isinstance(own, staticmethod) else value)
     try:
         yield
     finally:
@@ -34,13 +50,13 @@ def replacing(holder: Any, name: str, function: Callable[..., Any]) -> Iterator[
 
 def _assign(holder: Any, name: str, value: Any) -> None:
     if isinstance(holder, type):
-        if value is None:
+        if value is _ABSENT:
             delattr(holder, name)
         else:
             setattr(holder, name, value)
         return
     namespace = holder if isinstance(holder, dict) else vars(holder)
-    if value is None:
+    if value is _ABSENT:
         del namespace[name]
     else:
         namespace[name] = value

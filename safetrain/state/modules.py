@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private
+from .tensors import is_packed
 
 
 class LossCall(nn.Module):
@@ -46,7 +47,10 @@ def weight_dtypes(paths: dict[str, nn.Module]) -> dict[str, set[torch.dtype]]:
     """The dtypes in which each module's forward gets its own weights. Sharding may cast them as it gathers them."""
     units = filter(torch_private.is_sharded_unit, paths.values())
     cast = {weight: dtype for unit in units for weight, dtype in torch_private.gathering_casts(unit).items()}
-    return {path: {cast.get(w, w.dtype) for w in module.parameters(recurse=False)} for path, module in paths.items()}
+    return {
+        path: {cast.get(w, w.dtype) for w in module.parameters(recurse=False) if not is_packed(w)}
+        for path, module in paths.items()
+    }
 
 
 def module_paths(models: Sequence[nn.Module]) -> dict[str, nn.Module]:

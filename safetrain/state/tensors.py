@@ -42,9 +42,14 @@ def is_dense(tensor: Tensor | None) -> bool:
     )
 
 
+def is_packed(tensor: Tensor | None) -> bool:
+    """Whether its bits are codes, whatever its dtype says, as in bitsandbytes' 4-bit weights."""
+    return getattr(tensor, "quant_state", None) is not None
+
+
 def values_of(value: Any) -> Tensor | None:
     """The real numbers that `value` stores on this rank, if it is a tensor that has any."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or is_packed(value):
         return None
     tensor = torch_private.sparse_values(value) if value.is_sparse else local(value)
     if not is_dense(tensor) or tensor.numel() == 0:

@@ -41,6 +41,11 @@ def running_node() -> tuple[int, str] | None:
     return None if node is None else (node._sequence_nr(), node.name())
 
 
+def function_of(node: Any) -> type | None:
+    """The custom autograd function that made a node, if one did."""
+    return getattr(type(node), "_forward_cls", None)
+
+
 def node_facts(node: Any) -> tuple[int, list[torch.dtype]]:
     """An autograd node's number, and the dtypes of the gradients that it is given."""
     return node._sequence_nr(), [each.dtype for each in node._input_metadata]

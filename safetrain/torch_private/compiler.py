@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .probes import Feature
@@ -44,6 +46,15 @@ def compiling_backward_without_autocast() -> contextlib.AbstractContextManager[N
 
     patch: contextlib.AbstractContextManager[None] = config.patch(backward_pass_autocast="off")
     return patch
+
+
+def uses_cuda_graphs(device: torch.device) -> bool:
+    """Whether code that was compiled with mode="reduce-overhead" has run there. If torch does not say, it may have."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    get_manager = getattr(trees, "get_manager", None)
+    return get_manager is None or get_manager(device.index or 0, create_if_none_exists=False) is not None
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

@@ -12,11 +12,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from safetrain import Guard, LossScale, TrainingHalted, ops
 from safetrain.incidents import advice
 from safetrain.optim import GuardedAdam
 from tests.diagnosis import rounding_programs
+from tests.guard import test_faulty_kernels as kernels
+from tests.ways_in import faults
 
 
 @dataclass
@@ -747,6 +750,36 @@ def weights_decayed_in_forward(followed, device):
     if guard.step(loss_fn, torch.full((6, 8), math.nan, device=device)).applied and followed:
         decay()
     return [incident for incident in guard.incidents if incident.kind != "bad_input"]
+
+
+@earns(advice.OTHER_ATTENTION_BACKEND)
+def faulty_attention_backend(followed, device):
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(others) if followed else contextlib.nullcontext():
+        return train(faults.Attention(), mean_square, device)
+
+
+@earns(advice.DO_NOT_COMPILE)
+def faulty_compiler(followed, device):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    model = model if followed else torch.compile(model, backend=kernels.fails_on_large_inputs)
+    return train(model, mean_square, device, 20 * torch.randn(6, 8))
+
+
+@earns(advice.LEAVE_OUT_OF_FLOAT8)
+def outlier_in_float8(followed, _device):
+    model = kernels.in_float8(keep_out=["0"] if followed else [])
+    return train(model, mean_square, torch.device("cpu"), kernels.with_an_outlier())
+
+
+@after_a_layer(advice.USE_THE_INCOMING_GRADIENT)
+def backward_that_ignores_its_gradient(x, followed):
+    class Followed(faults.FusedLoss):
+        @staticmethod
+        def backward(ctx, incoming):
+            return ctx.saved_tensors[0] * incoming
+
+    return (Followed if followed else faults.FusedLoss).apply(x)
 
 
 @earns(advice.CHECK_THE_OPTIMIZER)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import nn, optim
 
 ODD = 3  # The step whose batch differs, where only one does.
@@ -64,6 +65,44 @@ class Angles(Sound):
         positions = torch.arange(1000.0, 1000 + len(x), device=x.device)[:, None]
         angles = positions @ torch.linspace(0.3, 1, 8, device=x.device)[None]  # here
         return super().forward(x * angles.float().sin())
+
+
+class Attention(Sound):
+    """As cuDNN's attention at some lengths, it has NaN for the queries' gradient unless that backend is off."""
+
+    def forward(self, x):
+        hidden = super().forward(x)[None, None]
+        queries = NanBackward.apply(hidden) if torch.backends.cuda.cudnn_sdp_enabled() else hidden
+        return x + F.scaled_dot_product_attention(queries, hidden, hidden)[0, 0]  # here
+
+
+class NanBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return torch.full_like(gradient, torch.nan)
+
+
+class FusedLoss(torch.autograd.Function):
+    """A mean square that has its gradient ready after forward, and returns it as it is."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(2 * x / x.numel())
+        return x.square().mean()
+
+    @staticmethod
+    def backward(ctx, _incoming):  # here
+        return ctx.saved_tensors[0]
+
+
+class Penalised(Sound):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden + FusedLoss.apply(hidden * 10) * x
 
 
 class Block(nn.Module):
@@ -154,6 +193,12 @@ FAULTS = {
     ),
     "angles that bf16 rounds": Fault(
         part=Angles, precision="bf16", incident=("precision_loss", "promoted"), blamed=Angles, promoted=("part",)
+    ),
+    "an attention backend that gives NaN": Fault(
+        part=Attention, incident=("faulty_kernel", "replaced"), blamed=Attention, shows_in_one_call=False
+    ),
+    "a backward that ignores its gradient": Fault(
+        part=Penalised, incident=("faulty_kernel", "replaced"), blamed=FusedLoss, shows_in_one_call=False
     ),
     "fp16 weights under Adam": Fault(
         weights=torch.float16, incident=("update_underflow", "master_weights"), shows_in_one_call=False

@@ -16,6 +16,8 @@ NOT_FOR_A_SCRIPT = {
     "an overflow in each of 64 blocks",
     "an overflow that a division swallows",
     "angles that bf16 rounds",
+    "an attention backend that gives NaN",
+    "a backward that ignores its gradient",
     "fp16 weights under Adam",
     "a label of -9999",
 }
@@ -84,6 +86,10 @@ def test_the_fault_is_real_in_plain_pytorch(name):
     elif fault.part is faults.Whitening:
         with pytest.raises(torch.linalg.LinAlgError):
             gradient(batches[fault.at], "fp32")
+    elif fault.part is faults.Penalised:
+        x = torch.ones(4, requires_grad=True)
+        once, twice = (torch.autograd.grad(faults.FusedLoss.apply(x) * factor, x)[0] for factor in (1, 2))
+        assert torch.equal(once, twice)
     elif fault.spoil is not None:
         assert not gradient(batches[fault.at], "fp32").norm() < 100 * gradient(batches[0], "fp32").norm()
     else:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import torch_private
+from ...checkpoint.quantised import has_any_length, load_entries
 from ...errors import CheckpointError
 from ...incidents.wording import listed
 from ...state import nests
@@ -135,7 +136,7 @@ def _fitted_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
 def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     """Load the models alone, and the optimized tensors outside them."""
     _refuse(_misfits(guarded, weights))
-    guarded.whole.load_state_dict(loadable(guarded, {**weights, **state["extra_state"]}))
+    load_entries(guarded.whole, loadable(guarded, {**weights, **state["extra_state"]}))
     outside = weights_outside(guarded.whole, guarded.all_optimizers())
     for weight, saved in zip(outside, state["outside_weights"], strict=True):
         weight.data.copy_(saved)
@@ -177,7 +178,10 @@ def _misfits(guarded: GuardedModels, weights: Mapping[str, Tensor]) -> list[str]
     differences |= {
         name: f"has shape {tuple(weights[name].shape)} and not {tuple(weight.shape)}"
         for name, weight in ours.items()
-        if name in weights and not nn.parameter.is_lazy(weight) and weights[name].shape != weight.shape
+        if name in weights
+        and not has_any_length(name)
+        and not nn.parameter.is_lazy(weight)
+        and weights[name].shape != weight.shape
     }
     if differences and _adapts_itself(guarded, weights, differences.keys()):
         return []

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ...checkpoint import checkpoints, gathered_file, manifests, weight_files
 from ...checkpoint.disk_space import DiskFull, is_for_want_of_space
 from ...checkpoint.pretrained import read_weights
+from ...checkpoint.quantised import has_any_length, load_entries
 from ...errors import CheckpointError
 from ...incidents.wording import listed
 from ...state import nests, shards
@@ -57,6 +58,7 @@ class WeightStore:
         source, theirs, lacking = read_weights(path, ours)
         shared = [name for name in theirs if name in ours]
         fitting = {n: theirs[n] for n in shared if nn.parameter.is_lazy(ours[n]) or ours[n].shape == theirs[n].shape}
+        fitting |= {n: theirs[n] for n in shared if has_any_length(n) and n.rpartition(".quant_state.")[0] in fitting}
         if shared and not fitting:
             raise CheckpointError(
                 f"init_from: no weight of {source} fits this model. {shared[0]!r} has shape "
@@ -67,7 +69,7 @@ class WeightStore:
                 f"init_from: no weight of {source} fits this model. It has {_names(theirs, 2)}, and the model has "
                 f"{_names(ours, 2)}. Build the model as it was saved, in the same wrapper."
             )
-        self._guarded.whole.load_state_dict(model_state.loadable(self._guarded, fitting), strict=False)
+        load_entries(self._guarded.whole, model_state.loadable(self._guarded, fitting), strict=False)
         tied = weight_files.tied_names(ours)
         other_base = weight_files.differing(lacking, ours)
         loaded = {tied.get(name, name) for name in fitting}

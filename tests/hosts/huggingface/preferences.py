@@ -63,4 +63,4 @@ def spoil(trainer, step, *, raises=False):
                 torch.distributions.Normal(output, 1.0, validate_args=True)
         return output
 
-    trainer.model.model.norm.register_forward_hook(hook)
+    trainer.model.get_decoder().norm.register_forward_hook(hook)
