@@ -151,6 +151,7 @@ USE_THE_INCOMING_GRADIENT = "multiply each gradient that backward returns by the
 # Faults that a replay cannot find.
 MAKE_REPLAYABLE = "draw random numbers from torch's global generators, and keep state that a step changes in buffers."
 DETECT_ANOMALY = "run the batch under torch.autograd.detect_anomaly, which names the op whose gradient is NaN."
+USE_A_GUARD = "give the step to a safetrain.Guard, which can run all of it again."
 LEAVE_THE_BATCH = "write x = x / 255 and not x /= 255. From now on the Guard keeps a copy of each batch."
 CHANGE_IT_AFTERWARDS = "make that change after the step, if it was applied."
 

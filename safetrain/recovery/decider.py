@@ -52,6 +52,13 @@ def decide(
     return _Decider(step, plan, policy, scaler, monitors).decide(first)
 
 
+def audit(
+    step: Step, observed: StepStats, plan: StepPlan, policy: Settings, scaler: LossScaler, monitors: Monitors
+) -> Decision:
+    """The audit alone, for a loop that keeps its own gradients. The step is redone only to try a cure."""
+    return _Decider(step, plan, policy, scaler, monitors).audit(observed)
+
+
 class _Decider:
     """Makes one decision. It holds the precision plan so far, and the notes."""
 
@@ -82,6 +89,11 @@ class _Decider:
             stats.outputs = ()
             stats.metrics = dict.fromkeys(first.metrics, math.nan) | stats.metrics
         return Decision(True, stats, self._precision_plan, self._notes, self._spike, dropped=self._step.dropped)
+
+    def audit(self, observed: StepStats) -> Decision:
+        assert self._plan.observer is not None
+        stats = self._audited(observed, self._plan.observer, needs_gradients=False)
+        return Decision(stats is not None, stats or observed, self._precision_plan, self._notes)
 
     def _fit_to_apply(self, first: StepStats) -> StepStats | None:
         """The stats of the pass whose gradients are to be applied, or None with the reason among the notes."""
@@ -259,7 +271,7 @@ class _Decider:
         self._notes.append(Note(incident, "redrawn", "The same random numbers failed twice, so new ones were drawn."))
         return stats
 
-    def _audited(self, stats: StepStats, observer: AuditObserver) -> StepStats | None:
+    def _audited(self, stats: StepStats, observer: AuditObserver, *, needs_gradients: bool = True) -> StepStats | None:
         search = FaultSearch(self._step, self._scaler)
         before = self._precision_plan
         if observer.functions is not None:
@@ -277,7 +289,7 @@ class _Decider:
                 return mended
             self._precision_plan = before  # The batch was fit to apply as it was.
             self._notes += [Note(note.incident) for note in remedy.notes]
-        if self._step.current is not stats:
+        if self._step.current is not stats and (needs_gradients or remedy is not None):
             stats = self._redo(scale=stats.scale)
         if not stats.healthy:
             if stats.error is not None:

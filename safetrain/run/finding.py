@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 import weakref
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 
 _NEVER_TRAINED = (
     "safetrain: saw no training step, so nothing was protected. The script made no optimizer in this process."
+)
+_PASSES_WITHOUT_AN_OPTIMIZER = 2
+_BY_HAND = (
+    "safetrain: nothing is protected so far. The script runs backward passes, and has made no torch.optim.Optimizer. "
+    "An update that is written by hand cannot be held back."
 )
 _ITS_OWN = "safetrain: the script uses safetrain itself, and was left alone from there on."
 
@@ -46,11 +52,13 @@ class ScriptProtection:
         self._uses_safetrain = False
         self._saw_a_trainer = False
         self._missing_in_launcher: list[str] = []
+        self._stop_watching_backward: Callable[[], None] = lambda: None
         self._process = os.getpid()
 
     def install(self) -> None:
         hooks: dict[str, Callable[[ModuleType], Any]] = {
             "torch.optim.optimizer": lambda module: wrap(module.Optimizer, "__init__", self._new_optimizer),
+            "torch": self._watch_backward,
             "transformers.trainer": lambda module: wrap(module.Trainer, "train", self._train),
         }
         for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -80,8 +88,21 @@ class ScriptProtection:
                 "is gone. Start all ranks with torchrun -m safetrain.run, or upgrade safetrain."
             )
 
+    def _watch_backward(self, torch: ModuleType) -> None:
+        """Until there is an optimizer, to tell a script that updates its weights by hand."""
+        passes = itertools.count(1)
+
+        def backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if next(passes) == _PASSES_WITHOUT_AN_OPTIMIZER:
+                self._stop_watching_backward()
+                print(_BY_HAND, file=sys.stderr)
+            return stock(*args, **kwargs)
+
+        self._stop_watching_backward = wrap(torch.autograd, "backward", backward)
+
     def _new_optimizer(self, stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
+        self._stop_watching_backward()
         if not (self._is_hosted or self._uses_safetrain):
             from ..hosts import script
 
@@ -95,7 +116,7 @@ class ScriptProtection:
             if self._loop is not None:
                 from ..hosts import script
 
-                script.PATCHES.remove(self._loop, quietly=not self._loop.script_log.steps)
+                script.PATCHES.remove(self._loop, quietly=not self._loop.status().steps)
                 self._loop = None
 
     def _train(self, stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +166,7 @@ class ScriptProtection:
         if self._loop is not None:
             from ..hosts import script
 
-            if self._saw_a_trainer and not self._loop.script_log.steps:
+            if self._saw_a_trainer and not self._loop.status().steps:
                 script.PATCHES.remove(self._loop, quietly=True)
             script.PATCHES.end(error)
         is_first = not int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")))

@@ -138,8 +138,8 @@ class FaultSearch(Generic[AnyReplay_co]):
         """What this rank's batch entries hold in any micro-batch, for those that are not finite."""
         self.replay.rewind()
         held: dict[str, set[Spoilage]] = {}
-        for batch in self.replay.inputs.values():
-            for name, tensor in nests.named_tensors(batch):
+        for given, batch in self.replay.inputs.items():
+            for name, tensor in nests.named_tensors(batch, "batch" if self.replay.micro_batch_positions else given):
                 values = values_of(tensor)
                 if values is not None and not is_finite(tensor):
                     held.setdefault(name, set()).add((bool(values.isnan().any()), bool(values.isinf().any())))

@@ -5,6 +5,8 @@ from ..monitors.episode import DivergenceEpisode
 from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
 from .hosted_step import HostedStep, HostOptions
+from .recorded_optimizer import Accumulation, Gradients, RecordedOptimizer
+from .recorded_run import RecordedModels, RecordedRun
 from .result import StepResult
 from .run_folder import METRICS_FILE, Export, RunFolder, earlier_export
 from .session import SOLE_NAME, Session
@@ -16,12 +18,17 @@ __all__ = [
     "OVERFLOWS",
     "REACHED_THE_END",
     "SOLE_NAME",
+    "Accumulation",
     "Decision",
     "DivergenceEpisode",
     "Ending",
     "Export",
+    "Gradients",
     "HostOptions",
     "HostedStep",
+    "RecordedModels",
+    "RecordedOptimizer",
+    "RecordedRun",
     "RunFolder",
     "Session",
     "Status",

@@ -38,6 +38,7 @@ def _switch_the_keys() -> None:
 CPU_AUTOCAST = Feature(
     "Casting on the CPU as a GPU does",
     """torch:_C._parse_dispatch_key torch:_C._dispatch_get_registrations_for_dispatch_key
+    torch:_C._dispatch_tls_is_dispatch_key_included
     torch:_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS torch:_ops._higher_order_ops
     torch:ops.aten.add.Tensor._op torch:ops.aten.add.Tensor._op_dk torch:ops.aten.add.Tensor._schema""",
     loss="Half precision on a CPU follows torch's own rules: it may be far slower, and fail where a GPU would not.",
@@ -109,6 +110,18 @@ def _cuda_autocast_ops() -> frozenset[str]:
 def kernels_enabled() -> Iterator[None]:
     with torch._C._IncludeDispatchKeyGuard(_spare_key()), torch._C._SetExcludeDispatchKeyGuard(_spare_key(), False):
         yield
+
+
+def are_kernels_enabled() -> bool:
+    return CPU_AUTOCAST.works and bool(torch._C._dispatch_tls_is_dispatch_key_included(_spare_key()))
+
+
+def kernels_disabled() -> contextlib.AbstractContextManager[Any]:
+    """torch's own kernels, inside a block of `kernels_enabled`."""
+    if not CPU_AUTOCAST.works:
+        return contextlib.nullcontext()
+    guard: contextlib.AbstractContextManager[Any] = torch._C._SetExcludeDispatchKeyGuard(_spare_key(), True)
+    return guard
 
 
 def call_uncast(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:

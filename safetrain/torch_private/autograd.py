@@ -14,8 +14,7 @@ from .probes import Feature
 
 AUTOGRAD_NODES = Feature(
     "Following backward to its forward op",
-    """torch:_C._autograd._get_sequence_nr torch:_C._current_autograd_node torch:_C._FunctionBase._sequence_nr
-    torch:_C._FunctionBase._input_metadata""",
+    """torch:_C._autograd._get_sequence_nr torch:_C._current_autograd_node torch:_C._FunctionBase._sequence_nr""",
     loss="Bad steps are still skipped, but are not traced to a line, and precision is not audited. The backward of a "
     "part that was moved to fp32 may use TF32.",
 )
@@ -44,11 +43,6 @@ def running_node() -> tuple[int, str] | None:
 def function_of(node: Any) -> type | None:
     """The custom autograd function that made a node, if one did."""
     return getattr(type(node), "_forward_cls", None)
-
-
-def node_facts(node: Any) -> tuple[int, list[torch.dtype]]:
-    """An autograd node's number, and the dtypes of the gradients that it is given."""
-    return node._sequence_nr(), [each.dtype for each in node._input_metadata]
 
 
 def has_saved_tensor_hooks() -> bool:

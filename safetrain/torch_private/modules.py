@@ -96,8 +96,10 @@ def module_call(module: nn.Module) -> Callable[..., Any]:
 
 
 def function_modes() -> list[Any]:
-    """The `TorchFunctionMode`s that are entered, the innermost last."""
-    return list(torch.overrides._get_current_function_mode_stack())
+    """The `TorchFunctionMode`s that are entered, the innermost last. A default device keeps beneath all others."""
+    return [
+        mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode).__name__ != "DeviceContext"
+    ]
 
 
 def is_transforming() -> bool:

@@ -26,6 +26,19 @@ STEP_HOOKS = Feature(
 )
 
 
+SCALE_ON_DEVICE = Feature(
+    "Reading a GradScaler's scale with the gradients",
+    "torch.amp:GradScaler._get_scale_async",
+    loss="Each backward of a script waits for the device once more.",
+)
+
+
+def scale_on_device(scaler: Any) -> torch.Tensor:
+    """The scale of a GradScaler that has scaled a loss, without a read from the device."""
+    scale: torch.Tensor = scaler._get_scale_async() if SCALE_ON_DEVICE.works else torch.tensor(scaler.get_scale())
+    return scale
+
+
 def mark_as_stepped(optimizer: Any) -> None:
     """Tell its schedulers that it has made a step, which its state dict does not record."""
     optimizer._opt_called = True

@@ -25,6 +25,11 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(_VERSION, tensors))
 
 
+def version(tensor: Tensor) -> int:
+    """As `versions`, for one tensor of any kind."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

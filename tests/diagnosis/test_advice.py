@@ -22,8 +22,8 @@ NOT_FOLLOWED_HERE = {
     "SMALLER_MICRO_BATCHES": "It takes a device that runs out of memory, and no test follows it.",
     "DO_WITHOUT_MASTERS": "It takes a full device. tests/guard/test_other_optimizers.py follows its first half.",
     "BF16_WITHOUT_MASTERS": "It takes a full device. tests/guard/test_other_optimizers.py follows its first half.",
+    "USE_A_GUARD": "It takes a script that cannot be recorded. Every case here is explained by a Guard.",
 }
-WITH_ADVICE_OF_THEIR_OWN = ("hosts/script/",)
 
 
 def pattern(sentence):
@@ -89,7 +89,7 @@ def stray_advice(trees):
 
 def test_all_advice_is_in_one_place():
     trees = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
-    assert [place for place in stray_advice(trees) if not place.startswith(WITH_ADVICE_OF_THEIR_OWN)] == []
+    assert stray_advice(trees) == []
 
 
 @pytest.mark.parametrize(

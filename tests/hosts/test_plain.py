@@ -211,7 +211,7 @@ def test_a_fault_in_the_model_gets_its_line_at_once(phase, op, loop, device):
     (incident,) = protection.incidents
     assert (incident.phase, incident.op, incident.line) == (phase, op, marked_line(Faulty, f"# {phase}"))
     assert is_finite(ours[0])
-    assert protection.skipped == 1
+    assert protection.skipped == (phase == "forward")
 
 
 def test_a_gradient_that_clipping_would_hide_is_caught():
@@ -222,12 +222,12 @@ def test_a_gradient_that_clipping_would_hide_is_caught():
     assert protection.skipped == 1
 
 
-def test_an_error_from_a_bad_value_is_explained_and_raised():
+def test_an_error_from_a_bad_value_costs_one_batch():
     *ours, protection = faulty("raises")
-    with pytest.raises(ValueError, match="loc"):
-        train(*ours, [poisoned(labelled_batches(1)[0])])
-    assert [(each.kind, each.tensor) for each in protection.incidents] == [("bad_input", "x")]
-    assert is_finite(ours[0])
+    before = state_of(*ours)
+    train(*ours, [poisoned(labelled_batches(1)[0])])
+    assert [(each.kind, each.tensor, each.action) for each in protection.incidents] == [("bad_input", "x", "skipped")]
+    assert_identical(state_of(*ours), before)
 
 
 def test_a_bug_is_only_raised():
@@ -253,25 +253,16 @@ def bad_penalty(model, x, y):
     return (slope.square().sum(1) + 1).mul(x[0, 0] != 0).sqrt().mean()  # here
 
 
+@pytest.mark.parametrize("loop", ["fp32", "scaler"])
 @pytest.mark.parametrize(
-    ("loss_fn", "loop"),
-    [
-        (bad_forward, "fp32"),
-        (bad_forward, "scaler"),
-        (bad_backward, "fp32"),
-        (bad_backward, "scaler"),
-        (bad_penalty, "fp32"),
-    ],
+    ("loss_fn", "action"), [(bad_forward, "skipped"), (bad_backward, "replaced"), (bad_penalty, "replaced")]
 )
-def test_a_fault_in_the_loss_code_is_placed_at_once_and_named_when_it_recurs(loss_fn, loop, device):
+def test_a_fault_in_the_loss_code_gets_its_line_at_once(loss_fn, action, loop, device):
     protection = safetrain.protect(*(ours := fresh(device)))
     good = labelled_batches(3, device=device)
-    train(*ours, [good[0], triggering(good[1])], loss_fn, **LOOPS[loop])
-    (placed,) = protection.incidents
-    assert "own loss code" in placed.detail
-    train(*ours, [*good, triggering(good[1]), *good, triggering(good[2])], loss_fn, **LOOPS[loop])
-    assert [(each.line, each.count) for each in protection.incidents[1:]] == [(marked_line(loss_fn), 2)]
-    assert protection.skipped == 3
+    train(*ours, [good[0], triggering(good[1]), *good, triggering(good[2])], loss_fn, **LOOPS[loop])
+    assert [(each.line, each.action, each.step) for each in protection.incidents] == [(marked_line(loss_fn), action, 1)]
+    assert protection.skipped == 2 * (action == "skipped")
     assert is_finite(ours[0])
 
 
@@ -289,7 +280,7 @@ class Square(nn.Module):
         return (x * x) / 1e5
 
 
-@pytest.mark.parametrize(("policy", "promoted", "skipped"), [("mend", ["1"], 1), ("skip", [], 4)])
+@pytest.mark.parametrize(("policy", "promoted", "skipped"), [("mend", ["1"], 0), ("skip", [], 4)])
 def test_a_part_that_overflows_fp16_is_promoted(policy, promoted, skipped, device):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), Square(), nn.Linear(8, 3)).to(device)
@@ -330,7 +321,7 @@ def test_a_deep_model_gets_the_promotions_of_a_guard_in_as_few_passes():
     assert len(passes) <= len(guarded_passes)
     train(model, optimizer, batches[1:], **FP16)
     assert protection.promoted == list(guard.promoted) == [f"{block}.wide" for block in range(64)]
-    assert protection.skipped == 1
+    assert protection.skipped == 0
 
 
 def gan(batches, protected, scale=None):
@@ -405,7 +396,7 @@ def test_a_recurrent_state_that_the_script_carries(device):
         optimizer.zero_grad()
         out.square().mean().backward()
         optimizer.step()
-        state = tuple(each.detach().nan_to_num() for each in state)
+        state = tuple(each.detach() for each in state)
     assert ([each.tensor for each in protection.incidents], protection.skipped) == (["x"], 1)
     assert is_finite(model)
 
@@ -463,6 +454,7 @@ def test_no_batch_is_kept_alive_by_a_sum_of_losses():
     total, x = 0, torch.randn(4, 8)
     total += model(x).sum()
     total.backward()
+    optimizer.step()
     alive = weakref.ref(x)
     del x
     assert alive() is None
@@ -511,7 +503,7 @@ def test_a_weight_that_is_not_finite_halts():
 
 def test_a_healthy_step_reads_the_device_twice(simulator):
     safetrain.protect(*(ours := fresh("cuda")))
-    train(*ours, batches := labelled_batches(2, device="cuda"))
+    train(*ours, batches := labelled_batches(5, device="cuda"))  # Past the first audits.
     with simulator.counting() as cost:
         train(*ours, batches[:1])
     assert (len(cost.reads), cost.blocking_uploads) == (2, [])
@@ -524,7 +516,6 @@ def test_what_cannot_work_is_refused():
         ((model, 3), {}, "got a int"),
         ((model, fresh()[1]), {}, "none of this model's"),
         ((model, optimizer), {"precision": "fp16"}, "torch.autocast"),
-        ((model, optimizer), {"skip_spikes": True}, "Guard"),
     ]:
         with pytest.raises(ConfigurationError, match=message):
             safetrain.protect(*arguments, **options)

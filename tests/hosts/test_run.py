@@ -1,6 +1,7 @@
 """`python -m safetrain.run`, on scripts that have never heard of safetrain."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,7 +64,8 @@ def test_a_bad_command_is_refused(arguments, message, run):
 def test_a_healthy_script_gives_the_same_bits(python, run, tmp_path):
     stock, ours = (each(SCRIPTS / "ordinary.py", "--status", "5") for each in (python, run))
     assert (ours.stdout, ours.returncode) == (stock.stdout, 5)
-    assert ours.stderr == stock.stderr + "safetrain: 4 optimizer steps, 0 skipped, no incidents.\n"
+    first_line = "safetrain: protecting Net with AdamW, in fp32.\n"
+    assert ours.stderr == stock.stderr + first_line + "safetrain: 4 optimizer steps, 0 skipped, no incidents.\n"
     assert list(tmp_path.iterdir()) == []
 
 
@@ -100,3 +102,23 @@ def test_the_ranks_that_lightning_starts_are_protected_too(run):
     result = run(SCRIPTS / "trainers.py", "two ranks")
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("2 optimizer steps, 1 skipped") == 1
+
+
+@pytest.mark.slow
+def test_a_script_goes_on_unprotected_and_is_told(run, tmp_path):
+    (tmp_path / "unusual.py").write_text(
+        "import sys, torch\n"
+        "model = torch.nn.Linear(4, 1)\n"
+        "for _ in range(3):\n"
+        "    model(torch.ones(2, 4)).sum().backward()\n"
+        "print('by hand', file=sys.stderr)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())\n"
+        "model(torch.ones(2, 4)).sum().backward()\n"
+        "print('in backward', file=sys.stderr)\n"
+    )
+    result = run("unusual.py")
+    assert result.returncode == 0, result.stderr
+    by_hand, in_backward, summary = re.split("^by hand$|^in backward$", result.stderr, flags=re.MULTILINE)
+    assert "nothing is protected" in by_hand
+    assert "NOT protected" in in_backward and "NOT protected" in summary

@@ -9,9 +9,7 @@ from torch import nn
 import safetrain
 from safetrain import TrainingHalted
 from safetrain.hosts.script import summary_of_trainer
-from safetrain.hosts.script.script_log import ScriptLog
 from safetrain.report import write_report
-from safetrain.settings import Settings
 from tests.hosts.test_session import Host
 
 
@@ -66,8 +64,14 @@ def test_a_script_that_left_out_much_says_so_last(tmp_path, capsys):
 
 
 def test_a_script_whose_loss_blew_up_says_so_last(tmp_path, capsys):
-    tally = ScriptLog(Settings(output_dir=tmp_path))
-    for tally.steps in range(1, 20):
-        tally.trend.observe(tally.steps, 5.0**tally.steps)
-    tally.conclude(None)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 32), nn.Linear(32, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    run = safetrain.protect(model, optimizer, output_dir=tmp_path)._run
+    for step in range(30):
+        optimizer.param_groups[0]["lr"] = 1e-3 if step < 8 else 3.0 * step
+        optimizer.zero_grad()
+        (model(torch.randn(16, 8)) - 1).square().mean().backward()
+        optimizer.step()
+    run.end(quietly=False)
     assert summary_in(tmp_path)["status"] == "diverged" and "diverged" in capsys.readouterr().err.splitlines()[-1]

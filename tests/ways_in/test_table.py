@@ -9,19 +9,6 @@ from tests.sharded.ranks import on_ranks
 from tests.ways_in import faults, ways
 from tests.ways_in.faults import FAULTS
 
-NOT_FOR_A_SCRIPT = {
-    "an error that a bad value causes",
-    "the root of a distance of 0",
-    "an overflow",
-    "an overflow in each of 64 blocks",
-    "an overflow that a division swallows",
-    "angles that bf16 rounds",
-    "an attention backend that gives NaN",
-    "a backward that ignores its gradient",
-    "fp16 weights under Adam",
-    "a label of -9999",
-}
-
 
 def assert_blames(fault, incident):
     if fault.blamed is not None:
@@ -39,9 +26,7 @@ def assert_outcome(fault, model, told):
 
 @pytest.mark.parametrize("way", ["guard", "trainer", "transformers", "lightning", "script"])
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_outcome(name, way, tmp_path, request):
-    if way == "script" and name in NOT_FOR_A_SCRIPT:
-        request.applymarker(pytest.mark.xfail(reason="docs/unchanged-script.md lists this limit", strict=True))
+def test_the_outcome(name, way, tmp_path):
     assert_outcome(FAULTS[name], *getattr(ways, way)(FAULTS[name], tmp_path))
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from typing import Any
 
 from torch import nn
 
 from ...errors import ConfigurationError
+from ...parallel.strategies import refuse_unsupported
 from ...settings import Settings
 from ...state.modules import unwrap
 from ...state.nests import as_list
 from ..refusals import refuse_foreign_updates
 from .loop import ScriptLoop
 from .patches import PATCHES
-from .watched import refuse_sharded
 
 _NEED_THE_WHOLE_STEP = {
     "precision": "Use torch.autocast in the loop",
@@ -30,31 +32,37 @@ def attach(model: Any, optimizer: Any, settings: Settings) -> ScriptLoop:
         raise ConfigurationError("protect needs the loop's optimizer too. Call protect(model, optimizer).")
     if unfit := [each for each in optimizers if not (hasattr(each, "param_groups") and hasattr(each, "step"))]:
         raise ConfigurationError(f"Expected an optimizer and got a {type(unfit[0]).__name__}. Pass torch.optim's.")
-    asked = [name for name in _NEED_THE_WHOLE_STEP if getattr(settings, name)]
-    for name in asked + ["skip_spikes"] * settings.skip_spikes:
+    for name in [name for name in _NEED_THE_WHOLE_STEP if getattr(settings, name)]:
         raise ConfigurationError(
-            f"protect takes no {name} for a plain loop, whose own lines it cannot run. "
-            f"{_NEED_THE_WHOLE_STEP.get(name, 'Leave it out')}, or give the step to a safetrain.Guard."
+            f"protect takes no {name} for a plain loop, which runs its step itself. "
+            f"{_NEED_THE_WHOLE_STEP[name]}, or give the step to a safetrain.Guard."
         )
     for each in models:
         refuse_foreign_updates(each, optimizers)
-        refuse_sharded(each)
+        refuse_unsupported(unwrap(each))
     held = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
     own = [id(weight) for each in models for weight in each.parameters() if weight.requires_grad]
     if own and held.isdisjoint(own):
         raise ConfigurationError("The optimizer holds none of this model's weights. Pass the model that it trains.")
-    loop = _loop_of(models, settings) or ScriptLoop(settings)
-    loop.watched.add_models(models)
+    if PATCHES.loops:
+        gc.collect()  # In a sweep, the last model is in a cycle with its engine, and still holds its memory.
+    loop = _loop_of(models, settings) or ScriptLoop(settings, PATCHES.forget)
+    loop.add_models([*models, *(each for each in as_list(settings.also_restore) if isinstance(each, nn.Module))])
     PATCHES.add(loop)
     for each in optimizers:
         PATCHES.guard_step(loop, each)
+    if not loop.models.is_captured:
+        loop.models.capture()  # The first step's calls may be hidden in a compiled function.
+    weakref.finalize(loop.known.models[0], PATCHES.remove, loop).atexit = False
     return loop
 
 
 def _loop_of(models: list[nn.Module], settings: Settings) -> ScriptLoop | None:
     """The loop that protects one of `models` already. A second optimizer joins it, or each fault is told twice."""
     roots = set(map(unwrap, models))
-    loop = next((loop for loop in PATCHES.loops if roots.intersection(loop.watched.models)), None)
+    loop = next(
+        (loop for loop in PATCHES.loops if not loop.finds_models and roots.intersection(loop.known.models)), None
+    )
     if loop is not None and loop.settings != settings:
         raise ConfigurationError("This model is protected already, with other options. Pass the same ones again.")
     return loop
@@ -62,6 +70,6 @@ def _loop_of(models: list[nn.Module], settings: Settings) -> ScriptLoop | None:
 
 def watch_process(settings: Settings) -> ScriptLoop:
     """A loop that finds the models of the optimizers that it is given."""
-    loop = ScriptLoop(settings, finds_models=True)
+    loop = ScriptLoop(settings, PATCHES.forget, finds_models=True)
     PATCHES.add(loop)
     return loop

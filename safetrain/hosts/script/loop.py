@@ -1,343 +1,342 @@
-"""The order of things in a loop that is not ours: record the calls, check each backward, allow or refuse each step."""
+"""Tells the engine what a script does: its calls of modules, each backward, and each step of an optimizer."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
-import math
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
 
 from ... import torch_private
-from ...diagnosis.blame import Finding, unexplained
-from ...diagnosis.sites import users_frame
-from ...incidents.incident import Incident
-from ...incidents.log import UNTOUCHED, Note
-from ...parallel.ranks import ALONE
-from ...precision.promotion import PrecisionPlan
-from ...replay.errors import may_be_numerical, never_failing
-from ...replay.stats import LocalStats, StepStats, read
-from ...search.faults import describe_promotion, lateness
+from ...errors import ConfigurationError, TrainingHalted
+from ...replay.recording import Recording
+from ...replay.tape import Tape
+from ...session import Gradients, RecordedModels, RecordedOptimizer, RecordedRun
 from ...settings import Settings
-from ...state.devices import is_lost
-from ...state.graph import graph_nodes
-from ...state.modules import unwrap
 from ...state.nests import as_list
-from .calls import Calls, ModelCall
-from .ddp_sync import DdpSyncState
-from .inquiry import BackwardVerdict, Inquiry
-from .replays import are_sound
-from .script_log import ScriptLog
+from ..refusals import refuse_foreign_updates
+from .models import Role, ScriptModels, is_in_an_optimizer, modules_that_hold
 from .stepping import ScriptOptimizer
-from .tape import Tape
-from .watched import ScriptModels
+from .summary import summary_of_script
 
 logger = logging.getLogger("safetrain")
 
-_SKIPPED = f"The update was skipped. {UNTOUCHED}"
-# An overflow that only the script's own lines can tell from a fault. A healthy run's next one is 2000 steps away.
-_PASSES_TO_CLEAR_A_DOUBT = 200
+_CLOSE_LOOK = 3  # For so many steps after a skip, the lines before the model's call are recorded too.
 
 
 class ScriptLoop:
-    """Owns what is known of the present step. It has no engine, since it runs no step: it only lets one happen."""
+    """One protected loop. With `finds_models`, it is given optimizers only, and looks for their models."""
 
-    def __init__(self, settings: Settings, *, finds_models: bool = False) -> None:
+    def __init__(self, settings: Settings, on_end: Callable[[ScriptLoop], None], *, finds_models: bool = False) -> None:
         self.settings = settings
-        self.watched = ScriptModels(as_list(settings.also_restore), finds_models=finds_models)
-        self.script_log = ScriptLog(settings)
-        self._calls = Calls()
-        self._tape = Tape()
-        self._ddp_sync = DdpSyncState()
-        self._precision_plan: PrecisionPlan | None = None
-        self._next_precision_plan: PrecisionPlan | None = None
-        """A promotion waits for the end of the step: a graph that is recomputed must find its dtypes unchanged."""
-        self._in_call = contextlib.ExitStack()
-        self._has_begun = self._tape_is_on = False
-        self._untold: BackwardVerdict | None = None
-        self._error: BaseException | None = None
+        self.run = RecordedRun(settings)
+        self.finds_models = finds_models
+        self.known = ScriptModels()
+        self.is_on = True
+        self.calls = 0
+        self._on_end = on_end
+        self._objects = [each for each in as_list(settings.also_restore) if not isinstance(each, nn.Module)]
+        self._steppers: list[weakref.ref[ScriptOptimizer]] = []
+        self._models: Callable[[], RecordedModels | None] = lambda: None
+        self._must_search = False
+        self._has_begun = False
+        self._has_spoken = False
+        self._saw_a_call = False
+        self._saw_a_helper = False
+        self._close_looks = 0
+        self._averaging: dict[Any, bool] = {}
+        """For each DDP that was called since the last backward, whether that backward will average."""
+        self._why_off: str | None = None
 
-    def status(self) -> ScriptLoop:
-        return self
+    def status(self) -> RecordedRun:
+        return self.run
 
-    @property
-    def incidents(self) -> list[Incident]:
-        return list(self.script_log.log.incidents)
-
-    @property
-    def promoted(self) -> list[str]:
-        return list(self.script_log.promoted)
-
-    @property
-    def skipped(self) -> int:
-        return self.script_log.skipped
-
-    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall | None:
-        if self._tape_is_on:
-            self._tape.suspend()
-        if self._precision_plan is not None:
-            self._in_call.enter_context(self._precision_plan.installed())
-        is_training = torch.is_grad_enabled() or module.training
-        if not is_training or torch.is_inference_mode_enabled() or torch_private.running_node() is not None:
-            return None
-        if not self._has_begun:
-            self.watched.capture()
-            self._has_begun = module.training  # After an evaluation, the script may still load other weights.
-        self._ddp_sync.note_call(module)
-        call = self._calls.begin(module, args, kwargs, self.watched.model_index.device)
-        if self._tape_is_on and call.with_grad:
-            call.taped = self._tape.begin(unwrap(module), args, kwargs, call.random_state)
-        return call
-
-    def after_call(self, call: ModelCall | None, output: Any) -> None:
-        if call is not None:
-            self._calls.finish(call, output)
-            if call.taped is not None:
-                self._tape.finish(call.taped, (), output)
-        if self._precision_plan is not None:
-            self._in_call.close()
-        if self._tape_is_on:
-            self._tape.resume()
-
-    def call_raised(self, call: ModelCall | None, error: BaseException) -> None:
-        """Explain an error that a bad value caused. It must still go on its way, since the script expects a result."""
-        self._in_call.close()
-        if call is not None and may_be_numerical(error) and not is_lost(self.watched.model_index.device):
-            with never_failing():
-                with self._inquiry([call]) as inquiry:
-                    verdict = inquiry.of_error(call)
-                self._tell_of_the_end(verdict, error)
-        self.after_call(None, None)
-
-    @contextlib.contextmanager
-    def backward(
-        self, roots: Sequence[Tensor], losses: Sequence[Tensor], scaler: GradScaler | None, *, keeps_graph: bool
-    ) -> Iterator[None]:
-        """Spans a backward from `roots`, which are the `losses` times any loss scale, and checks what it leaves."""
-        steppers = self.watched.steppers
-        for stepper in steppers:
-            stepper.notice_clearing()
-        self._calls.in_backward = True
-        was_recording = self._tape.is_recording
-        self._tape.is_recording = False
-        try:
-            with self._precision_plan.installed() if self._precision_plan else contextlib.nullcontext():
-                yield
-            self._calls.in_backward = False
-            # Where calls are seen and none is waiting, this backward is another model's. The step is checked anyway.
-            if steppers and (self._calls.live() or self._calls.count == 0):
-                self._has_begun = self.watched.is_captured
-                self._check(roots, losses, scaler, [each for each in steppers if not each.is_spoiled])
-        finally:
-            self._calls.in_backward = False
-            self._tape.is_recording = was_recording
-            self._calls.release(graph_is_kept=keeps_graph)
-            self._tape.passes_left -= 1
-
-    def _check(
-        self,
-        roots: Sequence[Tensor],
-        losses: Sequence[Tensor],
-        scaler: GradScaler | None,
-        unspoiled: list[ScriptOptimizer],
-    ) -> None:
-        watched = self.watched
-        (ranks, may_differ) = self._ddp_sync.after_backward(self.watched.model_index.device)
-        verdict = self._untold
-        self._untold = None
-        stats = None
-        if unspoiled:
-            stats = self._read(unspoiled, [loss for loss in losses if loss.numel() == 1], with_buffers=True)
-            if not stats.buffers_finite and watched.snapshot.excuse_masks():
-                stats = self._read(unspoiled, [loss for loss in losses if loss.numel() == 1], with_buffers=True)
-        if stats is not None and len(watched.steppers) == 1:
-            self.script_log.trend.observe(self.script_log.steps, stats.loss)
-        is_bad = stats is not None and not stats.healthy
-        if not ranks.highest(is_bad or verdict is not None):
-            return
-        scale = scaler.get_scale() if scaler else 1.0
-        leaves = {id(node.variable) for root in roots for node in graph_nodes(root) if hasattr(node, "variable")}
-        unsound = [each for each in unspoiled if not are_sound([w.grad for w in each.weights], scale or 1.0)]
-        reached = [each for each in watched.steppers if each in unsound or not leaves.isdisjoint(map(id, each.weights))]
-        if verdict is None and stats is not None and reached and (unsound or not stats.forward_healthy):
-            verdict = self._inquire(roots, losses, stats.loss, scale)
-        rank, verdict = _earliest(ranks.gather(verdict))
-        if verdict is not None and verdict.finding is None:
-            self._want_tape(_PASSES_TO_CLEAR_A_DOUBT if verdict.wants_tape else 0)
-            for stepper in unsound:
-                stepper.note_overflow()
-        elif verdict is not None and verdict.finding is not None:
-            watched.restore()
-            watched.excuse_bad_buffers()
-            if not (unsound or may_differ):
-                return  # Gradients are all that the ranks are known to share, and those are fit to apply.
-            for stepper in reached:
-                stepper.poison_gradients()
-            if self._ddp_sync.is_accumulating:
-                self._untold = verdict  # The NaN that was left reaches the other ranks with the last micro-batch.
-                return
-            verdict.finding.incident.rank = rank if ranks.size > 1 else None
-            self._tell(verdict, verdict.finding, min((each.taken for each in reached), default=0), ranks.size > 1)
-
-    def _read(self, steppers: Sequence[ScriptOptimizer], losses: Sequence[Tensor], *, with_buffers: bool) -> StepStats:
-        device = self.watched.model_index.device
-        first, *others = [loss.detach().to(device).real.reshape(()) for loss in losses] or [_zero(device)]
-        return read(
-            scale=1.0,
-            loss=sum(others, first.float() if first.element_size() < 4 else first),
-            gradients=[weight.grad for stepper in steppers for weight in stepper.weights],
-            buffers=self.watched.snapshot.checked_buffers() if with_buffers else [],
-            metrics={},
-            local_stats=LocalStats(),
-            ranks=ALONE,
-            device=device,
-        )
-
-    def _inquiry(self, calls: Sequence[ModelCall], scale: float = 1.0, *, may_promote: bool = False) -> Inquiry:
-        return Inquiry(self.watched, calls, self._precision_plan, scale or 1.0, may_promote=may_promote)
-
-    def _inquire(self, roots: Sequence[Tensor], losses: Sequence[Tensor], loss: float, scale: float) -> BackwardVerdict:
-        try:
-            with self._inquiry(self._calls.live(), scale, may_promote=self.settings.may_mend) as inquiry:
-                return inquiry.of_backward(roots, loss, self._tape.leading_to(losses[0]) if len(losses) == 1 else None)
-        except Exception as error:  # The update must be held back whatever happens here, and other ranks are waiting.
-            logger.debug("The inquiry failed.", exc_info=True)
-            return BackwardVerdict(None if scale > 1 and math.isfinite(loss) else unexplained(error))
-
-    def _tell(self, verdict: BackwardVerdict, finding: Finding, step: int, shared: bool) -> None:
-        incident = finding.incident
-        model_index = self.watched.model_index
-        if verdict.wants_tape:
-            self._want_tape(math.inf)
-        if incident.kind == "bad_parameter":
-            outcome = "Training halted, since no step can be trusted with it. Go back to a checkpoint."
-            self.script_log.halt(incident, outcome, step, shared)
-        if not verdict.promotions:
-            self.script_log.tell(Note(incident, "skipped", _SKIPPED), step, shared=shared)
-            return
-        before = self._next_precision_plan or PrecisionPlan(verdict.half, model_index.device, model_index.paths)
-        after = before.promoting(*verdict.promotions)
-        note = Note(incident, "skipped", _SKIPPED)
-        if after.promotions != before.promotions:
-            note = Note(incident, "promoted", describe_promotion(before, after, batch="skipped"))
-        self.script_log.tell(note, step, shared=shared)
-        self._next_precision_plan = after
-        self.script_log.promoted = [promotion.name for promotion in after.promotions]
-
-    def _want_tape(self, passes: float) -> None:
-        """Once a fault is known to be in the script's own lines, the tape stays, to tell its repeats from others."""
-        if self._tape.passes_left != math.inf:
-            self._tape.passes_left = passes
-        self._tape.device_type = self.watched.model_index.device.type
-        self._tape_is_on |= passes > 0
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def may_step(self, stepper: ScriptOptimizer) -> bool:
-        """Whether the gradients are fit to apply. The script has had its hands on them since backward."""
-        if stepper.failed:
-            if self._untold is not None and self._untold.finding is not None:
-                self._tell(self._untold, self._untold.finding, stepper.taken, False)
-            self._untold = None
-            return False
-        if self._read([stepper], [], with_buffers=False).healthy:
-            return True
-        # A fused optimizer gets its gradients still scaled, with the scaler's flag, and skips an overflow by itself.
-        scale, flag = (getattr(stepper.optimizer, name, None) for name in ("grad_scale", "found_inf"))
-        if stepper.scaler is not None and flag is not None and bool(flag):
-            self.script_log.overflows += 1
-            return True
-        if are_sound([weight.grad for weight in stepper.weights], 1.0 if scale is None else float(scale) or 1.0):
-            return True
-        frame = users_frame()
-        detail = (
-            "The gradients were not fit to apply at this step, though no backward() left them so. They were changed "
-            "after it, set by hand, or averaged with those of a rank that failed."
-        )
-        where: dict[str, Any] = {"file": frame.f_code.co_filename, "line": frame.f_lineno}
-        incident = Incident(kind="unexplained", phase="optimizer", detail=detail, **where)
-        self.script_log.tell(Note(incident, "skipped", _SKIPPED), stepper.taken, shared=False)
-        return False
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def scaler_skipped(self, stepper: ScriptOptimizer) -> None:
-        self.script_log.overflows += not stepper.failed
-        self.after_step(stepper, applied=not (stepper.failed and not self.may_step(stepper)))
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def after_step(self, stepper: ScriptOptimizer, *, applied: bool) -> None:
-        """The step is over. `applied` is true of a loss scale's overflow too, which is none of our business."""
-        script_log = self.script_log
-        number = stepper.taken
-        if not script_log.steps:
-            script_log.note_rank()
-        stepper.taken = number + 1
-        script_log.steps = script_log.steps + 1
-        script_log.skipped = script_log.skipped + (not applied)
-        stepper.counters.count(applied=applied)
-        if not applied:
-            self.watched.restore()
-            stepper.zero_gradients()
-            torch_private.mark_as_stepped(stepper.optimizer)
-        if not applied or not stepper.is_spoiled:
-            stepper.forget()
-        self._calls.forget_recent()
-        self._has_begun = self.watched.is_captured = False
-        if self._calls.count == 0:  # The calls are hidden, as inside a compiled function.
-            self.watched.capture()
-        self._precision_plan = self._next_precision_plan
-        if self._tape_is_on:
-            self._tape.suspend()
-            self._tape.resume()
-            self._tape_is_on = self._tape.passes_left > 0
-        if not applied and (reason := stepper.counters.why_stuck()) and (latest := script_log.log.latest):
-            script_log.halt(latest, f"Training halted, since {reason}. {UNTOUCHED}", number, True)
-
-    def end(self, error: BaseException | None = None) -> None:
-        """Explain the last calls, if the script stopped at what they gave and never called backward."""
-        self._error = error
-        self._tape.passes_left = 0
-        self._tape.suspend()
-        calls = self._calls.live() if self._has_begun and self.watched.steppers else []
-        if calls and isinstance(error, Exception | SystemExit | None) and not is_lost(self.watched.model_index.device):
-            with never_failing():
-                with self._inquiry(calls) as inquiry:
-                    verdict = inquiry.in_forward(bad_loss=True, bad_buffers=True)
-                self._tell_of_the_end(verdict, None)
-
-    def _tell_of_the_end(self, verdict: BackwardVerdict | None, error: BaseException | None) -> None:
-        if verdict is None or verdict.finding is None:
-            return
-        self.watched.restore()
-        ending = "The script ended before its backward." if error is None else "The error goes on to the script."
-        note = Note(verdict.finding.incident, "reported", f"{ending} {UNTOUCHED}")
-        self.script_log.tell(note, min(each.taken for each in self.watched.steppers), shared=False, may_halt=False)
-
-    def close(self, *, quietly: bool) -> None:
-        self._tape.passes_left = 0
-        self._tape.suspend()
-        self._calls.forget_recent()
-        self._precision_plan = self._next_precision_plan = None
-        self.watched.let_go()
+    def end(self, *, quietly: bool = True) -> None:
+        """End the protection. Unless `quietly`, print its summary."""
         if not quietly:
-            self.script_log.conclude(self._error)
+            self.conclude(None)
+        self.is_on = False
+        for stepper in self.steppers:
+            stepper.models = None
+            stepper.recorded = None
+        self._on_end(self)
 
+    def conclude(self, error: BaseException | None) -> None:
+        ending = self.run.ending(error)
+        if self.run.is_main:
+            self.run.write_summary(ending)
+            lines = [summary_of_script(self.run, ending)] if self.run.steps or not self._why_off else []
+            print("\n".join(filter(None, [*lines, self._why_off])), file=sys.stderr)
 
-def _zero(device: torch.device) -> Tensor:
-    return torch.zeros((), device=device)
+    def turn_off(self, error: Exception) -> None:
+        """The script is not to suffer for a set-up that we cannot follow, or for a failure of our own."""
+        if isinstance(error, TrainingHalted) or not self.is_on:
+            raise error
+        is_refusal = isinstance(error, ConfigurationError)
+        why = str(error) if is_refusal else f"safetrain itself failed with {error!r}. Please report that."
+        self._why_off = f"safetrain: from step {self.run.steps} on, this training is NOT protected. {why}"
+        logger.warning("%s", self._why_off, exc_info=None if is_refusal else error)
+        self.is_on = False
 
+    # Its optimizers and models
 
-def _earliest(verdicts: Sequence[BackwardVerdict | None]) -> tuple[int, BackwardVerdict | None]:
-    """The rank where the fault was born. The others only got its gradients."""
+    @property
+    def steppers(self) -> list[ScriptOptimizer]:
+        return [each for reference in self._steppers if (each := reference()) and each.optimizer is not None]
 
-    def order(rank: int) -> tuple[Any, ...]:
-        verdict = verdicts[rank]
-        if verdict is None or verdict.finding is None:
-            return 2, verdict is None, verdict is None or not verdict.wants_tape
-        return verdict.finding.incident.kind == "unexplained", not verdict.is_own, lateness(verdict.finding)
+    def add_optimizer(self, optimizer: Any) -> ScriptOptimizer:
+        stepper = ScriptOptimizer(optimizer)
+        self._steppers = list(map(weakref.ref, [*self.steppers, stepper]))
+        if self.finds_models:
+            known = {id(weight) for model in self.known.models for weight in model.parameters()}
+            self._must_search |= any(isinstance(w, nn.Parameter) and id(w) not in known for w in stepper.weights)
+        self.add_models([])
+        return stepper
 
-    rank = min(range(len(verdicts)), key=order)
-    return rank, verdicts[rank]
+    def add_models(self, models: Sequence[nn.Module]) -> None:
+        self.known.add(models)
+        recorded = self._models()
+        if recorded is not None:
+            recorded.follow(self.known.models)
+            for stepper in self.steppers:
+                stepper.models = recorded
+
+    @property
+    def models(self) -> RecordedModels:
+        """The optimizers keep it alive. Once they are gone, it is made anew for each call that needs its cures."""
+        if self._must_search:
+            self._search()
+        models = self._models()
+        if models is None:
+            models = RecordedModels(self.run, self.known.models, self._objects)
+            self._models = weakref.ref(models)
+            for stepper in self.steppers:
+                stepper.models = models
+        return models
+
+    def _search(self) -> None:
+        self._must_search = False
+        gc.collect()  # An optimizer that the script has dropped is in a cycle with its engine.
+        roots = modules_that_hold([weight for stepper in self.steppers for weight in stepper.weights])
+        for root in roots:
+            refuse_foreign_updates(root, [stepper.optimizer for stepper in self.steppers])
+        self.known = ScriptModels()
+        self.add_models(roots)
+
+    def role_of(self, module: nn.Module) -> Role:
+        try:
+            if self._must_search:
+                self._search()
+            return self.known.role_of(module)
+        except Exception as error:
+            self.turn_off(error)
+            return Role.NONE
+
+    def state_was_loaded(self) -> None:
+        """What was copied at the start of the step is not to come back."""
+        self._has_begun = False
+        models = self._models()
+        if models is not None and models.is_captured:
+            models.capture()
+
+    # Calls
+
+    def before_call(self, module: nn.Module, role: Role) -> RecordedModels | None:
+        """The models to record this call for, or None if it is no part of a step."""
+        if torch.is_inference_mode_enabled() or not self._steppers:
+            return None
+        models = self._models()
+        if models is None or self._must_search:
+            if not self.steppers:
+                return None
+            models = self.models
+        if torch.is_grad_enabled() or module.training:
+            if role is Role.HELPER and module.training and next(module.buffers(), None) is not None:
+                self._adopt(module)
+            if not self._has_begun:
+                models.capture()
+                self._has_begun = module.training  # After an evaluation, the script may still change the buffers.
+        if not torch.is_grad_enabled():
+            self.run.collects_own_data |= role is Role.MODEL and module.training
+        else:
+            self.calls += 1
+            self._saw_a_call = True
+            self.note_autocast(models.device)
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                self._averaging.update((ddp, ddp.require_backward_grad_sync) for ddp in self.known.ddps_in(module))
+        return models
+
+    def is_first_helper_call(self) -> bool:
+        """True once in each step, so that an evaluation is not recorded throughout."""
+        is_first = not self._saw_a_helper
+        self._saw_a_helper = True
+        return is_first
+
+    def _adopt(self, helper: nn.Module) -> None:
+        """Its buffers are put back with those of the models, unless a loop that we do not see trains it."""
+        if not self.finds_models and is_in_an_optimizer(helper):
+            self.known.disown(helper)
+        else:
+            self.add_models([helper])
+
+    def note_autocast(self, device: torch.device) -> None:
+        if self.run.autocast == torch.float32 and torch.is_autocast_enabled(device.type):
+            self.run.autocast = torch.get_autocast_dtype(device.type)
+
+    # Backward
+
+    def before_backward(self) -> list[ScriptOptimizer]:
+        """The optimizers whose gradients it may add to, the newest first."""
+        thread = threading.get_ident()
+        steppers = [each for each in reversed(self.steppers) if each.thread == thread and not each.is_superseded]
+        for stepper in steppers:
+            stepper.before_backward()
+        return steppers
+
+    def after_backward(
+        self, steppers: Sequence[ScriptOptimizer], recording: Recording, loss: Tensor, scale: Tensor | None, tape: Tape
+    ) -> None:
+        averaging = self._averaging
+        self._averaging = {}
+        due = []
+        for stepper in steppers:
+            self._find_ddps(stepper, averaging)
+            is_reached = stepper.gradients_changed()
+            averages = averaging.get(stepper.sole_ddp)
+            is_sharded = stepper.recorded is not None and stepper.recorded.is_sharded
+            if is_reached or averages is not None or is_sharded:
+                stepper.add(recording, scale)
+            # Under no_sync the ranks need not be at the same backward, so the check waits for the one that averages.
+            if is_reached if averages is None else averages:
+                due.append(stepper)
+        # A GAN's critic also gets gradients from the generator's loss, on top of old ones, and never applies them.
+        due.sort(key=lambda stepper: not stepper.passes.is_all_recorded)
+        for stepper in due:
+            self._recorded(stepper)
+        for at, stepper in enumerate(due):
+            self._check(stepper, due[:at] + due[at + 1 :], loss, tape)
+        for stepper in due:
+            stepper.gradients_changed()
+
+    def _check(self, stepper: ScriptOptimizer, others: list[ScriptOptimizer], loss: Tensor, tape: Tape) -> None:
+        passes = stepper.passes
+        recorded = self._recorded(stepper)
+        if passes.state is Gradients.FAILED:
+            recorded.discard_gradients(with_buffers=False)
+            return
+        alike = [each for each in others if each.passes.is_all_recorded and each.passes.recordings == passes.recordings]
+        was_sound = passes.state is not Gradients.OVERFLOWED
+        state = recorded.check(
+            passes, loss, [weight for each in alike for weight in each.weights], tape.of_unused_calls
+        )
+        is_mended = state is Gradients.REDONE and recorded.has_failed
+        if state is not Gradients.SOUND:
+            passes.state = state
+        if is_mended or state is Gradients.FAILED:
+            tape.clear_spoiled_results()
+            for other in others if state is Gradients.FAILED else [each for each in others if each not in alike]:
+                other.passes.state = Gradients.FAILED
+                self._recorded(other).discard_gradients(with_buffers=not is_mended)
+        elif state is Gradients.OVERFLOWED and was_sound:
+            for other in others:
+                if other.passes.state is not Gradients.FAILED:
+                    other.passes.state = Gradients.OVERFLOWED
+
+    def _find_ddps(self, stepper: ScriptOptimizer, called: dict[Any, bool]) -> None:
+        for ddp in called:
+            if ddp not in stepper.ddps and not set(map(id, ddp.parameters())).isdisjoint(map(id, stepper.weights)):
+                stepper.ddps.append(ddp)
+                trained = {id(weight) for weight in stepper.weights if weight.requires_grad}
+                is_sole = trained <= set(map(id, ddp.parameters())) and not ddp.static_graph
+                stepper.sole_ddp = ddp if is_sole else None
+
+    def _recorded(self, stepper: ScriptOptimizer) -> RecordedOptimizer:
+        models = self.models
+        if stepper.recorded is None:
+            stepper.recorded = RecordedOptimizer(models, stepper.optimizer)
+        ddp = None if stepper.is_joining else stepper.sole_ddp
+        stepper.recorded.set_up(models, ddp, is_averaged_unseen=ddp is None and bool(stepper.ddps))
+        return stepper.recorded
+
+    # The step
+
+    def may_step(self, stepper: ScriptOptimizer, *, is_last_call: bool) -> bool | None:
+        """None if a fused optimizer is about to leave out an overflow. Its closure may be called again, if not last."""
+        if stepper.recorded is None and not any(weight.requires_grad for weight in stepper.weights):
+            return True
+        recorded = self._recorded(stepper)
+        scale = None
+        if stepper.scaler is not None:  # A fused optimizer gets its gradients still scaled.
+            scale = getattr(stepper.optimizer, "grad_scale", None)
+            overflow = getattr(stepper.optimizer, "found_inf", None)
+            if stepper.passes.state is Gradients.OVERFLOWED and overflow is not None and bool(overflow):
+                return None
+        if not recorded.is_fit_to_apply(stepper.passes, scale=scale, together=not stepper.is_joining):
+            return False
+        return not is_last_call or recorded.begin_update()
+
+    def after_step(self, stepper: ScriptOptimizer, tape: Tape, *, applied: bool | None) -> None:
+        """`applied` is None if the script's GradScaler left the step out."""
+        models = self.models
+        if stepper.recorded is None and applied:
+            return
+        recorded = self._recorded(stepper)
+        if applied is None:  # The other ranks may be at their optimizer's step.
+            is_fit = stepper.passes.state is not Gradients.FAILED
+            applied = None if recorded.agree(is_fit, together=not stepper.is_joining) else False
+        if not self._has_spoken:
+            self._say_what_is_protected(models)
+        self._supersede_others(stepper)
+        if applied is False:
+            tape.clear_spoiled_results()
+            torch_private.mark_as_stepped(stepper.optimizer)
+        try:
+            recorded.end_step(applied=applied)
+        finally:
+            stepper.after_step(gradients_are_zero=applied is False)
+            tape.end_step(others_may_follow=len(self._steppers) > 1)
+            self._has_begun = False
+            self._saw_a_helper = False
+            if self._saw_a_call:
+                models.is_captured = False
+            else:  # The calls are hidden, as inside a compiled function.
+                models.capture()
+        self._close_looks = _CLOSE_LOOK if applied is False else max(self._close_looks - 1, 0)
+        self._saw_a_call = False
+        if self.calls and (self._close_looks or self.run.has_cured_own_lines):
+            tape.use(models)
+            tape.start(early=True)
+
+    def _supersede_others(self, stepper: ScriptOptimizer) -> None:
+        stepper.thread = threading.get_ident()
+        stepper.has_returned |= stepper.is_superseded
+        stepper.is_superseded = False
+        if stepper.steps == 0:
+            own = set(map(id, stepper.weights))
+            for other in self.steppers:
+                if other is not stepper and not other.has_returned and own.issuperset(map(id, other.weights)):
+                    other.is_superseded = True
+
+    def _say_what_is_protected(self, models: RecordedModels) -> None:
+        self._has_spoken = True
+        if self.run.is_main:
+            names = ", ".join(type(model).__name__ for model in self.known.models) or "tensors of no module"
+            optimizers = ", ".join(dict.fromkeys(type(each.optimizer).__name__ for each in self.steppers))
+            how = f"in {models.precision}"
+            if not self.calls:
+                how = "whose calls are not seen, as inside a compiled function: faults are skipped, and not traced"
+            print(f"safetrain: protecting {names} with {optimizers}, {how}.", file=sys.stderr)
+
+    def explain_unused_calls(self, recording: Recording, outcome: str) -> None:
+        """For a call that raised, or at whose result the script stopped."""
+        steppers = self.steppers
+        if recording.entries and steppers:
+            with contextlib.suppress(Exception):
+                self._recorded(steppers[-1]).explain(recording, outcome)

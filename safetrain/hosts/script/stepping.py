@@ -1,32 +1,43 @@
-"""One of the loop's optimizers, and the verdict on its gradients."""
+"""One of the script's optimizers, and the backward passes that have added to its gradients."""
 
 from __future__ import annotations
 
+import threading
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from ...session.counters import Counters
-from ...state.tensors import is_finite, values_of
+from ... import torch_private
+from ...replay.recording import Recording
+from ...replay.tape import MOST_RECORDINGS
+from ...session import Accumulation, RecordedModels, RecordedOptimizer
 
 
 class ScriptOptimizer:
-    """Owns an optimizer's counts, and what is known of the gradients that its weights hold."""
+    """Only its optimizer keeps it alive, so that the script can let go of both, and of their models."""
 
-    def __init__(self, optimizer: Any, max_skips: int | None) -> None:
+    def __init__(self, optimizer: Any) -> None:
         self._optimizer = weakref.ref(optimizer)
-        self.counters = Counters(max_skips)
-        self.taken = 0
-        """The script's steps so far, with those that its scaler left out."""
+        self.thread = threading.get_ident()
+        """The one that trains with it."""
+        self.models: RecordedModels | None = None
+        self.recorded: RecordedOptimizer | None = None
+        """It is made at the first backward, when the models are in place."""
+        self.passes = Accumulation()
         self.scaler: GradScaler | None = None
         """The scaler that is stepping it at this moment."""
-        self.failed = False
-        """Whether the gradients come from a fault, which has been told, and not from a loss scale's overflow."""
-        self._spoiled: Tensor | None = None
-        """A weight whose gradient stays non-finite until the script clears it."""
+        self.steps = 0
+        self.is_superseded = False
+        """Whether another optimizer has stepped all of its weights, as a wrapper or a second phase's does."""
+        self.has_returned = False
+        """Whether it has stepped after that."""
+        self.ddps: list[Any] = []
+        """Those that hold some of its weights."""
+        self.sole_ddp: Any = None
+        """The one that holds them all, if a step can be run again through it."""
+        self._marks: list[tuple[int, int] | None] | None = None
 
     @property
     def optimizer(self) -> Any:
@@ -38,36 +49,32 @@ class ScriptOptimizer:
         return [weight for group in groups for weight in group["params"]]
 
     @property
-    def is_spoiled(self) -> bool:
-        return self._spoiled is not None
+    def is_joining(self) -> bool:
+        return any(map(torch_private.is_joining, self.ddps))
 
-    def first_non_finite(self) -> Tensor | None:
-        return next((weight for weight in self.weights if not is_finite(weight.grad)), None)
+    def gradients_changed(self) -> bool:
+        """Whether they were written to or replaced since the last time that this was asked. It reads no device."""
+        before = self._marks
+        gradients = [weight.grad for weight in self.weights]
+        self._marks = [None if each is None else (id(each), torch_private.version(each)) for each in gradients]
+        return self._marks != before
 
-    def note_overflow(self) -> None:
-        self._spoiled = self.first_non_finite()
+    def before_backward(self) -> None:
+        """If the script has touched the gradients since the last backward or step, it has cleared them."""
+        if self.gradients_changed() or not any(self._marks or ()):
+            self.passes = Accumulation()
 
-    @torch.no_grad()
-    def poison_gradients(self) -> None:
-        """Leave a NaN in a gradient. It outlasts clipping and averaging, a scaler sees it, and zero_grad ends it."""
-        held = ((weight, values_of(weight.grad)) for weight in self.weights)
-        if found := next(((weight, values) for weight, values in held if values is not None), None):
-            self._spoiled = found[0]
-            self.failed = True
-            found[1][(0,) * found[1].dim()] = torch.nan
+    def add(self, recording: Recording, scale: Tensor | None) -> None:
+        passes = self.passes
+        passes.scale = scale
+        passes.recordings.append(recording)
+        passes.losses.append(recording.loss)
+        if len(passes.recordings) > MOST_RECORDINGS:
+            del passes.recordings[0]
+            passes.losses[:2] = [passes.losses[0] + passes.losses[1]]
+            passes.is_all_recorded = False
 
-    def notice_clearing(self) -> None:
-        """The script may have dropped the gradients without a step, as a GAN does with its critic's."""
-        if self._spoiled is not None and is_finite(self._spoiled.grad):
-            self.forget()
-
-    def forget(self) -> None:
-        self._spoiled = None
-        self.failed = False
-
-    @torch.no_grad()
-    def zero_gradients(self) -> None:
-        """Not None, since a script may log them after its step."""
-        for weight in self.weights:
-            if weight.grad is not None:
-                weight.grad.zero_()
+    def after_step(self, *, gradients_are_zero: bool) -> None:
+        self.steps += 1
+        self.gradients_changed()
+        self.passes = Accumulation(is_all_recorded=gradients_are_zero)

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ...diagnosis.sites import users_frame, variables_of
-from ...state import nests
-from ...state.tensors import is_dense
+from ..state import nests
+from ..state.tensors import is_dense
+from .sites import users_frame, variables_of
 
-_FRAMES = 4  # The loop is at most a few calls above its backward.
+_FRAMES = 8  # The loop is at most a few calls above its backward.
 _DEPTH = 2
 _ENTRIES = 32  # A batch is no deeper or longer. A data set is.
 

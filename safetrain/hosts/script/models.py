@@ -1,0 +1,104 @@
+"""Which of a script's modules are its models. It keeps none of them alive."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...state.modules import unwrap
+
+
+class Role(enum.Enum):
+    """What a module is to the loop."""
+
+    NONE = enum.auto()
+    """It has no state, or only wraps the models, or another loop trains it."""
+    MODEL = enum.auto()
+    HELPER = enum.auto()
+    """No optimizer trains it, as with a teacher or a frozen backbone."""
+
+
+class ScriptModels:
+    """The outermost modules that hold the optimizers' weights, and then the others whose state a step changes."""
+
+    def __init__(self) -> None:
+        self._models: list[weakref.ref[nn.Module]] = []
+        self._roles: dict[int, tuple[weakref.ref[nn.Module], Role]] = {}
+        self._ddps: dict[int, list[weakref.ref[Any]]] = {}
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return [model for reference in self._models if (model := reference()) is not None]
+
+    def add(self, models: Iterable[nn.Module]) -> None:
+        self._models = list(map(weakref.ref, dict.fromkeys([*self.models, *map(unwrap, models)])))
+        self._roles = {}
+        self._ddps = {}
+        for model in self.models:
+            for module in model.modules():
+                self._note(module, Role.MODEL)
+
+    def _note(self, module: nn.Module, role: Role) -> None:
+        roles = self._roles
+        key = id(module)
+        self._ddps.pop(key, None)
+        roles[key] = weakref.ref(module, lambda _: roles.pop(key, None)), role
+
+    def holds_any(self, weights: Iterable[Tensor]) -> bool:
+        return not {id(weight) for model in self.models for weight in model.parameters()}.isdisjoint(map(id, weights))
+
+    def role_of(self, module: nn.Module) -> Role:
+        """Every outermost call of a module asks, so the answer is kept."""
+        if id(module) not in self._roles:
+            self._note(module, self._find_role(module))
+        return self._roles[id(module)][1]
+
+    def _find_role(self, module: nn.Module) -> Role:
+        known = [self._roles.get(id(each), (None, Role.NONE))[1] for each in (unwrap(module), *module.modules())]
+        if known[0] is Role.MODEL:
+            return Role.MODEL
+        has_state = next(module.parameters(), None) is not None or has_statistics(module)
+        return Role.HELPER if has_state and Role.MODEL not in known else Role.NONE
+
+    def disown(self, module: nn.Module) -> None:
+        for each in module.modules():
+            self._note(each, Role.NONE)
+
+    def ddps_in(self, module: nn.Module) -> list[Any]:
+        if id(module) not in self._ddps:
+            found = [each for each in module.modules() if isinstance(each, DistributedDataParallel)]
+            self._ddps[id(module)] = list(map(weakref.ref, found))
+        return [ddp for reference in self._ddps[id(module)] if (ddp := reference()) is not None]
+
+
+def has_statistics(module: nn.Module) -> bool:
+    return any(name.endswith("running_mean") for name, _ in module.named_buffers())
+
+
+def is_in_an_optimizer(module: nn.Module) -> bool:
+    own = {id(weight) for weight in module.parameters() if weight.requires_grad}
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)] if own else []
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return any(id(weight) in own for group in groups for weight in group["params"])
+
+
+def modules_that_hold(weights: Sequence[Tensor]) -> list[nn.Module]:
+    """The outermost ones, in the order of the weights. A weight does not know its module."""
+    position = {id(weight): at for at, weight in enumerate(weights)}
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "training" in vars(each)]
+    owners = [module for module in modules if any(id(weight) in position for weight in module.parameters())]
+    inner = {id(child) for module in owners for child in module.children()}
+
+    def order(root: nn.Module) -> tuple[int, int]:
+        """Of a model and a loose slice of it, the model comes first and names the modules."""
+        own = [position[id(weight)] for weight in root.parameters() if id(weight) in position]
+        return min(own), -len(own)
+
+    return sorted((module for module in owners if id(module) not in inner), key=order)

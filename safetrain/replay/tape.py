@@ -1,0 +1,433 @@
+"""Records a script's own ops and its calls of modules, from its first call of a model to its backward."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import itertools
+import logging
+import os
+import re
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private
+from ..state import nests
+from ..state.devices import is_lost
+from ..state.random_state import RandomState
+from ..state.tensors import is_dense, is_finite
+from .errors import may_be_numerical
+from .recording import Entry, Recording, leading_to
+from .stand_ins import is_handled_at, with_other_values, without_bad_values
+
+logger = logging.getLogger("safetrain")
+
+MOST_RECORDINGS = 64
+"""The backward passes of one step that are kept. Each holds its batch."""
+_MOST_OPS = 20_000  # With no backward after so many, the script is not computing a loss.
+_MOST_EARLY_OPS = 2_000  # Or it is loading data.
+_CALL_DEPTH = 16
+_MOST_DEPTH = 256  # What no graph holds is kept only so far back: 16 calls of a model, or as many ops as this.
+_RECENT_CALLS = 4
+_FRAMES_OF_A_STEP = 4
+_SMALL = 2**16  # Elements that are copied rather than lost to a write in place.
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_NOT_THE_SCRIPT = (*_LIBRARIES, contextlib.__file__)
+_RELAYS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+_RANDOM = re.compile("rand|dropout|normal_?$|bernoulli|multinomial|gumbel|uniform|poisson$|rrelu|attention|sample_|_gamma|exponential|binomial|cauchy|geometric")  # fmt: skip  # noqa: E501
+_IN_PLACE = re.compile(r"__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|matmul)__|__setitem__|.*[^_]_")
+_VIEWS_BY_ATTRIBUTE = ("T", "mT", "H", "mH", "data", "real", "imag")
+
+
+class _Kind(enum.Enum):
+    IGNORED = enum.auto()
+    PLAIN = enum.auto()
+    RANDOM = enum.auto()
+    IN_PLACE = enum.auto()
+    OPAQUE = enum.auto()
+    """It does something to its arguments that a replay would not do."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(function: Any) -> _Kind:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return _Kind.PLAIN if function.__self__.__name__ in _VIEWS_BY_ATTRIBUTE else _Kind.IGNORED
+    if name in ("backward", "__set__", "item", "size", "dim", "__format__", "__repr__") or name.startswith("_foreach"):
+        return _Kind.IGNORED
+    if name == "register_hook" or (getattr(function, "__module__", None) or "").startswith("torch.distributed."):
+        return _Kind.OPAQUE
+    if _IN_PLACE.fullmatch(name):
+        return _Kind.IN_PLACE
+    return _Kind.RANDOM if _RANDOM.search(name) else _Kind.PLAIN
+
+
+def _script_lines() -> Iterator[tuple[str, int]]:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not (file.startswith(_NOT_THE_SCRIPT) or (frame.f_globals.get("__name__") or "").startswith(_RELAYS)):
+            yield file, frame.f_lineno
+        frame = frame.f_back
+
+
+def script_line() -> tuple[str, int]:
+    """The innermost line of the script's own code that is running."""
+    return next(_script_lines(), ("<script>", 1))
+
+
+class Cures(Protocol):
+    """What the tape asks of the run whose script it records."""
+
+    device: torch.device
+
+    def around_op(self, autocast: torch.dtype) -> contextlib.AbstractContextManager[Any] | None:
+        """What has been mended in the script's own lines, if anything."""
+
+    def in_fp32(self, autocast: torch.dtype) -> contextlib.AbstractContextManager[Any] | None:
+        """For a second try of a call that raised. None if that would change nothing, or is not allowed."""
+
+
+class _Made(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    entry: Entry
+    position: int
+    version: int
+    requires_grad: bool
+
+
+class Tape(TorchFunctionMode):
+    """Knows the call that made each tensor, in one thread. It changes no result of a healthy script."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, _Made] = {}
+        self._numbers = itertools.count()
+        self._device = torch.device("cpu")
+        self._cures: Callable[[], Cures | None] = lambda: None
+        self._ops_left = 0
+        self._ops_left_at_stop = 0
+        self._only_known = False
+        """After a backward, only what follows from recorded tensors can be a part of a further loss."""
+        self._loose_calls: deque[list[int]] = deque()
+        """The outputs of the last calls that no graph holds, by `id`."""
+        self._spent: deque[list[Entry]] = deque()
+        self._spent_before: list[Entry] = []
+        self._from_model: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_EARLY_OPS)
+        self._received: dict[tuple[Entry, int], Tensor | None] | None = None
+        self._raised: list[Entry] = []
+        self.unused_calls: deque[Entry] = deque(maxlen=_RECENT_CALLS)
+        """The last calls in training mode that no backward has reached."""
+        torch_private.never_compile(Tape.__torch_function__, nor_its_callees=True)
+
+    # When it records
+
+    def use(self, cures: Cures) -> None:
+        self._cures = weakref.ref(cures)
+        self._device = cures.device
+
+    def start(self, *, early: bool = False, again: bool = False) -> None:
+        """Record ops from here on: `early`, before a step's first call of a model, or `again` after a pause."""
+        self._ops_left = _MOST_EARLY_OPS if early else _MOST_OPS
+        if again:
+            self._ops_left = self._ops_left_at_stop
+        self._only_known = False
+        # Above a mode of the script's own, that one's exit would take the tape off in its place.
+        if not torch_private.function_modes():
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+    def stop(self) -> bool:
+        """Return whether it was recording. Beneath a mode of the script's own it stays, and only passes calls on."""
+        was_recording = self._ops_left > 0 and not self._only_known
+        self._ops_left_at_stop = self._ops_left if was_recording else _MOST_OPS
+        self._ops_left = 0
+        if torch_private.function_modes()[-1:] == [self]:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        return was_recording
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        ops_left = self._ops_left
+        self._ops_left = 0
+        try:
+            yield
+        finally:
+            self._ops_left = ops_left
+
+    # Ops
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        return self._op(func, args, kwargs or {})
+
+    def _op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = _Kind.IGNORED
+        entry = None
+        try:
+            kind = _kind_of(func) if self._ops_left > 0 else _Kind.IGNORED
+            if kind is not _Kind.IGNORED:
+                entry = self._begin_op(func, kind, args, kwargs)
+        except Exception:  # An op that cannot be recorded only leaves a gap.
+            logger.debug("Recording an op failed.", exc_info=True)
+        if entry is None:
+            return func(*args, **kwargs)
+        cures = self._cures()
+        # Other ops may be the script's data loading or export, whose dtypes must stay.
+        is_in_the_step = entry.is_from_model or entry.autocast != torch.float32
+        cured = cures.around_op(entry.autocast) if cures is not None and is_in_the_step else None
+        try:
+            if cured is None:
+                result = func(*args, **kwargs)
+            else:
+                with cured:
+                    result = func(*args, **kwargs)
+        except Exception as error:
+            result = self.despite(error, entry, func, args, kwargs)
+        try:
+            self.finish(entry, args, result)
+        except Exception:
+            logger.debug("Recording an op failed.", exc_info=True)
+        return result
+
+    def _begin_op(self, func: Any, kind: _Kind, args: Any, kwargs: dict[str, Any]) -> Entry | None:
+        self._ops_left -= 1
+        if torch.is_inference_mode_enabled() or torch_private.is_transforming():
+            return None
+        if kind is _Kind.OPAQUE or kwargs.get("out") is not None or kwargs.get("generator") is not None:
+            for tensor in nests.tensors_in((args, kwargs)):
+                self._made.pop(id(tensor), None)
+            return None
+        if self._only_known and not any(id(each) in self._made for each in args):
+            return None
+        writes = kind is _Kind.IN_PLACE or bool(kwargs.get("inplace"))
+        target = args[0] if writes and args else None
+        if isinstance(target, Tensor) and self._source_of(target) is None:
+            others = nests.tensors_in((args[1:], kwargs))
+            if target.requires_grad or target.numel() > _SMALL or not any(each.requires_grad for each in others):
+                return None  # From now on it is a constant with its new value, or else a gap.
+            args = (target.clone(), *args[1:])
+        entry = self._begin(func, args, kwargs)
+        entry.writes = writes
+        if kind is _Kind.RANDOM or (writes and _RANDOM.search(func.__name__)):
+            entry.random_state = RandomState.capture(self._device)
+        return entry
+
+    # Calls of modules
+
+    def begin_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
+        """None for a call that is not worth keeping, or that a replay could harm."""
+        # An object that a call without gradients is given may be the cache of a text that is being generated.
+        if not torch.is_grad_enabled() and not _is_plain_data((args, kwargs)):
+            return None
+        entry = self._begin(weakref.ref(module), args, kwargs)
+        entry.random_state = RandomState.capture(self._device)
+        entry.training = module.training
+        entry.is_from_model = True
+        entry.depth += _CALL_DEPTH
+        if entry.with_grad and module.training:
+            self.unused_calls.append(entry)
+        return entry
+
+    def finish_call(self, entry: Entry, args: tuple[Any, ...], result: Any) -> None:
+        entry.writes = any(torch_private.version(tensor) != version for tensor, version in entry.constants)
+        outputs = self.finish(entry, args, result)
+        if not entry.carries_gradient:
+            self._loose_calls.append(list(map(id, outputs)))
+            for key in self._loose_calls.popleft() if len(self._loose_calls) > _RECENT_CALLS else ():
+                self._made.pop(key, None)
+        for position, tensor in enumerate(outputs):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(self._receive, entry, position, tensor.output_nr))
+
+    def _receive(self, entry: Entry, position: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
+        gradient = gradients[slot]
+        if self._received is not None and gradient is not None:
+            self._received[entry, position] = gradient.detach()
+
+    # Both
+
+    def _source_of(self, tensor: Tensor) -> _Made | None:
+        made = self._made.get(id(tensor))
+        if made is None or made.entry.is_spent or made.tensor() is not tensor:
+            return None
+        # A custom autograd function gives its output a history after the op that made it has returned.
+        is_unchanged = made.requires_grad == tensor.requires_grad and made.version == torch_private.version(tensor)
+        return made if is_unchanged else None
+
+    def _begin(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
+        kind = self._device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        has_kernels = kind == "cpu" and torch_private.are_kernels_enabled()
+        entry = Entry(next(self._numbers), function, *script_line(), autocast, torch.is_grad_enabled(), has_kernels)
+
+        def kept(tensor: Tensor) -> Tensor:
+            made = self._source_of(tensor)
+            if made is not None:
+                placeholder = torch.empty(0, device="cpu")
+                entry.sources[id(placeholder)] = made.entry, made.position
+                entry.is_from_model |= made.entry.is_from_model
+                entry.depth = max(entry.depth, made.entry.depth + 1)
+                return placeholder
+            if tensor.grad_fn is not None:
+                entry.has_gap = True
+                entry.is_from_model = True
+                tensor = tensor.detach()
+            entry.constants.append((tensor, torch_private.version(tensor)))
+            return tensor
+
+        def with_placeholders(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return kept(value)
+            if isinstance(value, (int, float, str, type(None))):
+                return value
+            return nests.map_tensors(kept, type(value)(value) if type(value) in (dict, list) else value)
+
+        entry.arguments = tuple(map(with_placeholders, args)), {k: with_placeholders(v) for k, v in kwargs.items()}
+        return entry
+
+    def finish(self, entry: Entry, args: Any, result: Any) -> list[Tensor]:
+        """Note the tensors that the call made, and return them."""
+        outputs = entry.outputs_of(args, result)
+        entry.carries_gradient = any(tensor.requires_grad for tensor in outputs)
+        if entry.carries_gradient:
+            entry.depth = 0
+        else:
+            entry.has_gap = False
+        for position, tensor in enumerate(outputs):
+            if not entry.writes and any(tensor is constant for constant, _ in entry.constants):
+                continue
+            key = id(tensor)
+            reference = weakref.ref(tensor, functools.partial(_forget, self._made, key))
+            if entry.is_from_model and tensor.dim():
+                self._from_model.append(reference)
+            # Sampled tokens and actions are frozen, so that a replay does not go back through all that came before.
+            if entry.depth <= _MOST_DEPTH and (entry.with_grad or tensor.is_floating_point()):
+                self._made[key] = _Made(reference, entry, position, torch_private.version(tensor), tensor.requires_grad)
+        return outputs
+
+    def despite(self, error: Exception, entry: Entry, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A result for a call that raised over a bad value or half precision, or else that error.
+
+        The script gets as far as its backward with it. There the step is run again, and mended or skipped.
+        """
+        cures = self._cures()
+        is_training = entry.with_grad and entry.is_from_model and not entry.writes
+        if cures is None or not (is_training and may_be_numerical(error)) or is_lost(self._device):
+            raise error
+        if any(itertools.starmap(is_handled_at, itertools.islice(_script_lines(), _FRAMES_OF_A_STEP))):
+            raise error
+        arguments = args, kwargs
+        attempts: list[tuple[Any, Any]] = []
+        if not all(map(is_finite, nests.tensors_in(arguments))):
+            attempts.append((contextlib.nullcontext(), nests.map_tensors(without_bad_values, arguments)))
+        elif (in_fp32 := cures.in_fp32(entry.autocast)) is not None:
+            attempts.append((in_fp32, arguments))
+        attempts.append((contextlib.nullcontext(), nests.map_tensors(with_other_values, arguments)))
+        for context, (other_args, other_kwargs) in attempts:
+            with contextlib.suppress(Exception), context:
+                result = function(*other_args, **other_kwargs)
+                self._raised.append(entry)
+                return result
+        raise error
+
+    # Backward and the step
+
+    def before_backward(self, loss: Tensor, *, is_plain: bool) -> Recording:
+        """Begin the recording of a backward. It `is_plain` if it is `loss.backward()`."""
+        made = self._source_of(loss) if is_plain else None
+        value = loss.detach()
+        recording = Recording(value.real.sum() if value.dim() or value.is_complex() else value)
+        recording.raised = bool(self._raised)
+        recording.entries = leading_to([*self._raised, *([] if made is None else [made.entry])])
+        recording.root = None if made is None else (made.entry, made.position)
+        recording.is_complete = made is not None and not any(entry.has_gap for entry in recording.entries)
+        self._raised = []
+        self._received = None if recording.is_complete else {}
+        return recording
+
+    def after_backward(self, recording: Recording, *, keeps_graph: bool) -> None:
+        """Add the calls that backward reached across a gap, with the gradients that their outputs got."""
+        received = self._received or {}
+        self._received = None
+        self._only_known = True
+        on_the_tape = set(recording.entries)
+        recording.loose_ends = {key: each for key, each in received.items() if key[0] not in on_the_tape}
+        reached = [entry for entry, _ in (*recording.loose_ends, *filter(None, [recording.root]))]
+        if recording.loose_ends:
+            recording.entries = leading_to([*recording.entries, *reached])
+        calls = [entry for entry in recording.entries if isinstance(entry.function, weakref.ref)]
+        recording.samples = nests.sample_count([tensor for call in calls for tensor, _ in call.constants])
+        for call in calls:
+            if call in self.unused_calls:
+                self.unused_calls.remove(call)
+        if not keeps_graph:
+            self._spend(reached)
+
+    def _spend(self, reached: list[Entry]) -> None:
+        for entry in reached:
+            entry.is_spent = True
+        for entry in reached:
+            for source, _ in entry.sources.values():
+                if source.carries_gradient and not source.is_spent:
+                    source.is_spent = True
+                    reached.append(source)
+        self._spent.append(reached)
+        for entry in self._spent.popleft() if len(self._spent) > MOST_RECORDINGS else ():
+            entry.release()
+        self._forget_results_without_gradient()
+
+    def _forget_results_without_gradient(self) -> None:
+        for key, made in list(self._made.items()):
+            if not made.requires_grad or made.entry.is_spent:
+                self._made.pop(key, None)
+
+    def of_unused_calls(self, *raised: Entry) -> Recording:
+        """The forward of the calls that no backward reached, and of those that raised."""
+        calls = [*self.unused_calls, *self._raised, *raised]
+        self.unused_calls.clear()
+        self._raised = []
+        ends = {(call, 0): None for call in calls}
+        return Recording(torch.zeros(()), leading_to(calls), loose_ends=dict(ends))
+
+    @torch.no_grad()
+    def clear_spoiled_results(self) -> None:
+        """Zero what is not finite in the models' results, one of which the script may carry into its next step."""
+        for reference in self._from_model:
+            tensor = reference()
+            if tensor is not None and is_dense(tensor) and tensor.is_floating_point() and 0 not in tensor.stride():
+                tensor.data.nan_to_num_(0.0, 0.0, float("-inf"))
+
+    def end_step(self, *, others_may_follow: bool) -> None:
+        """Let go of the step's batches. Where `others_may_follow`, another optimizer's loss may still lead to them."""
+        self.stop()
+        spent = [entry for entries in self._spent for entry in entries]
+        self._spent.clear()
+        for entry in self._spent_before if others_may_follow else [*self._spent_before, *spent]:
+            entry.release()
+        self._spent_before = spent if others_may_follow else []
+        self._forget_results_without_gradient()
+        self._from_model.clear()
+        self.unused_calls.clear()
+
+
+def _forget(made: dict[int, _Made], key: int, reference: Any) -> None:
+    known = made.get(key)
+    if known is not None and known.tensor is reference:
+        del made[key]
+
+
+def _is_plain_data(value: Any) -> bool:
+    if isinstance(value, (Tensor, int, float, str, type(None), torch.dtype, torch.device)):
+        return True
+    children = nests.children(value)
+    return all(_is_plain_data(child) for _, child in children) if children else isinstance(value, (tuple, list, dict))

@@ -1,0 +1,116 @@
+"""Runs a script's recorded passes again in the middle of its step, and leaves the script as it found it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.variables import variable_names
+from ..replay.recording import RecordedStep, Recording, leaves_of
+from ..replay.stats import LocalStats
+from ..replay.step import StepOptions, TrainedModels
+from ..state import nests
+from ..state.model_snapshot import ModelSnapshot
+from ..state.random_state import random_state_kept
+from ..state.tensors import values_of
+from .recorded_run import RecordedModels
+
+
+class Interlude:
+    """A time in which the engine has the models. The script gets its own gradients and buffers back afterwards."""
+
+    def __init__(self, step: RecordedStep) -> None:
+        self.step = step
+        self.handed_over: dict[int, Tensor | None] | None = None
+
+    def hand_over(self, weights: Sequence[Tensor], factor: float) -> None:
+        """The script is to go on from the last pass: its buffers, its loss, and these weights' gradients."""
+        self.handed_over = {id(weight): weight.grad for weight in weights}
+        with torch.no_grad():
+            for gradient in self.handed_over.values() if factor != 1 else ():
+                if gradient is not None:
+                    gradient.mul_(factor)
+            for recording, loss in self.step.losses.items():
+                recording.loss.data.copy_(loss)
+
+
+@contextlib.contextmanager
+def interlude(
+    trained: TrainedModels, models: RecordedModels, recordings: Sequence[Recording], *, scale: float, alone: bool
+) -> Iterator[Interlude]:
+    """`scale` is the script's loss scale. With `alone`, there are other ranks that do not take part."""
+    index = trained.model_index
+    leaves = leaves_of(trained, recordings)
+    gradients = [leaf.grad for leaf in leaves]
+    present = ModelSnapshot(index, models.objects)
+    present.capture()
+    plain_state = _PlainState(index.modules)
+    handed_over = None
+    models.restore()
+    try:
+        with random_state_kept(index.device), torch.autocast(index.device.type, enabled=False):
+            options = StepOptions(thorough=True, local_stats=LocalStats())
+            step = RecordedStep(trained, options, recordings, _named(recordings), script_scale=scale, alone=alone)
+            time = Interlude(step)
+            try:
+                yield time
+                handed_over = time.handed_over
+            finally:
+                if handed_over is None:
+                    step.rewind()
+                step.close()
+    finally:
+        if handed_over is None:
+            present.restore()
+            plain_state.restore()
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            leaf.grad = (handed_over or {}).get(id(leaf), gradient)
+        torch.clear_autocast_cache()
+
+
+class _PlainState:
+    """The counters and generators that modules keep as attributes. A replay must not advance them."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        attributes = [(vars(module), name, value) for module in modules for name, value in vars(module).items()]
+        self._numbers = [each for each in attributes if type(each[2]) in (int, float, bool)]
+        self._generators = [(each, each.get_state()) for *_, each in attributes if type(each) is torch.Generator]
+
+    def restore(self) -> None:
+        for table, name, value in self._numbers:
+            table[name] = value
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+
+def _named(recordings: Sequence[Recording]) -> dict[str, Any]:
+    """The tensors that the script gave to its calls, by its own names for them where it still has any."""
+    given = {id(tensor): tensor for recording in recordings for tensor in recording.constants()}
+    data = [tensor for tensor in given.values() if not isinstance(tensor, nn.Parameter)]
+    names: dict[int, str] = {}
+    for entry in (entry for recording in recordings for entry in recording.entries if entry.module is not None):
+        args, kwargs = entry.arguments
+        for keyword, value in {"args": args, **kwargs}.items():
+            names.update((id(tensor), name) for name, tensor in nests.named_tensors(value, keyword))
+    names.update(variable_names(data))
+    named: dict[str, Any] = {}
+    for tensor in sorted(data, key=lambda tensor: not tensor.dim()):  # The first is taken for the batch.
+        name = names.get(id(tensor), "an argument")
+        if name in named:
+            name = f"{name} ({len(named) + 1})"
+        named[name] = tensor
+    return named
+
+
+@torch.no_grad()
+def clear_spoiled_gradients(tensors: Sequence[Tensor], *, wholly: bool) -> None:
+    """Zeros and not None, since a script may clip or log them, and a GradScaler insists on some."""
+    for tensor in tensors:
+        if tensor.grad is not None and wholly:
+            tensor.grad.zero_()
+        elif (values := values_of(tensor.grad)) is not None and values.is_floating_point():
+            values.nan_to_num_(0.0, 0.0, 0.0)
