@@ -27,7 +27,8 @@ from ..state.observer import Observer
 from ..state.random_state import RandomState
 from .repairs import TrialRepair
 
-_OTHER_DRAWS = 24  # A fault that one draw in ten brings is then met nine times in ten.
+_OTHER_DRAWS = 64  # A fault that one draw in twenty brings is then nearly always met.
+_COMPILED_DRAWS = 4  # One more failure may be bad luck.
 _EAGER_AFTER = 3  # Failures. Till then the compiler's speed is worth more than the passes that they cost.
 
 
@@ -146,8 +147,16 @@ class KernelSearch:
         again = step.run(self._precision_plan, self._scale, graph)
         if again.healthy or not step.ranks.any(bool(compiled) or graph.found):
             return finding
-        if (the_models := self._under_other_random_numbers()) is not None:
+        needs_its_draw = self._is_sound_with_another_draw()
+        the_models = self._under_other_random_numbers(_OTHER_DRAWS if needs_its_draw else _OTHER_DRAWS // 8)
+        if the_models is not None:
             return the_models
+        if needs_its_draw:
+            detail = (
+                "Compiled, the step failed under these random numbers, and not under others. Eager code draws other "
+                "dropout masks, and met no fault."
+            )
+            return self._eagerly(Incident(kind="not_reproduced", detail=detail), "The batch was redone eagerly.")
         shapes = [tuple(tensor.shape) for tensor in nests.tensors_in(step.batches[0])]
         incident = Incident(
             kind="faulty_kernel",
@@ -162,15 +171,34 @@ class KernelSearch:
             return self._make(
                 [Exchange(COMPILER)], incident, "From now on all steps run eagerly. The batch was redone."
             )
-        step.runs_eagerly = True
-        return TrialRepair(incident, "replaced", outcome, lambda: setattr(step, "runs_eagerly", False))
+        return self._eagerly(incident, outcome)
 
-    def _under_other_random_numbers(self) -> Finding | None:
+    def _eagerly(self, incident: Incident, outcome: str) -> TrialRepair:
+        self._step.runs_eagerly = True
+        return TrialRepair(incident, "replaced", outcome, lambda: setattr(self._step, "runs_eagerly", False))
+
+    def _is_sound_with_another_draw(self) -> bool:
+        """Whether the compiled pass that has just failed drew random numbers, and is sound with others."""
+        step = self._step
+        original = step.random_state
+        try:
+            for _ in range(_COMPILED_DRAWS):
+                advanced = RandomState.capture(step.model_index.device)
+                if not step.ranks.any(not advanced.equals(step.random_state)):
+                    break
+                step.random_state = advanced
+                if step.run(self._precision_plan, self._scale).healthy:
+                    return True
+            return False
+        finally:
+            step.random_state = original
+
+    def _under_other_random_numbers(self, draws: int) -> Finding | None:
         """Compiled code draws other dropout masks. If an eager draw fails too, the step goes on with that draw."""
         step = self._step
         device = step.model_index.device
         original = step.random_state
-        for _ in range(1 + _OTHER_DRAWS):
+        for _ in range(1 + draws):
             stats = self._search.trial(self._precision_plan)
             if not stats.healthy:
                 finding = self._search.why_failed(self._precision_plan, stats.scale)

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from safetrain import Guard, torch_private
 from tests.helpers import Counted, assert_identical, marked_line, plain_step
-from tests.ways_in.faults import Attention, FusedLoss
+from tests.ways_in.faults import Attention, FusedLoss, Penalised
 
 
 def mean_square(model, x):
@@ -216,3 +216,33 @@ def test_accumulated_gradients_survive_a_cuda_graph(monkeypatch):
 
     assert not torch.allclose(trained(is_known=False), torch.full((8, 8), -2e-2))
     torch.testing.assert_close(trained(is_known=True), torch.full((8, 8), -2e-2))
+
+
+@pytest.mark.parametrize("part", [Attention, Penalised])
+def test_an_exchange_holds_in_a_compiled_model(part):
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(part())
+        guard = guard_for(wrap(model), precision="bf16")
+        assert all(guard.step(lambda model, x: mean_square(model, x) / 100, x).applied for x in batches(6))
+        assert [(each.kind, each.action) for each in guard.incidents] == [("faulty_kernel", "replaced")]
+        return model[0].weight
+
+    compiled = trained(lambda model: torch.compile(model, backend="aot_eager"))
+    torch.testing.assert_close(compiled, trained(lambda model: model), rtol=0, atol=1e-3)
+
+
+def test_the_compiler_is_not_blamed_for_a_fault_that_needs_one_draw():
+    def unlucky_once(graph, _inputs):
+        def run(*inputs):
+            factor = torch.nan if torch.rand(()) == unlucky else 1.0
+            return [output * factor for output in graph(*inputs)]
+
+        return run
+
+    guard = guard_for(torch.compile(nn.Sequential(nn.Linear(8, 8), nn.Dropout()), backend=unlucky_once))
+    x = batches(1)[0]
+    with torch.random.fork_rng():
+        unlucky = torch.rand(())
+    assert guard.step(mean_square, x).applied
+    assert told(guard) == [("not_reproduced", "replaced", None)]
