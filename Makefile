@@ -52,6 +52,7 @@ lint: .venv/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m pytest -q tests/test_structure.py
 
 wheel-check: .venv/has-test
 	$(BIN)/python .ci/check_install.py

@@ -85,3 +85,34 @@ def test_collectives_are_made_only_in_parallel(sources):
         and package != "safetrain/parallel"
     ]
     assert found == []
+
+
+def hard_to_read(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            if isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
+                yield node.lineno, "write one assignment a line"
+        elif isinstance(node, ast.IfExp):
+            if any(isinstance(part, ast.IfExp) for part in (node.test, node.body, node.orelse)):
+                yield node.lineno, "write if and elif in place of stacked conditional expressions"
+        elif isinstance(node, ast.ClassDef) and (ast.get_docstring(node) or "").startswith("Owns"):
+            yield node.lineno, "say what the class is for"
+
+
+def test_the_source_is_not_packed(sources):
+    found = [f"{file}:{line}: {fix}" for (_, file), tree in sources.items() for line, fix in hard_to_read(tree)]
+    assert found == []
+
+
+@pytest.mark.parametrize("code", ["a, b = 1, 2", "a = 1 if b else 2 if c else 3", 'class A:\n    """Owns it."""'])
+def test_packed_source_is_noticed(code):
+    assert len(list(hard_to_read(ast.parse(code)))) == 1
+
+
+def test_no_class_name_is_used_twice(sources):
+    files = defaultdict(list)
+    for (_, file), tree in sources.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                files[node.name.lstrip("_")].append(file)
+    assert {name: each for name, each in files.items() if len(each) > 1} == {}

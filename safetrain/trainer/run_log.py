@@ -110,7 +110,8 @@ class RunLog:
         self._clock = now
         totals.seconds += elapsed
         totals.skipped += row["skipped"]
-        row["seconds"], row["samples_per_second"] = round(totals.seconds, 4), round(samples / max(elapsed, 1e-9), 2)
+        row["seconds"] = round(totals.seconds, 4)
+        row["samples_per_second"] = round(samples / max(elapsed, 1e-9), 2)
         self._write_last_row()
         totals.last_row = row
         if self._display is not None:
