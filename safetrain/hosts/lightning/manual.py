@@ -1,4 +1,7 @@
-"""Manual optimization: each `optimizer.step(closure)` is one guarded step, since a closure can be run again."""
+"""Manual optimization: each `optimizer.step(closure)` is one guarded step, since a closure can be run again.
+
+Until a module passes its first closure, it is watched as a plain loop.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,9 @@ from .protected_fit import ProtectedFit
 from .updates import OptimizerStep, Updates
 
 _USE_A_CLOSURE = (
-    "Under safetrain.protect, put the forward pass, the loss and self.manual_backward(loss) in a function, and call "
-    "optimizer.step(closure=that_function), so that a step that failed can be run again."
+    "That works only if no step has a closure, and protect was given no precision, loss_scale or save_incidents. Put "
+    "the forward pass, the loss and self.manual_backward(loss) in a function, and call "
+    "optimizer.step(closure=that_function)."
 )
 
 
@@ -31,7 +35,9 @@ class ManualUpdates(Updates):
         self._batch: Any = None
         self._loss: Any = None
         self._clippings: list[Callable[[], None]] = []
-        self._held_schedulers = contextlib.ExitStack()
+        self._rest_of_batch = contextlib.ExitStack()
+        self._has_begun = False
+        self._is_known_to_be_plain = False
 
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
@@ -43,8 +49,12 @@ class ManualUpdates(Updates):
             return stock(kwargs)
         self._batch = kwargs.get("batch")
         before = self.trainer.global_step
+        if not self._has_begun:
+            self._has_begun = True
+            self.fit.watch_as_a_plain_loop()
+        plain = self.fit.plain
         try:
-            with self.guarding(), self._held_schedulers:
+            with self.guarding() if plain is None else plain.batch(), self._rest_of_batch:
                 outputs = stock(kwargs)
         finally:
             self._batch = None
@@ -56,10 +66,16 @@ class ManualUpdates(Updates):
     @contextlib.contextmanager
     def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
         # A promoted loss function is one closure, not the whole of training_step.
-        with stock(), self.fit.session.autocast(with_loss_function=False):
+        is_plain = self.fit.plain is not None
+        with stock(), contextlib.nullcontext() if is_plain else self.fit.session.autocast(with_loss_function=False):
             yield
 
     def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+        if self.fit.plain is not None:
+            self._is_known_to_be_plain |= private_api.is_no_closure(closure)
+            if not self._is_known_to_be_plain:
+                self.fit.use_closures()
+                self._rest_of_batch.enter_context(self.guarding())
         if not self.is_guarding:
             return stock(optimizer, model, closure, **kwargs)
         if private_api.is_no_closure(closure):
@@ -76,7 +92,7 @@ class ManualUpdates(Updates):
         self.note_skip(update)
         for config in self.trainer.lr_scheduler_configs:
             if config.interval == "step" and config.scheduler.optimizer is optimizer:
-                self._held_schedulers.callback(wrap(config.scheduler, "step", lambda *_, **__: None))
+                self._rest_of_batch.callback(wrap(config.scheduler, "step", lambda *_, **__: None))
         return self.no_loss()
 
     def _run_closure(self, update: OptimizerStep, closure: Callable[[], Any], pass_: Pass, batch: Any) -> None:
@@ -91,6 +107,7 @@ class ManualUpdates(Updates):
             self.pass_ = None
 
     def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._is_known_to_be_plain |= self.fit.plain is not None
         if self.is_guarding and self.pass_ is None:
             raise ConfigurationError(f"manual_backward was called outside a closure. {_USE_A_CLOSURE}")
         if self.pass_ is None or not tensor.requires_grad:

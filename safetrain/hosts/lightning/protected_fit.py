@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from ...session import HostedStep, HostOptions, Session, Status
+from ...session import HostedStep, HostOptions, RecordedRun, Session, Status
 from ...settings import Settings
 from ..refusals import refuse_foreign_updates
 from . import setups
+from .plain import PlainTraining
 
 State = Mapping[str, Any]
 """A Guard's state dict."""
@@ -32,13 +33,17 @@ class ProtectedFit:
         self._added: dict[str, Any] = {}
         """The optimizers that have stepped in this call of `fit`."""
         self._stock_scale: State = {}
+        self.plain: PlainTraining | None = None
+        """Set while a module that optimizes by hand has passed no closure."""
 
     @property
     def session(self) -> Session:
         assert self._session is not None, "Lightning sets a stage up before it runs any."
         return self._session
 
-    def status(self) -> Status | None:
+    def status(self) -> Status | RecordedRun | None:
+        if self.plain is not None:
+            return self.plain.run
         return None if self._session is None else self._session.status()
 
     def follow(self, module: nn.Module) -> None:
@@ -60,6 +65,7 @@ class ProtectedFit:
         for position, state in states.items():
             self._session.load_state_dict(state, _name(position))
         self._added = {}
+        self.plain = None
         self._stock_scale = stock_scale or {}
 
     def states(self, *, of_all_ranks: bool = False) -> dict[int, dict[str, Any]]:
@@ -67,6 +73,18 @@ class ProtectedFit:
             return {}
         names = self._session.status().names
         return {_position(name): self._session.state_dict(name, of_all_ranks=of_all_ranks) for name in names}
+
+    def watch_as_a_plain_loop(self) -> None:
+        """Unless the settings need the whole step, or a saved state shows that the module has closures."""
+        settings = self._settings
+        needs_closures = settings.precision or settings.loss_scale or settings.save_incidents
+        if not (needs_closures or self.session.status().names):
+            self.plain = PlainTraining(self._trainer, settings)
+
+    def use_closures(self) -> None:
+        if self.plain is not None:
+            self.plain.end()
+            self.plain = None
 
     def begin_step(self, optimizer: Any, options: HostOptions) -> HostedStep:
         name = _name(self._trainer.optimizers.index(optimizer))
@@ -87,6 +105,8 @@ class ProtectedFit:
         self._added[name] = optimizer
 
     def end(self, error: BaseException | None = None) -> None:
+        if self.plain is not None:
+            self.plain.end(error)
         if self._session is not None:
             self._session.close(error)
 

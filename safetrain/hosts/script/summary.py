@@ -44,7 +44,7 @@ def summary_lines(
     return lines
 
 
-def summary_of_trainer(status: Status | None) -> str | None:
+def summary_of_trainer(status: Status | RecordedRun | None) -> str | None:
     """The same summary, for a Trainer's run. Only rank 0 has one."""
     if status is None or not (status.steps or status.incidents):
         return never_trained()

@@ -60,5 +60,5 @@ def test_a_step_that_cannot_be_guarded_is_refused_before_it_moves_a_weight(tmp_p
     module = Manual(noisy=False)
     module.automatic_optimization = False
     with pytest.raises(ConfigurationError, match=r"step\(closure="):
-        fit(tmp_path, module, batches(1))
+        fit(tmp_path, module, batches(1), protect={"precision": "fp16"})
     assert_identical(module.state_dict(), Classifier(noisy=False).state_dict())

@@ -1,0 +1,54 @@
+"""Manual optimization without closures, which is protected as an unchanged script is."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...settings import Settings
+from ...wrapping import wrap
+from .. import script
+
+
+class PlainTraining:
+    """Hands a module's `training_step`, and nothing else of Lightning's loop, to the host of scripts."""
+
+    def __init__(self, trainer: Any, settings: Settings) -> None:
+        self._module = trainer.lightning_module
+        # The recording does not reach Lightning's wrapper, so gradients that were redone would not be averaged.
+        if trainer.world_size > 1 and settings.may_mend:
+            settings = dataclasses.replace(settings, policy="skip")
+        self._loop = script.attach(self._module, trainer.optimizers, settings)
+        self.run = self._loop.status()
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Under DDP, `training_step` runs inside a call of the model, which must not be taken for the forward pass."""
+        undo = wrap(self._module, "training_step", _recorded)
+        try:
+            with _paused(True):
+                yield
+        finally:
+            undo()
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self._loop.is_on and self.run.steps and self.run.is_main:
+            self.run.write_summary(self.run.ending(error))
+        script.PATCHES.remove(self._loop, quietly=True)
+
+
+def _recorded(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _paused(False):
+        return training_step(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _paused(paused: bool) -> Iterator[None]:
+    before = script.PATCHES.paused
+    script.PATCHES.paused = paused
+    try:
+        yield
+    finally:
+        script.PATCHES.paused = before
