@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ._axes import HUGE, Axis, Tick, step_ticks, value_axis
-from ._incidents import Entry
+from ._incidents import IncidentEntry
 from ._metrics import Floats, Series, Steps, role, title
 from ._run import Run
 from ._text import clip, number
@@ -43,7 +43,7 @@ class Timeline:
 @dataclass(frozen=True)
 class Marks:
     rules: dict[str, str]  # A path for each tone.
-    pins: list[tuple[float, Entry]]
+    pins: list[tuple[float, IncidentEntry]]
 
 
 @dataclass
@@ -77,12 +77,12 @@ def timeline_of(run: Run) -> Timeline:
     return Timeline(min(ends, default=0), max(ends, default=0))
 
 
-def mark(run: Run, timeline: Timeline, shown: Iterable[Entry]) -> Marks:
+def mark(run: Run, timeline: Timeline, shown: Iterable[IncidentEntry]) -> Marks:
     rules = {}
     for tone in ("uncured", "cured", "rollback", "halt"):
         if steps := sorted(step for step, its_tone in run.incidents.marks if its_tone == tone):
             rules[tone] = timeline.rules(np.array(steps))
-    pins: dict[int, tuple[float, Entry]] = {}
+    pins: dict[int, tuple[float, IncidentEntry]] = {}
     for entry in shown:
         if entry.step is not None:
             at = float(timeline.place(np.array([entry.step]))[0])

@@ -27,7 +27,7 @@ _MAX_CONTEXT = 15
 
 
 @dataclass(frozen=True)
-class Entry:
+class IncidentEntry:
     """One incident, with every field safe to format and of bounded size."""
 
     number: int
@@ -52,10 +52,10 @@ class Entry:
 
 @dataclass
 class Incidents:
-    kept: list[Entry] = field(default_factory=list)  # The most telling first.
+    kept: list[IncidentEntry] = field(default_factory=list)  # The most telling first.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)  # Rows by kind and action.
     marks: set[tuple[int, str]] = field(default_factory=set)  # Step and tone.
-    halt: Entry | None = None  # The latest.
+    halt: IncidentEntry | None = None  # The latest.
     rollbacks: int = 0
     whole: bool = True
     notes: list[str] = field(default_factory=list)
@@ -77,8 +77,8 @@ def tone(action: str) -> str:
 def read_incidents(path: Path) -> Incidents:
     log = Log(path, lambda row: not row.keys().isdisjoint(("step", "kind", "action", "message")))
     found = Incidents()
-    novel: list[Entry] = []
-    repeats: list[Entry] = []
+    novel: list[IncidentEntry] = []
+    repeats: list[IncidentEntry] = []
     for number, row in enumerate(chain.from_iterable(log.chunks()), 1):
         kind, action = _sort_of(row)
         shelf = repeats if (kind, action) in found.tally else novel
@@ -109,10 +109,10 @@ def _mark(found: Incidents, row: Row, action: str) -> None:
         found.marks.update((step, tone(action)) for step in steps if step is not None)
 
 
-def _entry(number: int, row: Row) -> Entry:
+def _entry(number: int, row: Row) -> IncidentEntry:
     kind, action = _sort_of(row)
     line = as_count(row.get("line"))
-    return Entry(
+    return IncidentEntry(
         number=number,
         step=as_count(row.get("step")),
         last_step=as_count(row.get("last_step")),

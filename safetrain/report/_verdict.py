@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ._incidents import CURES, NOTED, Entry
+from ._incidents import CURES, NOTED, IncidentEntry
 from ._metrics import role
 from ._run import Run
 from ._text import clip, listing, plural
@@ -37,7 +37,7 @@ class Verdict:
     caveat: str  # Stands beside the word, where the word alone would promise too much.
     tone: str
     why: list[str]
-    cause: Entry | None = None
+    cause: IncidentEntry | None = None
 
 
 def judge(run: Run) -> Verdict:
@@ -66,7 +66,7 @@ def judge(run: Run) -> Verdict:
     return Verdict("healthy", until, "healthy", [*why, clean])
 
 
-def _final_halt(run: Run) -> Entry | None:
+def _final_halt(run: Run) -> IncidentEntry | None:
     """The halt that ended the run. One that a resumed run got past does not count."""
     halt = run.incidents.halt
     steps = run.metrics.steps
@@ -82,7 +82,7 @@ def _faults_remain(run: Run) -> bool:
     return bool(actions - {*CURES, NOTED} or run.skipped or run.rollbacks or unexplained)
 
 
-def _stop(run: Run, halt: Entry | None) -> Iterator[str]:
+def _stop(run: Run, halt: IncidentEntry | None) -> Iterator[str]:
     if run.status == "failed":
         yield from _state(run)
         return
