@@ -140,7 +140,7 @@ class RecordedOptimizer:
     @property
     def _is_alone(self) -> bool:
         """Whether there are other ranks, and they take no part in this one's checks and replays."""
-        return self._engine.trained.ranks.size < all_ranks(self._engine.model_index.device).size
+        return self._engine.trained.ranks.size == 1 < all_ranks(self._engine.model_index.device).size
 
     # After backward
 

@@ -16,6 +16,7 @@ from ..replay.step import StepOptions, TrainedModels
 from ..state import nests
 from ..state.model_snapshot import ModelSnapshot
 from ..state.random_state import random_state_kept
+from ..state.snapshot import BatchSnapshot
 from ..state.tensors import values_of
 from .recorded_run import RecordedModels
 
@@ -49,6 +50,8 @@ def interlude(
     present = ModelSnapshot(index, models.objects)
     present.capture()
     plain_state = _PlainState(index.modules)
+    calls = [entry for recording in recordings for entry in recording.entries if entry.module is not None]
+    arguments = BatchSnapshot([call.arguments for call in calls], copy=False)  # A model may add to a cache in them.
     handed_over = None
     models.restore()
     try:
@@ -67,6 +70,7 @@ def interlude(
         if handed_over is None:
             present.restore()
             plain_state.restore()
+        arguments.restore()
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = (handed_over or {}).get(id(leaf), gradient)
         torch.clear_autocast_cache()

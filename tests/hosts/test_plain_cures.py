@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import types
 import weakref
 
 import pytest
@@ -150,6 +151,19 @@ def test_an_audit_leaves_a_models_counters_and_generators_alone():
         return state_of(model, optimizer)
 
     assert_identical(run(True), run(False))
+
+
+def test_an_audit_leaves_an_object_among_the_arguments_alone():
+    class Caching(nn.Linear):
+        def forward(self, x, cache):
+            cache.entries.append(x)
+            return super().forward(x)
+
+    model, cache = Caching(8, 3), types.SimpleNamespace(entries=[])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    safetrain.protect(model, optimizer)
+    train(model, optimizer, labelled_batches(4), lambda model, x, y: model(x, cache).mean(), half=torch.bfloat16)
+    assert len(cache.entries) == 4
 
 
 def test_an_error_that_the_script_handles_reaches_it():
