@@ -45,6 +45,8 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     A finite result that rounding made materially wrong is a `precision_loss`. To confirm one, the function is called
     again, as far as its first `backward`.
 
+    Pass the precision that failed: "auto" is fp32 on a CPU. No loss scale is applied.
+
     >>> import torch
     >>> incident = explain(lambda x: x @ x, torch.full((2, 2), 300.0), precision="fp16")
     >>> incident.kind, incident.op

@@ -48,7 +48,7 @@ class Monitors:
 def decide(
     step: Step, first: StepStats, plan: StepPlan, policy: Settings, scaler: LossScaler, monitors: Monitors
 ) -> Decision:
-    """Replay `step` as needed. Only its gradients and the monitors' memory change, and nothing is logged."""
+    """Replay `step` as needed. It moves no weight and logs nothing. Repairs and exchanges that work stay in place."""
     return _Decider(step, plan, policy, scaler, monitors).decide(first)
 
 
@@ -71,6 +71,7 @@ class _Decider:
         self._precision_plan = plan.precision_plan
         self._untried = plan.untried_random_state
         self._notes: list[Note] = []
+        self._has_repaired = False
         self._spike: Spike | None = None
 
     def decide(self, first: StepStats) -> Decision:
@@ -167,6 +168,7 @@ class _Decider:
         return stats
 
     def _recovered(self, failed: StepStats) -> StepStats | None:
+        """Trace the fault, then try another kernel, a promotion, a repair, and leaving out. None means skip or halt."""
         search = FaultSearch(self._step, self._scaler)
         may_mend = self._policy.may_mend
         before = self._precision_plan
@@ -219,6 +221,7 @@ class _Decider:
         remaining = [site_of(each.incident) for each in self._notes[earlier:] if each.action == "dropped"]
         if stats is not None and site_of(repair.incident) not in remaining:
             self._notes.insert(earlier, note)
+            self._has_repaired = True
             return stats
         repair.undo()
         return stats and self._redone()
@@ -330,7 +333,7 @@ class _Decider:
         note = spikes.spike_note(spike, stats, self._step.model_index, skipped=skipped)
         ran_in = self._precision_plan
         actions = {each.action for each in self._notes}
-        if ran_in.promotions != plan.precision_plan.promotions and actions == {"promoted"}:
+        if ran_in.promotions != plan.precision_plan.promotions and actions == {"promoted"} and not self._has_repaired:
             # It was the spike that half precision could not hold. Its gradients are there, and need no further pass.
             self._notes = [each for each in self._notes if each.action != "promoted"]
             self._precision_plan = plan.precision_plan

@@ -254,7 +254,10 @@ class Step(Replay):
         return True
 
     def check(self, pass_: Pass) -> StepStats:
-        """The health of a pass that has run, with its gradients averaged over the ranks."""
+        """The health of a pass that has run, with its gradients averaged over the ranks.
+
+        A pass whose failure was no fault, as with an empty micro-batch, is run again, and these are that one's stats.
+        """
         error = pass_.error
         if not pass_.was_given_up:
             stats = self._read(pass_, self.ranks)

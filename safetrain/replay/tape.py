@@ -97,7 +97,7 @@ class Cures(Protocol):
         """For a second try of a call that raised. None if that would change nothing, or is not allowed."""
 
 
-class _Made(NamedTuple):
+class _Producer(NamedTuple):
     tensor: weakref.ref[Tensor]
     entry: Entry
     position: int
@@ -110,7 +110,7 @@ class Tape(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._made: dict[int, _Made] = {}
+        self._made: dict[int, _Producer] = {}
         self._numbers = itertools.count()
         self._device = torch.device("cpu")
         self._cures: Callable[[], Cures | None] = lambda: None
@@ -256,7 +256,7 @@ class Tape(TorchFunctionMode):
 
     # Both
 
-    def _source_of(self, tensor: Tensor) -> _Made | None:
+    def _source_of(self, tensor: Tensor) -> _Producer | None:
         made = self._made.get(id(tensor))
         if made is None or made.entry.is_spent or made.tensor() is not tensor:
             return None
@@ -312,7 +312,9 @@ class Tape(TorchFunctionMode):
                 self._from_model.append(reference)
             # Sampled tokens and actions are frozen, so that a replay does not go back through all that came before.
             if entry.depth <= _MOST_DEPTH and (entry.with_grad or tensor.is_floating_point()):
-                self._made[key] = _Made(reference, entry, position, torch_private.version(tensor), tensor.requires_grad)
+                self._made[key] = _Producer(
+                    reference, entry, position, torch_private.version(tensor), tensor.requires_grad
+                )
         return outputs
 
     def despite(self, error: Exception, entry: Entry, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -420,7 +422,7 @@ class Tape(TorchFunctionMode):
         self.unused_calls.clear()
 
 
-def _forget(made: dict[int, _Made], key: int, reference: Any) -> None:
+def _forget(made: dict[int, _Producer], key: int, reference: Any) -> None:
     known = made.get(key)
     if known is not None and known.tensor is reference:
         del made[key]

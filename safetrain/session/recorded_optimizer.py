@@ -47,7 +47,7 @@ from .recorded_run import RecordedModels
 logger = logging.getLogger("safetrain")
 
 _HUGE_SCALE = 2.0**32  # Under bf16 a GradScaler's grows without bound, until sound gradients are too large to square.
-_PATIENCE_WITH_DATA = 20  # Times max_skips. One bad rollout may feed hundreds of updates, and the next is sound.
+_PATIENCE_WITH_DATA = 1000  # Skips in a row. One bad rollout may feed hundreds of updates.
 _SECONDS_FOR_ALL_TO_STEP = 120.0
 _ENVIRONMENTS = ("gymnasium", "gym", "dm_env", "torchrl")
 _NOT_REDONE = "That was only a trial, since a part of the step could not be recorded: this one update was skipped."
@@ -84,6 +84,7 @@ class RecordedOptimizer:
         run.note_rank()
         self._run = run
         first, *others = models.models
+        # The precision is a placeholder: `set_up` installs the script's own autocast.
         settings = replace(run.settings, precision="fp32", output_dir=None, also_restore=[*others, *models.objects])
         self._engine = Engine(first, _fit_for_an_engine(optimizer), settings)
         self._engine.log = run.log
@@ -551,8 +552,8 @@ class RecordedOptimizer:
         if reason is None or latest is None:
             return
         limit = counters.max_skips or 0
-        if limit == Settings.max_skips and latest.kind == "bad_input" and counters.updates:
-            if counters.skipped_in_a_row < _PATIENCE_WITH_DATA * limit:
+        if limit >= (Settings.max_skips or 0) and latest.kind == "bad_input" and counters.updates:
+            if counters.skipped_in_a_row < _PATIENCE_WITH_DATA:
                 return
             reason = f"the last {counters.skipped_in_a_row} steps were skipped"
         outcome = f"Training halted, since {reason}. {UNTOUCHED} To go on longer, raise --max-skips, or max_skips=."

@@ -37,6 +37,7 @@ class AutomaticUpdates(Updates):
         undo.callback(wrap(self.trainer.strategy, "training_step", self._training_step))
 
     def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
+        """`stock` calls back into `_training_step`, `backward` and, at a window's end, `optimizer_step`."""
         trainer = self.trainer
         parts = self.trainer.accumulate_grad_batches
         if batch_idx % parts == 0:  # Here Lightning throws away the gradients of a window that was cut short.

@@ -122,7 +122,7 @@ class Patches:
         this = Patches
         for function in (this._call, this._step, this._update, this._step_with_closure, this._scaler_step):
             torch_private.never_compile(function, nor_its_callees=False)
-        for bookkeeping in (this._before_call, this._after_call, this._call_raised, this._decide, this._after_step):
+        for bookkeeping in (this._before_call, this._after_call, this._call_raised, this._may_step, this._after_step):
             torch_private.never_compile(bookkeeping, nor_its_callees=True)
         torch_private.route_module_calls(self._route)
         self._undo.callback(torch_private.route_module_calls, None)
@@ -377,7 +377,7 @@ class Patches:
             state.in_step = False
 
     def _update(self, loop: ScriptLoop, stepper: ScriptOptimizer, stock: Callable[[], Any]) -> Any:
-        applied = self._decide(loop, stepper, is_last_call=True)
+        applied = self._may_step(loop, stepper, is_last_call=True)
         try:
             result = None if applied is False else stock()
         finally:
@@ -393,7 +393,7 @@ class Patches:
 
         def checked() -> Any:
             losses.append(closure())
-            if self._decide(loop, stepper, is_last_call=False) is False:
+            if self._may_step(loop, stepper, is_last_call=False) is False:
                 raise _SkipStep
             return losses[-1]
 
@@ -408,7 +408,7 @@ class Patches:
         self._after_step(loop, stepper, applied=True)
         return result
 
-    def _decide(self, loop: ScriptLoop, stepper: ScriptOptimizer, *, is_last_call: bool) -> bool | None:
+    def _may_step(self, loop: ScriptLoop, stepper: ScriptOptimizer, *, is_last_call: bool) -> bool | None:
         """Whether to step. None lets a fused optimizer see its GradScaler's overflow, and leave the step out."""
         self._state.tape.stop()
         if loop.is_on:
