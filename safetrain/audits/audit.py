@@ -24,7 +24,8 @@ from ..search.faults import FaultSearch, describe_promotion
 from ..search.loss_scale import ScaleSearch
 from ..settings import Settings
 from .missing_gradients import explain_silence
-from .precision_losses import PrecisionAudit, shared_suspects
+from .precision_losses import PrecisionAudit, shared_suspects, sketch_gradients
+from .rounding import Trial
 from .schedule import FIRST_AUDITS, AuditMemory, AuditObserver
 
 _FOLLOW_UP_AFTER = 8  # By then the gradients behind a zero-initialised layer have grown.
@@ -64,17 +65,26 @@ class Audit:
         self._model_index = search.replay.model_index
         self._ranks = search.replay.ranks
         self.notes: list[Note] = []
+        self.stalled: list[Incident] = []
+        """Stored tensors whose updates round away. They are the caller's to widen or report."""
 
     def examine(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
         replay = self._search.replay
         memory = self._memory
-        suspects = shared_suspects(replay, observer.rounding) if observer.rounding else []
+        screen = observer.rounding
+        suspects = shared_suspects(replay, screen) if screen else []
+        own = None
+        if observer.precedes_an_audit or (screen and memory.precision.earlier):
+            own = sketch_gradients(replay, Trial(precision_plan.paths, []), stats)
         remedy = self._ranges(precision_plan, stats, observer) or AuditCure(precision_plan, stats.scale, [])
         every = self._policy.audit_every or 1
         may_mend = self._policy.may_mend
-        losses = PrecisionAudit(replay, remedy.scale, memory.retries, self._updates, every, may_mend)
-        mended = losses.examine(remedy.precision_plan, suspects)
+        math_attention = screen is not None and screen.needs_math_attention
+        losses = PrecisionAudit(replay, remedy.scale, memory.precision, self._updates, every, may_mend, math_attention)
+        mended = losses.examine(remedy.precision_plan, suspects, own if screen and not remedy.notes else None)
+        memory.precision.note_gradients(own, keep=observer.precedes_an_audit and not (remedy.notes or losses.mended))
         self.notes += losses.reported
+        self.stalled = losses.stalled
         notes = [*remedy.notes, *losses.mended]
         return AuditCure(mended, remedy.scale, notes) if notes else None
 
@@ -101,10 +111,13 @@ class Audit:
         if not half.healthy:  # Out of memory, say. The audit is given up.
             return None
         wide = search.trial(precision_plan.promoting(EVERYTHING)) if precision_plan.half_dtypes else half
+        in_fp32 = wide.healthy
+        if not in_fp32:  # For want of memory or of a kernel. A far higher loss scale shows what flushes too.
+            wide = self._at_the_highest_scale(precision_plan, half.scale) if precision_plan.uses_fp16 else half
         reference = layer_norms(wide if wide.healthy else half, self._model_index)
         dead = [layer for layer in silent if reference[layer] == 0]
         if dead:
-            self.notes += explain_silence(search.replay, precision_plan, stats, dead, memory.silence)
+            self.notes += explain_silence(search.replay, precision_plan, stats, dead, memory.silence, in_fp32=in_fp32)
         lost = _lost_layers(layer_norms(half, self._model_index), reference)
         throughout = max(highs) < _SMALLEST_NORMAL
         # Gradients behind a zero-initialised layer are tiny for a few steps, so a part must be lost twice.
@@ -112,7 +125,12 @@ class Audit:
         if lost and not confirmed and (memory.follow_up is None or updates > memory.follow_up):
             memory.follow_up = updates + _FOLLOW_UP_AFTER
         memory.fading = lost if updates not in FIRST_AUDITS or updates == FIRST_AUDITS[-1] else []
-        return self._underflow(precision_plan, half, reference, confirmed) if confirmed else None
+        return self._underflow(precision_plan, half, reference, confirmed, in_fp32=in_fp32) if confirmed else None
+
+    def _at_the_highest_scale(self, precision_plan: PrecisionPlan, start: float) -> StepStats:
+        search = self._search
+        lifted = LossScaler(dataclasses.replace(search.scaler.scale, maximum=_HIGHEST_SCALE, fixed=False))
+        return ScaleSearch(functools.partial(search.replay.trial, precision_plan), lifted, self._ranks).best(start)
 
     def _promote(
         self, precision_plan: PrecisionPlan, stats: StepStats, finding: Finding, remaining: Remaining
@@ -139,7 +157,13 @@ class Audit:
         return [layer for layer in suspects if layer in used and layer in silent]
 
     def _underflow(
-        self, precision_plan: PrecisionPlan, half: StepStats, reference: dict[str, float], lost: list[str]
+        self,
+        precision_plan: PrecisionPlan,
+        half: StepStats,
+        reference: dict[str, float],
+        lost: list[str],
+        *,
+        in_fp32: bool,
     ) -> AuditCure | None:
         search = self._search
         norms = layer_norms(half, self._model_index)
@@ -151,7 +175,7 @@ class Audit:
             module=lost[-1] or None,
             detail=f"In {NAMES[precision_plan.half_dtypes[0]]}, at loss scale {half.scale:g}, the gradients of "
             f"{listed_modules(lost)} flush to zero: {kept:.0%} is left of their "
-            f"norm in fp32, {exact:.3g}.",
+            f"norm {'in fp32' if in_fp32 else 'at a higher scale'}, {exact:.3g}.",
             fix=advice.LOSS_NEAR_ONE,
         )
         paths = [layer for layer in lost if layer in self._model_index.paths]
@@ -166,10 +190,7 @@ class Audit:
             )
 
         if self._policy.may_mend and precision_plan.uses_fp16 and not search.scaler.scale.fixed:
-            lifted = LossScaler(dataclasses.replace(search.scaler.scale, maximum=_HIGHEST_SCALE))
-            raised = ScaleSearch(functools.partial(search.replay.trial, precision_plan), lifted, self._ranks).best(
-                half.scale
-            )
+            raised = self._at_the_highest_scale(precision_plan, half.scale)
             if raised.scale > half.scale and not still_lost(raised):
                 outcome = f"The loss scale was raised to {raised.scale:g}, and the batch was redone."
                 return AuditCure(precision_plan, raised.scale, [Note(incident, "raised_scale", outcome)])

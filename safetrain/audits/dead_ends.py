@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,10 @@ class DeadEndObserver(OpObserver):
         self._storages = {w.untyped_storage(): at for at, w in enumerate(weights) if _is_plain(w)}
         self.used = {at for at, weight in enumerate(weights) if not _is_plain(weight)}
         """The positions of the weights that some op was given."""
+        self.felt = set(self.used)
+        """The positions of those on which the loss's value depends, with or without a gradient."""
+        self._sources: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        self._sources.update({storage: {at} for storage, at in self._storages.items()})
         self._flags: list[Tensor] = []
         self._outputs: dict[Site, int | None] = {}
         self._edges: list[_Edge] = []
@@ -54,10 +59,23 @@ class DeadEndObserver(OpObserver):
             storages = (tensor.untyped_storage() for tensor in nests.tensors_in(args) if _is_plain(tensor))
             self.used.update(self._storages[storage] for storage in storages if storage in self._storages)
             if not op.is_view:
+                self._follow(nests.tensors_in((args, kwargs)), result)
                 self._outputs[site] = self._flag(nests.tensors_in(result)[:1])
         return result
 
+    def _sources_of(self, tensors: Sequence[Tensor]) -> set[int]:
+        return set().union(*(self._sources.get(each.untyped_storage(), ()) for each in tensors if _is_plain(each)))
+
+    def _follow(self, inputs: Sequence[Tensor], result: Any) -> None:
+        sources = self._sources_of(inputs)
+        outputs = nests.tensors_in(result)
+        if not outputs or not all(map(_is_plain, outputs)):  # It goes on out of sight, as a Python number does.
+            self.felt |= sources
+        for output in filter(_is_plain, outputs if sources else ()):
+            self._sources.setdefault(output.untyped_storage(), set()).update(sources)
+
     def before_backward(self, loss: Tensor) -> None:
+        self.felt |= self._sources_of([loss])
         nodes = graph_nodes(loss)
         reached = _weights_behind(nodes, self._weights)
         terms = set(nodes[:1])

@@ -16,13 +16,19 @@ from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
 from ..state.model_index import ModelIndex
 from ..state.observer import Observer
+from .budget import START
 from .kernels import LossFunctions
-from .precision_losses import Retries
+from .precision_losses import FIRST_COMPARISON, PrecisionMemory, Retries
 from .rounding import RoundingObserver
 from .unoptimized_weights import ReachObserver, UnoptimizedWeights
 
 # Step 1 is left out so that a compiled model compiles early. By step 2 zero-initialised layers have woken.
 FIRST_AUDITS = (0, 2, 3)
+# In half precision. What rounding does changes fastest while the model is young.
+_EARLY_AUDITS = (START, 4 * START)
+_LONGEST_WAIT = 1000
+_LOSS_PACE = 0.1
+_LOSS_DEVIATIONS = 6
 
 
 @dataclass
@@ -35,6 +41,8 @@ class AuditObserver(Observer):
     functions: LossFunctions | None = None
     judges_gradients: bool = False
     """Whether the audit looks for gradients that underflow."""
+    precedes_an_audit: bool = False
+    """Whether the gradients are to be sketched, for the next step's comparison with fp32."""
 
     @property
     def parts(self) -> list[Observer]:
@@ -63,37 +71,68 @@ class AuditMemory:
 
     silence: SilentLayers = field(default_factory=SilentLayers)
     jumps: GradientJumps = field(default_factory=GradientJumps)
-    retries: Retries = field(default_factory=Retries)
+    precision: PrecisionMemory = field(default_factory=PrecisionMemory)
     left_out: UnoptimizedWeights = field(default_factory=UnoptimizedWeights)
     follow_up: int | None = None
     fading: list[str] = field(default_factory=list)
     """The layers that had lost their gradient at the last audit."""
+
+    loss_level: float = 0.0
+    loss_spread: float = 0.0
+    last_prompted: int = 0
+    """The update of the last audit that a change called for."""
+    promotions: int = 0
 
     def is_due(self, updates: int, every: int | None) -> bool:
         return every is not None and (
             updates in FIRST_AUDITS
             or updates % every == 0
             or updates == self.follow_up
-            or updates in self.retries.extra_audits
+            or updates in self.precision.retries.extra_audits
             or updates == self.left_out.decided_at
         )
 
-    def observe(self, stats: StepStats, model_index: ModelIndex, precision_plan: PrecisionPlan) -> None:
-        """Take note of a step that was applied."""
+    def compares_at(self, updates: int, every: int | None) -> bool:
+        """Whether that update's gradients may be compared with fp32's."""
+        return updates >= FIRST_COMPARISON and self.is_due(updates, every)
+
+    def observe(self, stats: StepStats, model_index: ModelIndex, precision_plan: PrecisionPlan, updates: int) -> None:
+        """Take note of a step that was applied, and is the last of the `updates`."""
+        if precision_plan.half_dtypes:
+            self._plan_audits(stats.loss, len(precision_plan.promotions), updates)
         self.silence.observe(stats, model_index)
         if precision_plan.uses_fp16:
             self.jumps.observe(stats, model_index.weights)
 
-    def observer(self, due: bool, precision_plan: PrecisionPlan, model_index: ModelIndex) -> AuditObserver | None:
+    def _plan_audits(self, loss: float, promotions: int, updates: int) -> None:
+        """Call for an audit after a promotion, or when the loss leaves its trend. It comes after one more step."""
+        rise = loss - self.loss_level if updates > 1 else 0.0
+        has_changed = promotions != self.promotions or rise > _LOSS_DEVIATIONS * self.loss_spread
+        self.promotions = promotions
+        self.loss_level = loss - (1 - _LOSS_PACE) * rise
+        self.loss_spread += _LOSS_PACE * (abs(rise) - self.loss_spread)
+        # A restless loss calls for ever fewer, and in the end for one in 1,000 updates.
+        wait = min(self.last_prompted, _LONGEST_WAIT)
+        is_prompted = has_changed and updates > max(START, self.last_prompted + wait)
+        if is_prompted:
+            self.last_prompted = updates
+        retries = self.precision.retries
+        if is_prompted or updates + 1 in _EARLY_AUDITS:
+            retries.extra_audits = {at for at in retries.extra_audits if at >= updates} | {updates + 1}
+
+    def observer(
+        self, due: bool, precision_plan: PrecisionPlan, model_index: ModelIndex, *, next_is_compared: bool = False
+    ) -> AuditObserver | None:
         """What to observe in the next step, if anything."""
         any_silent = bool(self.silence.since)
         fp16 = precision_plan.uses_fp16
         suspects = self.silence.suspects() if any_silent else []
         gradients = fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
         outputs = (fp16 and self.jumps.wants_a_look) or gradients
-        if not (due or suspects or outputs):
+        precedes = next_is_compared and precision_plan.can_promote
+        if not (due or suspects or outputs or precedes):
             return None
-        observer = AuditObserver(judges_gradients=gradients)
+        observer = AuditObserver(judges_gradients=gradients, precedes_an_audit=precedes)
         if outputs or suspects:
             layers = [(path, model_index.paths[path]) for path in suspects if path in model_index.paths]
             observer.ranges = RangeObserver(gradients=gradients, outputs=outputs, layers=layers)
@@ -105,13 +144,15 @@ class AuditMemory:
         return observer
 
     def state_dict(self) -> dict[str, Any]:
-        retries = self.retries
+        retries = self.precision.retries
         return {
             "silence": self.silence.state_dict(),
             "follow_up": self.follow_up,
             "fading": list(self.fading),
             "jumps": self.jumps.state_dict(),
             "retries": {"at": dict(retries.at), "extra_audits": sorted(retries.extra_audits)},
+            "precision": self.precision.state_dict(),
+            "changes": [self.loss_level, self.loss_spread, self.last_prompted, self.promotions],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -119,9 +160,11 @@ class AuditMemory:
         self.follow_up = state["follow_up"]
         self.fading = list(state["fading"])
         self.jumps = GradientJumps()
-        self.retries = Retries()
+        self.precision = PrecisionMemory()
+        self.precision.load_state_dict(state.get("precision", {}))
+        self.loss_level, self.loss_spread, self.last_prompted, self.promotions = state.get("changes", (0.0, 0.0, 0, 0))
         self.left_out = UnoptimizedWeights()
         if "jumps" in state:  # The first release stored none of these.
             retries = state["retries"]
             self.jumps.load_state_dict(state["jumps"])
-            self.retries = Retries(dict(retries["at"]), set(retries["extra_audits"]))
+            self.precision.retries = Retries(dict(retries["at"]), set(retries["extra_audits"]))

@@ -113,7 +113,6 @@ COMPOUNDING = {"log", "cumprod", "prod", "pow"}
 # Reductions and layers.
 
 AVERAGES = {"sum", "mean", "convolution", "avg_pool2d", "div"}
-SCATTERED_SUMS = {"index_add", "scatter_add", "scatter_reduce", "index_put"}
 SIZES = {"pow", "abs", "linalg_vector_norm", "norm"}
 VARIANCES = {"var", "var_mean"}
 SPREADS = VARIANCES | {"std", "std_mean"}

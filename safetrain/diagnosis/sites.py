@@ -177,11 +177,11 @@ class SiteFinder:
                 break
             if code is module_call:
                 in_a_module = True
-                path = self._paths.get(id(frame.f_locals["self"]))
+                path = self._paths.get(id(variables_of(frame)["self"]))
                 if path is not None:
                     modules.append(path)
             elif code is PRODUCT_CODE:
-                name = op_table.name_of(frame.f_locals["op"])
+                name = op_table.name_of(variables_of(frame)["op"])
             elif code.co_filename.endswith(_RECOMPUTING):
                 around.recomputing = True
             elif not code.co_filename.startswith(_NOT_THE_USERS):

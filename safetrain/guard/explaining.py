@@ -19,8 +19,9 @@ from ..diagnosis.blame import Finding, finding_from, swallowed_overflow
 from ..diagnosis.origins import Origin
 from ..diagnosis.tracer import Tracer
 from ..incidents.incident import Incident, from_record
+from ..parallel.ranks import ALONE
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
-from ..precision.promotion import PrecisionPlan, Promotion
+from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
 from ..replay.calls import CalledModels
 from ..replay.errors import may_be_numerical
 from ..replay.loss_function import add_batches
@@ -42,7 +43,7 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     arguments and the global random state are left as they were. If the function calls `backward`, the gradients are
     checked too, and bad ones end it there. An error that bad values or half precision caused is explained, and any
     other is raised.
-    A finite result that rounding made materially wrong is a `precision_loss`. To confirm one, the function is called
+    A finite result that rounding made materially wrong is a `precision_loss`. To look for one, the function is called
     again, as far as its first `backward`.
 
     Pass the precision that failed: "auto" is fp32 on a CPU. No loss scale is applied.
@@ -82,7 +83,21 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
             return trial.outcome(results) if until_backward.trial(attempt, 1.0, trial).healthy else None
 
     verdicts = rounding.investigate(precision_plan, screen.suspects(), run_trial, cure=False)
-    return next((verdict.incident for verdict in verdicts if verdict.incident), None)
+    suspected = next((verdict.incident for verdict in verdicts if verdict.incident), None)
+    return suspected or _measured_loss(precision_plan, run_trial)
+
+
+def _measured_loss(precision_plan: PrecisionPlan, run_trial: rounding.RunTrial) -> Incident | None:
+    """A precision loss that only a comparison with fp32 shows."""
+    if not precision_plan.can_promote:
+        return None
+    exact = run_trial(precision_plan.promoting(EVERYTHING), rounding.Trial(precision_plan.paths, []))
+    if exact is None:
+        return None
+    search = rounding.CulpritSearch(precision_plan, run_trial, ALONE, exact)
+    errors = rounding.far_off(search.half, exact) if search.half else {}
+    found = search.locate(errors) if errors else None
+    return found.incident if found else None
 
 
 def _replay_of(called: CalledModels, arguments: dict[str, Any], call: Callable[[], Any]) -> FunctionReplay:

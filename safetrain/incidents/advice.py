@@ -49,8 +49,8 @@ SUBTRACT_FIRST = "subtract before squaring: safetrain.ops.norm(a - b) for a dist
 
 # Rounding that fails nothing, and spoils the result.
 KEEP_THE_NUMBERS = (
-    "keep these numbers as integers or in fp32, and compute with them outside autocast. Cast only what is then small, "
-    "such as their sine and cosine, or their distance from the mean."
+    "keep these numbers as integers or in fp32: do not cast them, or let autocast do so, until their small differences "
+    "have been used."
 )
 WIDEN_THE_TERMS = (
     "compute the terms and their difference in fp32, outside autocast. It is too late to widen them after."
@@ -60,8 +60,9 @@ WIDEN_THE_SCORES = "add the bias to the scores in fp32, and cast only what the s
 SUBTRACT_THE_OFFSET = "subtract the offset in fp32 first, or compute this input in fp32, outside autocast."
 WIDEN_THE_ANGLES = "build positions and angles in fp32, outside autocast, and cast only their sine and cosine."
 WIDEN_THE_POSITIONS = "compute the positions in fp32, outside autocast, and do not cast them."
-WIDEN_THE_SUM = "keep the running sum in fp32, and cast it only when it is complete."
+DROP_THE_CAST = "remove the cast to half precision, and compute these lines from fp32 values."
 WIDEN_THE_AVERAGE = "keep it in fp32: leave it out of model.to(...), and do not cast what is added to it."
+CHANGE_A_COPY = "make that change to a copy, or keep a copy of the tensor and restore it from that."
 WIDEN_THE_STORED = "keep it in fp32: build it after model.to(...), and compute with it in fp32, outside autocast."
 WIDEN_THE_LOADED = "leave it in fp32 or as integers where it is loaded, and compute with it in fp32, outside autocast."
 

@@ -1,4 +1,4 @@
-"""Keeps a layer's buffers in fp32, for running statistics that outgrow fp16 in a `model.half()`."""
+"""Keeps a layer's buffers in fp32, for running statistics that outgrow fp16, or whose updates round away."""
 
 from __future__ import annotations
 
@@ -11,28 +11,33 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from ..state import nests
+from ..state.tensors import HALF
 
 
 def overflowed_layers(paths: Mapping[str, nn.Module]) -> set[str]:
     """The layers that hold +Inf in an fp16 buffer. It reads from the device."""
-    return {path for path, layer in paths.items() if any(each.isposinf().any() for each in _fp16_buffers(layer))}
+    return {
+        path
+        for path, layer in paths.items()
+        if any(each.isposinf().any() for each in _buffers_in(torch.float16, layer))
+    }
 
 
-def widen(layer: nn.Module) -> None:
-    """The layer keeps its weights, inputs and outputs in fp16, and so goes on working outside a step too."""
+def widen(layer: nn.Module, half: torch.dtype = torch.float16) -> None:
+    """The layer keeps its weights, inputs and outputs in `half`, and so goes on working outside a step too."""
     if _is_widened(layer):
         return
-    buffers = _fp16_buffers(layer)
+    buffers = _buffers_in(half, layer)
     names = [name for name, buffer in layer.named_buffers(recurse=False) if any(buffer is each for each in buffers)]
     for buffer in buffers:
         buffer.data = buffer.data.float()
-    vars(layer)["forward"] = functools.partial(_forward_in_fp32, layer, names)
+    vars(layer)["forward"] = functools.partial(_forward_in_fp32, layer, names, half)
 
 
-def narrow(layer: nn.Module) -> None:
+def narrow(layer: nn.Module, half: torch.dtype = torch.float16) -> None:
     """Undo `widen`."""
     for buffer in _wide_buffers(layer).values():
-        buffer.data = buffer.data.half()
+        buffer.data = buffer.data.to(half)
     del vars(layer)["forward"]
 
 
@@ -44,13 +49,15 @@ def state_dict(paths: Mapping[str, nn.Module]) -> dict[str, dict[str, Tensor]]:
 
 def load_state_dict(paths: Mapping[str, nn.Module], state: Mapping[str, Mapping[str, Tensor]]) -> None:
     for path in state.keys() & paths.keys():
-        widen(paths[path])
+        stored_in = {paths[path].get_buffer(name).dtype for name in state[path]}
+        for half in stored_in.intersection(HALF):
+            widen(paths[path], half)
         for name, values in state[path].items():
             paths[path].get_buffer(name).copy_(values)
 
 
-def _fp16_buffers(layer: nn.Module) -> list[Tensor]:
-    return [buffer for buffer in layer.buffers(recurse=False) if buffer.dtype == torch.float16]
+def _buffers_in(half: torch.dtype, layer: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in layer.buffers(recurse=False) if buffer.dtype == half]
 
 
 def _is_widened(layer: nn.Module) -> bool:
@@ -58,29 +65,25 @@ def _is_widened(layer: nn.Module) -> bool:
 
 
 def _wide_buffers(layer: nn.Module) -> dict[str, Tensor]:
-    _, names = vars(layer)["forward"].args
+    _, names, _ = vars(layer)["forward"].args
     return {name: layer.get_buffer(name) for name in names}
 
 
-def _forward_in_fp32(layer: nn.Module, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
+def _forward_in_fp32(layer: nn.Module, names: list[str], half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(layer).forward
-    given_fp16 = any(tensor.dtype == torch.float16 for tensor in nests.tensors_in((args, kwargs)))
+    given_half = any(tensor.dtype == half for tensor in nests.tensors_in((args, kwargs)))
     if getattr(layer, names[0]).dtype != torch.float32:  # The user has cast the model since.
         return forward(layer, *args, **kwargs)
     parameters = torch_private.own_parameters(layer)
     originals = dict(parameters)
-    args, kwargs = nests.map_tensors(_to_fp32, (args, kwargs))
-    parameters.update(nests.map_tensors(_to_fp32, originals))
+    args, kwargs = _cast((args, kwargs), half, torch.float32)
+    parameters.update(_cast(originals, half, torch.float32))
     try:
         output = forward(layer, *args, **kwargs)
     finally:
         parameters.update(originals)
-    return nests.map_tensors(_to_fp16, output) if given_fp16 else output
+    return _cast(output, torch.float32, half) if given_half else output
 
 
-def _to_fp32(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
-
-
-def _to_fp16(tensor: Tensor) -> Tensor:
-    return tensor.half() if tensor.dtype == torch.float32 else tensor
+def _cast(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return nests.map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, values)

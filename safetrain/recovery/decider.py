@@ -30,6 +30,7 @@ from .decision import Decision, Failure, StepPlan
 from .dropping import DROPPED, drop_failing
 from .kernels import KernelSearch
 from .repairs import TrialRepair, awaits_replacement, make_repair
+from .stalled_buffers import widen_stalled
 
 SKIPPED = f"The batch was skipped. {UNTOUCHED}"
 
@@ -284,6 +285,8 @@ class _Decider:
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
         remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes
+        scale = stats.scale
+        self._notes += widen_stalled(self._step, audit.stalled, lambda: self._step.trial(before, scale).healthy)
         if remedy is not None:
             self._precision_plan = remedy.precision_plan
             mended = self._redo(scale=remedy.scale)

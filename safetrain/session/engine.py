@@ -112,11 +112,15 @@ class Engine:
             self._inspect(fresh=fresh, loaded=loaded, audited=audited)
         precision_plan = self.precision_plan
         needs_a_scale = precision_plan.uses_fp16 and not self.scaler.found
+        observer = None
+        if every is not None:
+            next_is_compared = audits.compares_at(counters.updates + 1, every)
+            observer = audits.observer(audited, precision_plan, self.model_index, next_is_compared=next_is_compared)
         return StepPlan(
             precision_plan=precision_plan,
             scale=self.scaler.scale.value if precision_plan.uses_fp16 else 1.0,
             audited=audited,
-            observer=None if every is None else audits.observer(audited, precision_plan, self.model_index),
+            observer=observer,
             scale_observer=RangeObserver(gradients=True) if needs_a_scale else None,
             max_grad_norm=self.updater.max_grad_norm,
             updates=counters.updates,

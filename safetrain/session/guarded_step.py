@@ -267,7 +267,7 @@ class GuardedStep:
         scaler = self._engine.scaler
         engine.counters.count(applied=True, dropped=self.step.dropped)
         engine.checks.note_update()
-        engine.monitors.audits.observe(stats, engine.model_index, engine.precision_plan)
+        engine.monitors.audits.observe(stats, engine.model_index, engine.precision_plan, engine.counters.updates)
         if engine.precision_plan.uses_fp16:
             engine.counters.redone += scaler.found and stats.scale < scaler.scale.value
             if self._cap is None:  # At the scale that a spike needs, ordinary gradients would underflow.

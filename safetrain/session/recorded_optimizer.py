@@ -258,7 +258,7 @@ class RecordedOptimizer:
         plan = replace(self._planned())
         observer = plan.observer
         assert observer is not None
-        needs_a_pass = observer.ranges is not None or observer.rounding is not None
+        needs_a_pass = observer.ranges is not None or observer.rounding is not None or observer.precedes_an_audit
         has_kernels = any(custom_nodes(loss)) or bool(float8_layers(engine.model_index.paths))
         is_exact = self._is_exact(passes)
         if needs_a_pass and not is_exact:
@@ -532,7 +532,9 @@ class RecordedOptimizer:
                 engine.counters.count(applied=True)
                 engine.checks.note_update()
                 if stats is not None and stats.healthy:
-                    engine.monitors.audits.observe(stats, engine.model_index, engine.precision_plan)
+                    engine.monitors.audits.observe(
+                        stats, engine.model_index, engine.precision_plan, engine.counters.updates
+                    )
                 if self._is_watched:
                     with engine.giving_up_without_memory():
                         engine.tell(engine.movement.after(engine.trained.ranks, may_mend=engine.settings.may_mend))

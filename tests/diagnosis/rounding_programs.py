@@ -516,6 +516,73 @@ class SlowStatistics(Program):
         return self.norm(self.first(x)).relu().mean()  # here
 
 
+class MergedAdapter(Program):
+    stored = "base.weight"
+
+    def build(self):
+        self.base, self.adapter = nn.Linear(16, 16).requires_grad_(False).to(self.half_dtype), nn.Linear(16, 16)
+
+    def batch(self):
+        return torch.randn(16, 16)
+
+    def forward(self, x):
+        merged = self.base.weight.clone() if self.fixed else self.base.weight
+        change = self.adapter.weight.detach().to(merged.dtype)
+        merged += change
+        merged -= change  # here
+        return (self.base(x) + self.adapter(x)).square().mean()
+
+
+class Forecast(Program):
+    def build(self):
+        self.net = mlp(4, 2)
+
+    def batch(self):
+        x = torch.randn(512, 4)
+        level = self.further * (20_000 + 5000 * torch.rand(512, 1))
+        return x, level, level + 40 * x[:, :2]
+
+    def forward(self, batch):
+        shape = self.net(batch[0])
+        forecast = 40 * shape.float() + batch[1]
+        forecast = forecast if self.fixed else forecast.to(shape.dtype)  # here
+        return F.l1_loss(forecast.float(), batch[2]) / 40
+
+
+class RepeatedLookups(Program):
+    """Forward is exact, and backward sums in half precision."""
+
+    def build(self):
+        self.net = mlp(4, 1)
+
+    def batch(self):
+        return torch.randint(4, (20_000,))
+
+    def forward(self, rows):
+        scores = self.net(torch.eye(4, device=rows.device))[:, 0]
+        scores = scores.float() if self.fixed else scores
+        chosen = scores.index_select(0, rows)  # here
+        return (chosen.float() - 1).square().mean()
+
+
+class TightClip(Program):
+    def build(self):
+        self.net = nn.Sequential(nn.Embedding(4, 8), nn.Linear(8, 64))
+
+    def batch(self):
+        return torch.randint(4, (512,)), torch.randint(64, (512, 1))
+
+    def forward(self, batch):
+        logits = self.net(batch[0])
+        old = logits.detach().float().log_softmax(-1).gather(1, batch[1])
+        with fp32(logits):
+            new = (logits.float() if self.fixed else logits).log_softmax(-1).gather(1, batch[1])  # here
+        return -((new - old).exp().clamp(1 - 3e-4, 1 + 3e-4) * (batch[1] % 2 - 0.5)).mean()
+
+
+UNLISTED = [Forecast, RepeatedLookups, TightClip]
+"""No probe knows what goes wrong in these."""
+WIDENED = [Centre, Counter, SlowStatistics]
 MENDED = [
     Timesteps,
     ClassLabels,
@@ -540,4 +607,4 @@ MENDED = [
     SegmentSums,
     SamplingGrid,
 ]
-STORED = [StoredSchedule, StoredRates, LoadedInHalf, Teacher, TeacherByData, Centre, Counter, SlowStatistics]
+STORED = [StoredSchedule, StoredRates, LoadedInHalf, Teacher, TeacherByData, MergedAdapter, *WIDENED]

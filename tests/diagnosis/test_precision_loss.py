@@ -5,7 +5,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import Guard, TrainingHalted, compare_precisions, explain
-from tests.diagnosis.rounding_programs import MENDED, STORED, AutocastPositions, Years, mlp
+from tests.diagnosis.rounding_programs import MENDED, STORED, WIDENED, AutocastPositions, Years, mlp
 from tests.helpers import Counted, assert_identical, marked_line
 from tests.sessions import hosted_step, session_for
 
@@ -68,10 +68,15 @@ def test_a_loss_is_blamed_on_its_line_and_mended_and_its_fix_works(program, prec
 
 
 @pytest.mark.parametrize(("program", "precision"), cases(STORED))
-def test_storage_at_fault_is_named_and_not_mended_around_and_its_fix_works(program, precision):
+def test_storage_at_fault_is_named_and_only_a_buffer_is_widened_and_its_fix_works(program, precision):
     guard = trained(built(program, precision), precision)
     assert [(i.kind, i.action, i.line, i.tensor) for i in guard.incidents] == [
-        ("precision_loss", "reported", line_to_blame(program), program.stored or None)
+        (
+            "precision_loss",
+            "promoted" if program in WIDENED else "reported",
+            line_to_blame(program),
+            program.stored or None,
+        )
     ]
     assert guard.promoted == []
     assert trained(built(program, precision, fixed=True), precision).incidents == []
@@ -150,7 +155,7 @@ def test_a_harmless_suspect_leaves_the_run_as_it_was_and_costs_few_passes():
             guard.step(loss_fn, torch.randint(5000, (32, 4)))
         states.append(model.state_dict())
     assert_identical(*states)
-    assert (guard.incidents, loss_fn.calls) == ([], 20 + 3 * 3)
+    assert (guard.incidents, loss_fn.calls) == ([], 20 + 6)
 
 
 def vae(model, x):

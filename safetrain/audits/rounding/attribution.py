@@ -30,16 +30,6 @@ def of_cast(
         )
 
 
-def of_sum(
-    clue: RoundingClue | None, total: Value, site: Site, operand: RoundedOperand, calls: Calls
-) -> Iterator[Suspect]:
-    if clue is not None:
-        incident = incident_at(site, f"a sum in {NAMES[total.half]}", clue.detail, clue.fix)
-        cures = cures_for(site, [], [total], calls)
-        shown_by = frozenset([operand.place])
-        yield Suspect(incident, total.half, frozenset([operand]), shown_by=shown_by, spoils_loss=True, cures=cures)
-
-
 def of_operands(
     clue: RoundingClue | None,
     what: str,

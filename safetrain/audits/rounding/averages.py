@@ -39,6 +39,8 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Values]]] = {
 }
 _LONGEST_UPDATE = 6
 """In ops. Anything longer is the model's own arithmetic."""
+_WORN = 0.01
+"""The share of a tensor's elements that may fail to return from a change."""
 _MOST_PER_LINE = 32
 """A loop over a teacher's weights treats them all alike."""
 
@@ -183,18 +185,36 @@ class StoredUpdates:
             before = state.before.values
             exact = formula.exact()
             increment = formula.exact(without=state)
-            if not increment.any():  # It is only scaled, as by a normalisation.
+            if not increment.any():  # It is only scaled, as by a normalisation, or a change is taken back.
+                yield from _worn_down(state, formula, after.values)
                 continue
             kept = ((exact - increment) / before)[before != 0]
             rate = 1 - float(np.median(kept)) if kept.size else 0.0
             half = state.like.dtype
             detail = clues.in_stored_state(before, after.values, exact, rate, half)
             if detail or (state.name and abs(rate) <= clues.NO_MOVE):
-                what = repr(state.name) if state.name else f"A tensor of shape {tuple(state.like.shape)}"
                 site = next((at for at in reversed(formula.sites) if at.op not in op_table.CASTS), formula.site)
-                story = f"{what} is stored in {NAMES[half]}. {detail}"
+                story = f"{_describe(state)} is stored in {NAMES[half]}. {detail}"
                 incident = incident_at(site, "a stored sum or average", story, advice.WIDEN_THE_AVERAGE, state.name)
-                yield Suspect(incident, half, stored=True, dormant=detail is None)
+                yield Suspect(incident, half, stored=True, stalls=True, dormant=detail is None)
+
+
+def _worn_down(state: _State, formula: _Formula, after: Values) -> Iterator[Suspect]:
+    """A change that is made and taken back, as by merging and unmerging an adapter, leaves its rounding behind."""
+    before = state.before.values
+    changed = float(np.mean(after != before))
+    if changed > _WORN and np.allclose(formula.exact(), before, rtol=clues.NO_MOVE, atol=0):
+        half = state.like.dtype
+        story = (
+            f"{_describe(state)} is stored in {NAMES[half]}. A change to it is taken back here, and {changed:.0%} of "
+            "its elements do not return to their value. Those errors add up from step to step."
+        )
+        incident = incident_at(formula.site, "a change that is taken back", story, advice.CHANGE_A_COPY, state.name)
+        yield Suspect(incident, half, stored=True)
+
+
+def _describe(state: _State) -> str:
+    return repr(state.name) if state.name else f"A tensor of shape {tuple(state.like.shape)}"
 
 
 def _fits(tensor: Tensor, like: Tensor) -> bool:

@@ -166,27 +166,6 @@ def in_a_position(positions: Values, unit: float, half: torch.dtype) -> Rounding
     )
 
 
-def in_a_running_sum(before: Values, exact: Values, half: torch.dtype) -> RoundingClue | None:
-    """One more addition to a sum that has grown too large for its increments."""
-    before, exact = _finite(before, exact)
-    lost = ratio(rms(samples.rounded(exact, half) - exact), rms(exact - before))
-    if lost <= _BLURRED:
-        return None
-    size = f"about {_number(rms(exact - before))}"
-    return RoundingClue(
-        f"Increments of {size} round away in this sum: {_apart(rms(before), half)}.", advice.WIDEN_THE_SUM
-    )
-
-
-def in_a_scattered_sum(found: Values, exact: Values, half: torch.dtype) -> RoundingClue | None:
-    got, wanted = _finite(found, exact)
-    if ratio(rms(got - wanted), rms(wanted)) <= _SPOILED / 2:
-        return None
-    at = int(np.abs(got - wanted).argmax())
-    what = f"A sum of {_number(wanted[at])} comes out as {_number(got[at])}"
-    return RoundingClue(f"{what}, as its increments round away: {_apart(got[at], half)}.", advice.WIDEN_THE_SUM)
-
-
 _STALLS_AT = 0.2
 """A bf16 average that stops this far from its target has a decay of 0.99; BatchNorm's 0.9 stops at 3%."""
 _LEFT_UNDONE = 0.25

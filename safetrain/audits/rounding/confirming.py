@@ -55,7 +55,6 @@ _CURED = 0.25
 """The share of the error that a cure may leave."""
 _MOST_TRIED = 12
 """Each suspect costs a replay. The others wait for the next audit."""
-_LOSS = "the loss"
 
 
 @dataclass
@@ -73,9 +72,17 @@ class RoundingVerdict:
 
 
 def investigate(
-    precision_plan: PrecisionPlan, suspects: Sequence[Suspect], run_trial: RunTrial, *, cure: bool
+    precision_plan: PrecisionPlan,
+    suspects: Sequence[Suspect],
+    run_trial: RunTrial,
+    *,
+    cure: bool,
+    has_passes: Callable[[], bool] = lambda: True,
 ) -> list[RoundingVerdict]:
-    """Try the suspects in turn. The first cure ends the list, since it changes what is left to find."""
+    """Try the suspects in turn. The first cure ends the list, since it changes what is left to find.
+
+    A suspect that has done no material harm yet is tried alone only while the audit `has_passes` to spare.
+    """
     verdicts = [
         RoundingVerdict(each, may_grow=True) if each.dormant else RoundingVerdict(each, each.incident)
         for each in suspects
@@ -87,9 +94,10 @@ def investigate(
         return verdicts
     confirmation = _Confirmation.open(precision_plan, tried, run_trial)
     for suspect in tried:
-        verdicts.append(
-            RoundingVerdict(suspect, untried=True) if confirmation is None else confirmation.judge(suspect, cure=cure)
-        )
+        if confirmation is None:
+            verdicts.append(RoundingVerdict(suspect, untried=True))
+        else:
+            verdicts.append(confirmation.judge(suspect, cure=cure, may_speculate=has_passes()))
         if verdicts[-1].cured is not None:
             break
     return verdicts
@@ -121,15 +129,17 @@ class _Confirmation:
                 return _Confirmation(precision_plan, wide, run, half, exact)
         return None
 
-    def judge(self, suspect: Suspect, *, cure: bool) -> RoundingVerdict:
-        errors = self._errors(self.half, suspect)
+    def judge(self, suspect: Suspect, *, cure: bool, may_speculate: bool) -> RoundingVerdict:
+        errors = relative_errors(self.half, self.exact)
         local_error = self._local_error(self.half, suspect)
         is_wave = local_error > _SPOILED_WAVE and any(place.op in op_table.PERIODIC for place in suspect.shown_by)
         least = _FELT if is_wave else _NOTICEABLE
-        may_matter = suspect.stored or max(errors.values(), default=0.0) > least
+        largest = max(errors.values(), default=0.0)
+        bar = least if is_wave or (local_error > _SPOILED and may_speculate) else MATERIAL
+        may_matter = suspect.stored or largest > bar
         alone = self.run(self.wide, suspect) if may_matter else None
         if alone is None:
-            return RoundingVerdict(suspect, may_grow=local_error > _SPOILED)
+            return RoundingVerdict(suspect, may_grow=local_error > _SPOILED or min(largest, local_error) > _NOTICEABLE)
         if suspect.stored:
             return self._judge_stored(suspect, alone, errors)
         effects = self._effects(suspect, alone)
@@ -146,22 +156,22 @@ class _Confirmation:
         if not harmed:
             return RoundingVerdict(suspect, may_grow=any(effects[name] > _NOTICEABLE for name in blamed))
         worst = max(harmed, key=harmed.__getitem__)
-        measured = f"{worst} is {_share(harmed[worst])} off its value in fp32."
+        measured = f"{worst} is {as_percent(harmed[worst])} off its value in fp32."
         if local_error > _SPOILED_WAVE:
-            measured = f"the result is {_share(local_error)} off, and {measured}"
+            measured = f"the result is {as_percent(local_error)} off, and {measured}"
         incident = _with(suspect.incident, f"In {NAMES[suspect.half]}, {measured}")
         return RoundingVerdict(suspect, incident, self._cure(suspect, harmed) if cure else None)
 
     def _judge_stored(self, suspect: Suspect, alone: TrialResults, noise: dict[str, float]) -> RoundingVerdict:
         """Both of the first replays had the rounded tensor, so what parts them is the network's own `noise`."""
-        effects = {name: effect for name, effect in self._errors(alone, suspect).items() if effect > noise[name]}
+        effects = {name: effect for name, effect in relative_errors(alone, self.exact).items() if effect > noise[name]}
         worst = max(effects, key=effects.__getitem__, default="")
         effect = effects.get(worst, 0.0)
         is_spoiled = self._local_error(alone, suspect) > _SPOILED
         if effect <= (MATERIAL / 2 if is_spoiled else MATERIAL):
             return RoundingVerdict(suspect, may_grow=effect > _NOTICEABLE)
         return RoundingVerdict(
-            suspect, _with(suspect.incident, f"Errors of that size change {worst} by {_share(effect)}.")
+            suspect, _with(suspect.incident, f"Errors of that size change {worst} by {as_percent(effect)}.")
         )
 
     def _effects(self, suspect: Suspect, alone: TrialResults) -> dict[str, float]:
@@ -172,11 +182,11 @@ class _Confirmation:
         if suspect.decides and abs(alone.loss - self.exact.loss) < _COSTLY * abs(self.exact.loss):
             return {}
         gain = min(max(gain, 1.0), _MOST_GAIN) if suspect.shown_by else 1.0
-        return {name: gain * effect for name, effect in self._errors(alone, suspect).items()}
+        return {name: gain * effect for name, effect in relative_errors(alone, self.exact).items()}
 
     def _cure(self, suspect: Suspect, harmed: Collection[str]) -> PrecisionPlan | None:
         def worst(outcome: TrialResults) -> float:
-            errors = self._errors(outcome, suspect)
+            errors = relative_errors(outcome, self.exact)
             return max(errors[name] for name in harmed)
 
         finding = Finding(suspect.incident, list(suspect.cures))
@@ -191,23 +201,20 @@ class _Confirmation:
 
         return least_promotion(self.precision_plan, finding, remaining)
 
-    def _errors(self, outcome: TrialResults, suspect: Suspect) -> dict[str, float]:
-        """Each result's distance from fp32's, as a share of that."""
-        sizes = {name: _size(exact) for name, exact in self.exact.results.items()}
-        whole = _size(np.array(list(sizes.values())))
-        errors = {
-            name: _size(outcome.results.get(name, 0.0) - exact) / sizes[name]
-            for name, exact in self.exact.results.items()
-            if sizes[name] > (_NEGLIGIBLE if np.count_nonzero(exact) >= _FEW_NUMBERS else _LEADING) * whole
-        }
-        if suspect.spoils_loss:
-            errors[_LOSS] = ratio(abs(outcome.loss - self.exact.loss), abs(self.exact.loss))
-        return errors
-
     def _local_error(self, outcome: TrialResults, suspect: Suspect) -> float:
         """How far off the suspect's own ops are, as a share of their result in fp32."""
         exact = self.exact.local.get(suspect.key, np.zeros(1))
         return ratio(_size(outcome.local.get(suspect.key, 0.0) - exact), _size(exact))
+
+
+def relative_errors(outcome: TrialResults, exact: TrialResults) -> dict[str, float]:
+    """Each result's distance from fp32's, as a share of that. Those that may be all noise are left out."""
+    whole = exact.norm
+    return {
+        name: _size(outcome.results.get(name, 0.0) - sketch) / _size(sketch)
+        for name, sketch in exact.results.items()
+        if _size(sketch) > (_NEGLIGIBLE if np.count_nonzero(sketch) >= _FEW_NUMBERS else _LEADING) * whole
+    }
 
 
 def _with(incident: Incident, measured: str) -> Incident:
@@ -218,5 +225,5 @@ def _size(sketch: Values) -> float:
     return float(np.linalg.norm(sketch))
 
 
-def _share(error: float) -> str:
+def as_percent(error: float) -> str:
     return f"{error:.{int(error < MATERIAL)}%}" if error < 10 else "over 1,000%"

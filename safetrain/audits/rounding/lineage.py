@@ -62,8 +62,6 @@ class Value:
     parents: tuple[Value, ...] = ()
     name: str | None = None
     """For a stored value, the buffer or attribute that holds it."""
-    additions: int = 0
-    """The length of the chain of elementwise sums that led to it."""
     uses: dict[RoundedOperand, Site] = field(default_factory=dict)
     """The ops that compute with it, or with its moved elements."""
     magnified: bool = False
@@ -137,16 +135,12 @@ class RoundingLineage:
             self._values[storage] = Value(Made.STORED, site, tensor.dtype, True, name=self.name_of(tensor))
         return self._values.get(storage)
 
-    def record(
-        self, output: Tensor, made: Made, site: Site, parents: list[Value], *, adds: bool = False
-    ) -> Value | None:
+    def record(self, output: Tensor, made: Made, site: Site, parents: list[Value]) -> Value | None:
         """Note what an op put out."""
         is_half = output.dtype in HALF
         if not output.is_floating_point() or not (is_half or parents):
             return None
         half = output.dtype if is_half else parents[0].half
-        chained = made in (Made.MOVED, Made.ELEMENTWISE)
-        additions = max((parent.additions for parent in parents), default=0) + adds if chained else 0
-        value = Value(made, site, half, is_half and made is not Made.MOVED, tuple(parents), additions=additions)
+        value = Value(made, site, half, is_half and made is not Made.MOVED, tuple(parents))
         self._values[output.untyped_storage()] = value
         return value

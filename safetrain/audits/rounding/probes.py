@@ -14,18 +14,17 @@ from ...diagnosis.sites import Site
 from ...state import nests
 from ...state.tensors import HALF
 from . import clues, samples
-from .attribution import Calls, of_cast, of_operands, of_storage, of_sum
-from .averages import formula_for
+from .attribution import Calls, of_cast, of_operands, of_storage
 from .lineage import Made, RoundedOperand, Value
 from .op_call import SampledOp
 from .samples import Sample, is_plain
-from .suspect import WHOLE_OP, Suspect
+from .suspect import Suspect
 
 Probe = Callable[[Value | None, Calls], Iterable[Suspect]]
 """It is given the lineage of its op's result."""
 
-_SHORTEST_LOOP = 16
-"""Fewer increments than this cannot round away by much, even in bf16."""
+_HIGH_POWER = 16
+"""A lower power cannot magnify a rounding by much, even in bf16."""
 
 
 def probes_for(call: SampledOp) -> list[Probe]:
@@ -120,7 +119,7 @@ def _distances_from_one(call: SampledOp) -> Iterator[Probe]:
     """Ops that hide a difference: the logarithm of 0.999, or its 1,000th power, is all in the missing 0.001."""
     name = call.name
     site = call.site
-    is_low_power = name == "pow" and isinstance(call.args[1], (int, float)) and call.args[1] < _SHORTEST_LOOP
+    is_low_power = name == "pow" and isinstance(call.args[1], (int, float)) and call.args[1] < _HIGH_POWER
     hides_a_difference = name in op_table.STEEP_NEAR or (name in op_table.COMPOUNDING and not is_low_power)
     operands = call.operands(0) if hides_a_difference else {}
     if not operands:
@@ -205,49 +204,12 @@ def _angles_and_positions(call: SampledOp) -> Iterator[Probe]:
     yield probe
 
 
-def _loops(call: SampledOp) -> Iterator[Probe]:
-    """A line that adds to its own last result, many times over."""
-    adds_again = call.name in op_table.ADDITIONS and call.visit >= _SHORTEST_LOOP
-    formula = formula_for(call.name, call.kwargs) if adds_again else None
-    if formula is None:
-        return
-    count, compute, factor = formula
-    lengths = [value.additions if value else 0 for value in call.values[:count]]
-    if max(lengths) < _SHORTEST_LOOP - 1:
-        return
-    at = lengths.index(max(lengths))
-    site = call.site
-    shape = torch.broadcast_shapes(*(each.shape for each in nests.tensors_in(call.args)))
-    taken = [call.sampler.take(arg, shape) for arg in call.args[:count]]
-    operand = RoundedOperand(call.place, at)
-
-    def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
-        if made is not None and made.rounded_here:
-            exact = compute(factor, *(sample.values for sample in taken))
-            yield from of_sum(clues.in_a_running_sum(taken[at].values, exact, made.half), made, site, operand, calls)
-
-    yield probe
-
-
-def _scattered_sums(call: SampledOp) -> Iterator[Probe]:
-    """These may add one element at a time, in the dtype of their destination."""
-    overwrites = call.name == "index_put" and not any(call.args[3:4])
-    if call.name not in op_table.SCATTERED_SUMS or call.args[0].dtype not in HALF or overwrites:
-        return
-    site = call.site
-    operand = RoundedOperand(call.place, WHOLE_OP)
-    exact = call.sampler.take(call.in_fp32())
-    found = call.sample_result()
-
-    def probe(made: Value | None, calls: Calls) -> Iterator[Suspect]:
-        if made is not None:
-            clue = clues.in_a_scattered_sum(found.values, exact.values, made.half)
-            yield from of_sum(clue, made, site, operand, calls)
-
-    yield probe
-
-
 _EXAMINERS = (
-    *(_stored_numbers, _casts, _differences, _distances_from_one, _shifted_scores),
-    *(_spreads, _angles_and_positions, _loops, _scattered_sums),
+    _stored_numbers,
+    _casts,
+    _differences,
+    _distances_from_one,
+    _shifted_scores,
+    _spreads,
+    _angles_and_positions,
 )

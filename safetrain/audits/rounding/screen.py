@@ -40,6 +40,8 @@ class RoundingObserver(OpObserver):
         self._visits: collections.Counter[Place] = collections.Counter()
         self._probes: list[tuple[Probe, Value | None]] = []
         self.failure = None
+        self.needs_math_attention = False
+        """Whether a trial must use attention's math backend, the only one whose dropout is the same in any dtype."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -72,6 +74,7 @@ class RoundingObserver(OpObserver):
         """Look at the operands before an in-place op changes them. Returns what is left to do with its result."""
         site, place = locate(self.sites, op)
         name = place.op
+        self.needs_math_attention |= _needs_math_attention(op, args, kwargs)
         written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
         formulas = self._updates.before(name, args, kwargs, site)
         values = [self._lineage.of(arg, site) for arg in args]
@@ -110,8 +113,7 @@ class RoundingObserver(OpObserver):
         if small:
             for earlier in small.ancestry():
                 earlier.magnified = True
-        adds = name in op_table.ADDITIONS
-        found = [self._lineage.record(each, made, call.site, parents, adds=adds) for each in outputs]
+        found = [self._lineage.record(each, made, call.site, parents) for each in outputs]
         return found[0]
 
     def _how_made(self, call: SampledOp, output: Tensor, parents: list[Value]) -> Made:
@@ -128,6 +130,15 @@ class RoundingObserver(OpObserver):
         if call.name in op_table.EXACT:
             return Made.MOVED
         return Made.ELEMENTWISE if op_table.is_elementwise(call.op) else Made.MIXED
+
+
+def _needs_math_attention(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the op is a part of attention's math backend, or a fused attention kernel that draws a mask."""
+    name = torch_private.op_name(op)
+    if "attention" not in name:
+        return name.endswith("safe_softmax")
+    # The rate of dropout is the only positional argument that is a float.
+    return bool(kwargs.get("dropout_p")) or any(arg > 0 for arg in args if isinstance(arg, float))
 
 
 def _is_aside(op: Any) -> bool:

@@ -14,9 +14,6 @@ from ...diagnosis.sites import Site
 from ...incidents.incident import Incident
 from .lineage import Place, RoundedOperand, Value
 
-WHOLE_OP = -1
-"""In place of an operand's position: the op rounds on the inside."""
-
 
 @dataclass(frozen=True)
 class Suspect:
@@ -28,12 +25,12 @@ class Suspect:
     """What is rounded. With none, the fault is certain and needs no replay."""
     stored: bool = False
     """Whether they were rounded before the pass, so that no promotion can help."""
+    stalls: bool = False
+    """Whether it is a stored sum or average, which more digits would mend."""
     dormant: bool = False
     """Whether it is a stored sum that still takes its increments, and will not once it has grown."""
     shown_by: frozenset[Place] = frozenset()
     """The ops whose results show the damage. With none, it is the operands themselves that show it."""
-    spoils_loss: bool = False
-    """Whether a wrong loss counts, beside right gradients. A difference near 0 is always wrong, and harmless."""
     decides: bool | None = None
     """For a difference, whether it runs under `no_grad`, as matching and mining do."""
     cures: tuple[Candidate, ...] = field(default=(), compare=False)

@@ -19,10 +19,15 @@ from ...state.tensors import HALF
 from .lineage import Place
 from .op_call import locate
 from .samples import ROUND_BITS, Values, is_plain, largest_whole, view_of
-from .suspect import WHOLE_OP, Suspect
+from .suspect import Suspect
 
 _SKETCH_SIZE = 251
 """Distances between sketches are those between the tensors, give or take 5%. A prime lines up with no layer's width."""
+CHOICES = "choices"
+"""In `TrialResults.local` of a trial without suspects: all the indices that forward used."""
+_PIECES = 16
+"""A large tensor is sketched in this many pieces, to keep the temporaries small."""
+_SMALLEST_PIECE = 2**16
 _IRRATIONAL = (math.sqrt(5) - 1) / 2
 
 
@@ -35,6 +40,10 @@ class TrialResults:
     local: dict[str, Values]
     """What each suspect's own ops computed, by its key."""
     loss: float = 0.0
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*(np.linalg.norm(each) for each in self.results.values()))
 
     @staticmethod
     def of_ranks(outcomes: Sequence[TrialResults]) -> TrialResults:
@@ -68,6 +77,11 @@ class Trial(OpObserver):
         """By the number of an op's autograd node, where its rounded operands lie."""
         self._local = _Sketches()
 
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the pass computes just what its precision plan says."""
+        return self._rounding is None
+
     def outcome(self, results: Sequence[tuple[str, Tensor]], *, scale: float = 1.0, loss: float = 0.0) -> TrialResults:
         """Sketch the pass's results, which are `scale` times too large. It reads the device once."""
         sketches = _Sketches()
@@ -84,6 +98,9 @@ class Trial(OpObserver):
             return _in_dtype(torch.float32, op, args, kwargs)
         node = torch_private.running_node()
         in_backward = node is not None
+        if not (in_backward or self._watched or op.is_view or name in op_table.CASTS):
+            for indices in (each for each in nests.tensors_in(args) if each.dtype == torch.int64):
+                self._local.add(CHOICES, indices)
         saved = node and self._were_rounded.get(node[0])
         if saved:  # Autograd saved them before they were rounded.
             again = [at for at, arg in enumerate(args) if is_plain(arg) and _address(arg) in saved]
@@ -96,12 +113,9 @@ class Trial(OpObserver):
             for key, (each, positions) in ({} if site.backward else self._watched.get(place, {})).items()
             if each.decides is None or in_backward or each.decides != torch.is_grad_enabled()
         }
-        suspect, positions = watched.get(self._rounding.key if self._rounding else "", (None, []))
-        if suspect is not None and WHOLE_OP in positions:
-            result = _in_dtype(suspect.half, op, args, kwargs)
-        else:
-            args = self._with_rounding(op, args, kwargs, positions)
-            result = op(*args, **kwargs)
+        _, positions = watched.get(self._rounding.key if self._rounding else "", (None, []))
+        args = self._with_rounding(op, args, kwargs, positions)
+        result = op(*args, **kwargs)
         for key, (each, at) in () if in_backward else watched.items():
             if place in each.shown_by:
                 self._local.add(key, next(iter(nests.tensors_in(result)), None))
@@ -146,7 +160,10 @@ class _Sketches:
             tensor = tensor.to_dense()
         if not is_plain(tensor):
             return
-        flat = tensor.detach().reshape(-1).float().nan_to_num(0.0, 0.0, 0.0)
+        for piece in tensor.detach().reshape(-1).split(max(_SMALLEST_PIECE, math.ceil(tensor.numel() / _PIECES))):
+            self._add_flat(name, piece.float().nan_to_num(0.0, 0.0, 0.0))
+
+    def _add_flat(self, name: str, flat: Tensor) -> None:
         rows = nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
         first = self._rows.get(name, 0)
         self._rows[name] = first + len(rows)
