@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import linecache
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -21,20 +23,28 @@ def with_other_values(tensor: Tensor) -> Tensor:
     return without_bad_values(tensor) * 0 + noise.to(tensor)
 
 
-def is_handled_at(file: str, line: int) -> bool:
-    """Whether the line is in a `try` of its own step. One around a whole loop only tidies up at the end."""
+def is_handled(lines: Iterable[tuple[str, int]]) -> bool:
+    """Whether the running `lines`, innermost first, meet a `try` before a loop. One around a loop only tidies up."""
+    for file, line in lines:
+        for node, inner in reversed(_enclosing(file, line)):
+            if isinstance(node, ast.Try) and node.handlers and inner in node.body:
+                return True
+            if isinstance(node, (ast.For, ast.While)):
+                return False
+            if isinstance(node, ast.FunctionDef):
+                break
+    return False
+
+
+def _enclosing(file: str, line: int) -> list[tuple[ast.AST, ast.AST]]:
+    """The statements around a line, outermost first, each with the next."""
     try:
-        node: ast.AST = ast.parse("".join(linecache.getlines(file)))
+        nodes: list[ast.AST] = [ast.parse("".join(linecache.getlines(file)))]
     except SyntaxError:
-        return False
-    is_handled = False
-    while inner := [each for each in ast.iter_child_nodes(node) if _spans(each, line)]:
-        if isinstance(node, ast.Try) and node.handlers and inner[0] in node.body:
-            is_handled = True
-        elif isinstance(node, (ast.For, ast.While, ast.FunctionDef)):
-            is_handled = False
-        node = inner[0]
-    return is_handled
+        return []
+    while inner := [each for each in ast.iter_child_nodes(nodes[-1]) if _spans(each, line)]:
+        nodes.append(inner[0])
+    return list(itertools.pairwise(nodes))
 
 
 def _spans(node: ast.AST, line: int) -> bool:

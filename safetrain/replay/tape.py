@@ -26,7 +26,7 @@ from ..state.random_state import RandomState
 from ..state.tensors import is_dense, is_finite
 from .errors import may_be_numerical
 from .recording import Entry, Recording, leading_to
-from .stand_ins import is_handled_at, with_other_values, without_bad_values
+from .stand_ins import is_handled, with_other_values, without_bad_values
 
 logger = logging.getLogger("safetrain")
 
@@ -326,7 +326,7 @@ class Tape(TorchFunctionMode):
         is_training = entry.with_grad and entry.is_from_model and not entry.writes
         if cures is None or not (is_training and may_be_numerical(error)) or is_lost(self._device):
             raise error
-        if any(itertools.starmap(is_handled_at, itertools.islice(_script_lines(), _FRAMES_OF_A_STEP))):
+        if is_handled(itertools.islice(_script_lines(), _FRAMES_OF_A_STEP)):
             raise error
         arguments = args, kwargs
         attempts: list[tuple[Any, Any]] = []

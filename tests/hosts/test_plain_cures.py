@@ -189,7 +189,10 @@ def test_an_error_in_the_loss_code_costs_one_batch():
     with pytest.raises(RuntimeError):
         train(*fresh(), batches, loss_fn)
     protection = safetrain.protect(*(ours := fresh()))
-    train(*ours, batches, loss_fn)
+    try:  # Around the whole loop, it is no reason to let the error through.
+        train(*ours, batches, loss_fn)
+    except RuntimeError:
+        pytest.fail("The error ended the loop.")
     assert (told(protection), protection.skipped) == ([("bad_input", "skipped")], 1)
 
 
