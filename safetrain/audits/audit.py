@@ -114,6 +114,11 @@ class Audit:
         in_fp32 = wide.healthy
         if not in_fp32:  # For want of memory or of a kernel. A far higher loss scale shows what flushes too.
             wide = self._at_the_highest_scale(precision_plan, half.scale) if precision_plan.uses_fp16 else half
+        elif precision_plan.uses_fp16 and wide.grad_norm == 0:  # A kernel that refuses fp32 has stayed in fp16.
+            raised = self._at_the_highest_scale(precision_plan, half.scale)
+            if raised.healthy and raised.grad_norm > 0:
+                wide = raised
+                in_fp32 = False
         reference = layer_norms(wide if wide.healthy else half, self._model_index)
         dead = [layer for layer in silent if reference[layer] == 0]
         if dead:
