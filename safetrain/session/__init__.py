@@ -5,8 +5,8 @@ from ..monitors.episode import DivergenceEpisode
 from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
 from .hosted_step import HostedStep, HostOptions
-from .recorded_optimizer import Accumulation, Gradients, RecordedOptimizer
-from .recorded_run import RecordedModels, RecordedRun
+from .recorded.optimizer import Accumulation, Gradients, RecordedOptimizer
+from .recorded.run import RecordedModels, RecordedRun
 from .result import StepResult
 from .run_folder import METRICS_FILE, Export, RunFolder, earlier_export
 from .session import SOLE_NAME, Session

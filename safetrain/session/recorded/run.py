@@ -13,22 +13,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..incidents.incident import Incident
-from ..incidents.log import IncidentLog
-from ..parallel.ranks import all_ranks
-from ..precision.autocasting import NAMES, NOTHING
-from ..precision.derivatives import SoundDerivatives
-from ..precision.exchanges import COMPILER, Exchange, KernelExchanges
-from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
-from ..replay.recording import in_precision
-from ..report import HOSTED_LOGS
-from ..settings import Settings
-from ..state.files import write_atomically
-from ..state.model_index import ModelIndex
-from ..state.model_snapshot import ModelSnapshot, Stateful
-from .counters import Counters
-from .endings import Ending, ending_by, ending_of, share_left_out
-from .run_folder import RunLogs, set_earlier_incidents_aside, summary_of
+from ...incidents.incident import Incident
+from ...incidents.log import IncidentLog
+from ...parallel.ranks import all_ranks
+from ...precision.autocasting import NAMES, NOTHING
+from ...precision.derivatives import SoundDerivatives
+from ...precision.exchanges import COMPILER, Exchange, KernelExchanges
+from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
+from ...replay.recording import in_precision
+from ...report import HOSTED_LOGS
+from ...settings import Settings
+from ...state.files import write_atomically
+from ...state.model_index import ModelIndex
+from ...state.model_snapshot import ModelSnapshot, Stateful
+from ..counters import Counters
+from ..endings import Ending, ending_by, ending_of, share_left_out
+from ..run_folder import RunLogs, set_earlier_incidents_aside, summary_of
 
 logger = logging.getLogger("safetrain")
 

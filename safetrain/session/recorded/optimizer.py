@@ -10,39 +10,36 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
-from ..errors import ConfigurationError, TrainingHalted
-from ..incidents import advice
-from ..incidents.incident import Incident
-from ..incidents.log import UNTOUCHED, Note
-from ..optimizer_families import adapt
-from ..parallel.choosing import strategy_for
-from ..parallel.ranks import ALONE, Ranks, all_ranks
-from ..precision.float8 import float8_layers
-from ..precision.loss_scale import LossScale
-from ..precision.loss_scaler import LossScaler
-from ..recovery import spikes
-from ..recovery.decider import SKIPPED, audit, decide
-from ..recovery.decision import Decision, StepPlan
-from ..replay.errors import never_failing
-from ..replay.recording import Recording, leaves_of
-from ..replay.stats import LocalStats, StepStats, read
-from ..replay.tape import script_line
-from ..search.faults import FaultSearch
-from ..settings import Settings
-from ..state.devices import is_lost
-from ..state.functions import custom_nodes
-from ..state.tensors import is_finite
-from ..update.half_weights import make_room_for_update
-from .engine import Engine
-from .recorded_replay import Interlude, clear_spoiled_gradients, interlude
-from .recorded_run import RecordedModels
+from ... import torch_private
+from ...errors import ConfigurationError, TrainingHalted
+from ...incidents.log import UNTOUCHED, Note
+from ...optimizer_families import adapt
+from ...parallel.choosing import strategy_for
+from ...parallel.ranks import ALONE, Ranks, all_ranks
+from ...precision.float8 import float8_layers
+from ...precision.loss_scale import LossScale
+from ...precision.loss_scaler import LossScaler
+from ...recovery import spikes
+from ...recovery.decider import audit, decide
+from ...recovery.decision import Decision, StepPlan
+from ...replay.errors import never_failing
+from ...replay.recording import Recording, leaves_of
+from ...replay.stats import LocalStats, StepStats, read
+from ...search.faults import FaultSearch
+from ...settings import Settings
+from ...state.devices import is_lost
+from ...state.functions import custom_nodes
+from ...state.tensors import is_finite
+from ...update.half_weights import make_room_for_update
+from ..engine import Engine
+from .notes import at_the_scripts_line, changed_after_backward, of_the_rank_at_fault, without_a_cause
+from .replay import Interlude, clear_spoiled_gradients, interlude
+from .run import RecordedModels
 
 logger = logging.getLogger("safetrain")
 
@@ -318,7 +315,7 @@ class RecordedOptimizer:
             return Gradients.SOUND
         if len(set(ranks.gather(len(recordings)))) > 1 or not recordings:
             why = "backward reached no call that can be run again"
-            return Gradients.OVERFLOWED if may_be_the_scale else self._failed(stats, [_unexplained(stats, why)])
+            return Gradients.OVERFLOWED if may_be_the_scale else self._failed(stats, [without_a_cause(stats, why)])
         plan = replace(self._planned(), observer=None, scale_observer=None)
         scale = stats.scale if plan.precision_plan.uses_fp16 else 1.0
         scaler = self._scaler(passes, scale)
@@ -344,16 +341,16 @@ class RecordedOptimizer:
             if isinstance(error, TrainingHalted) or is_lost(engine.model_index.device):
                 raise
             logger.debug("Running the step again failed.", exc_info=True)
-            return self._failed(stats, [_unexplained(stats, f"running it again raised {error!r}")])
+            return self._failed(stats, [without_a_cause(stats, f"running it again raised {error!r}")])
         self._keep(decision)
         obstacle = ranks.first(step.obstacle)[1]
         if not decision.applies and obstacle is not None:
-            return self._failed(stats, [_unexplained(stats, f"running it again raised {obstacle}")])
+            return self._failed(stats, [without_a_cause(stats, f"running it again raised {obstacle}")])
         if not decision.applies:
-            return self._failed(stats, [_at_the_scripts_line(note, recordings[-1]) for note in decision.notes])
+            return self._failed(stats, [at_the_scripts_line(note, recordings[-1]) for note in decision.notes])
         if not is_exact:
             notes = [replace(note, outcome=f"{note.outcome} {_NOT_REDONE}") for note in decision.notes]
-            return self._failed(stats, notes or [_unexplained(stats, "the part that was recorded is sound")])
+            return self._failed(stats, notes or [without_a_cause(stats, "the part that was recorded is sound")])
         for recording in recordings:
             recording.raised = False
         self._stats = self._read(passes)
@@ -433,7 +430,7 @@ class RecordedOptimizer:
                 zero, [], scale, LocalStats(), engine.trained.ranks if self.is_sharded else ALONE
             )
             if not self._final.healthy:
-                self._failed(self._stats or self._final, [_changed_after_backward()])
+                self._failed(self._stats or self._final, [changed_after_backward()])
         is_fit = self._final is not None and self._final.healthy
         return self.agree(is_fit, together=together)
 
@@ -456,7 +453,7 @@ class RecordedOptimizer:
             quiet, fit, loss, norm, samples, unsteady = (total / ranks.size for total in totals)
             self._stats = replace(stats, loss=loss, grad_norm=norm, samples=int(samples), nonstationary=unsteady > 0)
             is_fit = fit == 1
-            notes = [] if quiet == 1 else _of_the_rank_at_fault(ranks.gather(notes))
+            notes = [] if quiet == 1 else of_the_rank_at_fault(ranks.gather(notes))
         elif self._is_alone and self._is_averaged_unseen:
             self._stats = None  # The losses differ, and a cap on one rank alone would part their weights.
         engine.tell(notes)
@@ -574,49 +571,3 @@ def _fit_for_an_engine(optimizer: Any) -> Any:
             twin.param_groups = optimizer.param_groups
         return twin
     return optimizer
-
-
-def _at_the_scripts_line(note: Note, recording: Recording) -> Note:
-    """A wrapper such as Fabric's casts a bad input before the model reads it."""
-    incident = note.incident
-    call = next((entry for entry in recording.entries if entry.module is not None), None)
-    if call is None or incident.kind != "bad_input" or "fabric" not in Path(incident.file or "").parts:
-        return note
-    return replace(note, incident=replace(incident, file=call.file, line=call.line, source=None))
-
-
-def _of_the_rank_at_fault(by_rank: Sequence[Sequence[Note]]) -> Sequence[Note]:
-    """The others only got its gradients."""
-    vague = ("unexplained", "not_reproduced")
-    ranks = [rank for rank, notes in enumerate(by_rank) if notes]
-    rank = min(ranks, key=lambda rank: by_rank[rank][-1].incident.kind in vague, default=0)
-    return [replace(note, incident=replace(note.incident, rank=rank)) for note in by_rank[rank]]
-
-
-def _unexplained(stats: StepStats, why: str) -> Note:
-    what = "The gradients are not finite, or too large to square"
-    if not stats.buffers_finite:
-        what = "A buffer is not finite"
-    if not math.isfinite(stats.loss):
-        what = f"The loss is {stats.loss}"
-    file, line = script_line()
-    incident = Incident(
-        kind="unexplained",
-        phase="backward" if stats.forward_healthy else "forward",
-        file=file,
-        line=line,
-        detail=f"{what}. The cause is not known, since {why}.",
-        fix=advice.USE_A_GUARD,
-    )
-    return Note(incident, "skipped", SKIPPED)
-
-
-def _changed_after_backward() -> Note:
-    detail = (
-        "The gradients were not fit to apply at this step, though no backward() left them so. They were changed "
-        "after it, set by hand, or averaged with those of a rank that failed."
-    )
-    file, line = script_line()
-    return Note(
-        Incident(kind="unexplained", phase="optimizer", detail=detail, file=file, line=line), "skipped", SKIPPED
-    )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..diagnosis.variables import variable_names
-from ..replay.recording import RecordedStep, Recording, leaves_of
-from ..replay.stats import LocalStats
-from ..replay.step import StepOptions, TrainedModels
-from ..state import nests
-from ..state.model_snapshot import ModelSnapshot
-from ..state.random_state import random_state_kept
-from ..state.snapshot import BatchSnapshot
-from ..state.tensors import values_of
-from .recorded_run import RecordedModels
+from ...diagnosis.variables import variable_names
+from ...replay.recording import RecordedStep, Recording, leaves_of
+from ...replay.stats import LocalStats
+from ...replay.step import StepOptions, TrainedModels
+from ...state import nests
+from ...state.model_snapshot import ModelSnapshot
+from ...state.random_state import random_state_kept
+from ...state.snapshot import BatchSnapshot
+from ...state.tensors import values_of
+from .run import RecordedModels
 
 
 class Interlude:

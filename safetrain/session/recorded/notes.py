@@ -1,0 +1,62 @@
+"""What a script is told where its recording shows less than a whole step would."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...incidents import advice
+from ...incidents.incident import Incident
+from ...incidents.log import Note
+from ...recovery.decider import SKIPPED
+from ...replay.recording import Recording
+from ...replay.stats import StepStats
+from ...replay.tape import script_line
+
+
+def at_the_scripts_line(note: Note, recording: Recording) -> Note:
+    """A wrapper such as Fabric's casts a bad input before the model reads it."""
+    incident = note.incident
+    call = next((entry for entry in recording.entries if entry.module is not None), None)
+    if call is None or incident.kind != "bad_input" or "fabric" not in Path(incident.file or "").parts:
+        return note
+    return replace(note, incident=replace(incident, file=call.file, line=call.line, source=None))
+
+
+def of_the_rank_at_fault(by_rank: Sequence[Sequence[Note]]) -> Sequence[Note]:
+    """The others only got its gradients."""
+    vague = ("unexplained", "not_reproduced")
+    ranks = [rank for rank, notes in enumerate(by_rank) if notes]
+    rank = min(ranks, key=lambda rank: by_rank[rank][-1].incident.kind in vague, default=0)
+    return [replace(note, incident=replace(note.incident, rank=rank)) for note in by_rank[rank]]
+
+
+def without_a_cause(stats: StepStats, why: str) -> Note:
+    what = "The gradients are not finite, or too large to square"
+    if not stats.buffers_finite:
+        what = "A buffer is not finite"
+    if not math.isfinite(stats.loss):
+        what = f"The loss is {stats.loss}"
+    file, line = script_line()
+    incident = Incident(
+        kind="unexplained",
+        phase="backward" if stats.forward_healthy else "forward",
+        file=file,
+        line=line,
+        detail=f"{what}. The cause is not known, since {why}.",
+        fix=advice.USE_A_GUARD,
+    )
+    return Note(incident, "skipped", SKIPPED)
+
+
+def changed_after_backward() -> Note:
+    detail = (
+        "The gradients were not fit to apply at this step, though no backward() left them so. They were changed "
+        "after it, set by hand, or averaged with those of a rank that failed."
+    )
+    file, line = script_line()
+    return Note(
+        Incident(kind="unexplained", phase="optimizer", detail=detail, file=file, line=line), "skipped", SKIPPED
+    )
