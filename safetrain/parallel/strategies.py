@@ -261,11 +261,6 @@ def refuse_step_inside_ddp(model: nn.Module, weights: Sequence[Tensor]) -> None:
         )
 
 
-def require_module(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise ConfigurationError(f"Expected a model and got a {type(model).__name__}. Pass a torch.nn.Module.")
-
-
 def refuse_unsupported(model: nn.Module) -> None:
     """Raise ConfigurationError unless a step of `model` can be checked and replayed."""
     parts = list(model.modules()) if isinstance(model, nn.Module) else [model]
@@ -276,7 +271,8 @@ def refuse_unsupported(model: nn.Module) -> None:
         raise ConfigurationError(
             f"This model uses {_UNSUPPORTED[min(found)]}, which safetrain does not support. {_INSTEAD}"
         )
-    require_module(model)
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(f"Expected a model and got a {type(model).__name__}. Pass a torch.nn.Module.")
     torch_private.require_basics()
     _refuse_unsupported_shards(model)
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in parts):

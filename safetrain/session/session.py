@@ -18,7 +18,7 @@ from .. import own_use
 from ..incidents.incident import Incident, SampleRecord
 from ..incidents.log import IncidentLog, Note
 from ..parallel.ranks import all_ranks
-from ..parallel.strategies import require_module
+from ..parallel.strategies import refuse_unsupported
 from ..precision.exported import write_promotions
 from ..precision.promotion import EVERYTHING, PrecisionPlan
 from ..recovery.decision import Decision
@@ -51,7 +51,8 @@ class Session:
     """
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
-        require_module(model)
+        if not isinstance(model, nn.Module):  # Any other refusal waits for `add`, since evaluation needs none.
+            refuse_unsupported(model)
         own_use.announce()
         self._settings = settings
         self._engines: dict[str, Engine] = {}
