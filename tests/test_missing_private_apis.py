@@ -87,7 +87,7 @@ def failing_in_backward(model, batch):
 
 def test_the_installed_torch_has_everything_and_each_feature_is_tested():
     assert {name: feature.problem for name, feature in FEATURES.items() if feature.problem} == {}
-    assert FEATURES.keys() - REMOVED.keys() == {"TENSOR_INTERNALS", "SCRIPT_RECORDING", "SHARDING"}
+    assert FEATURES.keys() - REMOVED.keys() == {"TENSOR_INTERNALS", "SCRIPT_RECORDING", "SCALE_ON_DEVICE", "SHARDING"}
 
 
 def test_importing_touches_no_private_name():

@@ -80,8 +80,13 @@ class HostedStep:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._guarded.__exit__(kind, error, traceback)
 
-    def record(self, batch: Any, run: Run) -> Pass:
-        """Note a micro-batch that the host is about to run, and return the pass to run it in."""
+    def record(self, batch: Any, run: Run, *, was_generated: bool = False) -> Pass:
+        """Note a micro-batch that the host is about to run, and return the pass to run it in.
+
+        One that `was_generated` since the step began has drawn random numbers, which a replay does not draw.
+        """
+        if was_generated and self.first is None:
+            self._step.random_state = RandomState.capture(self.device)
         plan = self._plan
         trained = self._engine.trained
         self._step.add(batch, run, own_random_state=True)

@@ -131,7 +131,7 @@ def test_a_logged_step_reads_from_the_device_once(tmp_path):
     options = {"precision": "fp16", "output_dir": tmp_path, "callbacks": [Count()], "device": "cpu"}
     with Copies() as copies, Ops() as ops:
         Classifier(model, optimizer, **options).fit(labelled_batches(20))
-    assert counts[20] - counts[10] == 10
+    assert counts[18] - counts[8] == 10  # Between the audits of updates 3 and 20.
 
 
 def test_callbacks_come_in_order_and_can_stop_the_run():

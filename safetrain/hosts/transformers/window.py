@@ -102,7 +102,7 @@ class AccumulationWindow:
     def _record(self, batch: Any) -> Pass:
         call = self._calls[-1]
         call.is_recorded = True
-        self._pass = self.step.record(batch, functools.partial(self._run_again, call))
+        self._pass = self.step.record(batch, functools.partial(self._run_again, call), was_generated=self._prepares)
         self._bookkeeping.begin()
         return self._pass
 

@@ -92,7 +92,7 @@ def test_a_second_call_of_train_keeps_what_was_mended(tmp_path):
 
 
 def test_each_new_model_is_protected(tmp_path):
-    ours = trainer(tmp_path, Regressor(), points(bad=[8]), fp16=True)
+    ours = trainer(tmp_path, Regressor(), points(bad=[8, 11]), fp16=True)
     ours.model_init = lambda: Regressor()
     protection = safetrain.protect(ours)
     for _ in range(2):

@@ -55,7 +55,7 @@ def ddp_is_stock_bit_for_bit():
 def ddp_skips_on_both_ranks():
     for strategy in ("ddp", UNUSED):
         settings = {"accumulate_grad_batches": 2, "strategy": strategy}
-        ours = run(Classifier(noisy=False), own(6, [2]), **settings)
+        ours = run(Classifier(noisy=False), own(6, [2]), protect={"policy": "skip"}, **settings)
         without = run(Classifier(noisy=False), own(6)[:2] + own(6)[4:], stock=True, **settings)
         assert_identical(ours.state, without.state)
         assert [(each.kind, each.rank) for each in ours.protection.incidents] == [("bad_input", 1)]
@@ -130,7 +130,7 @@ def fsdp_is_stock_bit_for_bit_and_skips():
     for root in (False, True):
         settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "strategy": fsdp(), "val": own(1)}
         without = run(sharded(Classifier, False, root=root), own(6)[:2] + own(6)[4:], stock=True, **settings)
-        ours = run(sharded(Classifier, False, root=root), own(6, [2]), **settings)
+        ours = run(sharded(Classifier, False, root=root), own(6, [2]), protect={"policy": "skip"}, **settings)
         assert_identical(local(ours.state), local(without.state))
         assert [(each.kind, each.rank) for each in ours.protection.incidents] == [("bad_input", 1)]
 
