@@ -54,7 +54,7 @@ if __name__ == "__main__":
     way, last = sys.argv[1], LastObject()
     # Handlers run last to first, so safetrain's comes between these two.
     atexit.register(last.look)
-    import safetrain.parallel.leaving
+    import safetrain.parallel.shutdown
 
     if not way.startswith("failed"):
         atexit.register(exit_before_gloo_has_freed_its_tensor)

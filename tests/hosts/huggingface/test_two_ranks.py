@@ -63,9 +63,9 @@ def test_a_healthy_run_is_the_stock_one(job, name, wrapper):
     assert ours["wrapper"].startswith(wrapper)
 
 
-def test_one_ranks_bad_batch_is_skipped_by_both(job):
+def test_one_ranks_bad_batch_is_dropped_and_both_apply_the_rest(job):
     result = job("bad_batch")
-    assert result["incidents"] == [("bad_input", "skipped", 1, 1)] and math.isnan(result["logs"][1]["loss"])
+    assert result["incidents"] == [("bad_input", "dropped", 1, 1)] and math.isfinite(result["logs"][1]["loss"])
 
 
 @pytest.mark.parametrize("name", ["mended", "sharded_mended"])
@@ -82,11 +82,11 @@ def test_a_step_is_skipped_only_if_no_rank_has_labels(job):
 
 def test_trl_gathers_its_metrics_in_replays_too(job):
     stock, ours = runs(job("trl_skip"))
-    assert ours["incidents"] == [("invalid_operation", "skipped", 1, 1)]
+    assert ours["incidents"] == [("invalid_operation", "dropped", 1, 1)]
     assert ours["logs"][3]["num_tokens"] == stock["logs"][3]["num_tokens"]
 
 
-def test_a_sharded_models_fault_is_placed_and_skipped(job):
+def test_a_sharded_models_fault_is_placed_and_left_out(job):
     result = job("sharded_skip")
-    assert result["incidents"] == [("invalid_operation", "skipped", 1, 1), ("no_labels", "skipped", 3, None)]
+    assert result["incidents"] == [("invalid_operation", "dropped", 1, 1), ("no_labels", "skipped", 3, None)]
     assert math.isfinite(result["logs"][2]["grad_norm"])
