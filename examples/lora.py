@@ -47,7 +47,7 @@ def base_model(name, in_4bit):
 
 def train(name, folder, batch, steps=20, in_4bit=False):
     lora = LoraConfig(task_type="SEQ_2_SEQ_LM", r=8, lora_dropout=0.05)
-    model = get_peft_model(base_model(name, in_4bit), lora)
+    model = get_peft_model(base_model(name, in_4bit), lora).train()
     if in_4bit:
         from bitsandbytes.optim import AdamW8bit as AdamW
     else:

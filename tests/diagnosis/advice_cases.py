@@ -700,7 +700,7 @@ def rounding_case(sentence, program):
             model = program(torch.bfloat16, fixed=followed)
             weights = [weight for weight in model.parameters() if weight.requires_grad]
             guard = Guard(model, optim.Adam(weights, 1e-2), precision="bf16")
-            for _ in range(4):
+            for _ in range(program.steps):
                 guard.step(lambda model, batch: model(batch), model.batch())
         return guard.incidents
 

@@ -22,6 +22,7 @@ def mlp(inputs, outputs, width=16):
 class Program(nn.Module):
     """`forward` gives the loss of a batch."""
 
+    steps = 4
     precisions = ("bf16", "fp16")
     promoted = ("<model>",)
     stored = None
@@ -429,6 +430,7 @@ class StoredRates(Program):
 
 class LoadedInHalf(Program):
     stored = ""
+    steps = 21  # On some first batches it does too little harm, and the budget then puts its retry off to update 20.
 
     def build(self):
         self.net = mlp(2, 2)
