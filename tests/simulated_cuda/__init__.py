@@ -7,6 +7,7 @@ never speed: there is no asynchrony, TF32, fused attention, Inductor or sparse t
 
 import functools
 import os
+import sys
 from pathlib import Path
 
 from . import native
@@ -24,6 +25,8 @@ def install():
 
     for part in (kernels, cudnn, collectives, torch_api):
         part.install()
+    # Beside a GPU it loads CUDA kernels of its own, which cannot run here. peft and TRL import it if they find it.
+    sys.modules.setdefault("bitsandbytes", None)
 
 
 def is_installed():

@@ -88,6 +88,8 @@ class TransformersHost:
             self._had_native_amp = trainer.accelerator.native_amp
             trainer.accelerator.native_amp = False
             wrap(trainer.accelerator, "autocast", self._casting.autocast)
+        if getattr(trainer, "use_cpu_amp", False):  # transformers 4 has an autocast of its own on a CPU.
+            trainer.use_cpu_amp = False
         mixed = resolve_precision(self._precision, trainer.args.device) != "fp32"
         self._casting.adopt(unwrap(trainer.model), mixed=mixed)
 
