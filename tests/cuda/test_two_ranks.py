@@ -21,8 +21,8 @@ def job(tmp_path_factory):
 def test_faults_on_one_rank_are_shared_without_set_device(job):
     first, second = job("own_loop_without_set_device")
     assert_identical(first, second)
-    assert first["applied"] == [True, False, True, True]
-    assert first["incidents"] == [("bad_input", "skipped", 1), ("forward_overflow", "promoted", 1)]
+    assert first["applied"] == [True] * 4
+    assert first["incidents"] == [("bad_input", "dropped", 1), ("forward_overflow", "promoted", 1)]
 
 
 def test_each_rank_trains_on_its_own_device_and_matches_one_process(job):
