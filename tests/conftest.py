@@ -37,6 +37,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 WHY_NO_CUDA = pytest.StashKey[str]()
+# The simulator keeps bitsandbytes out, whose CUDA kernels it cannot run. These hold no `gpu` test.
+NEED_BITSANDBYTES = {"test_bitsandbytes.py", "test_qlora.py"}
 
 
 def pytest_addoption(parser):
@@ -59,6 +61,12 @@ def pytest_configure(config):
 
 def pytest_report_header():
     return f"torch {torch.__version__}, cuda: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}"
+
+
+def pytest_ignore_collect(collection_path):
+    if simulated_cuda.is_installed() and collection_path.name in NEED_BITSANDBYTES:
+        return True
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
