@@ -2,10 +2,14 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,9 +33,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
-    # The README's first lines stand in the reader's own program, which the Guard's page supplies.
-    opening = blocks(ROOT / "docs/guard.md", "python")[:1] if page.name == "README.md" else []
-    (tmp_path / "page.py").write_text("\n".join(opening + blocks(page, "python")))
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     assert runpy.run_path("page.py")
 
 
@@ -51,13 +53,26 @@ def test_the_own_trainer_of_the_command_lines_page_runs(tmp_path):
     (tmp_path / "my_project.py").write_text(blocks(page, "python")[0])
     (tmp_path / "conf/recipe").mkdir(parents=True)
     (tmp_path / "conf/recipe/regressor.yaml").write_text(blocks(page, "yaml")[0])
-    assert main(shlex.split(blocks(page, "sh")[1])[3:]) == 0
+    assert main(shlex.split(blocks(page, "sh")[1])[1:]) == 0
 
 
-def test_the_readme_shows_what_the_example_says(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    (incident,) = runpy.run_path(str(ROOT / "examples/own_loop.py"))["guard"].incidents
-    assert str(incident) in (ROOT / "README.md").read_text()
+def test_the_readme_shows_what_its_commands_print(tmp_path):
+    (console,) = blocks(ROOT / "README.md", "console")
+    before, after = console.split("$ ")[1:]
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+    for example in before, after:
+        command, shown = example.split("\n", 1)
+        arguments = command.replace("safetrain run", "python -m safetrain.run").split()[1:]
+        printed = subprocess.check_output(
+            [sys.executable, *arguments], stderr=subprocess.STDOUT, text=True, env=environment, timeout=120
+        )
+        assert doctest.OutputChecker().check_output(f"...{shown.rstrip()}...", printed, doctest.ELLIPSIS), printed
+
+
+def test_the_example_of_a_guard_cures_its_fault():
+    guard = runpy.run_path(str(ROOT / "examples/own_loop.py"))["guard"]
+    assert [(each.step, each.kind, each.action) for each in guard.incidents] == [(13, "singular_gradient", "replaced")]
 
 
 def test_docstring_examples():

@@ -98,7 +98,7 @@ def require_seam(host: str, version: str, owner: Any, members: Mapping[str, Sequ
         kind = owner if isinstance(owner, (type, ModuleType)) else type(owner)
         raise ConfigurationError(
             f"safetrain cannot protect {host} {version}: {kind.__name__}.{name}, which it relies on, {change}. "
-            f"Upgrade safetrain, or install a version of {host} that docs/hosts.md lists."
+            f"Upgrade safetrain, or install a version of {host} that docs/supported.md lists."
         )
 
 

@@ -99,7 +99,7 @@ class Incident:
     """The values."""
     fix: str | None = None
     action: Action | None = None
-    """Such as "skipped", "promoted", "reported" or "halted". docs/incidents.md lists them."""
+    """Such as "skipped", "promoted", "reported" or "halted". docs/how-it-works.md lists them."""
     outcome: str | None = None
     """The action, in words."""
     rank: int | None = None

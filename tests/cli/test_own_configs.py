@@ -255,7 +255,7 @@ def test_the_primary_config_of_the_docs_runs(run, tmp_path):
     write(tmp_path / "my_project.py", blocks(page, "python")[0])
     for name, text in zip(("recipe/regressor", "train"), blocks(page, "yaml"), strict=True):
         write(tmp_path / f"conf/{name}.yaml", text)
-    run(blocks(page, "sh")[2].removeprefix("python -m safetrain") + " output_dir=run")
+    run(blocks(page, "sh")[2].removeprefix("safetrain") + " output_dir=run")
     assert summary(tmp_path / "run")["best_step"] == 20
 
 

@@ -4,13 +4,15 @@ from typing import get_args
 
 from safetrain.incidents.incident import Action, Kind
 
-PAGE = (Path(__file__).parents[2] / "docs" / "incidents.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_the_docs_describe_every_kind():
-    headings = " ".join(re.findall(r"^### (.+)", PAGE, re.MULTILINE))
+    page = (DOCS / "incidents.md").read_text("utf-8")
+    headings = " ".join(re.findall(r"^### (.+)", page, re.MULTILINE))
     assert set(get_args(Kind)) - set(re.findall(r"\w+", headings)) == set()
 
 
 def test_the_docs_describe_every_action():
-    assert set(get_args(Action)) - set(re.findall(r"^\| `(\w+)` \|", PAGE, re.MULTILINE)) == set()
+    page = (DOCS / "how-it-works.md").read_text("utf-8")
+    assert set(get_args(Action)) - set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set()
