@@ -16,8 +16,8 @@ from ..settings import Settings
 from ..state.model_snapshot import Stateful
 from ..state.nests import as_list
 from . import lightning, script
+from .fallback import Fallback
 from .protection import ProtectedRun, Protection
-from .refusals import Refusal
 
 # A Guard's options for work that a host keeps doing itself.
 _THE_HOSTS_OWN = {
@@ -69,7 +69,7 @@ def protect(
         max_saved_bytes=max_saved_bytes,
     )
     own_use.announce()
-    return Protection(attach(target, optimizer, settings, Refusal()))
+    return Protection(attach(target, optimizer, settings, Fallback()))
 
 
 def _no_such_option(name: str) -> ConfigurationError:
@@ -81,16 +81,16 @@ def _no_such_option(name: str) -> ConfigurationError:
     return unknown_choice("option", name, known)
 
 
-def attach(target: Any, optimizer: Any, settings: Settings, refusal: Refusal) -> ProtectedRun:
+def attach(target: Any, optimizer: Any, settings: Settings, fallback: Fallback) -> ProtectedRun:
     """Hook into `target`, importing its framework's host only now."""
     if trainer_package(target) == "transformers":
         from .transformers import protect_trainer
 
-        return protect_trainer(target, optimizer, settings, refusal)
+        return protect_trainer(target, optimizer, settings, fallback)
     if trainer_package(target) in ("lightning", "pytorch_lightning"):
         if optimizer is not None:
             raise ConfigurationError("Lightning's Trainer gets its optimizers from configure_optimizers. Pass none.")
-        return lightning.attach(target, settings, refusal)
+        return lightning.attach(target, settings, fallback)
     if (models := as_list(target)) and all(isinstance(model, nn.Module) for model in models):
         return script.attach(target, optimizer, settings)
     raise ConfigurationError(

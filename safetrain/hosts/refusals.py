@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,31 +12,9 @@ from torch import nn
 
 from ..errors import ConfigurationError
 
-logger = logging.getLogger("safetrain")
-
 _OLDEST = {"transformers": "4.50", "trl": "0.24", "accelerate": "1.0", "lightning": "2.4", "pytorch_lightning": "2.4"}
 # Packages that run backward and the update themselves.
 _OWN_ENGINES = {"deepspeed": "DeepSpeed", "megatron": "Megatron"}
-
-
-@dataclass
-class Refusal:
-    """What becomes of a set-up that cannot be protected: `protect` raises, and `safetrain.run` lets it train."""
-
-    raises: bool = True
-    message: str | None = None
-    """What the user was told, once a Trainer runs unprotected."""
-
-    @contextlib.contextmanager
-    def checks(self) -> Iterator[None]:
-        """Spans the checks of a set-up. If `message` is set after them, the host must leave the training alone."""
-        try:
-            yield
-        except ConfigurationError as error:
-            if self.raises:
-                raise
-            self.message = f"safetrain: this training is NOT protected, and runs as it would without safetrain. {error}"
-            logger.warning("%s", self.message)
 
 
 def own_engine(name: str) -> ConfigurationError:

@@ -133,22 +133,22 @@ class ScriptProtection:
             try:
                 return stock(trainer, *args, **kwargs)
             finally:
-                run, refusal = self._trainers[trainer]
-                self._summaries += filter(None, [refusal.message or script.summary_of_trainer(run.status())])
+                run, fallback = self._trainers[trainer]
+                self._summaries += filter(None, [fallback.message or script.summary_of_trainer(run.status())])
         finally:
             self._is_hosted = False
             script.PATCHES.paused = False
 
     def _protected(self, trainer: Any) -> tuple[Any, Any]:
-        """The Trainer's host, or None if it cannot have one, and the `Refusal` that then says why."""
+        """The Trainer's host, or None if it cannot have one, and the `Fallback` that then says why."""
+        from ..hosts.fallback import Fallback
         from ..hosts.protecting import attach
-        from ..hosts.refusals import Refusal
 
-        refusal = Refusal(raises=False)
-        with refusal.checks():
+        fallback = Fallback(raises=False)
+        with fallback.checks():
             self._require_all_ranks_protected(trainer)
-            return attach(trainer, None, self._settings, refusal), refusal
-        return None, refusal
+            return attach(trainer, None, self._settings, fallback), fallback
+        return None, fallback
 
     def _rank_command(self, stock: Callable[..., Any]) -> list[str]:
         """Lightning starts the other ranks itself. Unprotected, they would leave this one waiting in a collective."""

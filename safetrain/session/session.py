@@ -309,6 +309,11 @@ class Session:
             logger.warning("%s", ending.last_line)
         self._has_stepped = False
 
+    def drop_masters(self) -> None:
+        """The optimizers go on without this session, so their state must have the weights' dtype again."""
+        for engine in self._engines.values():
+            engine.updater.masters.remove(list(engine.updater.masters.of))
+
     def _log_step(self, name: str, number: int, decision: Decision) -> None:
         self._has_stepped = True
         if self._files is not None and name == next(iter(self._engines)):

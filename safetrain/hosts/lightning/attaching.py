@@ -13,7 +13,7 @@ from torch import nn
 from ...errors import ConfigurationError
 from ...settings import Settings
 from ...wrapping import wrap
-from ..refusals import Refusal
+from ..fallback import Fallback
 from . import private_api, setups
 from .automatic import AutomaticUpdates
 from .checkpoints import KEY, CheckpointHooks
@@ -23,24 +23,23 @@ from .protected_fit import ProtectedFit
 _MARK = "safetrain_run"
 
 
-def attach(trainer: Any, settings: Settings, refusal: Refusal) -> ProtectedFit:
+def attach(trainer: Any, settings: Settings, fallback: Fallback) -> ProtectedFit:
     if _MARK in vars(trainer):
         raise ConfigurationError("This Trainer is protected already. Call safetrain.protect once, with all options.")
     if trainer.state.stage is not None:
         raise ConfigurationError("This Trainer is running already. Call safetrain.protect before trainer.fit.")
     setups.refuse_trainer(trainer)
     private_api.require_seams(trainer)
-    fit = ProtectedFit(trainer, settings)
+    fit = ProtectedFit(trainer, settings, fallback)
     vars(trainer)[_MARK] = fit
-    _Stages(trainer, fit, refusal).install()
+    _Stages(trainer, fit).install()
     return fit
 
 
 class _Stages:
     """Installs the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
 
-    def __init__(self, trainer: Any, fit: ProtectedFit, refusal: Refusal) -> None:
-        self._refusal = refusal
+    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         self._trainer = trainer
         self._fit = fit
         self._checkpoints = CheckpointHooks(trainer, fit)
@@ -48,10 +47,12 @@ class _Stages:
 
     def install(self) -> None:
         strategy = self._trainer.strategy
-        wrap(strategy, "setup", self._setup)
-        wrap(strategy, "on_exception", self._on_exception)
-        wrap(strategy, "teardown", self._teardown)
-        wrap(strategy, "save_checkpoint", self._checkpoints.save)
+        outer = self._fit.fallback.outer
+        self._fit.fallback.unhook = self._unhook
+        wrap(strategy, "setup", outer(self._setup))
+        wrap(strategy, "on_exception", outer(self._on_exception))
+        wrap(strategy, "teardown", outer(self._teardown))
+        wrap(strategy, "save_checkpoint", outer(self._checkpoints.save))
         if hasattr(strategy.launcher, "get_extra_results"):  # ddp_spawn and ddp_notebook train in other processes.
             wrap(strategy.launcher, "get_extra_results", self._send_home)
             wrap(strategy.launcher, "update_main_process_results", self._receive)
@@ -59,17 +60,14 @@ class _Stages:
     def _setup(self, stock: Callable[..., None], trainer: Any) -> None:
         is_fitting = trainer.state.fn == "fit"
         module = trainer.lightning_module
-        with self._refusal.checks():
-            setups.refuse_trainer(trainer)
-            if is_fitting:
-                private_api.require_seams_of_fit(trainer)
-                setups.refuse_before_setup(trainer)
+        outer = self._fit.fallback.outer
+        setups.refuse_trainer(trainer)
+        if is_fitting:
+            private_api.require_seams_of_fit(trainer)
+            setups.refuse_before_setup(trainer)
         stock(trainer)
-        if is_fitting and self._refusal.message is None:
-            with self._refusal.checks():
-                setups.refuse_after_setup(trainer)
-        if self._refusal.message is not None:
-            return
+        if is_fitting:
+            setups.refuse_after_setup(trainer)
         self._fit.follow(module)
         undo = contextlib.ExitStack()
         self._undo = undo
@@ -77,7 +75,8 @@ class _Stages:
         for stage in ("val", "test", "predict"):
             undo.callback(wrap(trainer.precision_plugin, f"{stage}_step_context", self._evaluating))
         for stage in ("validation", "test", "predict"):
-            undo.callback(wrap(trainer.strategy, f"on_{stage}_end", self._end_evaluation))
+            undo.callback(wrap(trainer.strategy, f"{stage}_step", outer(self._evaluation_step)))
+            undo.callback(wrap(trainer.strategy, f"on_{stage}_end", outer(self._end_evaluation)))
         if not is_fitting:
             return
         updates = (AutomaticUpdates if module.automatic_optimization else ManualUpdates)(trainer, self._fit)
@@ -89,7 +88,7 @@ class _Stages:
             stock()
 
         for hook in ("on_validation_start", "on_train_end"):
-            undo.callback(wrap(trainer.strategy, hook, after_settling))
+            undo.callback(wrap(trainer.strategy, hook, outer(after_settling)))
 
     @contextlib.contextmanager
     def _evaluating(self, stock: Callable[..., Any]) -> Iterator[None]:
@@ -104,6 +103,10 @@ class _Stages:
         with stock(), session.evaluating(in_fp32=in_fp32, through=called):
             yield
 
+    def _evaluation_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A failure of `_evaluating` comes out here."""
+        return stock(*args, **kwargs)
+
     def _end_evaluation(self, stock: Callable[[], None]) -> None:
         self._fit.session.end_evaluation()
         stock()
@@ -113,6 +116,16 @@ class _Stages:
         stock(exception)
 
     def _teardown(self, stock: Callable[[], None]) -> None:
+        self._end_stage()
+        stock()
+
+    def _unhook(self) -> None:
+        try:
+            self._end_stage()
+        finally:
+            self._fit.drop_masters()
+
+    def _end_stage(self) -> None:
         undo = self._undo
         self._undo = None
         self._checkpoints.before_saving = None
@@ -120,7 +133,6 @@ class _Stages:
             undo.close()
         self._fit.end()
         self._fit.let_go_of_ddp()
-        stock()
 
     def _send_home(self, stock: Callable[..., dict[str, Any]], trainer: Any) -> dict[str, Any]:
         # As bytes, since a tensor would be shared with a process that is about to end.

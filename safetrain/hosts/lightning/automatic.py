@@ -32,9 +32,10 @@ class AutomaticUpdates(Updates):
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
         loop = self.trainer.fit_loop.epoch_loop
-        undo.callback(wrap(loop.automatic_optimization, "run", self._run_batch))
+        fallback = self.fit.fallback
+        undo.callback(wrap(loop.automatic_optimization, "run", fallback.outer(self._run_batch)))
         undo.callback(wrap(loop, "update_lr_schedulers", self._update_schedulers))
-        undo.callback(wrap(self.trainer.strategy, "training_step", self._training_step))
+        undo.callback(wrap(self.trainer.strategy, "training_step", fallback.inner(self._training_step)))
 
     def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
         """`stock` calls back into `_training_step`, `backward` and, at a window's end, `optimizer_step`."""

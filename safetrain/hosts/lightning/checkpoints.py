@@ -33,10 +33,11 @@ class CheckpointHooks:
         """Set while the Trainer is fitting."""
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(wrap(self._trainer.precision_plugin, "on_load_checkpoint", self._load))
+        outer = self._fit.fallback.outer
+        undo.callback(wrap(self._trainer.precision_plugin, "on_load_checkpoint", outer(self._load)))
         undo.callback(wrap(self._trainer.strategy, "remove_checkpoint", self._remove))
         for callback in private_api.model_checkpoints(self._trainer):
-            undo.callback(private_api.wrap_rotation(callback, functools.partial(self._rotate, callback)))
+            undo.callback(private_api.wrap_rotation(callback, outer(functools.partial(self._rotate, callback))))
 
     def save(
         self, stock: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kw: Any

@@ -1,6 +1,6 @@
 """Manual optimization: each `optimizer.step(closure)` is one guarded step, since a closure can be run again.
 
-Until a module passes its first closure, it is watched as a plain loop.
+Until a module passes its first closure, and once it steps without one, it is watched as a plain loop.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .protected_fit import ProtectedFit
 from .updates import OptimizerStep, Updates
 
 _USE_A_CLOSURE = (
-    "That works only if no step has a closure, and protect was given no precision, loss_scale or save_incidents. Put "
+    "That works only if protect was given no precision, loss_scale or save_incidents. Put "
     "the forward pass, the loss and self.manual_backward(loss) in a function, and call "
     "optimizer.step(closure=that_function)."
 )
@@ -36,12 +36,15 @@ class ManualUpdates(Updates):
         self._loss: Any = None
         self._clippings: list[Callable[[], None]] = []
         self._rest_of_batch = contextlib.ExitStack()
+        self._while_guarding = contextlib.ExitStack()
         self._has_begun = False
         self._is_known_to_be_plain = False
 
     def install(self, undo: contextlib.ExitStack) -> None:
         super().install(undo)
-        undo.callback(wrap(self.trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_batch))
+        loop = self.trainer.fit_loop.epoch_loop.manual_optimization
+        undo.callback(wrap(loop, "run", self.fit.fallback.outer(self._run_batch)))
+        undo.callback(self._while_guarding.close)
         undo.callback(wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
 
     def _run_batch(self, stock: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
@@ -51,10 +54,19 @@ class ManualUpdates(Updates):
         before = self.trainer.global_step
         if not self._has_begun:
             self._has_begun = True
-            self.fit.watch_as_a_plain_loop()
+            has_closures = self.fit.plain is None and self.fit.session.status().names
+            if not (has_closures or self.fit.needs_closures):
+                self.fit.watch_as_a_plain_loop()
         plain = self.fit.plain
+        self.skipped = []
         try:
-            with self.guarding() if plain is None else plain.batch(), self._rest_of_batch:
+            with (
+                contextlib.nullcontext() if plain is None else plain.batch(),
+                self._while_guarding,
+                self._rest_of_batch,
+            ):
+                if plain is None:
+                    self._while_guarding.enter_context(self.guarding())
                 outputs = stock(kwargs)
         finally:
             self._batch = None
@@ -75,11 +87,11 @@ class ManualUpdates(Updates):
             self._is_known_to_be_plain |= private_api.is_no_closure(closure)
             if not self._is_known_to_be_plain:
                 self.fit.use_closures()
-                self._rest_of_batch.enter_context(self.guarding())
+                self._while_guarding.enter_context(self.guarding())
+        if self.is_guarding and private_api.is_no_closure(closure):
+            self.cannot_guard(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
         if not self.is_guarding:
             return stock(optimizer, model, closure, **kwargs)
-        if private_api.is_no_closure(closure):
-            raise ConfigurationError(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
         update = OptimizerStep(self.trainer, self.fit, optimizer)
         run = functools.partial(self._run_closure, update, closure)
         first = update.step.record(self._batch, run)
@@ -109,12 +121,20 @@ class ManualUpdates(Updates):
     def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         self._is_known_to_be_plain |= self.fit.plain is not None
         if self.is_guarding and self.pass_ is None:
-            raise ConfigurationError(f"manual_backward was called outside a closure. {_USE_A_CLOSURE}")
+            self.cannot_guard(f"manual_backward was called outside a closure. {_USE_A_CLOSURE}")
         if self.pass_ is None or not tensor.requires_grad:
             stock(tensor, *args, **kwargs)
             return
         with self._without_autocast():
             self.pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
+
+    def cannot_guard(self, why: str) -> None:
+        if self.fit.needs_closures:
+            raise ConfigurationError(why)
+        self._while_guarding.close()
+        self._is_known_to_be_plain = True
+        with self.fit.fallback.checks():
+            self.fit.watch_as_a_plain_loop()
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self.trainer.strategy.root_device.type, enabled=False)

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...session import HostedStep, HostOptions, RecordedRun, Session, Status
 from ...settings import Settings
+from ..fallback import Fallback
 from ..refusals import refuse_foreign_updates
 from . import setups
 from .plain import PlainTraining
@@ -24,7 +25,8 @@ class ProtectedFit:
     Lightning loads a checkpoint's optimizers after it has shown us the checkpoint, and may evaluate without any.
     """
 
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: Any, settings: Settings, fallback: Fallback) -> None:
+        self.fallback = fallback
         self._trainer = trainer
         self._asked = settings
         self._settings = settings
@@ -34,7 +36,7 @@ class ProtectedFit:
         """The optimizers that have stepped in this call of `fit`."""
         self._stock_scale: State = {}
         self.plain: PlainTraining | None = None
-        """Set while a module that optimizes by hand has passed no closure."""
+        """Set while a module that optimizes by hand has passed no closure, and once it has stepped without one."""
 
     @property
     def session(self) -> Session:
@@ -74,12 +76,22 @@ class ProtectedFit:
         names = self._session.status().names
         return {_position(name): self._session.state_dict(name, of_all_ranks=of_all_ranks) for name in names}
 
-    def watch_as_a_plain_loop(self) -> None:
-        """Unless the settings need the whole step, or a saved state shows that the module has closures."""
+    @property
+    def needs_closures(self) -> bool:
+        """Whether the settings need the whole step."""
         settings = self._settings
-        needs_closures = settings.precision or settings.loss_scale or settings.save_incidents
-        if not (needs_closures or self.session.status().names):
-            self.plain = PlainTraining(self._trainer, settings)
+        return bool(settings.precision or settings.loss_scale or settings.save_incidents)
+
+    def watch_as_a_plain_loop(self) -> None:
+        """It goes on from the steps that were taken with closures, if any."""
+        self.session.close()
+        self.session.drop_masters()
+        self.plain = PlainTraining(self._trainer, self._settings)
+        self.plain.run.go_on_from(self.session.status())
+
+    def drop_masters(self) -> None:
+        if self._session is not None:
+            self._session.drop_masters()
 
     def use_closures(self) -> None:
         if self.plain is not None:

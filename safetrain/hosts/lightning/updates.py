@@ -74,10 +74,13 @@ class Updates:
 
     def install(self, undo: contextlib.ExitStack) -> None:
         plugin = self.trainer.precision_plugin
-        undo.callback(wrap(plugin, "backward", self.backward))
-        undo.callback(wrap(plugin, "optimizer_step", self.optimizer_step))
+        fallback = self.fit.fallback
+        # By hand, a training_step may not be fit to begin again, as after toggle_optimizer.
+        around_step = fallback.inner if self.trainer.lightning_module.automatic_optimization else fallback.outer
+        undo.callback(wrap(plugin, "backward", fallback.inner(self.backward)))
+        undo.callback(wrap(plugin, "optimizer_step", around_step(self.optimizer_step)))
         undo.callback(wrap(plugin, "train_step_context", self.train_step_context))
-        undo.callback(private_api.wrap_end_of_batch(self.trainer, self.end_of_batch))
+        undo.callback(private_api.wrap_end_of_batch(self.trainer, fallback.outer(self.end_of_batch)))
         for optimizer in self.trainer.optimizers:
             undo.enter_context(optimizer.register_step_pre_hook(self._refuse_unchecked_step))
 
@@ -155,9 +158,13 @@ class Updates:
     def clip(self) -> None:
         """Clip as the user's own code has asked to."""
 
+    def cannot_guard(self, why: str) -> None:
+        """If it returns, Lightning's own code is to go on with the batch."""
+        raise ConfigurationError(why)
+
     def _refuse_unchecked_step(self, optimizer: Any, *_: Any) -> None:
         if self.is_guarding and not self._may_step:
-            raise ConfigurationError(
+            self.cannot_guard(
                 f"{type(optimizer).__name__}.step was called past Lightning, so its gradients were not checked. Call "
                 "step(closure=...) on the optimizer that self.optimizers() returns or that optimizer_step is given."
             )

@@ -21,6 +21,7 @@ from ...replay.tape import Tape
 from ...session import Gradients, RecordedModels, RecordedOptimizer, RecordedRun
 from ...settings import Settings
 from ...state.nests import as_list
+from ..fallback import why_unprotected
 from ..refusals import refuse_foreign_updates
 from .models import Role, ScriptModels, is_in_an_optimizer, modules_that_hold
 from .stepping import ScriptOptimizer
@@ -79,11 +80,14 @@ class ScriptLoop:
         """The script is not to suffer for a set-up that we cannot follow, or for a failure of our own."""
         if isinstance(error, TrainingHalted) or not self.is_on:
             raise error
-        is_refusal = isinstance(error, ConfigurationError)
-        why = str(error) if is_refusal else f"safetrain itself failed with {error!r}. Please report that."
+        why = why_unprotected(error)
         self._why_off = f"safetrain: from step {self.run.steps} on, this training is NOT protected. {why}"
-        logger.warning("%s", self._why_off, exc_info=None if is_refusal else error)
+        logger.warning("%s", self._why_off, exc_info=None if isinstance(error, ConfigurationError) else error)
         self.is_on = False
+        for stepper in self.steppers:
+            if stepper.recorded is not None:
+                with contextlib.suppress(Exception):
+                    stepper.recorded.drop_masters()
 
     # Its optimizers and models
 

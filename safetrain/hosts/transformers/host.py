@@ -20,7 +20,8 @@ from ...settings import Settings
 from ...state.modules import sharded_units, unwrap
 from ...state.nests import as_list
 from ...wrapping import wrap
-from ..refusals import Refusal, refuse_foreign_updates
+from ..fallback import Fallback
+from ..refusals import refuse_foreign_updates
 from . import checkpoints, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
@@ -33,14 +34,14 @@ Method = Callable[..., Any]
 _MARK = "safetrain_host"
 
 
-def protect_trainer(trainer: Any, optimizer: Any, settings: Settings, refusal: Refusal) -> TransformersHost:
+def protect_trainer(trainer: Any, optimizer: Any, settings: Settings, fallback: Fallback) -> TransformersHost:
     if optimizer is not None:
         raise ConfigurationError("A Trainer has its own optimizer. Call protect(trainer), with no second argument.")
     if _MARK in vars(trainer):
         raise ConfigurationError("This Trainer is protected already. Call protect once, or make a new Trainer.")
     private_api.require_known_versions(trainer)
     refuse_unsupported_setup(trainer)
-    host = TransformersHost(trainer, settings, refusal)
+    host = TransformersHost(trainer, settings, fallback)
     vars(trainer)[_MARK] = host
     return host
 
@@ -48,11 +49,13 @@ def protect_trainer(trainer: Any, optimizer: Any, settings: Settings, refusal: R
 class TransformersHost:
     """Turns the calls that one Trainer's loop makes into those of a `Session`."""
 
-    def __init__(self, trainer: Any, settings: Settings, refusal: Refusal) -> None:
+    def __init__(self, trainer: Any, settings: Settings, fallback: Fallback) -> None:
         self._trainer = trainer
         self._settings = settings
-        self._refusal = refusal
+        self._fallback = fallback
         self._had_native_amp = False
+        self._scaler: Any = None
+        """The GradScaler that was taken from the Trainer's optimizer."""
         self._was_checked = False
         self._casting = Casting(self._precision_plan)
         self._bookkeeping = Bookkeeping(trainer)
@@ -65,10 +68,13 @@ class TransformersHost:
         self._window: AccumulationWindow | None = None
         self._decision: Decision | None = None
         self._take_over_precision()
+        self._hooks = contextlib.ExitStack()
+        """Those that last for one call of `train`."""
+        fallback.unhook = self._unhook
         wrap(trainer, private_api.TRAINING_LOOP, self._training_loop)
-        wrap(trainer, "prediction_step", self._prediction_step)
-        wrap(trainer, "evaluation_loop", self._evaluation_loop)
-        wrap(trainer, "save_model", self._save_model)
+        wrap(trainer, "prediction_step", fallback.outer(self._prediction_step))
+        wrap(trainer, "evaluation_loop", fallback.outer(self._evaluation_loop))
+        wrap(trainer, "save_model", fallback.outer(self._save_model))
 
     def status(self) -> Status | None:
         return None if self._session is None else self._session.status()
@@ -99,7 +105,7 @@ class TransformersHost:
             return session.evaluation_plan()
         device = self._trainer.args.device
         precision = resolve_precision(self._precision, device)
-        has_a_stock_scaler = self._refusal.message is not None and self._had_native_amp
+        has_a_stock_scaler = self._fallback.message is not None and self._had_native_amp
         if precision == "fp16" and not has_a_stock_scaler:
             precision = "fp32"
         return PrecisionPlan(DTYPES[precision], device, {})
@@ -133,49 +139,70 @@ class TransformersHost:
 
     def _training_loop(self, loop: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        refuse_unsupported_setup(trainer)
+        with self._fallback.checks():
+            refuse_unsupported_setup(trainer)
+        if self._fallback.message is not None:
+            return loop(*args, **kwargs)
         self._take_over_precision()
-        with contextlib.ExitStack() as hooks:
-            begin = functools.partial(self._begin, hooks, kwargs.get("resume_from_checkpoint"), kwargs.get("trial"))
-            hooks.callback(wrap(trainer.callback_handler, "on_train_begin", begin))
+        with self._hooks as hooks:
+            begin = functools.partial(self._begin, kwargs.get("resume_from_checkpoint"), kwargs.get("trial"))
+            hooks.callback(wrap(trainer.callback_handler, "on_train_begin", self._fallback.outer(begin)))
             # The stock method fails on a checkpoint's scaler where the Trainer has none.
             hooks.callback(wrap(trainer, private_api.LOAD_SCALER, lambda *_: None))
             hooks.push(self._end)
             output = loop(*args, **kwargs)
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
 
-    def _begin(self, hooks: contextlib.ExitStack, resumed: Any, trial: Any, callbacks: Method, *args: Any) -> Any:
+    def _begin(self, resumed: Any, trial: Any, callbacks: Method, *args: Any) -> Any:
         """By now the model is wrapped, and the optimizer is made and loaded."""
         trainer = self._trainer
         accelerator = self._accelerator
         optimizer = self._trainer.optimizer
-        session = None
-        with self._refusal.checks():
-            private_api.require_known_optimizer(optimizer)
-            session = self._session_for(trial)
+        outer = self._fallback.outer
+        inner = self._fallback.inner
+        private_api.require_known_optimizer(optimizer)
+        session = self._session_for(trial)
         self._session = session
-        if session is None:
-            accelerator.native_amp = self._had_native_amp
-            return callbacks(*args)
+        self._scaler = optimizer.scaler or self._scaler
         optimizer.scaler = None
         self._logs = Logs()
         if resumed is not None:
             checkpoints.load(session, Path(resumed))
         session.open_logs(trainer.state.global_step)
         for owner, name, around in (
-            (trainer, "training_step", functools.partial(self._training_step, session)),
-            (trainer, private_api.PREPARE_INPUTS, self._prepare_inputs),
-            (trainer, "compute_loss", self._compute_loss),
-            (accelerator, "backward", self._backward),
-            (accelerator, "clip_grad_norm_", self._clip),
-            (optimizer, "step", self._optimizer_step),
+            (trainer, "training_step", outer(functools.partial(self._training_step, session))),
+            (trainer, private_api.PREPARE_INPUTS, inner(self._prepare_inputs)),
+            (trainer, "compute_loss", inner(self._compute_loss)),
+            (accelerator, "backward", inner(self._backward)),
+            (accelerator, "clip_grad_norm_", outer(self._clip)),
+            (optimizer, "step", outer(self._optimizer_step)),
             (trainer.callback_handler, "on_step_end", self._after_step),
-            (trainer, "log", functools.partial(self._log, session)),
-            (trainer, private_api.SAVE_CHECKPOINT, functools.partial(self._save_checkpoint, session)),
-            (trainer, private_api.SAVE_SCALER, functools.partial(self._save_state, session)),
+            (trainer, "log", outer(functools.partial(self._log, session))),
+            (trainer, private_api.SAVE_CHECKPOINT, outer(functools.partial(self._save_checkpoint, session))),
+            (trainer, private_api.SAVE_SCALER, outer(functools.partial(self._save_state, session))),
         ):
-            hooks.callback(wrap(owner, name, around))
+            self._hooks.callback(wrap(owner, name, around))
         return callbacks(*args)
+
+    def _unhook(self) -> None:
+        """The Trainer's GradScaler comes back with the next batch, since it has not scaled the present gradients."""
+        session = self._session
+        window = self._window
+        self._session = None
+        self._window = None
+        self._hooks.close()
+        wrap(self._trainer, "training_step", self._unprotected_step)
+        if window is not None:
+            window.step.__exit__(RuntimeError, RuntimeError(), None)
+        if session is not None:
+            session.drop_masters()
+            session.close()
+
+    def _unprotected_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
+        self._accelerator.native_amp = self._had_native_amp
+        if self._scaler is not None:
+            self._trainer.optimizer.scaler = self._scaler
+        return step(*args, **kwargs)
 
     def _session_for(self, trial: Any) -> Session:
         """A second call of `train` goes on with the same optimizer, and so with its master weights and promotions."""
@@ -211,7 +238,8 @@ class TransformersHost:
                 window.step.__exit__(kind, error, traceback)
         finally:
             if self._session is not None:
-                self._session.close(error)
+                with self._fallback.checks():
+                    self._session.close(error)
 
     def _training_step(
         self, session: Session, step: Method, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
@@ -271,8 +299,8 @@ class TransformersHost:
         """Another library may have replaced the Trainer's methods by ones that do not call through to ours."""
         was_checked = self._was_checked
         self._was_checked = False
-        if not was_checked and self._refusal.message is None:
-            with self._refusal.checks():
+        if not was_checked:
+            with self._fallback.checks():
                 raise ConfigurationError(
                     f"{type(self._trainer).__name__} took a step without its training_step and optimizer.step, where "
                     "safetrain checks it. A library that patches the Trainer may have replaced its loop. Train "

@@ -515,6 +515,12 @@ class RecordedOptimizer:
         """The optimizer's step has returned or raised."""
         self._updating.close()
 
+    def drop_masters(self) -> None:
+        """The optimizer goes on unprotected, so its state must have the weights' dtype again."""
+        self.finish_update()
+        masters = self._engine.updater.masters
+        masters.remove(list(masters.of))
+
     def end_step(self, *, applied: bool | None) -> None:
         """Count the step, and undo it if it was not applied. None says that the GradScaler left it out. It may halt."""
         engine = self._engine

@@ -29,6 +29,7 @@ from ...state.model_snapshot import ModelSnapshot, Stateful
 from ..counters import Counters
 from ..endings import Ending, ending_by, ending_of, share_left_out
 from ..run_folder import RunLogs, set_earlier_incidents_aside, summary_of
+from ..status import Status
 
 logger = logging.getLogger("safetrain")
 
@@ -69,6 +70,11 @@ class RecordedRun:
         self.diverged_at: dict[int, int | None] = {}
         """By the position of each optimizer's counters."""
         self._take_up_cures()
+
+    def go_on_from(self, earlier: Status) -> None:
+        """Count the steps and incidents of a session that has trained the same models so far."""
+        self.counters.append(Counters(None, earlier.steps, earlier.skipped))
+        self.log.incidents += earlier.incidents
 
     def note_rank(self) -> None:
         """A script may join its process group after `protect`, and leaves it before the summary."""

@@ -26,11 +26,19 @@ class ByHand(pl.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def fit(folder, batches, *, protected=True, **options):
+class Mixed(ByHand):
+    def training_step(self, batch, index):
+        if index >= 2:
+            return super().training_step(batch)
+        self.optimizers().zero_grad()
+        return self.optimizers().step(lambda: self.manual_backward(cross_entropy(self.net, batch)))
+
+
+def fit(folder, batches, *, protected=True, kind=ByHand, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **quiet, **options)
     protection = safetrain.protect(trainer) if protected else None
-    module = ByHand()
+    module = kind()
     trainer.fit(module, DataLoader(batches, batch_size=None))
     return module, protection
 
@@ -55,6 +63,15 @@ def test_a_bad_batch_is_explained_and_skipped(tmp_path, at):
     assert [(each.kind, each.action, each.step) for each in protection.incidents] == [("bad_input", "skipped", at)]
     assert is_finite(module) and module.net[1].num_batches_tracked == 5
     assert "bad_input" in (tmp_path / "incidents.jsonl").read_text()
+
+
+def test_closures_may_give_way_to_plain_steps(tmp_path):
+    batches = with_a_bad_batch(4)
+    batches[1] = poisoned(batches[1])
+    module, protection = fit(tmp_path, batches, kind=Mixed)
+    stock, _ = fit(tmp_path, [batches[at] for at in (0, 2, 3, 5)], protected=False, kind=Mixed)
+    assert (sum(each.count for each in protection.incidents), protection.skipped) == (2, 2)
+    assert is_finite(module) and module.net[1].num_batches_tracked == stock.net[1].num_batches_tracked
 
 
 @pytest.mark.slow
