@@ -70,7 +70,7 @@ class IncidentLog:
                 incident.outcome = f"{note.outcome} {self.postscript(incident)}".rstrip()
             self.incidents.append(incident)
             if self._is_main:
-                logger.log(_LEVELS.get(note.action, logging.WARNING), "%s", incident)
+                logger.log(_LEVELS.get(note.action, logging.WARNING), "%s", incident, extra={"incident": incident})
         self.latest = known or incident
         self._write(self.latest)
         for listener in self.listeners if known is None else ():

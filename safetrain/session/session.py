@@ -47,10 +47,13 @@ SOLE_NAME = "model"
 class Session:
     """One run of `model`, with one or several optimizers: its steps, evaluation, saved state, export and log.
 
-    All ranks make the same calls in the same order, unless a method says otherwise.
+    All ranks make the same calls in the same order, unless a method says otherwise. The `listeners` are told of
+    each new incident.
     """
 
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, listeners: Sequence[Callable[[Incident], None]] = ()
+    ) -> None:
         if not isinstance(model, nn.Module):  # Any other refusal waits for `add`, since evaluation needs none.
             refuse_unsupported(model)
         own_use.announce()
@@ -64,6 +67,7 @@ class Session:
         folder = None if settings.output_dir is None else Path(settings.output_dir)
         self._log = IncidentLog(folder, is_main=all_ranks(torch.device("cpu")).rank == 0)
         """For what is found while there is no optimizer."""
+        self._log.listeners += listeners
         self._files: HostLogs | None = None
         self._has_stepped = False
 
@@ -78,6 +82,7 @@ class Session:
             self._saved[name] = saved_state.state_dict(earlier)
         engine = Engine(model, optimizer, dataclasses.replace(self._settings, **own))
         engine.log.update = name if label else None
+        engine.log.listeners += self._log.listeners
         if name in self._saved:
             saved_state.load_state_dict(engine, self._saved.pop(name))
         self._engines[name] = engine

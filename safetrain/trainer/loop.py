@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import math
 import signal
@@ -16,6 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..checkpoint.disk_space import DiskFull
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
+from ..incidents.incident import Incident
 from ..incidents.wording import listed
 from ..session import REACHED_THE_END
 from ..state import nests
@@ -91,10 +91,9 @@ class TrainingLoop:
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and return the summary."""
-        on_incident = functools.partial(self._tell, "on_incident")
         can_go_back = self._rollbacks.can_go_back
         postscript = self._checkpointer.retention.postscript
-        watched = self._guarded.watched(self._after_update, on_incident, can_go_back, postscript)
+        watched = self._guarded.watched(self._after_update, self._on_incident, can_go_back, postscript)
         with self._log.opened(self._request.continues(self._unit.output_dir)), self._signals, watched:
             self._start()
             try:
@@ -113,6 +112,10 @@ class TrainingLoop:
     def _after_update(self, name: str, result: StepResult, rates: dict[str, float]) -> None:
         self.rows.add_update(self._row, f"{name}/" if self._guarded.is_named else "", result, rates)
         self._rollbacks.after_update(name, self._unit.step, result)
+
+    def _on_incident(self, incident: Incident) -> None:
+        self._log.add_incident(incident)
+        self._tell("on_incident", incident)
 
     def _after_going_back(self, to_step: int) -> None:
         self._log.totals.rollbacks = self._rollbacks.count

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from ..checkpoint import checkpoints
+from ..incidents.incident import Incident
 from ..report import write_report
 from ..session import Ending, Export, RunFolder, earlier_export
 from .context import RunContext
@@ -128,6 +129,9 @@ class RunLog:
         if self._display is not None and metrics:
             values = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
             self._display.say(f"validation after step {self._unit.step}: {values}")
+
+    def add_incident(self, incident: Incident) -> None:
+        self._trackers.add_incident(incident)
 
     def _write_last_row(self) -> None:
         row = self.totals.last_row

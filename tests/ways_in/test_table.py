@@ -26,8 +26,10 @@ def assert_outcome(fault, model, told):
 
 @pytest.mark.parametrize("way", ["guard", "trainer", "transformers", "lightning", "script"])
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_outcome(name, way, tmp_path):
-    assert_outcome(FAULTS[name], *getattr(ways, way)(FAULTS[name], tmp_path))
+def test_the_outcome(name, way, tmp_path, caplog):
+    model, told = getattr(ways, way)(FAULTS[name], tmp_path)
+    assert_outcome(FAULTS[name], model, told)
+    assert [record.incident for record in caplog.records if hasattr(record, "incident")] == told.incidents
 
 
 @pytest.mark.slow

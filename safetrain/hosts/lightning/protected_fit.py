@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from ...incidents.trackers import IncidentTrackers
 from ...session import HostedStep, HostOptions, RecordedRun, Session, Status
 from ...settings import Settings
 from ..fallback import Fallback
@@ -28,6 +30,7 @@ class ProtectedFit:
     def __init__(self, trainer: Any, settings: Settings, fallback: Fallback) -> None:
         self.fallback = fallback
         self._trainer = trainer
+        self._trackers = IncidentTrackers(functools.partial(_loggers_of, trainer))
         self._asked = settings
         self._settings = settings
         self._session: Session | None = None
@@ -63,7 +66,7 @@ class ProtectedFit:
         self.end()
         precision = self._asked.precision or setups.precision_of(self._trainer)
         settings = dataclasses.replace(self._settings, precision=precision)
-        self._session = Session(self._trainer.lightning_module, settings)
+        self._session = Session(self._trainer.lightning_module, settings, [self._trackers])
         for position, state in states.items():
             self._session.load_state_dict(state, _name(position))
         self._added = {}
@@ -88,6 +91,7 @@ class ProtectedFit:
         self.session.drop_masters()
         self.plain = PlainTraining(self._trainer, self._settings)
         self.plain.run.go_on_from(self.session.status())
+        self.plain.run.log.listeners.append(self._trackers)
 
     def drop_masters(self) -> None:
         if self._session is not None:
@@ -128,6 +132,10 @@ class ProtectedFit:
             for name in self._added:
                 self.session.rewrap(self._trainer.lightning_module, name)
         self._added = {}
+
+
+def _loggers_of(trainer: Any) -> list[Any]:
+    return list(trainer.loggers) if trainer.is_global_zero else []
 
 
 def _name(position: int) -> str:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ConfigurationError
+from ...incidents.trackers import IncidentTrackers
 from ...precision.autocasting import DTYPES, resolve_precision
 from ...precision.promotion import PrecisionPlan
 from ...session import Decision, Session, Status
@@ -25,7 +26,7 @@ from ..refusals import refuse_foreign_updates
 from . import checkpoints, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
-from .logs import Logs
+from .logs import Logs, trackers_of
 from .refusals import refuse_unsupported_setup
 from .window import AccumulationWindow
 
@@ -225,7 +226,7 @@ class TransformersHost:
         settings = dataclasses.replace(
             self._settings, precision=self._precision, output_dir=folder, also_restore=others
         )
-        session = Session(model, settings)
+        session = Session(model, settings, [IncidentTrackers(functools.partial(trackers_of, trainer))])
         session.add(model, optimizer)
         self._optimizer = optimizer
         return session

@@ -9,6 +9,11 @@ from typing import Any
 from ...session import Decision
 
 
+def trackers_of(trainer: Any) -> list[Any]:
+    """The callbacks, among which are those of `report_to`. Only rank 0 logs."""
+    return list(trainer.callback_handler.callbacks) if trainer.is_world_process_zero() else []
+
+
 @dataclass
 class _Steps:
     """Some steps in a row."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 from accelerate import tracking
 
 from ...errors import ConfigurationError, unknown_choice
-
-logger = logging.getLogger("safetrain")
+from ...incidents.incident import Incident
+from ...incidents.trackers import IncidentTrackers
 
 
 def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
@@ -28,10 +27,12 @@ def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
 
 
 class Trackers:
-    """Passes one run's settings and lines on to its trackers."""
+    """Passes one run's settings, lines and incidents on to its trackers."""
 
     def __init__(self, trackers: Sequence[Any], folder: Path | None, first_step: int) -> None:
         self._trackers = [self._create(tracker, folder, first_step) for tracker in trackers]
+        self._send = IncidentTrackers(lambda: self._trackers)
+        self._waiting: list[Incident] = []
         for tracker in self._trackers:
             if hasattr(tracker, "start"):
                 tracker.start()
@@ -49,21 +50,30 @@ class Trackers:
         """Hand over the settings, flat and plain, which is all that some trackers take."""
         values = dict(_flattened(config))
         for tracker in self._trackers:
-            try:
+            with self._send.trying(tracker, "take the config"):
                 tracker.store_init_configuration(values)
-            except Exception as error:  # Each service has its own limits, and none is worth the run.
-                logger.warning("The tracker %s did not take the config: %r", type(tracker).__name__, error)
+
+    def add_incident(self, incident: Incident) -> None:
+        """It waits for its step's line, since some trackers drop a line that comes after a later step's."""
+        if self._trackers:
+            self._waiting.append(incident)
 
     def log(self, row: Mapping[str, Any]) -> None:
         if self._trackers:
             values = {key: float(value) for key, value in row.items() if isinstance(value, (int, float))}
             del values["step"]
             for tracker in self._trackers:
-                tracker.log(values, step=row["step"])
+                with self._send.trying(tracker, "take a step's line"):
+                    tracker.log(values, step=row["step"])
+            while self._waiting and (self._waiting[0].step or 0) <= row["step"]:
+                self._send(self._waiting.pop(0))
 
     def close(self) -> None:
+        while self._waiting:
+            self._send(self._waiting.pop(0))
         for tracker in self._trackers:
-            tracker.finish()
+            with self._send.trying(tracker, "finish"):
+                tracker.finish()
 
 
 def _flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
