@@ -1,4 +1,4 @@
-"""Builds the wheel, checks it against the tree, and runs a recipe from a clean install outside the checkout.
+"""Builds the wheel, checks it against the tree, and tries the command from a clean install outside the checkout.
 
 With --git, the install is from this repository's git URL instead.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 INSTALLED_AS = {"safetrain": "safetrain", "conf": "safetrain/conf", "recipes": "safetrain_recipes"}
+COMMANDS = ["--help", "+recipe=wgan_gp max_steps=20 output_dir=run", "inspect run", "report run", "run -m own_module"]
 
 
 def build_wheel(folder: Path) -> Path:
@@ -40,8 +41,10 @@ def main() -> None:
         venv.create(folder / "venv", with_pip=True)
         python = folder / "venv/bin/python"
         subprocess.run([python, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", source], check=True)
-        command = [python, "-m", "safetrain", "+recipe=wgan_gp", "max_steps=20", "output_dir=run"]
-        subprocess.run(command, cwd=folder, check=True)
+        (folder / "own_module.py").write_text("")
+        for arguments in COMMANDS:
+            subprocess.run([folder / "venv/bin/safetrain", *arguments.split()], cwd=folder, check=True)
+        subprocess.run([python, "-m", "safetrain", "--version"], cwd=folder, check=True)
         summary = json.loads((folder / "run/summary.json").read_text())
         if (summary["precision"], summary["steps"]) != ("fp16", 20) or not (folder / "run/report.html").exists():
             sys.exit(f"The installed recipe did not finish as it should: {summary}")

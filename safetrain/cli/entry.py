@@ -20,8 +20,8 @@ from .overrides import sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run `python -m safetrain` with these arguments, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="python -m safetrain", add_help=False, allow_abbrev=False)
+    """Run a recipe with these arguments, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="safetrain", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
@@ -32,8 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_intermixed_args(argv)
     try:
         with _logging_to_stderr():
+            if arguments.overrides and arguments.overrides[0].isalpha():
+                raise unknown_choice("command", arguments.overrides[0], ["run", "inspect", "report", "+recipe=NAME"])
             if unknown:
-                flags = ["--help", "--multirun", "--config-dir", "--config-name", "--cfg", "--resolve"]
+                flags = ["--help", "--version", "--multirun", "--config-dir", "--config-name", "--cfg", "--resolve"]
                 raise unknown_choice("flag", unknown[0], flags)
             return _run(arguments)
     except ConfigurationError as error:
@@ -69,7 +71,13 @@ def _help(files: ConfigFiles) -> str:
     groups = "\n".join(f"  {usage:22}{names}" for usage, names in choices.items())
     keys = re.findall(r"^(\w+): (.*?)  # (.*)$", SHARED_KEYS.read_text(encoding="utf-8"), re.MULTILINE)
     options = "\n".join(f"  {f'{key}={default}':22}{meaning}" for key, default, meaning in keys)
-    return f"""usage: python -m safetrain +recipe=NAME [KEY=VALUE ...]
+    return f"""usage: safetrain run SCRIPT [ARGS ...]          protect a training script as it is
+       safetrain inspect PATH [PATH ...]        find what is wrong in saved checkpoints
+       safetrain report RUN_DIR                 write a run's report.html
+       safetrain +recipe=NAME [KEY=VALUE ...]   train a recipe, with the options below
+       safetrain --version
+
+run, inspect and report each have a --help of their own. `python -m safetrain` is the same as `safetrain`.
 
 recipes:
 {recipes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,12 @@ def repair_moments(optimizer: optim.Optimizer, *, repair: bool = True) -> list[R
         if hasattr(optimizer, "_count_repairs"):  # A guarded optimizer keeps count, whoever repairs it.
             optimizer._count_repairs(found)
     return found
+
+
+def count_problems(state: Mapping[str, Tensor], betas: Sequence[float]) -> dict[str, int]:
+    """The same findings for one parameter's saved moments: how many elements have each problem."""
+    limits = Limits.of({"betas": betas}, {"betas": betas})
+    return {problem: n for problem, n in zip(PROBLEMS, count_damage(state, limits).tolist(), strict=False) if n}
 
 
 def _limits_by_parameter(optimizer: optim.Optimizer) -> dict[Tensor, Limits]:

@@ -1,4 +1,4 @@
-"""`python -m safetrain.report RUN_DIR`"""
+"""`safetrain report RUN_DIR`, and `python -m safetrain.report RUN_DIR`"""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ._text import printable
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m safetrain.report", description="Write RUN_DIR/report.html and print its path."
+        prog="safetrain report", description="Write RUN_DIR/report.html and print its path."
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's output_dir; the run may still be going")
     try:

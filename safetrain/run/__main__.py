@@ -17,7 +17,7 @@ from .finding import ScriptProtection
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m safetrain.run",
+        prog="safetrain run",
         description="Run a training script as it is, keep bad updates from its weights, and explain them.",
         allow_abbrev=False,
     )
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     flags = parser.parse_args(argv)
     if not (command := flags.command[flags.command[:1] == ["--"] :]):
-        parser.error("name the script to run, as in: python -m safetrain.run train.py --lr 0.1")
+        parser.error("name the script to run, as in: safetrain run train.py --lr 0.1")
     if not flags.is_module and not os.path.isfile(command[0]):
         parser.error(f"there is no file {command[0]!r}. Give the script's path, or -m and a module's name.")
     output_dir = flags.output_dir and os.path.abspath(flags.output_dir)

@@ -1,4 +1,4 @@
-"""What `python -m safetrain.report` needs in a host's output folder, beside incidents.jsonl."""
+"""What `safetrain report` needs in a host's output folder, beside incidents.jsonl."""
 
 from __future__ import annotations
 

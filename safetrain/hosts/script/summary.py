@@ -40,7 +40,7 @@ def summary_lines(
     if promoted:
         lines.append(f"In fp32 until this process ended: {', '.join(promoted)}.")
     if incidents and folder is not None:
-        lines.append(f"Details: python -m safetrain.report {shlex.quote(str(folder))}")
+        lines.append(f"Details: safetrain report {shlex.quote(str(folder))}")
     return lines
 
 

@@ -44,6 +44,13 @@ def trained_weights(guarded: GuardedModels) -> list[Tensor]:
     return [weight for group in groups for weight in group["params"] if weight.requires_grad]
 
 
+def parameter_names(guarded: GuardedModels) -> list[list[str | None]]:
+    """Those of each parameter group, for `safetrain inspect`. An optimizer's state dict only numbers them."""
+    names = {weight: name for name, weight in guarded.whole.named_parameters()}
+    groups = (group for optimizer in guarded.all_optimizers() for group in optimizer.param_groups)
+    return [[names.get(weight) for weight in group["params"]] for group in groups]
+
+
 def frozen_names(guarded: GuardedModels) -> list[str]:
     """Those of `weights_of` that no optimizer moves, buffers too. A model that is trained whole has none."""
     trained = set(trained_weights(guarded))

@@ -104,6 +104,7 @@ class Checkpointer:
             "epoch": unit.epoch,
             "device": unit.device.type,
             "ensemble": model_state.with_shares(model_state.state_dict(self._guarded), shares),
+            "parameter_names": model_state.parameter_names(self._guarded),
             "totals": dict(vars(self._log.totals)),
             "callbacks": [entry for entry in callbacks if entry[1]],
             "ranks": ranks,
