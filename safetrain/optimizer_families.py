@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from . import torch_private
 from .errors import ConfigurationError
 from .optim import GuardedAdam
 from .optim.adam import probe_state, step_checked
@@ -68,6 +69,15 @@ class Adapter:
         kind = type(self.core)
         known = kind in _ELEMENTWISE or (kind.__module__.partition(".")[0], kind.__name__) in _TENSORWISE
         return known and len(self.computing) == 1
+
+    @functools.cached_property
+    def compiles(self) -> bool:
+        """Whether its step may run compiled code, whose bits would change if it were watched."""
+        classes = [
+            kind for each in self.holders for kind in type(each).__mro__ if not kind.__module__.startswith("torch.")
+        ]
+        tables = [*map(vars, self.holders), *map(vars, classes)]
+        return any(torch_private.uses_the_compiler(value) for table in tables for value in table.values())
 
     @property
     def computing(self) -> list[Any]:

@@ -65,8 +65,6 @@ class Audit:
         self._model_index = search.replay.model_index
         self._ranks = search.replay.ranks
         self.notes: list[Note] = []
-        self.stalled: list[Incident] = []
-        """Stored tensors whose updates round away. They are the caller's to widen or report."""
 
     def examine(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
         replay = self._search.replay
@@ -84,7 +82,6 @@ class Audit:
         mended = losses.examine(remedy.precision_plan, suspects, own if screen and not remedy.notes else None)
         memory.precision.note_gradients(own, keep=observer.precedes_an_audit and not (remedy.notes or losses.mended))
         self.notes += losses.reported
-        self.stalled = losses.stalled
         notes = [*remedy.notes, *losses.mended]
         return AuditCure(mended, remedy.scale, notes) if notes else None
 

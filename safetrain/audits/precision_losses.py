@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
 from ..replay.protocol import Replay
@@ -47,8 +46,7 @@ class Retries:
     extra_audits: set[int] = field(default_factory=set)
 
     def are_due(self, suspect: rounding.Suspect, updates: int) -> bool:
-        needs_no_replay = not suspect.operands and not suspect.dormant
-        return needs_no_replay or updates >= self.at.get(suspect.key, 0)
+        return not suspect.operands or updates >= self.at.get(suspect.key, 0)
 
     def put_off(self, verdict: rounding.RoundingVerdict, updates: int, every: int) -> None:
         backoff = _SHORT_BACKOFF if verdict.may_grow else _BACKOFF
@@ -136,8 +134,6 @@ class PrecisionAudit:
     needs_math_attention: bool
     reported: list[Note] = field(default_factory=list)
     mended: list[Note] = field(default_factory=list)
-    stalled: list[Incident] = field(default_factory=list)
-    """The named tensors whose updates round away."""
     _passes: int = 0
     _plain_results: dict[frozenset[Promotion], rounding.TrialResults | None] = field(default_factory=dict)
     """What each plan gave, so that suspects and the comparison share their reference."""
@@ -268,8 +264,6 @@ class PrecisionAudit:
         if verdict.cured is not None:
             outcome = describe_promotion(precision_plan, verdict.cured)
             self.mended.append(Note(incident, "promoted", outcome, counted=False))
-        elif verdict.suspect.stalls and self.may_mend and incident.tensor is not None:
-            self.stalled.append(incident)
         elif verdict.suspect.stored:
             self.reported.append(Note(incident, outcome=STAYS_AS_STORED))
         else:

@@ -20,6 +20,7 @@ from .budget import START
 from .kernels import LossFunctions
 from .precision_losses import FIRST_COMPARISON, PrecisionMemory, Retries
 from .rounding import RoundingObserver
+from .stored import StateWrites
 from .unoptimized_weights import ReachObserver, UnoptimizedWeights
 
 # Step 1 is left out so that a compiled model compiles early. By step 2 zero-initialised layers have woken.
@@ -37,6 +38,7 @@ class AuditObserver(Observer):
 
     ranges: RangeObserver | None = None
     rounding: RoundingObserver | None = None
+    writes: StateWrites | None = None
     reach: ReachObserver | None = None
     functions: LossFunctions | None = None
     judges_gradients: bool = False
@@ -47,7 +49,9 @@ class AuditObserver(Observer):
     @property
     def parts(self) -> list[Observer]:
         # The first is entered first, so the others do not see the ops that it adds.
-        return [part for part in (self.rounding, self.ranges, self.reach, self.functions) if part is not None]
+        return [
+            part for part in (self.writes, self.rounding, self.ranges, self.reach, self.functions) if part is not None
+        ]
 
     def before_pass(self) -> None:
         for part in self.parts:
@@ -138,6 +142,7 @@ class AuditMemory:
             observer.ranges = RangeObserver(gradients=gradients, outputs=outputs, layers=layers)
         if due and precision_plan.half_dtypes:
             observer.rounding = RoundingObserver(model_index.paths)
+            observer.writes = StateWrites(model_index.paths)
         if due:
             observer.reach = ReachObserver()
             observer.functions = LossFunctions()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Sequence
 
@@ -18,6 +17,7 @@ from ..state.graph import graph_nodes
 from ..state.modules import named_state
 from ..state.observer import Observer
 from ..state.shards import local, mesh_of
+from .stored.between_steps import optimized_ids
 
 _UNMOVED_FOR = 3  # Updates. Weights that are moved by hand, or by an optimizer with its own copies, have moved by then.
 
@@ -86,10 +86,7 @@ def _norm(weight: Tensor) -> Tensor:
 
 
 def _forgotten(step: Step, weights: Sequence[Tensor]) -> Incident | None:
-    # An optimizer that has not stepped yet leaves no other trace. This runs once, and only for unmoved weights.
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
-    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
-    held = {id(weight) for group in groups for weight in group["params"]}
+    held = optimized_ids()
     weights = [weight for weight in weights if id(weight) not in held and weight.requires_grad]
     if not weights:
         return None

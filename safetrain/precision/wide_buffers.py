@@ -1,9 +1,9 @@
-"""Keeps a layer's buffers in fp32, for running statistics that outgrow fp16, or whose updates round away."""
+"""Keeps some of a layer's state in fp32: running statistics that outgrow fp16, or anything whose updates round away."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,65 +13,99 @@ from .. import torch_private
 from ..state import nests
 from ..state.tensors import HALF
 
+SavedLayers = Mapping[str, Mapping[str, Tensor]]
+
 
 def overflowed_layers(paths: Mapping[str, nn.Module]) -> set[str]:
     """The layers that hold +Inf in an fp16 buffer. It reads from the device."""
     return {
         path
         for path, layer in paths.items()
-        if any(each.isposinf().any() for each in _buffers_in(torch.float16, layer))
+        if any(each.dtype == torch.float16 and each.isposinf().any() for each in layer.buffers(recurse=False))
     }
 
 
-def widen(layer: nn.Module, half: torch.dtype = torch.float16) -> None:
-    """The layer keeps its weights, inputs and outputs in `half`, and so goes on working outside a step too."""
+def widen(
+    layer: nn.Module, half: torch.dtype = torch.float16, names: Iterable[str] = (), *, computes_in_fp32: bool = True
+) -> None:
+    """Store `names` in fp32. The layer's inputs and outputs stay in `half`, so it goes on working outside a step too.
+
+    A layer that `computes_in_fp32` may write to its state, and all its buffers are widened. Any other is given its
+    weights rounded, as they were.
+    """
     if _is_widened(layer):
         return
-    buffers = _buffers_in(half, layer)
-    names = [name for name, buffer in layer.named_buffers(recurse=False) if any(buffer is each for each in buffers)]
-    for buffer in buffers:
-        buffer.data = buffer.data.float()
-    vars(layer)["forward"] = functools.partial(_forward_in_fp32, layer, names, half)
+    buffers = [name for name, each in layer.named_buffers(recurse=False) if each.dtype == half and computes_in_fp32]
+    names = list(dict.fromkeys([*buffers, *names]))
+    forward = _forward_in_fp32 if computes_in_fp32 else _forward_with_rounded_weights
+    vars(layer)["forward"] = functools.partial(forward, layer, names, half)
+    _store(layer, torch.float32)
 
 
-def narrow(layer: nn.Module, half: torch.dtype = torch.float16) -> None:
+def narrow(layer: nn.Module) -> None:
     """Undo `widen`."""
-    for buffer in _wide_buffers(layer).values():
-        buffer.data = buffer.data.to(half)
-    del vars(layer)["forward"]
+    if _is_widened(layer):
+        _store(layer, vars(layer)["forward"].args[2])
+        del vars(layer)["forward"]
 
 
-def state_dict(paths: Mapping[str, nn.Module]) -> dict[str, dict[str, Tensor]]:
-    """The model's own state dict holds these too, but loading that into fp16 buffers makes Inf of them."""
-    widened = {path: _wide_buffers(layer) for path, layer in paths.items() if _is_widened(layer)}
-    return nests.map_tensors(Tensor.clone, widened)  # type: ignore[no-any-return]
+def state_dict(paths: Mapping[str, nn.Module], *, computes_in_fp32: bool) -> dict[str, dict[str, Tensor]]:
+    """The model's own state dict holds these too, but loading that into half-precision tensors rounds them."""
+    forward = _forward_in_fp32 if computes_in_fp32 else _forward_with_rounded_weights
+    widened = {path: _wide_state(layer) for path, layer in paths.items() if _forward_of(layer) is forward}
+    return nests.map_tensors(lambda tensor: tensor.detach().clone(), widened)  # type: ignore[no-any-return]
 
 
-def load_state_dict(paths: Mapping[str, nn.Module], state: Mapping[str, Mapping[str, Tensor]]) -> None:
+def load_state_dict(paths: Mapping[str, nn.Module], state: SavedLayers, *, computes_in_fp32: bool) -> None:
     for path in state.keys() & paths.keys():
-        stored_in = {paths[path].get_buffer(name).dtype for name in state[path]}
-        for half in stored_in.intersection(HALF):
-            widen(paths[path], half)
+        layer = paths[path]
+        for half in {getattr(layer, name).dtype for name in state[path]}.intersection(HALF):
+            widen(layer, half, state[path], computes_in_fp32=computes_in_fp32)
         for name, values in state[path].items():
-            paths[path].get_buffer(name).copy_(values)
+            getattr(layer, name).data.copy_(values)
 
 
-def _buffers_in(half: torch.dtype, layer: nn.Module) -> list[Tensor]:
-    return [buffer for buffer in layer.buffers(recurse=False) if buffer.dtype == half]
+def _store(layer: nn.Module, dtype: torch.dtype) -> None:
+    for tensor in _wide_state(layer).values():
+        tensor.data = tensor.data.to(dtype)
+
+
+def _forward_of(layer: nn.Module) -> Any:
+    return getattr(vars(layer).get("forward"), "func", None)
 
 
 def _is_widened(layer: nn.Module) -> bool:
-    return getattr(vars(layer).get("forward"), "func", None) is _forward_in_fp32
+    return _forward_of(layer) in (_forward_in_fp32, _forward_with_rounded_weights)
 
 
-def _wide_buffers(layer: nn.Module) -> dict[str, Tensor]:
+def _wide_state(layer: nn.Module) -> dict[str, Tensor]:
     _, names, _ = vars(layer)["forward"].args
-    return {name: layer.get_buffer(name) for name in names}
+    return {name: getattr(layer, name) for name in names}
+
+
+def _forward_with_rounded_weights(
+    layer: nn.Module, names: list[str], half: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    floats = {tensor.dtype for tensor in nests.tensors_in((args, kwargs)) if tensor.is_floating_point()}
+    # Given only fp32, it is under autocast, or the user has cast the model since.
+    is_wanted = floats != {torch.float32}
+    # Attention uses the weights of its projection without calling it.
+    inner = [each for each in layer.modules() if is_wanted and _forward_of(each) is _forward_with_rounded_weights]
+    originals = [(torch_private.own_parameters(each), _wide_state(each)) for each in inner]
+    for parameters, wide in originals:
+        parameters.update(_cast(wide, torch.float32, half))
+    try:
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        for parameters, wide in originals:
+            parameters.update(wide)
 
 
 def _forward_in_fp32(layer: nn.Module, names: list[str], half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(layer).forward
     given_half = any(tensor.dtype == half for tensor in nests.tensors_in((args, kwargs)))
+    if getattr(layer, names[0]).dtype == half and layer.training and torch.is_grad_enabled():
+        _store(layer, torch.float32)  # A script's own forward had bound a new tensor before the replay widened the old.
     if getattr(layer, names[0]).dtype != torch.float32:  # The user has cast the model since.
         return forward(layer, *args, **kwargs)
     parameters = torch_private.own_parameters(layer)

@@ -10,6 +10,7 @@ import torch
 from ..audits.audit import Audit
 from ..audits.kernels import KernelAudit
 from ..audits.schedule import AuditMemory, AuditObserver
+from ..audits.stored import BetweenSteps, StateWrites, stalls_in
 from ..diagnosis.blame import Finding
 from ..incidents import advice
 from ..incidents.incident import Incident, site_of
@@ -30,7 +31,7 @@ from .decision import Decision, Failure, StepPlan
 from .dropping import DROPPED, drop_failing
 from .kernels import KernelSearch
 from .repairs import TrialRepair, awaits_replacement, make_repair
-from .stalled_buffers import widen_stalled
+from .stalled_state import widen_stalled
 
 SKIPPED = f"The batch was skipped. {UNTOUCHED}"
 
@@ -40,6 +41,7 @@ class Monitors:
     """What is remembered of earlier steps, to judge the next."""
 
     audits: AuditMemory = field(default_factory=AuditMemory)
+    between_steps: BetweenSteps = field(default_factory=BetweenSteps)
     divergence: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     kernels: KernelAudit = field(default_factory=KernelAudit)
     bad_inputs: dict[str, Spoilage] = field(default_factory=dict)
@@ -285,8 +287,8 @@ class _Decider:
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
         remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes
-        scale = stats.scale
-        self._notes += widen_stalled(self._step, audit.stalled, lambda: self._step.trial(before, scale).healthy)
+        if observer.writes is not None:
+            self._widen_stalled(observer.writes, stats.scale)
         if remedy is not None:
             self._precision_plan = remedy.precision_plan
             mended = self._redo(scale=remedy.scale)
@@ -302,6 +304,15 @@ class _Decider:
                 raise stats.error
             return self._skip(search.why_failed(before, stats.scale).incident, stats.scale)
         return stats
+
+    def _widen_stalled(self, writes: StateWrites, scale: float) -> None:
+        def runs() -> bool:
+            return self._step.trial(self._precision_plan, scale).healthy
+
+        between_steps = self._monitors.between_steps.stalls()
+        self._notes += widen_stalled(
+            self._step, stalls_in(writes), between_steps, runs if self._policy.may_mend else None
+        )
 
     def _with_sound_kernels(self, stats: StepStats, observer: AuditObserver) -> StepStats:
         """Exchange the kernels whose results are finite and wrong, before the rest of the audit judges those."""

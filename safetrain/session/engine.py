@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ..audits.stored import between_steps
 from ..diagnosis.ranges import RangeObserver
 from ..errors import ConfigurationError, TrainingHalted
 from ..incidents.incident import Incident
@@ -66,7 +67,7 @@ class Engine:
         self.counters = Counters(settings.max_skips)
         ema = None if settings.ema_decay is None else Ema(settings.ema_decay)
         self.updater = Updater(self.model_index, adapters, as_list(settings.scheduler), settings.max_grad_norm, ema)
-        self.checks = StateChecks(self.trained, self.updater)
+        self.checks = StateChecks(self.trained, self.updater, self.monitors.between_steps)
         self.movement = MovementCheck(self.updater)
         folder = None if settings.output_dir is None else Path(settings.output_dir)
         self.log = IncidentLog(folder, is_main=self.trained.ranks.rank == 0)
@@ -100,6 +101,8 @@ class Engine:
         """Inspect the state if that is due, and say how the next step is to be run."""
         if self.torn is not None:
             raise TrainingHalted(self.torn)
+        if between_steps.marked:
+            between_steps.unmark()
         self.trained.strategy.settle()
         counters = self.counters
         audits = self.monitors.audits
@@ -116,6 +119,8 @@ class Engine:
         if every is not None:
             next_is_compared = audits.compares_at(counters.updates + 1, every)
             observer = audits.observer(audited, precision_plan, self.model_index, next_is_compared=next_is_compared)
+            if next_is_compared or fresh:
+                self.monitors.between_steps.is_wanted = True
         return StepPlan(
             precision_plan=precision_plan,
             scale=self.scaler.scale.value if precision_plan.uses_fp16 else 1.0,

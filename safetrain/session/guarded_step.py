@@ -14,6 +14,7 @@ from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED, Note
 from ..incidents.wording import listed
 from ..parallel.strategies import refuse_step_inside_ddp
+from ..precision.autocasting import NOTHING
 from ..recovery import spikes
 from ..recovery.decider import SKIPPED, decide, spoiled_batch
 from ..recovery.decision import Decision, Failure
@@ -251,7 +252,8 @@ class GuardedStep:
         with Uninterrupted():
             self.step.commit()
             try:
-                updater.move_weights(divisor, step_optimizers)
+                with engine.movement.watching() if watched else NOTHING:
+                    updater.move_weights(divisor, step_optimizers)
             except BaseException as error:
                 if not is_lost(engine.model_index.device):
                     self._tear(error, _torn_by(error))
@@ -260,7 +262,9 @@ class GuardedStep:
             updater.follow()
         if watched:
             with engine.giving_up_without_memory():
-                engine.tell(engine.movement.after(self.step.ranks, may_mend=engine.settings.may_mend), self._number)
+                may_mend = engine.settings.may_mend
+                notes = engine.movement.after(self.step.ranks, engine.counters.updates, may_mend=may_mend)
+                engine.tell(notes, self._number)
 
     def _count_update(self, stats: StepStats) -> None:
         engine = self._engine

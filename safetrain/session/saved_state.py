@@ -37,7 +37,8 @@ def state_dict(engine: Engine, *, of_all_ranks: bool = False) -> dict[str, Any]:
         "promotions": [{"path": each.path, "spared": each.spared} for each in engine.precision_plan.promotions],
         "sound_derivatives": {path: sorted(ops) for path, ops in engine.trained.derivatives.ops.items()},
         "kernel_exchanges": engine.trained.exchanges.state_dict(),
-        "wide_buffers": wide_buffers.state_dict(engine.model_index.paths),
+        "wide_buffers": wide_buffers.state_dict(engine.model_index.paths, computes_in_fp32=True),
+        "wide_weights": wide_buffers.state_dict(engine.model_index.paths, computes_in_fp32=False),
         "loss_scale": engine.scaler.scale.state_dict(),
         "penalty_scales": list(engine.penalty_scales.values),
         "masters": _masters_of_all_ranks(engine) if of_all_ranks else saved_masters(engine.updater),
@@ -80,7 +81,8 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     engine.precision_plan = PrecisionPlan(dtype, model_index.device, model_index.paths, promotions)
     engine.trained.derivatives.ops = {path: frozenset(ops) for path, ops in state.get("sound_derivatives", {}).items()}
     engine.trained.exchanges.load_state_dict(state.get("kernel_exchanges", ()))
-    wide_buffers.load_state_dict(model_index.paths, state.get("wide_buffers", {}))
+    wide_buffers.load_state_dict(model_index.paths, state.get("wide_buffers", {}), computes_in_fp32=True)
+    wide_buffers.load_state_dict(model_index.paths, state.get("wide_weights", {}), computes_in_fp32=False)
     load_masters(engine.updater, state["masters"], state.get("masters_level", Level.FULL))
     if (ema := engine.updater.ema) is not None and state["ema"] is not None:
         ema.load_state_dict(state["ema"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -69,3 +70,13 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether it was compiled in place, or was found in a wrapper, to which nothing leads back from it."""
     in_place = hasattr(vars(module).get("_compiled_call_impl"), "_torchdynamo_orig_callable")
     return in_place or module in _COMPILED or compiled_original(module) is not None
+
+
+def uses_the_compiler(function: Any) -> bool:
+    """Whether a function is compiled, names `compile`, or names a global that is compiled."""
+    if not inspect.isfunction(function):
+        return False
+    inner = inspect.unwrap(function)
+    names = inner.__code__.co_names if inspect.isfunction(inner) else ()
+    named = filter(inspect.isfunction, [function, *(inner.__globals__.get(name) for name in names)])
+    return "compile" in names or any("_torchdynamo_orig_callable" in vars(each) for each in named)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +30,11 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 def version(tensor: Tensor) -> int:
     """As `versions`, for one tensor of any kind."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
+    """Inside, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def is_view(tensor: Tensor) -> bool:

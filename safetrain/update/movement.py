@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +14,13 @@ from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..parallel.ranks import Ranks
+from ..precision.autocasting import NOTHING
 from ..state.shards import local
-from ..state.tensors import is_dense
+from ..state.tensors import HALF, is_dense
 from .half_weights import master_what_fits, passes_need, without_room
 from .masters import Level
+from .optimizer_writes import Drift, OptimizerWrites
+from .state_dtypes import float_entries
 from .updater import Updater
 
 _SAMPLED = 4096  # Elements of each weight: enough for a share to within a percent or two, and next to no memory.
@@ -42,18 +47,20 @@ class _Moved(NamedTuple):
     moved: set[int]
     due: set[int]
     mastered: set[int]
+    drifts: list[Drift]
 
 
 class MovementCheck:
     """Spans audited updates, and counts those in a row that moved nothing.
 
-    It finds bf16 weights whose updates round away, and optimizers that do not update at all.
+    It finds bf16 weights whose updates round away, state that no longer decays, and optimizers that do nothing.
     """
 
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
         self._samples: list[_WeightSample] = []
         self._passes_need: dict[torch.device, int] = {}
+        self._writes: OptimizerWrites | None = None
         self._idle_updates = 0
         self._may_add_masters = True
         self.wants_the_next = False
@@ -81,9 +88,14 @@ class MovementCheck:
             push = (push if divisor is None else push / divisor.to(weight.device)).clamp_(max=1.0) * rate
             due = (push > _PLAINLY * torch.finfo(torch.float32).eps * values.abs()).any()
             self._samples.append(_WeightSample(at, values, push > 0, due))
+        self._writes = OptimizerWrites(updater)
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Spans the optimizers' steps, between `before` and `after`."""
+        return NOTHING if self._writes is None else self._writes.watching()
 
     @torch.no_grad()
-    def after(self, ranks: Ranks, *, may_mend: bool) -> list[Note]:
+    def after(self, ranks: Ranks, updates: int, *, may_mend: bool) -> list[Note]:
         updater = self._updater
         model_index = self._updater.model_index
         samples = self._samples
@@ -95,12 +107,15 @@ class MovementCheck:
             share = (same & sample.pushed).sum() / sample.pushed.sum().clamp(min=1)
             rows.append(torch.stack([share, ~same.all(), sample.due]).to(model_index.device))
         read = list(zip(samples, torch.stack(rows).tolist() if rows else [], strict=True))
-        at_risk = self._at_risk()
+        drifts, compensating = ([], set()) if self._writes is None else self._writes.judge(updates)
+        self._writes = None
+        at_risk = self._at_risk(compensating)
         own = _Moved(
             stuck={s.at: share for s, (share, _, _) in read if share > _MOSTLY and s.at in at_risk},
             moved={sample.at for sample, (_, moved, _) in read if moved},
             due={sample.at for sample, (_, _, due) in read if due},
             mastered={at for at, weight in enumerate(model_index.weights) if weight in updater.masters.of},
+            drifts=drifts,
         )
         by_rank = ranks.gather(own)
         moved = set().union(*(each.moved for each in by_rank))
@@ -113,12 +128,38 @@ class MovementCheck:
         self.wants_the_next = 0 < self._idle_updates < _PATIENCE
         if self._idle_updates == _PATIENCE:
             return [self._idle(had_masters=bool(mastered))]
-        return self._rounded_away(stuck, ranks, may_mend=may_mend and self._may_add_masters) if stuck else []
+        may_mend = may_mend and self._may_add_masters
+        if stuck:
+            return self._rounded_away(stuck, ranks, may_mend=may_mend)
+        return self._drifted([drift for each in by_rank for drift in each.drifts], mastered, ranks, may_mend=may_mend)
 
-    def _at_risk(self) -> set[int]:
+    def _drifted(self, drifts: Sequence[Drift], mastered: set[int], ranks: Ranks, *, may_mend: bool) -> list[Note]:
+        """Beside masters, an optimizer's state is in fp32 too. Beside fp32 weights it is widened where it lies."""
+        if not drifts:
+            return []
+        updater = self._updater
+        position, key, stall = drifts[0]
+        adapter = updater.adapters[position]
+        own = set(adapter.weights)
+        weights = [each for at, each in enumerate(updater.model_index.weights) if each in own and at not in mastered]
+        halves = [weight for weight in weights if weight.dtype in HALF]
+        if not may_mend or (stall.needs_one_dtype and not halves):
+            return [Note(stall.incident)]
+        if halves and updater.masters.level is not Level.FULL:
+            return [without_room(stall.incident, len(halves))]
+        if halves:
+            self.wants_the_next = True
+            return master_what_fits(updater, ranks, stall.incident, halves, self._passes_need)
+        for state, name in (entry for weight in weights for entry in float_entries(adapter, weight)):
+            if name == key:
+                state[name] = state[name].float()
+        return [Note(stall.incident, "promoted", f"From now on the optimizer's {key!r} is stored in fp32.")]
+
+    def _at_risk(self, compensating: set[int]) -> set[int]:
         """The bf16 weights whose optimizer lets small updates round away. Some settle that in their first step."""
         adapters = self._updater.adapters
         kept = {w for a in adapters for g in a.optimizer.param_groups if a.keeps_small_updates(g) for w in g["params"]}
+        kept.update(weight for at in compensating for weight in adapters[at].weights)
         weights = self._updater.model_index.weights
         return {at for at, weight in enumerate(weights) if weight.dtype == torch.bfloat16 and weight not in kept}
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
+from ..audits.stored import BetweenSteps
 from ..diagnosis.causes import huge_weight
 from ..diagnosis.clues import HUGE_WEIGHT, LARGE, is_a_mask
 from ..diagnosis.tracer import bad_weight
@@ -52,7 +53,8 @@ def _with_peaks(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor, 
 class StateChecks:
     """Finds damaged weights and optimizer state, and tells whether the last update or another write did it."""
 
-    def __init__(self, trained: TrainedModels, updater: Updater) -> None:
+    def __init__(self, trained: TrainedModels, updater: Updater, between_steps: BetweenSteps) -> None:
+        self._between_steps = between_steps
         self._trained = trained
         self._model_index = trained.model_index
         self._updater = updater
@@ -69,6 +71,8 @@ class StateChecks:
         """Remember enough to notice when something else writes to the weights or the state."""
         self._moment_marks = self._current_moment_marks()
         self._weight_versions = torch_private.versions(self._model_index.weights)
+        if self._between_steps.is_wanted:
+            self._between_steps.after_update(self._model_index.paths)
 
     def _current_moment_marks(self) -> Any:
         moments: list[Tensor] = []

@@ -584,7 +584,7 @@ class TightClip(Program):
 
 UNLISTED = [Forecast, RepeatedLookups, TightClip]
 """No probe knows what goes wrong in these."""
-WIDENED = [Centre, Counter, SlowStatistics]
+WIDENED = [Centre, Counter, SlowStatistics, Teacher, TeacherByData, MergedAdapter]
 MENDED = [
     Timesteps,
     ClassLabels,
@@ -609,4 +609,4 @@ MENDED = [
     SegmentSums,
     SamplingGrid,
 ]
-STORED = [StoredSchedule, StoredRates, LoadedInHalf, Teacher, TeacherByData, MergedAdapter, *WIDENED]
+STORED = [StoredSchedule, StoredRates, LoadedInHalf, *WIDENED]

@@ -68,7 +68,7 @@ def test_a_loss_is_blamed_on_its_line_and_mended_and_its_fix_works(program, prec
 
 
 @pytest.mark.parametrize(("program", "precision"), cases(STORED))
-def test_storage_at_fault_is_named_and_only_a_buffer_is_widened_and_its_fix_works(program, precision):
+def test_storage_at_fault_is_named_and_what_is_written_is_widened_and_its_fix_works(program, precision):
     guard = trained(built(program, precision), precision, program.steps)
     assert [(i.kind, i.action, i.line, i.tensor) for i in guard.incidents] == [
         (

@@ -164,33 +164,3 @@ def in_a_position(positions: Values, unit: float, half: torch.dtype) -> Rounding
         f"These positions are used in steps of {_number(abs(unit))}, but {where}.",
         advice.WIDEN_THE_POSITIONS,
     )
-
-
-_STALLS_AT = 0.2
-"""A bf16 average that stops this far from its target has a decay of 0.99; BatchNorm's 0.9 stops at 3%."""
-_LEFT_UNDONE = 0.25
-NO_MOVE = 1e-6
-"""A wanted change below this share of the value is fp32's own rounding."""
-
-
-def in_stored_state(before: Values, after: Values, exact: Values, rate: float, half: torch.dtype) -> str | None:
-    """An update of a moving average that takes `rate` of the way to its target, or of a sum if that is 0."""
-    before, after, exact = _finite(before, after, exact)
-    wanted = exact - before
-    if rms(wanted) <= NO_MOVE * rms(before):
-        return None
-    if rate <= NO_MOVE:
-        if ratio(rms(after - exact), rms(wanted)) <= _LEFT_UNDONE:
-            return None
-        return f"Its increments of about {_number(rms(wanted))} round away: {_apart(rms(before), half)}."
-    # An average stops for good where its step is below half the spacing, however well it moves today.
-    gap = wanted / rate
-    target = before + gap
-    stall = spacing(target, half) / 2 / rate
-    undone = ratio(rms(np.minimum(np.abs(gap), stall)), rms(gap))
-    if ratio(rms(stall), rms(target)) <= _STALLS_AT or undone <= _LEFT_UNDONE:
-        return None
-    return (
-        f"Each update should move it {100 * rate:.2g}% of the way to its target, but {_apart(rms(target), half)}. "
-        f"Such steps round away with {undone:.0%} of the way still to go."
-    )

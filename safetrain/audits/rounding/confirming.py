@@ -83,11 +83,7 @@ def investigate(
 
     A suspect that has done no material harm yet is tried alone only while the audit `has_passes` to spare.
     """
-    verdicts = [
-        RoundingVerdict(each, may_grow=True) if each.dormant else RoundingVerdict(each, each.incident)
-        for each in suspects
-        if not each.operands
-    ]
+    verdicts = [RoundingVerdict(each, each.incident) for each in suspects if not each.operands]
     # A promotion may be all it takes, and what it leaves is then known to be the storage's fault.
     tried = sorted((each for each in suspects if each.operands), key=lambda each: each.stored)[:_MOST_TRIED]
     if not tried:

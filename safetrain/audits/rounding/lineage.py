@@ -121,11 +121,6 @@ class RoundingLineage:
         """A weight is not an approximation of anything, whatever its dtype."""
         return isinstance(tensor, nn.Parameter) or tensor.untyped_storage() in self._weights
 
-    def is_from_outside(self, tensor: Tensor) -> bool:
-        """Whether this is a half-precision tensor that the pass has not written."""
-        value = self._values.get(tensor.untyped_storage())
-        return tensor.dtype in HALF and (value is None or value.made is Made.STORED)
-
     def of(self, tensor: Any, site: Site) -> Value | None:
         """None for what half precision has not touched. `site` is the op that asks."""
         if not is_plain(tensor) or not tensor.is_floating_point():

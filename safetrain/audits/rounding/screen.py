@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from ...diagnosis.op_observer import OpObserver
 from ...diagnosis.sites import SiteFinder
 from ...state import nests
 from ...state.tensors import HALF
-from .averages import StoredUpdates
 from .lineage import Made, Place, RoundedOperand, RoundingLineage, Value
 from .op_call import SampledOp, locate
 from .probes import Probe, probes_for
@@ -36,26 +34,17 @@ class RoundingObserver(OpObserver):
         self.sites = SiteFinder(self._paths)
         self._lineage = RoundingLineage(self._paths)
         self._sampler = ElementSampler()
-        self._updates = StoredUpdates(self._lineage, self._sampler)
         self._visits: collections.Counter[Place] = collections.Counter()
         self._probes: list[tuple[Probe, Value | None]] = []
         self.failure = None
         self.needs_math_attention = False
         """Whether a trial must use attention's math backend, the only one whose dropout is the same in any dtype."""
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with super().running():
-            yield
-        with self.keeping_failure():
-            self._updates.note_rebinding()
-
     def suspects(self) -> list[Suspect]:
         """One for each line, in the order in which they ran."""
         found: list[Suspect] = []
         with self.keeping_failure(), np.errstate(all="ignore"):
             self._sampler.read()
-            found += self._updates.suspects()
             found += (suspect for probe, made in self._probes for suspect in probe(made, self.sites.calls))
         return merged(found)
 
@@ -73,10 +62,8 @@ class RoundingObserver(OpObserver):
     def _begin(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None]:
         """Look at the operands before an in-place op changes them. Returns what is left to do with its result."""
         site, place = locate(self.sites, op)
-        name = place.op
         self.needs_math_attention |= _needs_math_attention(op, args, kwargs)
         written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
-        formulas = self._updates.before(name, args, kwargs, site)
         values = [self._lineage.of(arg, site) for arg in args]
         self._visits[place] += 1
         call = SampledOp(op, args, kwargs, site, place, values, self._visits[place], self._lineage, self._sampler)
@@ -84,9 +71,6 @@ class RoundingObserver(OpObserver):
 
         def finish(result: Any) -> None:
             outputs = written or nests.tensors_in(result)
-            self._updates.after(formulas, outputs)
-            if name == "batch_norm":
-                self._updates.note_batch_norm(args, result, site)
             made = self._trace(call, [output for output in outputs if is_plain(output)])
             call.finish(result)
             self._probes += ((probe, made) for probe in probes)

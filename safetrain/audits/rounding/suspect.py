@@ -25,10 +25,6 @@ class Suspect:
     """What is rounded. With none, the fault is certain and needs no replay."""
     stored: bool = False
     """Whether they were rounded before the pass, so that no promotion can help."""
-    stalls: bool = False
-    """Whether it is a stored sum or average, which more digits would mend."""
-    dormant: bool = False
-    """Whether it is a stored sum that still takes its increments, and will not once it has grown."""
     shown_by: frozenset[Place] = frozenset()
     """The ops whose results show the damage. With none, it is the operands themselves that show it."""
     decides: bool | None = None
@@ -46,7 +42,7 @@ class Suspect:
 def merged(suspects: Iterable[Suspect]) -> list[Suspect]:
     """One suspect for each line, which covers every layer that runs it."""
     groups: dict[str, list[Suspect]] = {}
-    for suspect in sorted(suspects, key=lambda each: each.dormant):
+    for suspect in suspects:
         groups.setdefault(suspect.key, []).append(suspect)
     return [
         dataclasses.replace(

@@ -485,6 +485,7 @@ class RecordedOptimizer:
         if self._is_watched:
             with engine.giving_up_without_memory():
                 engine.movement.before(None)
+            self._updating.enter_context(engine.movement.watching())
         if updater.masters.of:
             self._updating.enter_context(updater.masters.updating())
         return True
@@ -540,7 +541,9 @@ class RecordedOptimizer:
                     )
                 if self._is_watched:
                     with engine.giving_up_without_memory():
-                        engine.tell(engine.movement.after(engine.trained.ranks, may_mend=engine.settings.may_mend))
+                        ranks = engine.trained.ranks
+                        may_mend = engine.settings.may_mend
+                        engine.tell(engine.movement.after(ranks, engine.counters.updates, may_mend=may_mend))
             else:
                 self.discard_gradients()
                 engine.counters.count(applied=False)

@@ -1,0 +1,142 @@
+"""Sees the writes that a loop makes between its steps, such as a teacher's or a balance bias's.
+
+No observer may outlast a step. So from one update to the next step, the tensors themselves take a class that shows
+their arithmetic to one. That is done only before an audit, and only if something has been writing to them.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import re
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_private
+from ...state import nests
+from ...state.modules import named_state
+from ...state.tensors import HALF
+from .judging import Stall, stalls_in
+from .writes import Marked, Named, StateWrites, is_plain
+
+_ARITHMETIC = re.compile(r"_*(foreach_|[ir])?(add|sub|mul|(true)?div|lerp|addcmul|addcdiv|copy|clone|to|float)_*")
+_SAMPLED = 4096
+
+
+class BetweenSteps:
+    """`after_update` marks, the next step calls `unmark`, and its audit asks for the `stalls`."""
+
+    def __init__(self) -> None:
+        self.is_wanted = False
+        """Whether to look after the coming update. The first look only notes the values."""
+        self._fingerprints: dict[str, tuple[int, int]] = {}
+        self._writes: StateWrites | None = None
+
+    def after_update(self, paths: dict[str, nn.Module]) -> None:
+        self.is_wanted = False
+        self._writes = None
+        frozen = dict(_frozen(paths))
+        earlier = self._fingerprints
+        self._fingerprints = _fingerprints(frozen)
+        if marked or all(earlier.get(name, now) == now for name, now in self._fingerprints.items()):
+            return
+        trained = optimized_ids()  # A GAN freezes the network that is not being trained.
+        self._writes = StateWrites(paths, functools.partial(_frozen, paths, trained))
+        for _, tensor in _frozen(paths, trained):
+            _mark(tensor, self._writes)
+        weakref.finalize(self, _unmark_for, weakref.ref(self._writes)).atexit = False
+
+    def stalls(self) -> list[Stall]:
+        writes = self._writes
+        self._writes = None
+        return [] if writes is None else stalls_in(writes)
+
+
+def _frozen(paths: dict[str, nn.Module], without: Collection[int] = ()) -> list[Named]:
+    # BatchNorm's statistics are written in every forward, where the audit sees them.
+    state = [(name, each) for _, name, each in named_state(paths) if ".running_" not in f".{name}"]
+    halves = [(name, each) for name, each in state if each.dtype in HALF and is_plain(each)]
+    return [(name, each) for name, each in halves if not each.requires_grad and id(each) not in without]
+
+
+def optimized_ids() -> set[int]:
+    """The `id` of each weight of any optimizer. One that has not stepped yet leaves no other trace."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return {id(weight) for group in groups for weight in group["params"]}
+
+
+@torch.no_grad()
+def _fingerprints(named: dict[str, Tensor]) -> dict[str, tuple[int, int]]:
+    """A write through `.data` leaves no trace but the values."""
+    samples = [each.flatten()[:: (each.numel() // _SAMPLED) | 1].view(torch.int16) for each in named.values()]
+    sums = torch.stack([each.sum().to(samples[0].device) for each in samples]).tolist() if samples else []
+    return dict(zip(named, zip(torch_private.versions(list(named.values())), sums, strict=True), strict=True))
+
+
+marked: list[tuple[weakref.ref[Tensor], StateWrites]] = []
+"""Any step ends the marks of all, since its checks know tensors by their class."""
+_MOST_MARKED = 100_000  # After so many results, no next step is coming.
+
+
+def unmark() -> None:
+    observers = {writes for _, writes in marked}
+    for reference, _ in marked:
+        tensor = reference()
+        if tensor is not None and type(tensor) in (_Shown, _ShownParameter):
+            tensor.__class__ = nn.Parameter if isinstance(tensor, _ShownParameter) else Tensor
+    marked.clear()
+    for writes in observers:
+        writes.note_rebinding()
+
+
+def _unmark_for(writes: weakref.ref[StateWrites]) -> None:
+    if marked and marked[0][1] is writes():
+        unmark()
+
+
+def _mark(tensor: Tensor, writes: StateWrites) -> None:
+    tensor.__class__ = _ShownParameter if type(tensor) is nn.Parameter else _Shown
+    marked.append((weakref.ref(tensor), writes))
+
+
+class _Shown(Marked):
+    """Behaves as the tensor that it was. What is computed from it is marked too, for a few ops."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_private.without_subclass_functions():
+            if torch.compiler.is_compiling() or not marked:
+                return func(*args, **(kwargs or {}))
+            return _observed(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        unmark()
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        unmark()
+        return self.__reduce_ex__(protocol)
+
+
+class _ShownParameter(_Shown, nn.Parameter):
+    pass
+
+
+def _observed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    writes = marked[0][1]
+    if _ARITHMETIC.fullmatch(getattr(func, "__name__", "")):
+        with writes:
+            result = func(*args, **kwargs)
+    else:
+        result = func(*args, **kwargs)
+    for tensor in nests.tensors_in(result) if isinstance(result, (Tensor, list, tuple)) else ():
+        if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and writes.follows(tensor):
+            _mark(tensor, writes)
+    if len(marked) > _MOST_MARKED:
+        unmark()
+    return result

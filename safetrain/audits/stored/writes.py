@@ -1,0 +1,291 @@
+"""Follows half-precision state through arithmetic, until the result is written back or bound in its place."""
+
+from __future__ import annotations
+
+import collections
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_private
+from ...diagnosis import op_table
+from ...diagnosis.op_observer import OpObserver
+from ...diagnosis.sites import Site, SiteFinder
+from ...state import nests
+from ...state.modules import named_state
+from ...state.tensors import HALF, is_dense
+from ..rounding.samples import ElementSampler, Sample, Values, view_of
+
+_ARITHMETIC = re.compile(
+    r"(foreach_)?(add|sub|mul|div|lerp|addcmul|addcdiv|copy)|clone|cast|fused_(adamw?|adagrad|sgd)"
+)
+_LONGEST_UPDATE = 8
+"""In ops, one after the other. Anything longer is the model's own arithmetic."""
+_MOST_PER_LINE = 32
+"""For tensors without a name. A loop treats them all alike."""
+
+Named = tuple[str, Tensor]
+
+
+class Marked(Tensor):
+    """An ordinary tensor whose class was changed, to see what is done with it."""
+
+
+def is_plain(tensor: Any) -> bool:
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Marked)
+    return is_ordinary and is_dense(tensor) and tensor.numel() > 0 and not tensor.is_complex()
+
+
+@dataclass(eq=False)
+class Stored:
+    """A half-precision tensor as it was before its first write."""
+
+    name: str | None
+    like: Tensor
+    """On the meta device, for its shape and dtype."""
+    before: Sample
+
+
+@dataclass(eq=False)
+class Formula:
+    """How a tensor was computed from stored ones. In the op's arguments, each tensor is replaced by its origin."""
+
+    op: Any
+    arguments: tuple[list[Any], dict[str, Any]]
+    output: int
+    site: Site
+    needs_one_dtype: bool = False
+    """Whether it would raise if the stored tensor alone were in fp32."""
+
+    def __post_init__(self) -> None:
+        operands = list(_leaves(self.arguments))
+        inner = [each for each in operands if isinstance(each, Formula)]
+        self.depth: int = 1 + max((each.depth for each in inner), default=0)
+        self.earlier: set[Formula] = set(inner).union(*(each.earlier for each in inner))
+        self.sites: dict[Site, None] = dict.fromkeys([*(site for each in inner for site in each.sites), self.site])
+        self.stored: set[Stored] = {each for each in operands if isinstance(each, Stored)}
+        self.stored.update(*(each.stored for each in inner))
+        self.needs_one_dtype |= any(each.needs_one_dtype for each in inner)
+        self._exact: dict[Stored | None, Values] = {}
+
+    def exact(self, *, without: Stored | None = None) -> Values:
+        """The result in fp64, with zeros in place of `without`."""
+
+        def on_host(operand: Any) -> Any:
+            if isinstance(operand, Formula):
+                return torch.from_numpy(operand.exact(without=without).copy())
+            if isinstance(operand, Stored):
+                return torch.from_numpy(operand.before.values * (operand is not without))
+            if isinstance(operand, _Scalar):  # Fused kernels take their step counts in fp32.
+                return torch.from_numpy(operand.sample.values).float()[0]
+            return torch.from_numpy(operand.values.copy()) if isinstance(operand, Sample) else operand
+
+        if without not in self._exact:
+            args, kwargs = _mapped(on_host, self.arguments)
+            result = args[0] if self.op is None else self.op(*args, **kwargs)
+            written = [] if self.op is None else torch_private.written_arguments(self.op, tuple(args), kwargs)
+            self._exact[without] = nests.tensors_in(written or result)[self.output].numpy()
+        return self._exact[without]
+
+
+@dataclass
+class _Scalar:
+    sample: Sample
+
+
+class Write(NamedTuple):
+    stored: Stored
+    formula: Formula
+    after: Sample
+
+
+class StateWrites(OpObserver):
+    """Records the writes to the half-precision tensors that modules hold, and to any others that it did not see made.
+
+    If `named` lists some tensors, it follows just those. It may be entered many times, and reads the device once.
+    """
+
+    def __init__(self, paths: dict[str, nn.Module], named: Callable[[], Iterable[Named]] | None = None) -> None:
+        super().__init__(paths)
+        self._paths = paths
+        self._named = named
+        self.before_pass()
+
+    def before_pass(self) -> None:
+        self.sites = SiteFinder(self._paths)
+        self.failure = None
+        self._sampler = ElementSampler()
+        self._names = weakref.WeakKeyDictionary({each.untyped_storage(): name for name, each in self._held()})
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._origins: weakref.WeakKeyDictionary[Any, dict[Any, Formula | Stored]] = weakref.WeakKeyDictionary()
+        self._homes: weakref.WeakKeyDictionary[Any, dict[Any, Stored]] = weakref.WeakKeyDictionary()
+        self._writes: dict[Stored, Write] = {}
+        self._visits: collections.Counter[Site] = collections.Counter()
+        self.results: dict[str, Formula] = {}
+        """How each named tensor got its last value, where that is known."""
+        self.draws_random_numbers = False
+
+    def _held(self) -> Iterable[Named]:
+        return _held_by(self._paths) if self._named is None else self._named()
+
+    def follows(self, tensor: Tensor) -> bool:
+        """Whether it is a named tensor, a view of one, or a result of arithmetic on one."""
+        return tensor.untyped_storage() in self._names or bool(self._origins.get(tensor.untyped_storage()))
+
+    def read(self) -> list[Write]:
+        """Call once, when the writes are over."""
+        self.note_rebinding()
+        self._sampler.read()
+        return [] if self.failure else list(self._writes.values())
+
+    def before_backward(self, loss: Tensor) -> None:
+        self.note_rebinding()
+
+    def note_rebinding(self) -> None:
+        """For updates such as `self.mean = 0.999 * self.mean + 0.001 * x`."""
+        with self.keeping_failure(), torch_private.unobserved():
+            for name, tensor in self._held():
+                formula = self._origins.get(tensor.untyped_storage(), {}).get(view_of(tensor))
+                if not isinstance(formula, Formula):
+                    continue
+                self.results[name] = formula
+                for stored in formula.stored:
+                    if stored.name == name and stored not in self._writes:
+                        self._writes[stored] = Write(stored, formula, self._sampler.take(tensor))
+
+    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.failure is not None or op.is_view or torch_private.running_node() is not None:
+            return op(*args, **kwargs)
+        name = op_table.name_of(op)
+        self.draws_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags
+        formulas: dict[int, Formula] = {}
+        written: list[Tensor] = []
+        with self.keeping_failure():
+            written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
+            if _ARITHMETIC.fullmatch(name) and "out" not in kwargs and not kwargs.get("rounding_mode"):
+                formulas = self._formulas(op, name, args, kwargs, len(written))
+        result = op(*args, **kwargs)
+        with self.keeping_failure():
+            for at, output in enumerate(written or nests.tensors_in(result)):
+                if is_plain(output):
+                    self._note(output, formulas.get(at))
+            if name == "batch_norm":
+                self._note_batch_norm(args, result)
+        return result
+
+    def _note(self, output: Tensor, formula: Formula | None) -> None:
+        storage = output.untyped_storage()
+        view = view_of(output)
+        self._made.add(storage)
+        if formula is None:
+            self._origins.get(storage, {}).pop(view, None)
+            return
+        self._origins.setdefault(storage, {})[view] = formula
+        stored = self._homes.get(storage, {}).get(view)
+        if stored is not None and stored in formula.stored:
+            self._writes[stored] = Write(stored, formula, self._sampler.take(output))
+
+    def _note_batch_norm(self, args: tuple[Any, ...], result: tuple[Tensor, ...]) -> None:
+        """BatchNorm updates its running variance without declaring it."""
+        running, training, momentum = args[4:7]
+        if training and is_plain(running) and running.dtype in HALF and momentum and is_plain(result[2]):
+            stored = Stored(self._names.get(running.untyped_storage()), _like(running), self._sampler.take(running))
+            operands = [stored, self._sampler.take(result[2].float() ** -2), momentum]
+            formula = Formula(torch.ops.aten.lerp.Scalar, (operands, {}), 0, self.sites.here("batch_norm"))
+            self._writes[stored] = Write(stored, formula, stored.before)
+
+    def _formulas(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], written: int) -> dict[int, Formula]:
+        """By the position of each output. An op on lists is taken apart into one for each row."""
+        rows = len(args[0]) if isinstance(args[0], list) else 1
+        formulas = {}
+        for at in range(rows):
+            row = [arg[at : at + 1] if isinstance(arg, list) else arg for arg in args]
+            traced = self._traced(name, (row, {} if name == "cast" else kwargs))
+            if traced is None:
+                continue
+            halves = [each for each in nests.tensors_in(row) if each.dtype in HALF]
+            needs_one_dtype = len(halves) > 1 and ("lerp" in name or "fused" in name)
+            for output in range(written // rows or 1):
+                redone = None if name == "cast" else op
+                formulas[output * rows + at] = Formula(redone, traced[0], output, traced[1], needs_one_dtype)
+        return formulas
+
+    def _traced(self, name: str, arguments: Any) -> tuple[Any, Site] | None:
+        """The arguments with origins or samples for their tensors, if any of them is followed."""
+        tensors = nests.tensors_in(arguments)
+        if not tensors or not all(map(is_plain, tensors)):
+            return None
+        like = max(tensors, key=Tensor.numel)
+        origins = {id(each): self._origin_of(each) for each in tensors if each.shape == like.shape}
+        followed = [each for each in origins.values() if each is not None]
+        if not followed or not all(_fits(each, like) for each in tensors):
+            return None
+        formulas = [each for each in followed if isinstance(each, Formula)]
+        site = self.sites.here(name)
+        # The second update of a tensor, by the next micro-batch, tells nothing new.
+        written = [each for each in formulas if not each.stored.isdisjoint(self._writes)]
+        is_repeated = site.file is not None and any(site in each.sites for each in written)
+        if is_repeated or any(each.depth >= _LONGEST_UPDATE for each in formulas):
+            return None
+        stored = {each for origin in followed for each in (origin.stored if isinstance(origin, Formula) else [origin])}
+        self._visits[site] += 1
+        if self._visits[site] > _MOST_PER_LINE and not any(each.name for each in stored):
+            return None
+
+        def operand(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            origin = origins.get(id(value))
+            if origin is None and not value.dim() and like.dim():
+                return _Scalar(self._sampler.take(value))
+            return origin or self._sampler.take(value, like.shape)
+
+        return _mapped(operand, arguments), site
+
+    def _origin_of(self, tensor: Tensor) -> Formula | Stored | None:
+        storage = tensor.untyped_storage()
+        view = view_of(tensor)
+        origin = self._origins.get(storage, {}).get(view)
+        if origin is not None or tensor.dtype not in HALF or storage in self._made:
+            return origin
+        name = self._names.get(storage)
+        if tensor.requires_grad if self._named is None else name is None:
+            return None
+        stored = Stored(name, _like(tensor), self._sampler.take(tensor))
+        self._origins.setdefault(storage, {})[view] = stored
+        self._homes.setdefault(storage, {})[view] = stored
+        return stored
+
+
+def _held_by(paths: dict[str, nn.Module]) -> Iterator[Named]:
+    """The half-precision parameters, buffers and plain attributes of the modules, as they are bound now."""
+    state = [(name, tensor) for _, name, tensor in named_state(paths)]
+    for path, module in paths.items():
+        state += [(f"{path}.{key}".lstrip("."), each) for key, each in vars(module).items() if type(each) is Tensor]
+    return ((name, tensor) for name, tensor in state if tensor.dtype in HALF and is_plain(tensor))
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _fits(tensor: Tensor, like: Tensor) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(like.shape), strict=False)
+    return tensor.dim() <= like.dim() and all(have in (1, want) for have, want in pairs)
+
+
+def _mapped(function: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(function, each) for key, each in value.items()}
+    return [_mapped(function, each) for each in value] if isinstance(value, (list, tuple)) else function(value)
+
+
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _mapped(found.append, value)
+    return found
