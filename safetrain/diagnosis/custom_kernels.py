@@ -21,7 +21,7 @@ from ..incidents.wording import describe_non_finite
 from ..precision.autocasting import NAMES
 from ..state import nests
 from ..state.collectives import is_collective
-from ..state.tensors import is_dense, is_finite, values_of
+from ..state.tensors import is_dense, is_finite, peak, values_of
 from . import op_table
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
@@ -145,8 +145,8 @@ class UnseenWrites:
 
     def sources(self, tensors: Sequence[Any], site: Site) -> Sources:
         """Those of `tensors` that are not finite, with their labels. `site` is the op that reads them."""
-        spoiled = (values for values in map(values_of, tensors) if values is not None and not is_finite(values))
-        return [(values, self._labels_of(values, site)) for values in spoiled]
+        dense = (values for values in map(values_of, tensors) if values is not None)
+        return [(values, self._labels_of(values, site)) for values in dense if not math.isfinite(peak(values))]
 
     def _labels_of(self, values: Tensor, site: Site, function: str | None = None) -> Labels:
         labels = self._origins.taint.get(values)
@@ -173,7 +173,9 @@ class UnseenWrites:
         return lineage is not None and lineage.op is not None and math.isfinite(lineage.peak)
 
     def _pending_among(self, tensors: Sequence[Any]) -> list[tuple[Tensor, Handover]]:
-        dense = (values for values in map(values_of, tensors if self._pending else ()) if values is not None)
+        if not self._pending:
+            return []
+        dense = (values for values in map(values_of, tensors) if values is not None)
         return [(values, found) for values in dense if (found := self._pending.get(values.untyped_storage()))]
 
 

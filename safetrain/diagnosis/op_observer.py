@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from .. import torch_private
-from ..replay.errors import never_failing
 from ..state.observer import Observer, uncompiled
 from .sites import SiteFinder
+
+logger = logging.getLogger("safetrain")
 
 
 class OpObserver(Observer, torch_private.DispatchMode):
@@ -47,7 +49,21 @@ class OpObserver(Observer, torch_private.DispatchMode):
 
     def keeping_failure(self) -> contextlib.AbstractContextManager[None]:
         """Spans the observer's own work. The pass must go on whatever happens there, since other ranks may wait."""
-        return never_failing(self._note_failure)
+        return _KeepingFailure(self)
 
-    def _note_failure(self, error: Exception) -> None:
-        self.failure = self.failure or error.with_traceback(None)
+
+class _KeepingFailure:
+    """It is entered twice for each op, where a generator would cost as much as a small op does."""
+
+    def __init__(self, observer: OpObserver) -> None:
+        self._observer = observer
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        logger.debug("Examining the step failed.", exc_info=error)
+        self._observer.failure = self._observer.failure or error.with_traceback(None)
+        return True

@@ -45,6 +45,7 @@ ACCUMULATES = {"add", "sub", "mul", "index_add", "scatter_add"}
 """In place, they read what they write to."""
 
 
+@functools.cache
 def ignores_values(name: str) -> bool:
     """Whether it uses only its input's shape, dtype and device."""
     return name.endswith("_like") or name.startswith("new_")
@@ -69,6 +70,7 @@ READS = {"local_scalar_dense", "equal", "allclose"}
 """They give a number to Python."""
 
 
+@functools.cache
 def is_elementwise(op: Any) -> bool:
     """torch's own tag leaves out a few."""
     return torch.Tag.pointwise in op.tags or name_of(op) in (*CASTS, "clone", "where", "masked_fill")
@@ -133,6 +135,7 @@ def is_fused_with_dropout(name: str) -> bool:
     return "attention" in name or "rnn" in name
 
 
+@functools.cache
 def is_attention(op: Any) -> bool:
     """Whether a backend of `scaled_dot_product_attention` runs it. The math backend has a softmax of its own."""
     return "attention" in name_of(op) or "safe_softmax" in torch_private.op_name(op)

@@ -104,6 +104,9 @@ class Origins:
         """The label of the known fault among `tensors`, or 0. A mask's infinity is no fault."""
         return max(taint.likeliest(self.labelled(tensors), nan_counts=nan_counts), 0) if self.found else 0
 
+    def is_earliest_fault(self, label: int) -> bool:
+        return label > 0 and label == min(each for each in self._labels.values() if each > 0)
+
     def of_op(self, site: Site) -> Origin | None:
         """The origin that the forward op behind a backward `site` has, if it has one."""
         twins = (each for each in self.found if each.site and not each.site.backward and each.phase == "forward")

@@ -35,14 +35,15 @@ class TracedOp:
         """The tensors that it changes in place."""
         if self.name == "batch_norm":  # It updates its running statistics without declaring it.
             self.written += nests.tensors_in(args[3:5])
-
-    @property
-    def inputs(self) -> list[Tensor]:
+        self.inputs = self._inputs()
         """The tensors whose values it uses."""
+
+    def _inputs(self) -> list[Tensor]:
         if op_table.ignores_values(self.name):
             return []
         ignores_first = self.name in op_table.OVERWRITES or self.kwargs.get("beta") == 0
-        return nests.tensors_in((self.args[ignores_first:], {**self.kwargs, "out": None}))
+        named = [value for key, value in self.kwargs.items() if key != "out"]
+        return nests.tensors_in((*self.args[ignores_first:], *named))
 
     def with_inputs_kept(self, keep: Callable[[Tensor], Tensor]) -> TracedOp:
         """The same call, with copies of the inputs that it is about to change."""
@@ -51,6 +52,7 @@ class TracedOp:
         kept = copy.copy(self)
         changed = set(map(id, self.written)) & set(map(id, self.inputs))
         kept.args = nests.map_tensors(lambda tensor: keep(tensor) if id(tensor) in changed else tensor, self.args)
+        kept.inputs = kept._inputs()
         return kept
 
     def is_elementwise(self, output: Tensor) -> bool:
@@ -79,7 +81,7 @@ class TracedOp:
 
     def _counts(self, source: tuple[Tensor, Labels], origins: Origins, elementwise: bool) -> bool:
         """Note that this op uses a source, and say whether it can be the cause of the op's output."""
-        label = taint.likeliest([source])
+        label = source[1] if isinstance(source[1], int) else taint.likeliest([source])
         if not label:
             return True
         origin = origins[label]
@@ -92,11 +94,13 @@ class TracedOp:
 
     def _masks(self, values: Tensor) -> bool:
         """Whether this op multiplies by ones and zeros, with a zero for each non-finite value."""
+        if self.name != "mul":
+            return False
         others = [tensor for tensor in self.inputs if tensor is not values and tensor.device == values.device]
-        if self.name != "mul" or len(others) != 1 or not _broadcast(others, values):
+        if len(others) != 1 or not _broadcast(others, values):
             return False
         kept = others[0] != 0
-        is_a_mask = bool(kept.any()) and bool((others[0] == kept).all())
+        is_a_mask = bool((others[0] == kept).all()) and bool(kept.any())
         return is_a_mask and not bool(taint.non_finite(values).logical_and_(kept).any())
 
     def _constants(self, origins: Origins) -> Sources:
@@ -127,7 +131,10 @@ def _as_labels(origins: Origins, tensor: Tensor) -> Tensor:
 
 
 def _broadcast(tensors: list[Tensor], output: Tensor) -> bool:
-    if any(tensor.is_complex() or tensor.layout != torch.strided for tensor in tensors):
-        return False
-    pairs = (pair for t in tensors for pair in zip(reversed(t.shape), reversed(output.shape), strict=False))
-    return all(tensor.dim() <= output.dim() for tensor in tensors) and all(have in (1, want) for have, want in pairs)
+    for tensor in tensors:
+        if tensor.is_complex() or tensor.layout != torch.strided or tensor.dim() > output.dim():
+            return False
+        pairs = zip(reversed(tensor.shape), reversed(output.shape), strict=False)
+        if tensor.shape != output.shape and not all(have in (1, want) for have, want in pairs):
+            return False
+    return True

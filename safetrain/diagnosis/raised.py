@@ -61,7 +61,7 @@ class ErrorClues:
         outputs = nests.tensors_in(result)
         if not (inputs or outputs):  # Such as the profiler's mark, which DDP sets as an error passes through it.
             return
-        flags = [output for output in outputs if is_dense(output) and not output.is_floating_point()]
+        flags = [output for output in outputs if not output.is_floating_point() and is_dense(output)]
         label = self._fault_behind(inputs) if flags or name in op_table.READS else 0
         # A factorisation only returns a flag, and what reads the flag raises.
         if not label and name in op_table.FACTORISATIONS and bool(outputs[-1].any()):

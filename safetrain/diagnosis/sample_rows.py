@@ -43,8 +43,6 @@ class SampleRows:
     def __init__(self, batches: Collection[Any]) -> None:
         self._layouts: weakref.WeakKeyDictionary[Any, list[_RowLayout]] = weakref.WeakKeyDictionary()
         """For each storage that depends on the batch. An empty list means that the samples are mixed."""
-        self._count: int | None = None
-        """The number of samples, if the latest op kept them in their rows."""
         self._batches = batches
 
     def start(self) -> None:
@@ -57,42 +55,59 @@ class SampleRows:
 
     def follow(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, *, backward: bool) -> None:
         """Note what an op has done to the rows."""
-        self._count = None
+        # A gradient has the rows of its forward tensor, so only the forward tensors need following.
+        from_batch = self._from_batch(op, args, kwargs, all_or_none=backward)
+        outputs = _with_storage(result) if from_batch else []
+        for output in outputs:
+            self._note(
+                output, self._count_after(op, args, kwargs, from_batch, output) if output is outputs[0] else None
+            )
+
+    def samples_in(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, marked: Tensor
+    ) -> list[int] | None:
+        """The samples with marked elements in an op's result, before `follow`. None if unknown, or if it is all."""
+        outputs = _with_storage(result)
+        count = self._count_after(op, args, kwargs, self._from_batch(op, args, kwargs), outputs[0]) if outputs else None
+        if count is None or marked.dim() == 0 or len(marked) % count:
+            return None
+        samples: list[int] = marked.reshape(count, -1).any(1).nonzero().flatten().tolist()
+        return samples if 0 < len(samples) < count else None
+
+    def _from_batch(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, all_or_none: bool = False
+    ) -> list[Tensor]:
         name = op_table.name_of(op)
         if op.is_view or name == "unsafe_view" or op_table.ignores_values(name):
-            return
-        inputs = _with_storage((args, kwargs))
-        from_batch = [tensor for tensor in inputs if tensor.untyped_storage() in self._layouts]
-        outputs = _with_storage(result)
-        if not from_batch or not outputs:
-            return
-        counts = {self._count_in(tensor) for tensor in from_batch}
-        if len(counts) == 1 and _keeps_rows(op, name, args, kwargs, from_batch, outputs[0]):
-            self._count = counts.pop()
-        # A gradient has the rows of its forward tensor, so only the forward tensors need following.
-        if backward and len(from_batch) < len(inputs):
-            return
-        for output in outputs:
-            self._note(output, is_in_order=output is outputs[0])
+            return []
+        found = []
+        for tensor in filter(is_dense, nests.tensors_in((*args, *kwargs.values()))):
+            if tensor.untyped_storage() in self._layouts:
+                found.append(tensor)
+            elif all_or_none:
+                return []
+        return found
 
-    def samples_in(self, marked: Tensor) -> list[int] | None:
-        """The samples that have marked elements in a result of the latest op. None if unknown, or if it is all."""
-        if self._count is None or marked.dim() == 0 or len(marked) % self._count:
+    def _count_after(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], from_batch: list[Tensor], output: Tensor
+    ) -> int | None:
+        """How many samples an op's first result has, if they are still in order."""
+        counts = set(map(self._count_in, from_batch))
+        if len(counts) != 1 or None in counts:
             return None
-        samples: list[int] = marked.reshape(self._count, -1).any(1).nonzero().flatten().tolist()
-        return samples if 0 < len(samples) < self._count else None
+        return counts.pop() if _keeps_rows(op, args, kwargs, from_batch, output) else None
 
     def _count_in(self, tensor: Tensor) -> int | None:
         return next((each.count for each in self._layouts[tensor.untyped_storage()] if each.fits(tensor)), None)
 
-    def _note(self, output: Tensor, *, is_in_order: bool) -> None:
+    def _note(self, output: Tensor, count: int | None) -> None:
         storage = output.untyped_storage()
         if storage.nbytes() <= output.element_size():  # One number, such as the loss, is the same for all rows.
             return
-        if self._count is None or not is_in_order:
+        if count is None:
             self._layouts[storage] = []
         else:
-            self._layouts.setdefault(storage, [_layout_of(output, self._count)])
+            self._layouts.setdefault(storage, [_layout_of(output, count)])
 
 
 def _with_storage(nest: Any) -> list[Tensor]:
@@ -104,13 +119,9 @@ def _layout_of(tensor: Tensor, count: int) -> _RowLayout:
 
 
 def _keeps_rows(
-    op: Any,
-    name: str,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    from_batch: Sequence[Tensor],
-    output: Tensor,
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], from_batch: Sequence[Tensor], output: Tensor
 ) -> bool:
+    name = op_table.name_of(op)
     if output.dim() == 0 or any(tensor.shape[:1] != output.shape[:1] for tensor in from_batch):
         return False
     if op_table.is_elementwise(op):

@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -135,13 +135,13 @@ class SiteFinder:
 
     def here(self, name: str = "") -> Site:
         """The site of the code that is running."""
-        site, self.surroundings = self._read(name, _with_lines(_stack(sys._getframe())))
+        site, self.surroundings = self._read(name, _stack(sys._getframe(1)), {})
         node = torch_private.running_node()
         if node is not None and not self.surroundings.recomputing:
             forward = self.of_node(node[0])
             # Code of the user's own runs in backward only in a custom function or a hook.
-            own = replace(forward, op=node[1].removesuffix("Backward"), file=site.file, line=site.line)
-            site = replace(own if site.file else forward, backward=True, is_derived=not site.file)
+            code = replace(site, op=node[1].removesuffix("Backward")) if site.file else forward
+            site = Site(code.op, code.file, code.line, forward.modules, True, forward.number, not site.file)
         elif node is not None:
             site = replace(site, modules=tuple(dict.fromkeys((*self.of_node(node[0]).modules, *site.modules))))
         else:
@@ -159,20 +159,24 @@ class SiteFinder:
     def of_error(self, error: BaseException) -> Site:
         """Where a traceback points. The op is known only if it is one of torch.nn.functional's."""
         frames = [pair for pair in traceback.walk_tb(error.__traceback__) if pair[0] not in self._outer_frames][::-1]
-        site = self._read("", frames)[0]
+        site = self._read("", (frame for frame, _ in frames), dict(reversed(frames)))[0]
         self._note_calls(site.modules)
         names = [frame.f_code.co_name for frame, _ in frames if frame.f_code.co_filename.endswith(_FUNCTIONAL)]
         return replace(site, op=names[-1] if names else None)
 
-    def _read(self, name: str, frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, Surroundings]:
+    def _read(
+        self, name: str, frames: Iterator[FrameType], lines: Mapping[FrameType, int]
+    ) -> tuple[Site, Surroundings]:
+        """`lines` are those of frames that have moved on since."""
         file = None
         line = None
         around = Surroundings()
         modules = []
         in_a_module = False
         module_call = torch_private.module_call_code()
-        for frame, frame_line in frames:
+        for frame in frames:
             code = frame.f_code
+            role = _role_of(code.co_filename)
             if frame in self._outer_frames or code.co_name == "_engine_run_backward":
                 break
             if code is module_call:
@@ -182,16 +186,17 @@ class SiteFinder:
                     modules.append(path)
             elif code is PRODUCT_CODE:
                 name = op_table.name_of(variables_of(frame)["op"])
-            elif code.co_filename.endswith(_RECOMPUTING):
+            elif role == _RECOMPUTING:
                 around.recomputing = True
-            elif not code.co_filename.startswith(_NOT_THE_USERS):
+            elif role is None:
                 if file is None:
                     file = code.co_filename
-                    line = frame_line
+                    line = lines.get(frame) or frame.f_lineno
                     around.user_frame = frame
-            elif code.co_name == "__format__" or code.co_filename.endswith(_PRINTING):
+            elif code.co_name == "__format__" or role == _PRINTING:
                 around.printing = True
-            if not in_a_module and around.function_frame is None and torch_private.is_function_call(code):
+            may_be_a_function = code.co_name in ("apply", "forward") and not (in_a_module or around.function_frame)
+            if may_be_a_function and torch_private.is_function_call(code):
                 around.function_frame = frame
         return Site(name, file, line, tuple(reversed(modules)), number=self.ops_seen), around
 
@@ -208,5 +213,8 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _with_lines(frames: Iterable[FrameType]) -> Iterator[tuple[FrameType, int]]:
-    return ((frame, frame.f_lineno) for frame in frames)
+@functools.cache
+def _role_of(file: str) -> str | None:
+    """None for a file of the user's."""
+    special = next((role for role in (_RECOMPUTING, _PRINTING) if file.endswith(role)), None)
+    return special or ("library" if file.startswith(_NOT_THE_USERS) else None)

@@ -18,6 +18,7 @@ Labels = int | Tensor
 
 # Where several non-finite values meet, the likeliest cause comes first.
 _BY_SUSPICION = (torch.isnan, torch.isposinf, torch.isneginf)
+_CHEAP_TO_COPY = 2**14  # Elements. Up to here an op's launch costs more than its work.
 
 
 class Taint:
@@ -79,17 +80,19 @@ def likeliest(sources: Sequence[tuple[Tensor, Labels]], *, nan_counts: bool = Tr
 
 def sole_cause(output: Tensor, sources: Sequence[tuple[Tensor, Labels]]) -> int:
     """The one fault that explains all of an elementwise op's output, or 0. It needs far less memory than labels."""
-    faults = [(values, labels) for values, labels in sources if isinstance(labels, Tensor) or labels > 0]
-    if len(faults) != len(sources) or any(isinstance(labels, Tensor) or labels != faults[0][1] for _, labels in faults):
+    labels = {labels if isinstance(labels, int) else 0 for _, labels in sources}
+    if len(labels) != 1 or min(labels) <= 0:
         return 0
     unexplained = non_finite(output)
-    for values, _ in faults:
+    for values, _ in sources:
         unexplained.masked_fill_(non_finite(values).to(output.device), False)
-    return 0 if not faults or bool(unexplained.any()) else int(faults[0][1])
+    return 0 if bool(unexplained.any()) else min(labels)
 
 
 def non_finite(values: Tensor) -> Tensor:
     """Like `~isfinite`, which would allocate a copy of the values."""
+    if values.numel() <= _CHEAP_TO_COPY:
+        return (values - values).bool()
     return values.isnan().logical_or_(values.isposinf()).logical_or_(values.isneginf())
 
 

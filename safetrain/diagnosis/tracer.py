@@ -6,12 +6,13 @@ import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import torch_private
 from ..incidents import advice
 from ..incidents.wording import describe_non_finite
 from ..state import nests
@@ -32,11 +33,20 @@ from .raised import ErrorClues, Raised
 from .sample_rows import SampleRows
 from .sites import Site
 
+_NOWHERE = Site()
+
+FindSamples = Callable[[Tensor], list[int] | None]
+"""The samples that have marked elements in the result of an op."""
+
 
 class Tracer(OpObserver):
     """Learns the origin of each fault in one pass, and the lineage of each tensor.
 
     Give `only` (pairs of file and line) to examine just the ops of known faults, which is far cheaper.
+
+    Give the trained `weights` to leave out the rest of a backward once it cannot change what is blamed: when its loss
+    is not finite, or when NaN from the earliest fault has reached a weight's gradient. An error in that rest is then
+    not explained.
     """
 
     follows_backward = True
@@ -47,6 +57,7 @@ class Tracer(OpObserver):
         inputs: dict[str, Any],
         *,
         only: Collection[tuple[str | None, int | None]] | None = None,
+        weights: Sequence[Tensor] | None = None,
     ) -> None:
         super().__init__(paths)
         self.lineages = Lineages()
@@ -64,6 +75,10 @@ class Tracer(OpObserver):
         self._batch_sizes = [nests.sample_count(batch) for batch in inputs.values()] or [0]
         self._is_paused = False
         self._forward_ends: list[int] = []
+        self._weights = None if weights is None else set(map(id, weights))
+        self._hooks = contextlib.ExitStack()
+        self._leaves_out_backward = False
+        self.has_left_out = False
 
     @property
     def origins(self) -> list[Origin]:
@@ -77,6 +92,7 @@ class Tracer(OpObserver):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._hooks)
             with self.keeping_failure():
                 self._rows.start()
             if self._only is None:
@@ -95,6 +111,30 @@ class Tracer(OpObserver):
         for node in graph_nodes(loss) if self._only is None else ():
             if hasattr(type(node), "saved_tensors"):  # A custom function's.
                 node.register_hook(functools.partial(self._on_return, node.name().removesuffix("Backward")))
+            elif self._weights and id(getattr(node, "variable", None)) in self._weights:
+                self._hooks.enter_context(
+                    node.register_hook(functools.partial(self._after_accumulation, node.variable))
+                )
+        if self._weights is not None and loss.grad_fn is not None:
+            self._hooks.enter_context(loss.grad_fn.register_prehook(self._as_backward_begins))
+
+    def _as_backward_begins(self, _: Any) -> None:
+        with self._unobserved():
+            self._leaves_out_backward = not is_finite(self.losses[-1])
+
+    def _after_accumulation(self, weight: Tensor, *_: Any) -> None:
+        if self.origins and not self._leaves_out_backward:
+            with self._unobserved():
+                with_nan = [source for source in self._origins.labelled([weight.grad]) if source[0].isnan().any()]
+                self._leaves_out_backward = self._origins.is_earliest_fault(taint.likeliest(with_nan))
+
+    @contextlib.contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """A hook is outside the dispatcher, so the tracer would see its own ops."""
+        self._is_paused = True
+        with self.keeping_failure(), torch.no_grad():
+            yield
+        self._is_paused = False
 
     def losses_before(self, site: Site) -> int:
         """How many micro-batches ran before the one that an op belongs to."""
@@ -111,17 +151,26 @@ class Tracer(OpObserver):
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_paused or self.failure is not None:
             return op(*args, **kwargs)
+        if self._leaves_out_backward and torch_private.running_node() is not None:
+            self.has_left_out = True
+            self.sites.ops_seen += 1
+            return op(*args, **kwargs)
+        self._leaves_out_backward = False
+        return self._traced(op, args, kwargs)
+
+    def _traced(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = None
         handover = None
-        known = len(self.origins)
-        site = Site()
+        origins = self._origins.found
+        known = len(origins)
+        site = _NOWHERE
         name = op_table.name_of(op)
         inputs = []
         with self.keeping_failure():
             site = self.sites.locate(name)
             if op_table.is_attention(op):
                 self.sites.attending[site.module] = None
-            inputs = nests.tensors_in((args, kwargs))
+            inputs = nests.tensors_in((*args, *kwargs.values()))
             is_watched = self._only is None or (site.file, site.line) in self._only
             is_passive = op.is_view or name in op_table.UNINITIALISED or is_collective(op)
             if not (is_passive or self.sites.surroundings.printing):
@@ -137,25 +186,24 @@ class Tracer(OpObserver):
                 self._errors.refused(error, site, op, args, kwargs)
             raise
         with self.keeping_failure():
-            self._rows.follow(op, args, kwargs, result, backward=site.backward)
             if name in op_table.ALLOCATIONS:
                 custom_kernels.clear(result)
             elif name == "detach":
                 self._errors.after_detach(result)
             if call is not None:
-                self._follow(call, result)
+                self._follow(call, result, functools.partial(self._rows.samples_in, op, args, kwargs, result))
                 self._errors.after_op(call.name, site, inputs, result)
+            self._rows.follow(op, args, kwargs, result, backward=site.backward)
             if handover is not None:
                 self.unseen.expect(nests.tensors_in(result) + ([] if handover.is_fresh else inputs), handover)
-        for origin in self.origins[known:]:
+        for origin in origins[known:]:
             self.on_birth(origin)
         return result
 
     def _on_return(self, function: str | None, result: Any, *_: Any) -> None:
-        self._is_paused = True  # A hook is outside the dispatcher, so the tracer would see its own ops.
-        with self.keeping_failure(), torch.no_grad():
-            self.unseen.after_return(nests.tensors_in(result), function)
-        self._is_paused = False
+        if not (self._leaves_out_backward and torch_private.running_node()):
+            with self._unobserved():
+                self.unseen.after_return(nests.tensors_in(result), function)
 
     def _kept(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()
@@ -201,18 +249,20 @@ class Tracer(OpObserver):
         elif lineage.peak >= clues.HUGE_WEIGHT and clues.is_a_mask(values):
             lineage.name = None
 
-    def _follow(self, call: TracedOp, result: Any) -> None:
+    def _follow(self, call: TracedOp, result: Any, find_samples: FindSamples) -> None:
         site = call.site
         results = nests.tensors_in(result)
         distinct = {id(output): output for output in [*results, *call.written]}
         outputs = [values for values in map(values_of, distinct.values()) if values is not None]
         made = self.lineages.record(call.name, site, [*call.args, *call.kwargs.values()], call.inputs, outputs)
+        if all(each.peak <= TOO_LARGE_TO_SQUARE for each in made) and (site.backward or not self.origins):
+            return
         if site.backward and site.file and self.first_huge_gradient is None:
             self.first_huge_gradient = next((m for m in made if TOO_LARGE_TO_SQUARE < m.peak < math.inf), None)
         spoiled = [(output, each) for output, each in zip(outputs, made, strict=True) if not math.isfinite(each.peak)]
         for output, lineage in spoiled:
             is_side_output = math.isfinite(made[0].peak) and any(output is each for each in results[1:])
-            newborn = functools.partial(self._label_birth, call, output, lineage, is_side_output)
+            newborn = functools.partial(self._label_birth, call, output, lineage, is_side_output, find_samples)
             labels = call.labels_of(output, self.unseen.sources(call.inputs, site), self._origins, newborn)
             self._origins.assign(output, labels, is_result=not is_side_output)
         if spoiled and call.name == "where" and self._origins.latest:
@@ -224,7 +274,15 @@ class Tracer(OpObserver):
             origin.is_used = True
             origin.is_masked = origin.is_masked or call.name in op_table.SELECTIONS
 
-    def _label_birth(self, call: TracedOp, output: Tensor, made: Lineage, is_side_output: bool, born: Tensor) -> int:
+    def _label_birth(
+        self,
+        call: TracedOp,
+        output: Tensor,
+        made: Lineage,
+        is_side_output: bool,
+        find_samples: FindSamples,
+        born: Tensor,
+    ) -> int:
         site = call.site
         size = self._batch_sizes[min(len(self.losses) - site.backward, len(self._batch_sizes) - 1)]
         birth = Birth(call.op, call.args, call.kwargs, output, born, call.is_elementwise(output), made, size)
@@ -232,7 +290,7 @@ class Tracer(OpObserver):
         origin.position = len(self.sites.finished)
         origin.is_side_output = is_side_output
         origin.is_elementwise = birth.elementwise
-        origin.rows = None if is_side_output else self._rows.samples_in(born)
+        origin.rows = None if is_side_output else find_samples(born)
         if site.backward and (forward := self._origins.of_op(site)):
             origin.is_masked = forward.is_masked
         return self._origins.label(origin, (site, origin.cause.kind, is_side_output))

@@ -66,9 +66,12 @@ class FaultSearch(Generic[AnyReplay_co]):
 
     def why_failed(self, precision_plan: PrecisionPlan, scale: float) -> Finding:
         """Trace a pass, and give the finding of the rank on which its fault was born."""
-        tracer = Tracer(self._paths, self.replay.inputs)
-        error = self.replay.trial(precision_plan, scale, tracer).error
-        return self.finding_of(tracer, error, precision_plan, scale)
+        tracer = Tracer(self._paths, self.replay.inputs, weights=self.replay.model_index.weights)
+        stats = self.replay.trial(precision_plan, scale, tracer)
+        if stats.raised and self._ranks.any(tracer.has_left_out):
+            tracer = Tracer(self._paths, self.replay.inputs)
+            stats = self.replay.trial(precision_plan, scale, tracer)
+        return self.finding_of(tracer, stats.error, precision_plan, scale)
 
     def finding_of(
         self, tracer: Tracer, error: Exception | None, precision_plan: PrecisionPlan, scale: float

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _WORTH_PACKING = 16  # Shorter containers are walked about as quickly.
+_ATOMS = (int, float, bool, str, type(None), torch.dtype)
 
 
 def children(nest: Any) -> list[tuple[Any, Any]]:
@@ -61,6 +62,14 @@ def named_tensors(nest: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]
 def tensors_in(nest: Any) -> list[Tensor]:
     if isinstance(nest, Tensor):
         return [nest]
+    if type(nest) in (tuple, list) and len(nest) < _WORTH_PACKING:  # An op's arguments, walked for each observed op.
+        found = []
+        for child in nest:
+            if isinstance(child, Tensor):
+                found.append(child)
+            elif type(child) not in _ATOMS:
+                found += tensors_in(child)
+        return found
     return [tensor for _, child in _branches(nest) for tensor in tensors_in(child)]
 
 

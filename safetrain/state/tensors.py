@@ -35,7 +35,7 @@ def is_dense(tensor: Tensor | None) -> bool:
     """Whether its values lie plainly in memory, as those of a sparse, lazy or quantised tensor do not."""
     return (
         tensor is not None
-        and not nn.parameter.is_lazy(tensor)
+        and (type(tensor) is Tensor or not nn.parameter.is_lazy(tensor))
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch_private.is_symbolic_zero(tensor))

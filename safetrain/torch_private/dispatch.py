@@ -124,8 +124,13 @@ def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: tupl
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that `op` changes in place."""
+    return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written(op)]
+
+
+@functools.cache
+def _written(op: Any) -> list[tuple[int, str]]:
     return [
-        args[index] if index < len(args) else kwargs.get(argument.name)
+        (index, argument.name)
         for index, argument in enumerate(op._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]

@@ -78,7 +78,7 @@ def inside_weight_transport() -> bool:
 
 
 def _called_from(files: str | tuple[str, ...]) -> bool:
-    if "torch.distributed.fsdp" not in sys.modules:
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
         return False
     frame = sys._getframe().f_back
     module_call = module_call_code()
