@@ -21,12 +21,14 @@ from ..diagnosis.tracer import Tracer
 from ..incidents.incident import Incident, from_record
 from ..parallel.ranks import ALONE
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
+from ..precision.exchanges import ExchangedPlan, KernelExchanges
 from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
 from ..replay.calls import CalledModels
 from ..replay.errors import may_be_numerical
 from ..replay.loss_function import add_batches
 from ..replay.step import Step, StepOptions, TrainedModels
 from ..search.faults import FaultSearch
+from ..search.kernels import CompiledNodes, ExchangeSearch, blaming_the_compiler, compiled_paths
 from ..session.reproducers import load_case
 from ..state import nests
 from ..state.modules import module_paths, named_state, unwrap
@@ -70,7 +72,8 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
     screen = rounding.RoundingObserver(paths)
     with replay.rewinding():
         first = replay.run(precision_plan, 1.0, screen if precision_plan.half_dtypes else None)
-        if first.error is not None and needs_the_compiler(first.error):
+        was_uncompiled = first.healthy and precision_plan.half_dtypes and compiled_paths(replay)
+        if was_uncompiled or (first.error is not None and needs_the_compiler(first.error)):
             first = replay.run(precision_plan, 1.0)
         if not first.healthy:
             return _why_failed(replay, precision_plan, first.error)
@@ -117,11 +120,33 @@ def _why_failed(replay: FunctionReplay, precision_plan: PrecisionPlan, error: Ex
     search = FaultSearch(replay)
     finding = search.why_failed(precision_plan, 1.0)
     if error is None:
-        return finding.incident
+        return _with_kernels_tried(search, precision_plan, finding)
     fault = search.behind_error(finding, precision_plan, will_cure=False)
     if fault is None:
         raise error
     return fault.incident
+
+
+def _with_kernels_tried(
+    search: FaultSearch[FunctionReplay], precision_plan: PrecisionPlan, finding: Finding
+) -> Incident:
+    """A `faulty_kernel` if the same math is sound another way, or else the best incident that there is."""
+    replay = search.replay
+    if finding.incident.kind != "not_reproduced":
+        exchanges = KernelExchanges()
+        return (
+            ExchangeSearch(search, exchanges, ExchangedPlan(precision_plan, exchanges), 1.0).examine(finding).incident
+        )
+    if finding.incident.file is not None:  # It reads memory that was never written.
+        return finding.incident
+    replay.rewind()
+    before = RandomState.capture(precision_plan.device)
+    graph = CompiledNodes()
+    fails_compiled = not replay.run(precision_plan, 1.0, graph).healthy and (graph.found or compiled_paths(replay))
+    # Compiled code draws other dropout masks, and then the fault may be the model's.
+    if fails_compiled and RandomState.capture(precision_plan.device).equals(before):
+        return blaming_the_compiler(replay, replay.inputs)
+    return finding.incident
 
 
 def reproduce(

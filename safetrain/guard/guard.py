@@ -103,8 +103,8 @@ class Guard:
 
     @property
     def precision(self) -> str:
-        """The precision that runs: never "auto"."""
-        return self._session.status(self._name).precision
+        """The precision that runs: never "auto". It ends in "+float8" while a layer computes in torchao's float8."""
+        return self._session.status(self._name).precision_in_full
 
     @property
     def incidents(self) -> list[Incident]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..state.functions import autograd_functions, full_name, replacing
 from ..state.observer import uncompiled
-from .float8 import is_float8, without_float8
-from .promotion import LOSS_FUNCTION
+from .float8 import float8_layers, is_float8, without_float8
+from .promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 
 FUSED_ATTENTION: dict[str, Callable[[], bool]] = {
     "CUDNN_ATTENTION": torch.backends.cuda.cudnn_sdp_enabled,
@@ -43,20 +43,28 @@ def attention_backends(without: Iterable[str]) -> list[str]:
     return [*(name for name, is_enabled in FUSED_ATTENTION.items() if name not in without and is_enabled()), "MATH"]
 
 
+def stored(exchanges: Iterable[Exchange]) -> list[dict[str, str]]:
+    return [{"kernel": each.kernel, "part": each.part} for each in sorted(exchanges)]
+
+
+def from_stored(records: Iterable[Mapping[str, str]]) -> frozenset[Exchange]:
+    return frozenset(Exchange(each["kernel"], each["part"]) for each in records)
+
+
 class KernelExchanges:
     """The kernels that a run does without. The user's modules and torch's settings change only during a pass."""
 
-    def __init__(self) -> None:
-        self.made: frozenset[Exchange] = frozenset()
+    def __init__(self, made: Iterable[Exchange] = ()) -> None:
+        self.made = frozenset(made)
         self.functions: dict[str, Any] = {}
         """Custom autograd functions by their full names."""
         self._stand_ins: dict[Any, _WithBackends] = {}
 
     def state_dict(self) -> list[dict[str, str]]:
-        return [{"kernel": each.kernel, "part": each.part} for each in sorted(self.made)]
+        return stored(self.made)
 
     def load_state_dict(self, state: Iterable[dict[str, str]]) -> None:
-        self.made = frozenset(Exchange(each["kernel"], each["part"]) for each in state)
+        self.made = from_stored(state)
 
     @contextlib.contextmanager
     def trying(self, added: Iterable[Exchange]) -> Iterator[None]:
@@ -86,8 +94,9 @@ class KernelExchanges:
                 if path == LOSS_FUNCTION:
                     stack.enter_context(sdpa_kernel(backends))
                 elif path in paths:
-                    # The same object in every step, or a compiled model would compile anew.
-                    stand_in = self._stand_ins.setdefault(path, _WithBackends())
+                    # The same object in every step, or a compiled model would compile anew. Nested spans get others.
+                    stand_in = self._stand_ins.pop(path, None) or _WithBackends()
+                    stack.callback(self._stand_ins.__setitem__, path, stand_in)
                     stand_in.forward = paths[path].forward
                     stand_in.backends = backends
                     stack.enter_context(replacing(paths[path], "forward", stand_in))
@@ -97,6 +106,37 @@ class KernelExchanges:
         if name not in self.functions:
             self.functions = {full_name(kind): kind for kind in autograd_functions()} | self.functions
         return self.functions.get(name)
+
+
+class ExchangedPlan(PrecisionPlan):
+    """A precision plan that brings its exchanges along, for code that runs outside any step."""
+
+    def __init__(self, plan: PrecisionPlan, exchanges: KernelExchanges) -> None:
+        super().__init__(plan.dtype, plan.device, plan.paths, plan.promotions)
+        self.exchanges = exchanges
+
+    @property
+    def has_cures(self) -> bool:
+        return super().has_cures or bool(self.exchanges.made)
+
+    def promoting(self, *added: Promotion) -> PrecisionPlan:
+        return ExchangedPlan(super().promoting(*added), KernelExchanges(self.exchanges.made))
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with super().installed(), self.exchanges.installed(self.paths):
+            yield
+
+
+def with_exchanges(plan: PrecisionPlan, exchanges: frozenset[Exchange]) -> PrecisionPlan:
+    return ExchangedPlan(plan, KernelExchanges(exchanges)) if exchanges else plan
+
+
+def runs_float8(plan: PrecisionPlan, exchanges: frozenset[Exchange]) -> bool:
+    """Whether some layer still computes in float8."""
+    return any(
+        not plan.is_promoted(path) and Exchange(FLOAT8, path) not in exchanges for path in float8_layers(plan.paths)
+    )
 
 
 class _WithBackends:

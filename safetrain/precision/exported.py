@@ -16,6 +16,7 @@ from ..errors import CheckpointError, ConfigurationError
 from ..state.files import write_atomically
 from ..state.modules import module_paths
 from .autocasting import DTYPES, casting, default_device, kernels, resolve_precision
+from .exchanges import Exchange, from_stored, stored, with_exchanges
 from .promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 
 FORMAT = 1
@@ -24,10 +25,18 @@ FILE = "promotions.json"
 _ADDED_BY_PEFT = re.compile(r"\bbase_model\.model(\.|$)|\.(base_layer|lora_\w+|modules_to_save|original_module)\b.*")
 
 
-def write_promotions(folder: Path, precision: str, promotions: Sequence[Promotion], model_names: Sequence[str]) -> None:
+def write_promotions(
+    folder: Path,
+    precision: str,
+    promotions: Sequence[Promotion],
+    exchanges: frozenset[Exchange],
+    model_names: Sequence[str],
+) -> None:
     """With `model_names`, each module path starts with one of them."""
-    stored = [{"path": promotion.path, "spared": list(promotion.spared)} for promotion in promotions]
-    record = {"format": FORMAT, "precision": precision, "models": list(model_names), "promotions": stored}
+    parts = [{"path": promotion.path, "spared": list(promotion.spared)} for promotion in promotions]
+    record = {"format": FORMAT, "precision": precision, "models": list(model_names), "promotions": parts}
+    if exchanges:
+        record["kernel_exchanges"] = stored(exchanges)
     write_atomically(folder / FILE, json.dumps(record, indent=2) + "\n")
 
 
@@ -42,8 +51,9 @@ def autocast(
     """Like `torch.autocast`, but ops get the same dtypes on a CPU as on a GPU, and run fast on any CPU.
 
     With `model` and `promotions`, a run's folder or its promotions.json, the layers that the run moved to fp32 stay
-    there. The precision is then the run's by default, and the device the model's. If the run had several models, pass
-    those that you need as a dict by name. For a model that a Guard is training use `guard.autocast()`.
+    there, and the kernels that it found faulty stay off. The precision is then the run's by default, and the device the
+    model's. If the run had several models, pass those that you need as a dict by name. For a model that a Guard is
+    training use `guard.autocast()`.
 
     >>> with autocast("fp16", "cpu"):
     ...     product = torch.ones(2, 2) @ torch.ones(2, 2)
@@ -66,7 +76,7 @@ def autocast(
 def _precision_plan_of_run(
     path: Path, model: nn.Module | Mapping[str, nn.Module], precision: str, device: torch.device | str | None
 ) -> PrecisionPlan:
-    run_precision, model_names, promotions = _read(path / FILE if path.is_dir() else path)
+    run_precision, model_names, promotions, exchanges = _read(path / FILE if path.is_dir() else path)
     whole = nn.ModuleDict(model) if isinstance(model, Mapping) else model
     paths = module_paths([whole])
     if model_names and not any(name in paths for name in model_names):
@@ -78,15 +88,22 @@ def _precision_plan_of_run(
 
     promotions = [Promotion(each.path, present(*each.spared)) for each in promotions if present(each.path)]
     promotions = [each if {each.path, *each.spared} <= paths.keys() else _after_merging(each) for each in promotions]
-    for name in (name for each in promotions for name in (each.path, *each.spared)):
+    exchanges = frozenset(
+        each if each.part in paths else Exchange(each.kernel, _ADDED_BY_PEFT.sub("", each.part))
+        for each in exchanges
+        if present(each.part)
+    )
+    promoted = [name for each in promotions for name in (each.path, *each.spared)]
+    for name in (*promoted, *(each.part for each in exchanges)):
         if name not in paths and name != LOSS_FUNCTION:
+            done = "promoted" if name in promoted else "exchanged a kernel of"
             raise CheckpointError(
-                f"The run promoted the module {name!r}, which this model lacks. Build the model as it was trained, in "
+                f"The run {done} the module {name!r}, which this model lacks. Build the model as it was trained, in "
                 "the same wrapper."
             )
     device = torch.device(device or next((weight.device for weight in whole.parameters()), default_device()))
     precision = resolve_precision(run_precision if precision == "auto" else precision, device)
-    return PrecisionPlan(DTYPES[precision], device, paths, promotions)
+    return with_exchanges(PrecisionPlan(DTYPES[precision], device, paths, promotions), exchanges)
 
 
 def _after_merging(promotion: Promotion) -> Promotion:
@@ -95,12 +112,13 @@ def _after_merging(promotion: Promotion) -> Promotion:
     return Promotion(path, tuple(each for each in spared if each != path))
 
 
-def _read(path: Path) -> tuple[str, list[str], list[Promotion]]:
+def _read(path: Path) -> tuple[str, list[str], list[Promotion], frozenset[Exchange]]:
     try:
         record = json.loads(path.read_bytes())
         if record["format"] <= FORMAT:
             promotions = [Promotion(str(each["path"]), tuple(each["spared"])) for each in record["promotions"]]
-            return str(record["precision"]), list(map(str, record["models"])), promotions
+            exchanges = from_stored(record.get("kernel_exchanges", ()))
+            return str(record["precision"]), list(map(str, record["models"])), promotions, exchanges
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(
             f"{path} cannot be read ({error!r}). A run writes it when it finishes: call fit with resume=True."

@@ -93,6 +93,10 @@ class PrecisionPlan:
     def can_promote(self) -> bool:
         return bool(self.half_dtypes) and EVERYTHING not in self.promotions
 
+    @property
+    def has_cures(self) -> bool:
+        return bool(self.promotions)
+
     def promoting(self, *added: Promotion) -> PrecisionPlan:
         promotions = list(self.promotions)
         for new in added:

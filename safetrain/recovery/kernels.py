@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from torch import Tensor, nn
-
-from .. import torch_private
 from ..diagnosis.blame import Finding
-from ..diagnosis.op_observer import OpObserver
-from ..diagnosis.op_table import is_attention, name_of
-from ..diagnosis.sites import Site
-from ..incidents import advice
 from ..incidents.incident import Incident
-from ..incidents.wording import listed
-from ..precision.exchanges import COMPILER, FLOAT8, Exchange, attention_backends
-from ..precision.float8 import float8_layers
-from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan
+from ..precision.exchanges import COMPILER, Exchange
+from ..precision.promotion import PrecisionPlan
 from ..replay.step import Step
 from ..search.faults import FaultSearch
-from ..state import nests
-from ..state.graph import graph_nodes
-from ..state.observer import Observer
+from ..search.kernels import CompiledNodes, ExchangeSearch, blaming_the_compiler, compiled_paths
 from ..state.random_state import RandomState
 from .repairs import TrialRepair
 
@@ -41,7 +28,6 @@ class KernelSearch:
         self._search = search
         self._step = search.replay
         self._exchanges = self._step.trained.exchanges
-        self._paths = self._step.model_index.paths
         self._precision_plan = precision_plan
         self._scale = scale
         self._known = known
@@ -52,12 +38,8 @@ class KernelSearch:
             return finding
         if finding.incident.kind == "not_reproduced":
             return self._compiler(finding)
-        cure = self._attention(finding)
-        return cure or self._float8(finding)
-
-    def _cures(self, exchanges: Iterable[Exchange]) -> bool:
-        with self._exchanges.trying(exchanges):
-            return self._search.trial(self._precision_plan).healthy
+        verdict = ExchangeSearch(self._search, self._exchanges, self._precision_plan, self._scale).examine(finding)
+        return verdict if isinstance(verdict, Finding) else self._make(*verdict)
 
     def _make(self, exchanges: Iterable[Exchange], incident: Incident, outcome: str) -> TrialRepair:
         before = self._exchanges.made
@@ -68,73 +50,6 @@ class KernelSearch:
 
         return TrialRepair(incident, "replaced", outcome, undo)
 
-    def _attention(self, finding: Finding) -> TrialRepair | None:
-        site = finding.born_at
-        if site is None or site.module not in finding.attending:
-            return None
-        here = [_part(site.module)]
-        everywhere = list(map(_part, finding.attending))
-        fused = attention_backends(without=())[:-1]
-        if not fused or not self._cures(_without(fused, everywhere)):
-            return None
-        faulty = next(([name] for name in fused if self._cures(_without([name], everywhere))), fused)
-        parts = here if everywhere == here or self._cures(_without(faulty, here)) else everywhere
-        call, shapes = self._attention_call(finding)
-        names = listed([f"SDPBackend.{name}" for name in faulty])
-        sound = ", ".join(f"SDPBackend.{name}" for name in attention_backends(without=faulty))
-        detail = (
-            f"With {names}, its {site.phase} pass gives values that are not finite{shapes}. With another backend the "
-            "same step is sound."
-        )
-        incident = _blaming_a_kernel(finding, detail, advice.OTHER_ATTENTION_BACKEND.format(backends=sound))
-        incident = dataclasses.replace(
-            incident, op="scaled_dot_product_attention", file=call.file, line=call.line, source=None
-        )
-        outcome = f"From now on attention in {_named(parts)} does without {names}. The batch was redone."
-        return self._make(_without(faulty, parts), incident, outcome)
-
-    def _attention_call(self, finding: Finding) -> tuple[Site, str]:
-        site = finding.born_at or Site()
-        observer = _AttentionCalls(self._paths)
-        self._step.trial(self._precision_plan, self._scale, observer)
-        calls = [each for each in observer.calls if each[0].module == site.module]
-        nearest = min(calls, key=lambda each: abs(each[0].number - site.number), default=(site, ""))
-        return self._step.ranks.gather(nearest)[finding.incident.rank or 0]
-
-    def _float8(self, finding: Finding) -> TrialRepair | Finding:
-        everywhere = [Exchange(FLOAT8, path) for path in float8_layers(self._paths)]
-        needed = [each for each in everywhere if each not in self._exchanges.made]
-        if not needed:
-            return finding
-        with self._exchanges.trying(needed):
-            # The tracer cannot see into float8 tensors, so a fault of any other cause is traced without them.
-            remaining = self._search.failure_in(self._precision_plan)
-        if remaining is not None:
-            return remaining
-        needed = self._fewest(needed, [])
-        layers = [each.part for each in needed]
-        shapes = listed([str(tuple(self._paths[path].get_parameter("weight").shape)) for path in layers])
-        detail = (
-            f"In float8, {_named(layers)} (weight {shapes}) gives values that are not finite. In the weight's own "
-            "dtype the same step is sound."
-        )
-        incident = _blaming_a_kernel(finding, detail, advice.LEAVE_OUT_OF_FLOAT8.format(layers=layers))
-        incident.op = "Float8Linear"
-        incident.module = layers[0] or None
-        return self._make(needed, incident, f"From now on float8 is off in {_named(layers)}. The batch was redone.")
-
-    def _fewest(self, suspects: list[Exchange], beside: list[Exchange]) -> list[Exchange]:
-        """By halving, those of `suspects` that a cure needs. All of them, with `beside`, are known to be one."""
-        if len(suspects) == 1:
-            return suspects
-        first = suspects[: len(suspects) // 2]
-        second = suspects[len(suspects) // 2 :]
-        for half in (first, second):
-            if self._cures(half + beside):
-                return self._fewest(half, beside)
-        first = self._fewest(first, second + beside)
-        return first + self._fewest(second, first + beside)
-
     def _compiler(self, finding: Finding) -> TrialRepair | Finding:
         """Replays are eager, so a fault that they do not meet may be the compiler's."""
         step = self._step
@@ -142,10 +57,9 @@ class KernelSearch:
             return finding
         if finding.incident.file is not None:  # It reads memory that was never written.
             return finding
-        compiled = [path for path, module in self._paths.items() if torch_private.is_compiled(module)]
-        graph = _CompiledNodes()
+        graph = CompiledNodes()
         again = step.run(self._precision_plan, self._scale, graph)
-        if again.healthy or not step.ranks.any(bool(compiled) or graph.found):
+        if again.healthy or not step.ranks.any(bool(compiled_paths(step)) or graph.found):
             return finding
         needs_its_draw = self._is_sound_with_another_draw()
         the_models = self._under_other_random_numbers(_OTHER_DRAWS if needs_its_draw else _OTHER_DRAWS // 8)
@@ -157,14 +71,7 @@ class KernelSearch:
                 "dropout masks, and met no fault."
             )
             return self._eagerly(Incident(kind="not_reproduced", detail=detail), "The batch was redone eagerly.")
-        shapes = [tuple(tensor.shape) for tensor in nests.tensors_in(step.batches[0])]
-        incident = Incident(
-            kind="faulty_kernel",
-            op="torch.compile",
-            module=next(iter(compiled), None) or None,
-            detail=f"Compiled, the step failed twice. Run eagerly, it is sound. The batch's shapes are {shapes}.",
-            fix=advice.DO_NOT_COMPILE,
-        )
+        incident = blaming_the_compiler(step, step.batches[0])
         failures = 1 + sum(each.count for each in self._known if (each.kind, each.op) == (incident.kind, incident.op))
         outcome = f"The batch was redone eagerly. After {_EAGER_AFTER} such batches, all steps run eagerly."
         if failures >= _EAGER_AFTER:
@@ -211,44 +118,3 @@ class KernelSearch:
             step.random_state = advanced
         step.random_state = original
         return None
-
-
-class _CompiledNodes(Observer):
-    """Notes whether compiled code ran, which no module shows if it is the loss function that was compiled."""
-
-    found = False
-
-    def before_backward(self, loss: Tensor) -> None:
-        self.found |= any(node.name() == "CompiledFunctionBackward" for node in graph_nodes(loss))
-
-
-class _AttentionCalls(OpObserver):
-    """Notes where attention is called, and with which shapes."""
-
-    def __init__(self, paths: dict[str, nn.Module]) -> None:
-        super().__init__(paths)
-        self.calls: list[tuple[Site, str]] = []
-
-    def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.keeping_failure():
-            site = self.sites.locate(name_of(op))
-            if is_attention(op) and not site.backward:
-                shapes = listed([str(tuple(each.shape)) for each in args[:3] if isinstance(each, Tensor)])
-                self.calls.append((site, f" for the shapes {shapes}"))
-        return op(*args, **kwargs)
-
-
-def _blaming_a_kernel(finding: Finding, detail: str, fix: str) -> Incident:
-    return dataclasses.replace(finding.incident, kind="faulty_kernel", detail=detail, fix=fix, tensor=None, rows=None)
-
-
-def _part(module: str | None) -> str:
-    return LOSS_FUNCTION if module is None else module
-
-
-def _without(backends: Sequence[str], parts: Sequence[str]) -> list[Exchange]:
-    return [Exchange(backend, part) for backend in backends for part in parts]
-
-
-def _named(parts: Sequence[str]) -> str:
-    return listed([{LOSS_FUNCTION: "the loss function", "": "the model"}.get(part, repr(part)) for part in parts])

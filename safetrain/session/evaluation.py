@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..incidents.incident import Incident
 from ..incidents.log import Note
+from ..precision.exchanges import with_exchanges
 from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..replay.calls import CalledModels, CallReplay, is_sound
 from ..search.faults import FaultSearch, describe_promotion
@@ -41,7 +42,7 @@ class Evaluation:
         self._promotions: list[Promotion] = []
         self._unshared: list[Cure] = []
         """What this rank has found by itself, and uses already."""
-        self._built: tuple[PrecisionPlan, list[Promotion], PrecisionPlan] | None = None
+        self._built: tuple[object, PrecisionPlan] | None = None
         self._called_models: CalledModels | None = None
         self._is_in_a_call = False
         self._has_masks = False
@@ -60,16 +61,21 @@ class Evaluation:
         return self._may_mend and self.precision_plan().can_promote
 
     def precision_plan(self) -> PrecisionPlan:
-        """That of training, with the promotions of evaluation. It is kept, or a compiled model would compile anew."""
+        """That of training with its exchanged kernels, and with the promotions of evaluation.
+
+        It is kept, or a compiled model would compile anew.
+        """
         training = self._whole.precision_plan()
         promotions = self._promotions + [each for _, cure in self._unshared for each in cure]
-        if not promotions:
+        exchanges = self._whole.exchanges()
+        if not (promotions or exchanges):
             return training
-        if self._built is None or self._built[:2] != (training, promotions):
+        sources = training, promotions, exchanges
+        if self._built is None or self._built[0] != sources:
             paths = {LOSS_FUNCTION, *training.paths}
             still_there = [each for each in promotions if {each.path, *each.spared} <= paths]
-            self._built = training, promotions, training.promoting(*still_there)
-        return self._built[2]
+            self._built = sources, with_exchanges(training.promoting(*still_there), exchanges)
+        return self._built[1]
 
     @contextlib.contextmanager
     def mending(

@@ -260,7 +260,8 @@ class Session:
         `model_names` are the keys of a model that is a dict of several.
         """
         promotions = self._whole.in_the_saved_model(self.evaluation_plan())
-        write_promotions(folder, self.status().precision, promotions, model_names)
+        exchanges = self._whole.exchanges(in_the_saved_model=True)
+        write_promotions(folder, self.status().precision, promotions, exchanges, model_names)
 
     # The log
 

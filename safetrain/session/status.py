@@ -60,6 +60,10 @@ class Status:
         return self._whole.precision
 
     @property
+    def precision_in_full(self) -> str:
+        return self._whole.precision_in_full
+
+    @property
     def device(self) -> torch.device:
         return self._whole.device
 
@@ -155,7 +159,7 @@ class Status:
         """What summary.json holds by every way in, after the loop's own count of `steps`."""
         return summary_of(
             ending,
-            precision=self.precision,
+            precision=self.precision_in_full,
             device=str(self.device),
             world_size=self.world_size,
             steps=steps,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from ..parallel.ranks import Ranks, all_ranks
 from ..precision.autocasting import DTYPES, resolve_precision
+from ..precision.exchanges import BACKWARD, Exchange, from_stored, runs_float8
 from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..settings import Settings
 from ..state.modules import module_paths, sharded_units, unwrap, wrappers
@@ -64,6 +65,21 @@ class WholeModel:
         saved = [state["precision"] for state in self._saved.values()]
         return resolve_precision(saved[0] if saved and self._asked == "auto" else self._asked, self.device)
 
+    @property
+    def precision_in_full(self) -> str:
+        """For the user: float8 layers compute in less than the run's precision."""
+        return f"{self.precision}+float8" if runs_float8(self.precision_plan(), self.exchanges()) else self.precision
+
+    def exchanges(self, *, in_the_saved_model: bool = False) -> frozenset[Exchange]:
+        """The kernels that training does without in forward."""
+        made = [(engine.model_index.paths, engine.trained.exchanges.made) for engine in self._engines.values()]
+        saved = from_stored(each for state in self._saved.values() for each in state.get("kernel_exchanges", ()))
+        if not (saved or any(exchanges for _, exchanges in made)):
+            return frozenset()
+        paths = self.precision_plan().paths
+        wanted = module_paths(self.models[:1]) if in_the_saved_model else paths
+        return frozenset().union(*(_moved(each, own, wanted) for own, each in [*made, (paths, saved)]))
+
     def precision_plan(self, *, with_loss_function: bool = True) -> PrecisionPlan:
         """That of training. It is kept for as long as it holds, or a compiled model would compile anew."""
         plans = [engine.precision_plan for engine in self._engines.values()]
@@ -104,11 +120,24 @@ class WholeModel:
         return list(dict.fromkeys([*outer, *named]))
 
 
+def _new_names(own: Mapping[str, nn.Module], paths: Mapping[str, nn.Module]) -> dict[str, str]:
+    """For each of the `own` paths whose module is among `paths`, its path there."""
+    path_of = {module: path for path, module in paths.items()}
+    return {path: path_of[module] for path, module in own.items() if module in path_of} | {LOSS_FUNCTION: LOSS_FUNCTION}
+
+
+def _moved(
+    exchanges: Iterable[Exchange], own: Mapping[str, nn.Module], paths: Mapping[str, nn.Module]
+) -> set[Exchange]:
+    names = _new_names(own, paths)
+    return {
+        Exchange(each.kernel, names[each.part]) for each in exchanges if each.kernel != BACKWARD and each.part in names
+    }
+
+
 def _renamed(plan: PrecisionPlan, paths: Mapping[str, nn.Module]) -> list[Promotion]:
     """The promotions of `plan` for the modules that are among `paths`, by their paths there."""
-    path_of = {module: path for path, module in paths.items()}
-    names = {path: path_of[module] for path, module in plan.paths.items() if module in path_of}
-    names[LOSS_FUNCTION] = LOSS_FUNCTION
+    names = _new_names(plan.paths, paths)
     return [
         Promotion(names[each.path], tuple(names[path] for path in each.spared if path in names))
         for each in plan.promotions

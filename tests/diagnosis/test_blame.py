@@ -10,7 +10,15 @@ import safetrain
 from safetrain import Guard, TrainingHalted
 from safetrain.compare.meters import peak_bytes
 from safetrain.diagnosis import taint, tracer
-from tests.helpers import Counted, classifier, cross_entropy, labelled_batches, marked_line, poisoned, read_lines
+from tests.helpers import (
+    Counted,
+    classifier,
+    cross_entropy,
+    labelled_batches,
+    marked_line,
+    poisoned,
+    read_lines,
+)
 
 
 class Applying(nn.Module):
@@ -305,3 +313,29 @@ def test_explain_leaves_everything_as_it_was():
     assert (incident.kind, incident.module, incident.step) == ("forward_overflow", "0", None)
     assert torch.equal(x, before) and torch.equal(state, torch.get_rng_state())
     assert model[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("fault", [torch.log, lambda x: (0 * x).sqrt()], ids=["forward", "backward"])
+def test_a_backward_that_cannot_change_the_blame_is_not_traced(fault, monkeypatch):
+    followed = []
+    follow = tracer.Tracer._follow
+    monkeypatch.setattr(
+        tracer.Tracer, "_follow", lambda self, call, *rest: (followed.append(call.site), follow(self, call, *rest))
+    )
+    incident = first_incident(net_with(torch.tanh), lambda model, batch: fault(model(batch[0])).mean())
+    assert incident.phase == ("forward" if fault is torch.log else "backward")
+    assert {site.phase for site in followed if site.module == "0"} == {"forward"}
+
+
+def test_an_error_in_the_backward_of_a_bad_loss_is_still_traced():
+    def insist(gradient):
+        assert gradient.isfinite().all()
+
+    def loss_fn(model, batch):
+        logits = model(batch[0])
+        logits.register_hook(insist)
+        return logits.log().square().mean()
+
+    incident = first_incident(net_with(torch.tanh), loss_fn)
+    assert (incident.kind, incident.op) == ("invalid_operation", "log")
+    assert "AssertionError" in incident.detail

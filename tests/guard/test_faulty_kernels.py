@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
+import safetrain
 from safetrain import Guard, torch_private
 from tests.helpers import Counted, assert_identical, marked_line, plain_step
 from tests.ways_in.faults import Attention, FusedLoss, Penalised
@@ -176,6 +177,11 @@ def test_a_healthy_float8_run_is_quiet_and_a_bad_batch_is_blamed(precision):
     x[3, 0] = torch.nan
     guard.step(mean_square, x)
     assert told(guard) == [("bad_input", "skipped", None)]
+    assert guard.precision == f"{precision}+float8"
+    explained = safetrain.explain(mean_square, in_float8(), x, precision=precision)
+    for incident, name in [(guard.incidents[0], "batch"), (explained, "args[1]")]:
+        assert (incident.kind, incident.tensor) == ("bad_input", name)
+        assert "sample 3" in incident.detail
 
 
 def test_only_the_layer_that_cannot_take_float8_is_taken_out():
@@ -188,6 +194,58 @@ def test_only_the_layer_that_cannot_take_float8_is_taken_out():
     assert [(each.kind, each.action, each.module) for each in guard.incidents] == [("faulty_kernel", "replaced", "0")]
     plain_step(reference, optim.SGD(reference.parameters(), 1e-2), mean_square, x)
     assert_identical(model.state_dict(), reference.state_dict())
+
+
+class AttentionAtFaultInForward(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)[None, None]
+        result = F.scaled_dot_product_attention(hidden, hidden, hidden)[0, 0]
+        return result * torch.nan if torch.backends.cuda.cudnn_sdp_enabled() else result
+
+
+@pytest.mark.parametrize(("kernel", "precision"), [("attention", "fp16"), ("compiler", "bf16"), ("float8", "bf16")])
+def test_an_exchange_holds_in_evaluation_and_beside_an_export(kernel, precision, tmp_path):
+    class Fit(safetrain.Trainer):
+        def compute_loss(self, model, batch):
+            if not model.training:
+                validations.append(is_sound())
+            return mean_square(model, batch) / 1e3
+
+    def is_sound():
+        if kernel == "float8":
+            return torch.equal(model[0](x), F.linear(x, model[0].weight, model[0].bias))
+        return bool(model(x).isfinite().all())
+
+    validations = []
+    torch.compiler.reset()
+    x = with_an_outlier() if kernel == "float8" else 20 * torch.randn(16, 16)
+    model = in_float8() if kernel == "float8" else nn.Sequential(nn.Linear(16, 16))
+    if kernel == "attention":
+        model.append(AttentionAtFaultInForward(16, 16))
+    if kernel == "compiler":
+        model = torch.compile(model, backend=fails_on_large_inputs)
+    trainer = Fit(model, optim.SGD(model.parameters(), 1e-15), precision=precision, output_dir=tmp_path, device="cpu")
+    trainer.fit([x] * 7, [x])
+    assert {each.kind for each in trainer.incidents if each.action} == {"faulty_kernel"}
+    assert validations == [True]
+    with torch.no_grad():
+        with safetrain.autocast(precision, "cpu"):
+            assert not is_sound()
+        with safetrain.autocast(model=model, promotions=tmp_path):
+            assert is_sound()
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_explain_tries_other_kernels(precision):
+    torch.compiler.reset()
+    x = batches(1, odd=[0])[0]
+    attention = safetrain.explain(lambda model: mean_square(model, x).backward(), Attention(), precision=precision)
+    assert (attention.kind, attention.line) == ("faulty_kernel", marked_line(Attention))
+    compiled = safetrain.explain(
+        torch.compile(nn.Sequential(nn.Linear(8, 8)), backend=fails_on_large_inputs), x, precision=precision
+    )
+    assert (compiled.kind, compiled.op) == ("faulty_kernel", "torch.compile")
 
 
 def test_accumulated_gradients_survive_a_cuda_graph(monkeypatch):

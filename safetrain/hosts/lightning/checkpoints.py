@@ -60,12 +60,12 @@ class CheckpointHooks:
         self._export_beside(str(filepath))
 
     def _export_beside(self, checkpoint: str) -> None:
-        """A run that has promoted nothing leaves the folder as Lightning's users know it."""
+        """A run that has needed no cure leaves the folder as Lightning's users know it."""
         if self._fit.status() is None or not self._trainer.is_global_zero or "://" in checkpoint:
             return
         session = self._fit.session
         folder = Path(checkpoint).parent
-        if session.evaluation_plan().promotions or (folder / PROMOTIONS_FILE).exists():
+        if session.evaluation_plan().has_cures or (folder / PROMOTIONS_FILE).exists():
             folder.mkdir(parents=True, exist_ok=True)  # The checkpoint itself may be written in the background.
             session.export(folder)
 

@@ -18,7 +18,7 @@ from ...incidents.log import IncidentLog
 from ...parallel.ranks import all_ranks
 from ...precision.autocasting import NAMES, NOTHING
 from ...precision.derivatives import SoundDerivatives
-from ...precision.exchanges import COMPILER, Exchange, KernelExchanges
+from ...precision.exchanges import COMPILER, Exchange, KernelExchanges, from_stored, runs_float8, stored
 from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
 from ...replay.recording import in_precision
 from ...report import HOSTED_LOGS
@@ -121,7 +121,7 @@ class RecordedRun:
             "format": _CURES_FORMAT,
             "promotions": [{"path": each.path, "spared": each.spared} for each in promotions],
             "sound_derivatives": {path: sorted(ops) for path, ops in derivatives.items()},
-            "kernel_exchanges": [{"kernel": each.kernel, "part": each.part} for each in sorted(exchanges)],
+            "kernel_exchanges": stored(exchanges),
         }
         try:
             (self.folder / HOSTED_LOGS).mkdir(parents=True, exist_ok=True)
@@ -139,7 +139,7 @@ class RecordedRun:
                 raise ValueError("a later version of safetrain wrote it")
             promotions = tuple(Promotion(str(each["path"]), tuple(each["spared"])) for each in record["promotions"])
             derivatives = {name: frozenset(ops) for name, ops in record["sound_derivatives"].items()}
-            exchanges = frozenset(Exchange(each["kernel"], each["part"]) for each in record["kernel_exchanges"])
+            exchanges = from_stored(record["kernel_exchanges"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             logger.warning("%s cannot be read (%r), so the run starts without its cures.", path, error)
             return
@@ -248,9 +248,10 @@ class RecordedModels:
     @property
     def precision(self) -> str:
         """In words for the user."""
+        name = NAMES[self.plan.half_dtypes[0]] if self.plan.half_dtypes else NAMES.get(self._placement[1], "fp32")
         if self.run.autocast != torch.float32:
-            return f"{NAMES[self.run.autocast]} autocast"
-        return NAMES[self.plan.half_dtypes[0]] if self.plan.half_dtypes else NAMES.get(self._placement[1], "fp32")
+            name = f"{NAMES[self.run.autocast]} autocast"
+        return f"{name} with float8 layers" if runs_float8(self.plan, self.run.exchanges) else name
 
     @contextlib.contextmanager
     def cured(self) -> Iterator[None]:
