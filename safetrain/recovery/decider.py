@@ -302,6 +302,8 @@ class _Decider:
         if not stats.healthy:
             if stats.error is not None:
                 raise stats.error
+            if needs_gradients:  # The audited pass was eager, and this one may be compiled.
+                return self._recovered(stats)
             return self._skip(search.why_failed(before, stats.scale).incident, stats.scale)
         return stats
 
