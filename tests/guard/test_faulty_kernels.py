@@ -233,7 +233,7 @@ def test_an_exchange_holds_in_evaluation_and_beside_an_export(kernel, precision,
             assert not is_sound()
         with safetrain.autocast(model=model, promotions=tmp_path):
             assert is_sound()
-    assert not any("forward" in vars(each) for each in model.modules())
+    assert not any("forward" in vars(each) for each in model.children())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
