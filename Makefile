@@ -59,7 +59,6 @@ wheel-check: .venv/has-test
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks.sharded_memory
 	$(BIN)/python -m tests.simulated_cuda -m benchmarks faults
 
 # For a GPU machine without a network: run this where there is one, and bring .gpu-wheels/ along.

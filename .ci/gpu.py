@@ -26,6 +26,7 @@ NEEDED = ["hydra-core", "omegaconf", "antlr4-python3-runtime==4.9.*", "chardet"]
 FOR_SOME_TESTS = ["torchdata", "schedulefree", "torch-optimi", "diffusers", "importlib-metadata", "zipp"]
 FIRST_TESTS = ["tests/cuda", "tests/guard", "tests/precision", "tests/test_torch_private.py"]
 SECONDS_TO_WIND_UP = 10  # For pytest to print the failures so far.
+SECONDS_TO_IMPORT = 20  # Before a benchmark's own time starts.
 DESCRIBE = """import sys, torch
 if not torch.cuda.is_available(): sys.exit("torch sees no GPU. Use the Python that has a CUDA build of torch.")
 print(f"Python {sys.version.split()[0]}, torch {torch.__version__}, {torch.cuda.get_device_name()}")"""
@@ -38,6 +39,8 @@ class Stage(NamedTuple):
     share: int
     log: str
     arguments: list[str]
+    takes_seconds: bool = False
+    """It is told its time, and prints what it has by then."""
 
 
 def stages(rehearsal: bool) -> list[Stage]:
@@ -48,19 +51,19 @@ def stages(rehearsal: bool) -> list[Stage]:
         options += [] if rehearsal else ["-n", "auto", "--maxprocesses=4"]
         return Stage(title, share, "tests.log", ["-m", "pytest", *options, *paths])
 
-    def table(title: str, share: int, name: str, *workloads: str) -> Stage:
-        options = ["--rounds=2", "--only", "mlp"] if rehearsal else ["--rounds=4", "--only", *workloads]
-        return Stage(title, share, "benchmarks.md", ["-m", "benchmarks", name, *options])
+    def table(title: str, share: int, name: str) -> Stage:
+        options = ["--rounds=1", "--only", "policy"] if rehearsal else ["--rounds=4"]
+        return Stage(title, share, "benchmarks.md", ["-m", "benchmarks", name, *options], takes_seconds=True)
 
     return [
         tests("Tests of the Guard, precision and the recipes", 6, *FIRST_TESTS),
-        table("What the Guard costs", 3, "guard", "mlp", "transformer", "resnet_block", "diffusion_unet"),
-        table("What half precision gains", 2, "precisions", "transformer", "resnet_block", "diffusion_unet"),
+        table("What the Guard costs", 3, "guard"),
+        table("What half precision gains", 2, "precisions"),
         tests("The other tests", 6, "tests", *(f"--ignore={path}" for path in FIRST_TESTS)),
-        table("Memory", 2, "memory", "mlp", "transformer", "resnet_block", "diffusion_unet"),
-        table("Beside accelerate and Lightning", 2, "peers", "mlp", "transformer"),
-        table("Faults", 2, "faults", "mlp"),
-        table("What the Guard costs in the other recipes", 2, "guard", "wgan_gp", "yolo"),
+        table("Memory", 2, "memory"),
+        table("What master weights cost", 2, "masters"),
+        table("What protecting a trainer costs", 2, "hosts"),
+        table("Faults", 2, "faults"),
     ]
 
 
@@ -97,6 +100,8 @@ def run_stage(stage: Stage, seconds: float, environment: dict[str, str], out: Pa
     """Run `stage` for at most `seconds`, copying each line of its output to its log and to ours. Says how it ended."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     command = [sys.executable, *stage.arguments]
+    if stage.takes_seconds:
+        command.append(f"--seconds={max(1, seconds - SECONDS_TO_WIND_UP - SECONDS_TO_IMPORT):.0f}")
     with (
         (out / stage.log).open("a", buffering=1) as log,
         subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process,

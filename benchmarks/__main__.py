@@ -1,30 +1,32 @@
-"""Runs the benchmarks and prints their tables: `python -m benchmarks [TABLE ...]`. A GPU gets the full sizes."""
+"""Runs the benchmarks, and prints each table as Markdown: `python -m benchmarks [TABLE ...]`."""
 
 from __future__ import annotations
 
 import argparse
-import logging
+import sys
+import time
+from dataclasses import replace
 
 import torch
 
+import safetrain
 from safetrain.compare.meters import describe_hardware, describe_tf32
 
-from . import components, failures, faults, own_python, resources, speed
-from .racing import StepPlan
-from .workloads import catalogue
+from . import failures, faults, memory, own_python, pretrained, processes, speed
+from .tables import Setup
+from .workloads import WORKLOADS
 
 TABLES = {
-    "guard": speed.guard,
-    "python": own_python.own_python,
-    "hosts": speed.hosts,
-    "peers": speed.peers,
-    "precisions": speed.precisions,
-    "stock": speed.stock_autocast,
-    "failures": failures.failures,
-    "memory": resources.memory,
-    "long-run": resources.long_run,
-    "components": components.components,
-    "faults": faults.faults,
+    "python": own_python.TABLE,
+    "guard": speed.GUARD,
+    "script": speed.SCRIPT,
+    "pretrained": pretrained.TABLE,
+    "masters": speed.MASTERS,
+    "explain": failures.TABLE,
+    "hosts": speed.HOSTS,
+    "precisions": speed.PRECISIONS,
+    "memory": memory.TABLE,
+    "faults": faults.TABLE,
 }
 
 
@@ -32,16 +34,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--only", nargs="+", choices=catalogue(full=False), metavar="WORKLOAD")
+    parser.add_argument("--seconds", type=float, help="the time for each table, in place of its own")
+    parser.add_argument("--rounds", type=int, default=40, help="the most rounds of a table; default: %(default)s")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="these workloads, in tables that have several")
     options = parser.parse_args()
-    if options.rounds < 2 or not set(options.tables) <= set(TABLES):
-        parser.error(f"give at least 2 rounds, and tables from: {', '.join(TABLES)}")
-    logging.getLogger("safetrain").setLevel(logging.ERROR)
+    if options.rounds < 1 or not set(options.tables) <= set(TABLES):
+        parser.error(f"give at least 1 round, and tables from: {', '.join(TABLES)}")
+    started = time.monotonic()
+    print(f"Measuring {safetrain.__path__[0]}", file=sys.stderr)
     print(f"torch {torch.__version__} on {describe_hardware(options.device)}. TF32: {describe_tf32(options.device)}.")
-    print(f"Figures are means over {options.rounds} rounds, with 95% confidence intervals.")
-    for name in options.tables or TABLES:
-        TABLES[name](StepPlan(options.device, options.rounds, options.only))
+    setup = Setup(options.device, options.only)
+    tables = []
+    for table in map(TABLES.get, options.tables or TABLES):
+        obstacle = table.obstacle(setup)
+        if obstacle is None:
+            tables.append(replace(table, seconds=options.seconds or table.seconds))
+        else:
+            print(f'\n"{table.title}" is left out: {obstacle}', flush=True)
+    processes.start_server([name for table in tables for name in table.imports])
+    measured = [table.run(setup, options.rounds) for table in tables]
+    print(f"\n{time.monotonic() - started:.0f} s in all.")
+    sys.exit(not all(measured))
 
 
 if __name__ == "__main__":

@@ -1,46 +1,40 @@
 """Ways to train a model. Each returns a function that trains on some batches.
 
-All do the same work: fused AdamW, no clipping, no gradients for a GAN's other network, and a kept penalty scale.
+All do the same work, with fused AdamW and no clipping, and use only safetrain's public API.
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
+import inspect
 import logging
+import secrets
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 
 import safetrain
-from safetrain.audits.schedule import FIRST_AUDITS
-from safetrain.settings import Settings
 
-from .workloads import Workload, any_update
+from .workloads import Workload
 
 Train = Callable[[Iterable[Any]], Any]
 Contestant = Callable[[Workload, nn.Module, Any, str], Train]
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUDIT_EVERY = inspect.signature(safetrain.Guard).parameters["audit_every"].default
+_FIRST_STEPS = 4  # They bring the loss scale and the masters.
 
 
 def _device(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
-def _wanted(work: Workload, model: nn.Module) -> list[Any] | None:
-    """The `inputs` of backward."""
-    return list(model.parameters()) if work.others else None
-
-
 def adamw(model: nn.Module, lr: float = 1e-5) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
+    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=lr, fused=True)
 
 
 def hand_written(
@@ -49,20 +43,17 @@ def hand_written(
     optimizer: Any,
     precision: str,
     *,
-    stock: bool = False,
     anomaly: bool = False,
     protected: bool = False,
 ) -> Train:
     """Autocast and a GradScaler, with no read from the device. On a GPU, safetrain's autocast is torch's own."""
-    kind, wanted, work = _device(model).type, _wanted(work, model), work.keeping_penalty_scales(precision)
+    kind = _device(model).type
     if protected:
         safetrain.protect(model, optimizer)
     scaler = torch.amp.GradScaler(kind, init_scale=256.0 if anomaly else 2.0**12, enabled=precision == "fp16")
 
     def autocast() -> Any:
-        if precision == "fp32":
-            return contextlib.nullcontext()
-        return torch.autocast(kind, _DTYPES[precision]) if stock else safetrain.autocast(precision, kind)
+        return contextlib.nullcontext() if precision == "fp32" else safetrain.autocast(precision, kind)
 
     def train(batches: Iterable[Any]) -> None:
         with torch.autograd.set_detect_anomaly(anomaly):
@@ -70,15 +61,34 @@ def hand_written(
                 optimizer.zero_grad()
                 with autocast():
                     loss = work.loss(model, batch)
-                scaler.scale(loss).backward(inputs=wanted)
+                scaler.scale(loss).backward()
                 scaler.step(optimizer)
                 scaler.update()
 
     return train
 
 
-def norm_only(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
-    """The hand-written fp32 loop with the least that any check needs: one read of the gradients' norms."""
+def script(work: Workload, model: nn.Module, optimizer: Any, precision: str, *, protected: bool = False) -> Train:
+    """The barest fp32 loop."""
+    if protected:
+        safetrain.protect(model, optimizer)
+
+    def train(batches: Iterable[Any]) -> None:
+        for batch in batches:
+            optimizer.zero_grad()
+            work.loss(model, batch).backward()
+            optimizer.step()
+
+    return train
+
+
+def with_bf16_weights(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+    """The hand-written loop, whose small updates are then rounded away."""
+    return hand_written(work, model.bfloat16(), optimizer, precision)
+
+
+def norms_alone(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+    """The hand-written loop with the least that any check needs: one read of the gradients' norms."""
     weights = list(model.parameters())
 
     def read_norms(*_: Any) -> None:
@@ -86,23 +96,6 @@ def norm_only(work: Workload, model: nn.Module, optimizer: Any, precision: str) 
 
     optimizer.register_step_pre_hook(read_norms)
     return hand_written(work, model, optimizer, precision)
-
-
-def with_accelerate(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
-    AcceleratorState._reset_state(reset_partial_state=True)  # It allows one precision per process.
-    accelerator = Accelerator(mixed_precision=precision.replace("fp32", "no"), cpu=_device(model).type == "cpu")
-    (model, optimizer), wanted = accelerator.prepare(model, optimizer), _wanted(work, model)
-    work = work.keeping_penalty_scales(precision)
-
-    def train(batches: Iterable[Any]) -> None:
-        for batch in batches:
-            optimizer.zero_grad()
-            with accelerator.autocast():
-                loss = work.loss(model, batch)
-            accelerator.backward(loss, inputs=wanted)
-            optimizer.step()
-
-    return train
 
 
 def with_lightning(
@@ -113,7 +106,7 @@ def with_lightning(
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    device, wanted, work = _device(model), _wanted(work, model), work.keeping_penalty_scales(precision)
+    device = _device(model)
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
@@ -122,9 +115,6 @@ def with_lightning(
 
         def training_step(self, batch: Any) -> Any:
             return work.loss(self.model, batch)
-
-        def backward(self, loss: Any) -> None:
-            loss.backward(inputs=wanted)
 
         def configure_optimizers(self) -> Any:
             return optimizer
@@ -149,8 +139,7 @@ def with_transformers(
 ) -> Train:
     """With no logs, checkpoints or progress bar."""
     import transformers
-
-    wanted, work = _wanted(work, model), work.keeping_penalty_scales(precision)
+    from accelerate.state import AcceleratorState
 
     class Module(nn.Module):
         def __init__(self) -> None:
@@ -172,14 +161,6 @@ def with_transformers(
             def get_train_dataloader(self) -> Any:
                 return Named()
 
-            def training_step(self, *args: Any, **kwargs: Any) -> Any:
-                # Here, since protect puts a backward of its own in place as training starts.
-                backward = self.accelerator.backward
-                self.accelerator.backward = partial(backward, inputs=wanted) if wanted else backward
-                loss = super().training_step(*args, **kwargs)
-                self.accelerator.backward = backward
-                return loss
-
         AcceleratorState._reset_state(reset_partial_state=True)
         quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         options = {"use_cpu": _device(model).type == "cpu", "max_grad_norm": 0.0, "num_train_epochs": 1}
@@ -199,29 +180,46 @@ def with_transformers(
     return train
 
 
-def with_guard(
-    work: Workload, model: nn.Module, optimizer: Any, precision: str, *, in_mid_run: bool = False, **options: Any
-) -> Train:
-    """`in_mid_run` passes over the first 500 updates, whose extra audits are paid once however long a run is."""
-    guard = safetrain.Guard(model, optimizer, precision=precision, also_restore=work.others, **options)
-    if in_mid_run:
-        for _ in range(FIRST_AUDITS[-1] + 1):
-            guard.step(work.loss, work.batch)
-        state = guard.state_dict()
-        state["counters"]["steps"] = Settings.audit_every + any_update()
-        guard.load_state_dict(state)
+def with_guard(work: Workload, model: nn.Module, optimizer: Any, precision: str, **options: Any) -> Train:
+    """The Guard is made in the first step, so that making it is timed."""
+    guard = cache(partial(safetrain.Guard, model, optimizer, precision=precision, **options))
+    return partial(_train, guard, work)
 
-    def train(batches: Iterable[Any]) -> None:
-        for batch in batches:
-            guard.step(work.loss, batch)
 
-    return train
+def _train(guard: Callable[[], safetrain.Guard], work: Workload, batches: Iterable[Any]) -> None:
+    for batch in batches:
+        guard().step(work.loss, batch)
+
+
+def _guard_in_mid_run(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> safetrain.Guard:
+    guard = safetrain.Guard(model, optimizer, precision=precision)
+    for _ in range(_FIRST_STEPS):
+        guard.step(work.loss, work.batches[0])
+    state = guard.state_dict()
+    # A round begins anywhere, so that work which is done every few updates is timed at its true share.
+    state["counters"]["steps"] = AUDIT_EVERY + 1 + secrets.randbelow(64)
+    guard.load_state_dict(state)
+    return guard
+
+
+def in_mid_run(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+    """A Guard past its first updates, whose extra audits are paid once however long a run is."""
+    guard = _guard_in_mid_run(work, model, optimizer, precision)
+    return partial(_train, lambda: guard, work)
+
+
+def with_masters(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+    """The same with bf16 weights, for which the Guard keeps fp32 masters."""
+    guard = _guard_in_mid_run(work, model.bfloat16(), optimizer, precision)
+    if not any(incident.action == "master_weights" for incident in guard.incidents):
+        raise RuntimeError("This model got no master weights, so there is nothing to measure.")
+    return partial(_train, lambda: guard, work)
 
 
 def without_tf32(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
     """The Guard, with an fp32 that is true fp32."""
     torch.backends.cudnn.allow_tf32 = False
-    return with_guard(work, model, optimizer, precision, in_mid_run=True)
+    return in_mid_run(work, model, optimizer, precision)
 
 
 def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
@@ -237,8 +235,7 @@ def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: st
             open(f"{folder}/log", "w") as log,
             contextlib.redirect_stderr(log),
         ):
-            options = {"device": _device(model), "guard_options": {"also_restore": work.others}}
-            trainer = Subclass(model, optimizer, precision=precision, output_dir=folder, **options)
+            trainer = Subclass(model, optimizer, precision=precision, output_dir=folder, device=_device(model))
             trainer.fit(batches)
 
     return train
@@ -246,7 +243,6 @@ def with_trainer(work: Workload, model: nn.Module, optimizer: Any, precision: st
 
 CONTESTANTS: dict[str, Contestant] = {
     "hand-written": hand_written,
-    "accelerate": with_accelerate,
     "Lightning": with_lightning,
     "transformers": with_transformers,
     "anomaly mode": partial(hand_written, anomaly=True),
@@ -256,15 +252,11 @@ CONTESTANTS: dict[str, Contestant] = {
     "protected Lightning": partial(with_lightning, protected=True),
     "protected transformers": partial(with_transformers, protected=True),
 }
-OPTIONAL = ("lightning", "transformers")  # They come with the `benchmark` extra.
+HOST_MODULES = ("lightning", "transformers.trainer", "safetrain.trainer.trainer")
+_OPTIONAL = ("lightning", "transformers")  # They come with the `benchmark` extra.
 
 
 def installed(*names: str) -> dict[str, Contestant]:
     """Those of the named contestants that can run here."""
-    missing = [package for package in OPTIONAL if importlib.util.find_spec(package) is None]
+    missing = [package for package in _OPTIONAL if importlib.util.find_spec(package) is None]
     return {name: CONTESTANTS[name] for name in names if not name.lower().endswith(tuple(missing))}
-
-
-def enter(contestant: Contestant, work: Workload, precision: str) -> Train:
-    model = work.fresh_model()
-    return contestant(work, model, adamw(model), precision)

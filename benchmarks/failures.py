@@ -1,97 +1,90 @@
-"""The price of explaining a failure, and of curing one, in healthy steps."""
+"""The price of explaining a fault, in healthy steps. It is highest in a graph of tiny ops, such as an unrolled GRU."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import statistics
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 import safetrain
-from safetrain.compare.meters import peak_bytes, seconds_for
+from safetrain.compare.meters import seconds_for
 
 from .contestants import adamw
-from .racing import WARM_UP_STEPS, StepPlan
-from .tables import interval, print_header, print_row
-from .workloads import Workload, classify
+from .processes import result_of
+from .racing import WARM_UP_STEPS
+from .tables import Figure, Row, Setup, Table, milliseconds
+from .workloads import classify
 
-_WIDTH, _BLOCKS, _ROWS = 256, 8, 128
+_LENGTH = 32
+Batch = tuple[Tensor, Tensor]
 
 
-class Block(nn.Module):
-    """A residual branch whose output grows with `gain`, as in T5."""
-
+class UnrolledGru(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.cell = nn.GRUCell(32, 64)
+        self.head = nn.Linear(64, 10)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.float() + self.down(self.up(self.norm(x)).relu())
-
-
-def _residual_net(device: torch.device) -> Workload:
-    model = nn.Sequential(*(Block() for _ in range(_BLOCKS)), nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 10))
-    batch = torch.randn(_ROWS, _WIDTH, device=device), torch.randint(10, (_ROWS,), device=device)
-    return Workload(model.to(device), classify, batch)
-
-
-def _bad_input(work: Workload, model: nn.Module) -> Workload:
-    return replace(work, batch=(work.batch[0] * torch.nan, work.batch[1]))
+    def forward(self, x: Tensor, root_at: int | None = None) -> Tensor:
+        hidden = None
+        for position, token in enumerate(x.unbind(1)):
+            hidden = self.cell(token, hidden)
+            if position == root_at:
+                hidden = hidden + (0 * hidden).sqrt()
+        return self.head(hidden)
 
 
-def _singular_gradient(work: Workload, model: nn.Module) -> Workload:
-    return replace(work, loss_fn=lambda model, batch: (0 * classify(model, batch)).sqrt())
+def _root_in_the_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return (0 * classify(model, batch)).sqrt()
 
 
-@torch.no_grad()
-def _overflowing(layers: int, work: Workload, model: Any) -> Workload:
-    for block in model[:layers]:
-        block.up.weight *= 600
-        block.down.weight *= 600
-    return work
+def _root_in_the_sequence(model: nn.Module, batch: Batch) -> Tensor:
+    return classify(functools.partial(model, root_at=_LENGTH // 2), batch)
 
 
-Spoil = Callable[[Workload, nn.Module], Workload]
-_FAILURES: dict[str, Spoil] = {
-    "NaN in the batch": _bad_input,
-    "A singular gradient": _singular_gradient,
-    "One layer that overflows, cured": partial(_overflowing, 1),
-    "Eight layers that overflow, cured": partial(_overflowing, 8),
+_FAULTS = {
+    "NaN in the batch": (classify, True),
+    "sqrt(0) in the loss": (_root_in_the_loss, False),
+    "sqrt(0) in mid-sequence": (_root_in_the_sequence, False),
 }
 
 
-def failures(plan: StepPlan) -> None:
-    print_header("A failed fp16 step / a healthy one", "Failure", "First time", "Next time", "Peak memory")
-    for name, spoil in _FAILURES.items():
-        first, again = zip(*(_times(spoil, plan.device) for _ in range(plan.rounds + 1)), strict=True)
-        healthy, failing = _steps(spoil, plan.device)
-        usual = peak_bytes(healthy, plan.device)
-        memory = peak_bytes(failing(), plan.device) / usual
-        print_row(name, interval(first[1:], 1), interval(again[1:], 1), f"{memory:.2f}")  # The first round imports.
+def _cells(fault: str, precision: str, device: torch.device) -> dict[str, Figure]:
+    loss_fn, spoils_the_batch = _FAULTS[fault]
+    model = UnrolledGru().to(device)
+    guard = safetrain.Guard(model, adamw(model), precision=precision)
+    x = torch.randn(16, _LENGTH, 32, device=device)
+    labels = torch.randint(10, (16,), device=device)
+
+    def times(count: int, loss_fn: Callable[[nn.Module, Batch], Tensor]) -> list[float]:
+        return [seconds_for(functools.partial(guard.step, loss_fn, (x, labels)), device) for _ in range(count)]
+
+    healthy = times(WARM_UP_STEPS + 5, classify)[WARM_UP_STEPS:]
+    if spoils_the_batch:
+        x[3, _LENGTH // 2] = torch.nan
+    first, *later = times(3, loss_fn)
+    if not any(incident.line for incident in guard.incidents):
+        raise RuntimeError(f"{fault} was not traced to a line: {guard.incidents}")
+    usual = statistics.median(healthy)
+    return {
+        "Healthy step, ms": milliseconds(healthy),
+        "First time": Figure(first / usual, 1),
+        "Next times": Figure(statistics.mean(later) / usual, 1),
+    }
 
 
-def _steps(spoil: Spoil, device: torch.device) -> tuple[Callable[[], Any], Callable[[], Callable[[], Any]]]:
-    """A healthy step of a warm Guard, and what brings on the fault and gives a step that meets it."""
-    work = _residual_net(device)
-    guard = safetrain.Guard(work.model, adamw(work.model), precision="fp16")
-    healthy = partial(guard.step, work.loss_fn, work.batch)
-    for _ in range(WARM_UP_STEPS):
-        healthy()
-
-    def failing() -> Callable[[], Any]:
-        spoiled = spoil(work, work.model)
-        return partial(guard.step, spoiled.loss_fn, spoiled.batch)
-
-    return healthy, failing
+def _rows(device: torch.device) -> list[Row]:
+    _cells("sqrt(0) in the loss", "fp32", device)  # A process's first trace loads code.
+    cases = itertools.product(_FAULTS, ("fp32", "fp16"))
+    return [(f"{fault}, {precision}", _cells(fault, precision, device)) for fault, precision in cases]
 
 
-def _times(spoil: Spoil, device: torch.device) -> tuple[float, float]:
-    healthy, failing = _steps(spoil, device)
-    usual = statistics.median(seconds_for(healthy, device) for _ in range(7))
-    step = failing()
-    first = seconds_for(step, device)
-    return first / usual, statistics.median(seconds_for(step, device) for _ in range(3)) / usual
+def _one_round(setup: Setup) -> Iterator[Row]:
+    yield from result_of(functools.partial(_rows, setup.device), setup)
+
+
+TABLE = Table("A failed step / a healthy step", "Fault", _one_round, seconds=30)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -18,12 +19,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .contestants import CONTESTANTS, Contestant, adamw, installed
-from .racing import Plan
-from .tables import print_header, print_row
+from .contestants import CONTESTANTS, HOST_MODULES, Contestant, adamw, installed
+from .processes import result_of
+from .tables import Row, Setup, Table
 from .workloads import Workload
 
-STEPS, FAULT_AT = 80, 20
+STEPS = 80
+FAULT_AT = 20
 MARK = "# at fault"
 
 
@@ -131,7 +133,7 @@ def outcome(fault: Fault, contestant: Contestant, device: torch.device) -> str:
     model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
     model.to(device, torch.float16 if fault.half_weights else torch.float32)
     optimizer, said, stopped = adamw(model, lr=1e-2), io.StringIO(), False
-    work = Workload(model, lambda model, batch: fault.loss(model, batch[0].to(model[0].weight.dtype), batch[1]), None)
+    work = Workload(model, lambda model, batch: fault.loss(model, batch[0].to(model[0].weight.dtype), batch[1]), [])
     with _all_output(said):
         try:
             contestant(work, model, optimizer, "fp16")(_Batches(fault, optimizer, device))
@@ -147,10 +149,19 @@ def outcome(fault: Fault, contestant: Contestant, device: torch.device) -> str:
     return state + (", names it" if fault.clue in said.getvalue() else "")
 
 
-def faults(plan: Plan) -> None:
-    if plan.device.type == "cpu":  # There accelerate and transformers would run fp32, and Lightning bf16.
-        print("\nThe faults need real fp16: python -m tests.simulated_cuda -m benchmarks faults")
-        return
-    print_header("Faults in fp16", "Contestant", *(fault.name for fault in FAULTS))
+def _outcomes(contestant: Contestant, device: torch.device) -> dict[str, str]:
+    return {fault.name: outcome(fault, contestant, device) for fault in FAULTS}
+
+
+def _one_round(setup: Setup) -> Iterator[Row]:
     for name, contestant in installed(*CONTESTANTS).items():
-        print_row(name, *(outcome(fault, contestant, plan.device) for fault in FAULTS))
+        yield name, result_of(functools.partial(_outcomes, contestant, setup.device), setup)
+
+
+def _obstacle(setup: Setup) -> str | None:
+    if setup.device.type == "cpu":  # There transformers would run fp32, and Lightning bf16.
+        return "it needs real fp16. Run `python -m tests.simulated_cuda -m benchmarks faults`."
+    return None
+
+
+TABLE = Table("Faults in fp16", "Loop", _one_round, 110, is_timed=False, imports=HOST_MODULES, obstacle=_obstacle)

@@ -1,84 +1,86 @@
-"""Where a step's time goes outside forward, backward, the norms and the optimizer. A GPU cannot speed that up."""
+"""A step's time outside forward, backward, the norms and the optimizer. A GPU cannot speed that up."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 
-from .contestants import adamw, hand_written, with_guard
-from .racing import WARM_UP_STEPS, Plan, in_turns
-from .tables import interval, print_header, print_row
+from .contestants import adamw, hand_written, in_mid_run
+from .processes import result_of
+from .racing import WARM_UP_STEPS, in_turns
+from .tables import Figure, Row, Setup, Table, milliseconds
+from .workloads import mlp
 
-_TURNS, _STEPS = 6, 10
+_TURNS = 8
+_STEPS = 16
 
 
-class _Clocks:
-    """Owns the start and end of the last call of each part, and the seconds spent in all of them."""
+class _Clock:
+    """Times steps, and the parts of each that are torch's work."""
 
     def __init__(self) -> None:
-        self.inside = 0.0
-        self.spans: dict[str, tuple[float, float]] = {}
+        self._in_torch = 0.0
 
-    def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
+            before = self._in_torch
+            began = time.perf_counter()
             result = function(*args, **kwargs)
-            ended = time.perf_counter()
-            self.spans[part] = started, ended
-            self.inside += 0.0 if part == "read" else ended - started
+            self._in_torch = before + time.perf_counter() - began
             return result
 
         return call
 
-
-def own_python(plan: Plan) -> None:
-    if plan.device.type != "cpu":  # Only there does a call end when its work does.
-        return
-    clocks, work = _Clocks(), plan.workload("mlp")
-    work = replace(work, loss_fn=clocks.timed("forward", work.loss_fn))
-    rounds: dict[str, list[float]] = defaultdict(list)
-    with (
-        mock.patch.object(torch.autograd, "backward", clocks.timed("backward", torch.autograd.backward)),
-        mock.patch.object(torch, "_foreach_norm", clocks.timed("norms", torch._foreach_norm)),
-        mock.patch.object(torch.Tensor, "tolist", clocks.timed("read", torch.Tensor.tolist)),
-    ):
-        for _ in range(plan.rounds):
-            for name, seconds in _one_round(work, clocks).items():
-                rounds[name].append(statistics.median(seconds))
-    print_header("A step of the MLP in fp32", "Part", "Microseconds", "Share of the hand-written step, %")
-    for name, seconds in rounds.items():
-        shares = [100 * each / step for each, step in zip(seconds, rounds["The hand-written step"], strict=True)]
-        print_row(name, interval([1e6 * each for each in seconds], 0), interval(shares, 1))
-
-
-def _one_round(work: Any, clocks: _Clocks) -> dict[str, list[float]]:
-    loops, parts = {}, defaultdict(list)
-    for name, contestant in {"hand": hand_written, "Guard": with_guard}.items():
-        optimizer = adamw(model := work.fresh_model())
-        optimizer.step = clocks.timed("optimizer", optimizer.step)
-        loops[name] = contestant(work, model, optimizer, "fp32")
-        loops[name]([work.batch] * WARM_UP_STEPS)
-
-    def batches(name: str) -> Any:
+    def batches(self, batch: Any, whole: list[float], own: list[float]) -> Iterator[Any]:
         for _ in range(_STEPS):
-            clocks.inside, started = 0.0, time.perf_counter()
-            yield work.batch
-            whole, spans = time.perf_counter() - started, clocks.spans
-            if name == "hand":
-                parts["The hand-written step"].append(whole)
-                parts["Its own Python, with zero_grad"].append(whole - clocks.inside)
-            else:
-                parts["The Guard's norms"].append(spans["norms"][1] - spans["norms"][0])
-                parts["The Guard's own Python"].append(whole - clocks.inside)
-                parts["Of that, between the read and the update"].append(spans["optimizer"][0] - spans["read"][1])
+            self._in_torch = 0.0
+            began = time.perf_counter()
+            yield batch
+            whole.append(time.perf_counter() - began)
+            own.append(whole[-1] - self._in_torch)
 
+
+def _rows() -> list[Row]:
+    clock = _Clock()
+    torch.autograd.backward = clock.timed(torch.autograd.backward)
+    torch._foreach_norm = clock.timed(torch._foreach_norm)
+    loops = {}
+    for name, contestant in {"hand-written": hand_written, "Guard": in_mid_run}.items():
+        work = mlp(torch.device("cpu"))
+        optimizer = adamw(work.model)
+        optimizer.step = clock.timed(optimizer.step)
+        loops[name] = contestant(replace(work, loss=clock.timed(work.loss)), work.model, optimizer, "fp32")
+        loops[name](work.batches * WARM_UP_STEPS)
+    whole = {name: [] for name in loops}
+    own = {name: [] for name in loops}
     for name in in_turns(list(loops), _TURNS):
-        loops[name](batches(name))
-    return parts
+        loops[name](clock.batches(work.batches[0], whole[name], own[name]))
+
+    def share(average: Callable[[list[float]], float], name: str) -> Figure:
+        return Figure(100 * average(own[name]) / average(whole["hand-written"]), 1)
+
+    def cells(name: str) -> dict[str, Figure]:
+        return {
+            "Step, ms": milliseconds(whole[name]),
+            "Own Python, µs": Figure(1e6 * statistics.median(own[name]), 0),
+            "Share in a median step, %": share(statistics.median, name),
+            "Share over all steps, %": share(statistics.mean, name),
+        }
+
+    return [(name, cells(name)) for name in loops]
+
+
+def _one_round(setup: Setup) -> Iterator[Row]:
+    yield from result_of(_rows, setup)
+
+
+def _obstacle(setup: Setup) -> str | None:
+    return None if setup.device.type == "cpu" else "only on a CPU does a call end when its work does."
+
+
+TABLE = Table("Python outside torch", "Loop", _one_round, seconds=20, obstacle=_obstacle)

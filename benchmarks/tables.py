@@ -1,44 +1,101 @@
-"""Prints Markdown tables, and figures with their intervals."""
+"""Repeats a table's rounds for as long as its time lasts, and prints the figures with their intervals."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import torch
 from scipy import stats
 
-from .racing import Times, ratios
+
+class OutOfTime(Exception):
+    """The table's deadline has passed."""
 
 
-def interval(values: Sequence[float], digits: int = 3) -> str:
-    """The mean of the rounds, with its 95% confidence interval."""
-    return f"{statistics.mean(values):.{digits}f} ± {_half_width(values):.{digits}f}"
+@dataclass(frozen=True)
+class Setup:
+    """What the command line asked for, and by when."""
+
+    device: torch.device
+    only: Sequence[str] | None = None
+    deadline: float = math.inf
+
+    def workloads(self, *usual: str) -> Sequence[str]:
+        return self.only or usual
 
 
-def ratio_interval(values: Sequence[float], digits: int = 3) -> str:
-    """The same with the geometric mean. The plain mean of noisy ratios is above 1 between equals."""
-    mean = statistics.geometric_mean(values)
-    return f"{mean:.{digits}f} ± {mean * _half_width(list(map(math.log, values))):.{digits}f}"
+class Figure(NamedTuple):
+    """One round's measurement."""
+
+    value: float
+    digits: int = 2
+    has_interval: bool = True
 
 
-def _half_width(values: Sequence[float]) -> float:
-    return float(stats.t.ppf(0.975, len(values) - 1)) * statistics.stdev(values) / math.sqrt(len(values))
+Row = tuple[str, dict[str, Figure | str]]
+"""Its name, and its cells by column."""
 
 
-def ratio(times: Times, top: str, bottom: str, digits: int = 3) -> str:
-    return ratio_interval(ratios(times, top, bottom), digits)
+@dataclass(frozen=True)
+class Table:
+    title: str
+    first_column: str
+    one_round: Callable[[Setup], Iterator[Row]]
+    seconds: float
+    is_timed: bool = True
+    """Otherwise one round says all."""
+    imports: Sequence[str] = ()
+    """What its processes need beside torch and safetrain."""
+    obstacle: Callable[[Setup], str | None] = lambda _: None
+    """Gets ready, and says why the table cannot be measured here, if so."""
+
+    def run(self, setup: Setup, most_rounds: int) -> bool:
+        """Measure and print. False if time ran out in the first round."""
+        started = time.monotonic()
+        setup = replace(setup, deadline=started + self.seconds)
+        rows: dict[str, list[dict[str, Figure | str]]] = {}
+        rounds = 0
+        last_round = 0.0
+        with contextlib.suppress(OutOfTime):
+            while rounds < (most_rounds if self.is_timed else 1) and time.monotonic() + last_round < setup.deadline:
+                round_started = time.monotonic()
+                for name, cells in self.one_round(setup):
+                    rows.setdefault(name, []).append(cells)
+                rounds += 1
+                last_round = time.monotonic() - round_started
+        print(f"\n### {self.title}\n")
+        for position, (name, measured) in enumerate(rows.items()):
+            if position == 0:
+                _print_row(self.first_column, *measured[0])
+                _print_row("---", *["---"] * len(measured[0]))
+            _print_row(name, *(_summary([cells[column] for cells in measured]) for column in measured[0]))
+        count = f"{rounds} round{'s' * (rounds != 1)}" if rounds else "Time ran out in the first round"
+        print(f"\n{count}, {time.monotonic() - started:.0f} s.", flush=True)
+        return rounds > 0
 
 
-def milliseconds(rounds: Sequence[Sequence[float]]) -> str:
-    return f"{1000 * statistics.median(seconds for turns in rounds for seconds in turns):.1f}"
+def _summary(cells: Sequence[Figure | str]) -> str:
+    """The geometric mean and its 95% confidence interval. The plain mean of noisy ratios is above 1 between equals."""
+    first = cells[0]
+    if isinstance(first, str):
+        return first
+    logs = [math.log(cell.value) for cell in cells]
+    mean = math.exp(statistics.mean(logs))
+    if len(cells) == 1 or not first.has_interval:
+        return f"{mean:.{first.digits}f}"
+    half_width = mean * stats.t.ppf(0.975, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{mean:.{first.digits}f} ± {half_width:.{first.digits}f}"
 
 
-def print_header(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
+def milliseconds(seconds: Sequence[float], digits: int = 1) -> Figure:
+    return Figure(1000 * statistics.median(seconds), digits, has_interval=False)
 
 
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |")

@@ -1,107 +1,71 @@
-"""What the contestants train: the four recipes' first update, a small transformer, and MLPs."""
+"""The models that the contestants train. A GPU gets sizes that keep it busy, but for the launch-bound cases."""
 
 from __future__ import annotations
 
-import copy
-import itertools
-import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from safetrain.cli.composing import Configs
-from safetrain.cli.jobs import first_step
-from safetrain.ops.penalty_scales import PenaltyScales
-from safetrain.parallel.ranks import ALONE
-from safetrain.session.penalty_scales import KeptPenaltyScales
-
-# The recipes' default batches make steps of about 10 ms, and the targets are for 20 ms or more.
-_BATCH_SIZES = {"wgan_gp": 768, "yolo": 64, "resnet_block": 256, "diffusion_unet": 256}
-_FULL_BATCH_SIZES = {"wgan_gp": 64, "yolo": 16, "resnet_block": 128, "diffusion_unet": 64}
-
-
-def any_update() -> int:
-    """Where a short round begins, so that work which is done every few updates is timed at its true share."""
-    return 1 + secrets.randbelow(64)
-
 
 @dataclass(frozen=True)
 class Workload:
     model: nn.Module
-    loss_fn: Callable[[Any, Any], Any]
-    batch: Any
-    others: Sequence[nn.Module] = ()
+    loss: Callable[[Any, Any], Tensor]
+    batches: list[Any]
 
-    def fresh_model(self) -> nn.Module:
-        return copy.deepcopy(self.model)
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        result = self.loss_fn(model, batch)
-        return result if isinstance(result, Tensor) else result["loss"]
-
-    def keeping_penalty_scales(self, precision: str) -> Workload:
-        """A GAN that chooses its penalty's scale no more often than in a Guard, since that takes two more passes."""
-        if not self.others or precision != "fp16":
-            return self
-        kept, calls = KeptPenaltyScales(), itertools.count(any_update())
-
-        def loss_fn(model: nn.Module, batch: Any) -> Any:
-            scales = PenaltyScales(known := kept.for_step(next(calls), audited=False))
-            with scales:
-                result = self.loss_fn(model, batch)
-            if not known:
-                kept.keep(scales.used, ALONE, audited=False)
-            return result
-
-        return replace(self, loss_fn=loss_fn)
+Build = Callable[[torch.device], Workload]
 
 
 def classify(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
-def mlp(device: torch.device, *, width: int = 384, depth: int = 4, rows: int = 128) -> Workload:
-    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU())]
-    batch = torch.randn(rows, width, device=device), torch.randint(10, (rows,), device=device)
-    return Workload(nn.Sequential(*layers, nn.Linear(width, 10)).to(device), classify, batch)
+def _classifier(model: nn.Module, shape: tuple[int, ...], device: torch.device) -> Workload:
+    batch = torch.randn(shape, device=device), torch.randint(10, shape[:1], device=device)
+    return Workload(model.to(device), classify, [batch])
 
 
-def transformer(device: torch.device, *, width: int = 128, depth: int = 3, rows: int = 16) -> Workload:
+def mlp(device: torch.device, width: int = 384) -> Workload:
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU())]
+    return _classifier(nn.Sequential(*layers, nn.Linear(width, 10)), (128, width), device)
+
+
+def wide_mlp(device: torch.device) -> Workload:
+    """Many weights for its batch, so that whatever is done for each weight counts most."""
+    return mlp(device, 1216 if device.type == "cpu" else 8192)
+
+
+def transformer(device: torch.device) -> Workload:
+    width, depth, rows = (128, 3, 16) if device.type == "cpu" else (1024, 8, 128)
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
     blocks = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
-    tokens = torch.randint(256, (2, rows, 64), device=device)
-    return Workload(
-        nn.Sequential(nn.Embedding(256, width), blocks, nn.Linear(width, 256)).to(device), classify, tuple(tokens)
-    )
+    model = nn.Sequential(nn.Embedding(256, width), blocks, nn.Linear(width, 256))
+    return Workload(model.to(device), classify, [tuple(torch.randint(256, (2, rows, 64), device=device))])
 
 
-def conv_net(device: torch.device, *, width: int = 64, rows: int = 32) -> Workload:
+def conv_net(device: torch.device) -> Workload:
+    width, rows = (64, 32) if device.type == "cpu" else (256, 512)
     shapes = zip((3, width, width, width), (width,) * 4, strict=True)
     layers = [layer for a, b in shapes for layer in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU())]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
-    batch = torch.randn(rows, 3, 16, 16, device=device), torch.randint(10, (rows,), device=device)
-    return Workload(model.to(device), classify, batch)
+    return _classifier(model, (rows, 3, 16, 16), device)
 
 
-def recipe(name: str, device: torch.device, *, full: bool) -> Workload:
-    size = (_FULL_BATCH_SIZES if full else _BATCH_SIZES)[name]
-    overrides = [f"+recipe={name}{'_full' * full}", f"device={device}", f"recipe.batch_size={size}", "recipe.workers=0"]
-    update = first_step(Configs(None).compose(overrides))[0]
-    return Workload(update.models[0], update.loss_fn, update.batch, update.models[1:])
+def policy(device: torch.device) -> Workload:
+    """A policy-gradient update, of the size that control tasks have."""
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+    batches = [(torch.randn(64, 8), torch.randint(4, (64, 1)), torch.randn(64, 1)) for _ in range(64)]
+    return Workload(model.to(device), _policy_gradient, [[each.to(device) for each in batch] for batch in batches])
 
 
-def catalogue(*, full: bool) -> dict[str, Callable[[torch.device], Workload]]:
-    """`full` gives the sizes that keep a GPU busy. The MLP stays small there, as the launch-bound case."""
-    return {
-        "mlp": mlp,
-        "mlp_10x_parameters": partial(mlp, width=1216),
-        "mlp_10x_tensors": partial(mlp, depth=44),
-        "transformer": partial(transformer, width=1024, depth=8, rows=128) if full else transformer,
-        "conv_net": partial(conv_net, width=256, rows=512) if full else conv_net,
-        **{name: partial(recipe, name, full=full) for name in _BATCH_SIZES},
-    }
+def _policy_gradient(model: nn.Module, batch: list[Tensor]) -> Tensor:
+    states, actions, advantages = batch
+    return -(model(states).log_softmax(-1).gather(1, actions) * advantages).mean()
+
+
+WORKLOADS: dict[str, Build] = {build.__name__: build for build in (mlp, wide_mlp, transformer, conv_net, policy)}
