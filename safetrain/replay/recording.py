@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import operator
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,40 +29,46 @@ from .step import Step, StepOptions, TrainedModels
 
 _CALL: Callable[..., Any] = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (on one line)
 _GLOBALS = {"__builtins__": builtins}
+_NUMBER = operator.attrgetter("number")
+MADE_EARLIER = torch.empty(0, device="cpu")
+"""Stands among an entry's arguments for each tensor that another entry made."""
 
 
-@dataclass(eq=False, slots=True)
 class Entry:
     """One call of a torch function or a module. It holds no graph, and keeps alive those that made its arguments."""
 
-    number: int
-    function: Any
-    """A weak reference, if it is a module."""
-    file: str
-    line: int
-    autocast: torch.dtype
-    """float32 stands for no autocast."""
-    with_grad: bool
-    has_cpu_kernels: bool
-    """Whether it ran inside `safetrain.autocast`."""
     arguments: Any = None
-    """Placeholders stand for the tensors that other entries made. None once the entry is released."""
-    sources: dict[int, tuple[Entry, int]] = field(default_factory=dict)
-    """By a placeholder's `id`: the entry that made its tensor, and the position among that one's outputs."""
-    constants: list[tuple[Tensor, int]] = field(default_factory=list)
-    """The other tensors, each with the version that the call read."""
+    """None once the entry is released."""
     random_state: RandomState | None = None
-    training: bool = False
-    writes: bool = False
+    training = False
+    writes = False
     """Whether it changes an argument in place."""
-    has_gap: bool = False
+    has_gap = False
     """Whether an argument has a history that was not recorded, as the output of a custom autograd function has."""
-    carries_gradient: bool = False
-    is_from_model: bool = False
-    depth: int = 0
+    carries_gradient = False
+    is_from_model = False
+    depth = 0
     """How much it keeps alive that no graph would."""
-    is_spent: bool = False
+    is_spent = False
     """Whether a backward has freed its graph."""
+
+    def __init__(self, number: int, function: Any, place: tuple[str, int], device_type: str) -> None:
+        """Note the modes of a call that is about to be made."""
+        self.number = number
+        self.function = function
+        """A weak reference, if it is a module."""
+        self.place = place
+        """The script's file and line."""
+        is_cast = torch.is_autocast_enabled(device_type)
+        self.autocast = torch.get_autocast_dtype(device_type) if is_cast else torch.float32
+        """float32 stands for no autocast."""
+        self.with_grad = torch.is_grad_enabled()
+        self.has_cpu_kernels = device_type == "cpu" and torch_private.are_kernels_enabled()
+        """Whether it ran inside `safetrain.autocast`."""
+        self.sources: list[tuple[Entry, int]] = []
+        """For each `MADE_EARLIER`: the entry that made its tensor, and the position among that one's outputs."""
+        self.constants: list[tuple[Tensor, int]] = []
+        """The other tensors, each with the version that the call read."""
 
     @property
     def module(self) -> nn.Module | None:
@@ -80,7 +87,7 @@ class Entry:
 
     def release(self) -> None:
         self.arguments = None
-        self.sources = {}
+        self.sources = []
         self.constants = []
 
 
@@ -89,11 +96,11 @@ def leading_to(roots: Iterable[Entry]) -> list[Entry]:
     entries = list(dict.fromkeys(roots))
     seen = set(entries)
     for entry in entries:
-        for source, _ in entry.sources.values():
+        for source, _ in entry.sources:
             if source not in seen:
                 seen.add(source)
                 entries.append(source)
-    return sorted(entries, key=lambda entry: entry.number)
+    return sorted(entries, key=_NUMBER)
 
 
 def in_precision(plan: PrecisionPlan, autocast: torch.dtype) -> contextlib.AbstractContextManager[Any]:
@@ -119,6 +126,14 @@ class Recording:
     raised: bool = False
     """Whether a call raised, and the script was handed a stand-in for its result."""
     samples: int = 1
+    is_dropped: bool = False
+    """Whether it is a micro-batch that failed, and that the gradients are now without."""
+
+    @property
+    def lines(self) -> frozenset[tuple[str, int]]:
+        """Those of the script that called a module, and that of the loss. A stand-in or a branch changes others."""
+        root = None if self.root is None else self.root[0]
+        return frozenset(each.place for each in self.entries if each is root or type(each.function) is weakref.ref)
 
     @property
     def can_run(self) -> bool:
@@ -166,9 +181,11 @@ def _stand_in_loss(output: Tensor, gradient: Tensor | None, script_scale: float)
 
 
 def _made_again(entry: Entry, made: dict[Entry, list[Tensor]], plan: PrecisionPlan, alone: bool) -> list[Tensor]:
+    sources = iter(entry.sources)
+
     def argument(tensor: Tensor) -> Tensor:
-        if id(tensor) in entry.sources:
-            source, position = entry.sources[id(tensor)]
+        if tensor is MADE_EARLIER:
+            source, position = next(sources)
             tensor = made[source][position]
         # Without a gradient it may be the script's own tensor, or a view of one.
         return tensor.clone() if entry.writes and not tensor.requires_grad else tensor
@@ -184,7 +201,8 @@ def _made_again(entry: Entry, made: dict[Entry, list[Tensor]], plan: PrecisionPl
         entry.random_state.restore(plan.device)
     has_kernels = entry.has_cpu_kernels or (module is not None and bool(plan.promotions))
     # The tracer takes this frame for the script's line.
-    call = types.FunctionType(_CALL.__code__.replace(co_filename=entry.file, co_firstlineno=entry.line), _GLOBALS)
+    file, line = entry.place
+    call = types.FunctionType(_CALL.__code__.replace(co_filename=file, co_firstlineno=line), _GLOBALS)
     with (
         torch.set_grad_enabled(entry.with_grad),
         NOTHING if has_kernels or plan.device_type != "cpu" else torch_private.kernels_disabled(),
@@ -231,7 +249,7 @@ class RecordedStep(Step):
         script_scale: float,
         alone: bool,
     ) -> None:
-        self._recordings = recordings
+        self.recordings = recordings
         self._named = inputs
         self._script_scale = script_scale
         self._alone = alone
@@ -244,10 +262,12 @@ class RecordedStep(Step):
         super().__init__(trained, options)
         for recording in recordings:
             self.add(None, functools.partial(self._run_one, recording))
+        self.kept = [position for position, recording in enumerate(recordings) if not recording.is_dropped]
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return self._named
+        read = {id(tensor) for position in self.kept for tensor in self.recordings[position].constants()}
+        return {name: tensor for name, tensor in self._named.items() if id(tensor) in read}
 
     @property
     def micro_batch_positions(self) -> Sequence[int]:
@@ -256,12 +276,12 @@ class RecordedStep(Step):
     def close(self) -> None:
         """It refers to itself, and would keep the batches until the next garbage collection."""
         self._micro_batches = []
-        self._recordings = ()
+        self.recordings = ()
         self._named = {}
         self.losses = {}
 
     def _run_one(self, recording: Recording, pass_: Pass, _: None) -> None:
-        if recording is self._recordings[0]:
+        if not pass_.losses:
             for leaf in self.leaves:
                 leaf.grad = None
         try:

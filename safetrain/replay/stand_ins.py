@@ -6,9 +6,11 @@ import ast
 import itertools
 import linecache
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints, transform_to
 
 
 def without_bad_values(tensor: Tensor) -> Tensor:
@@ -21,6 +23,22 @@ def with_other_values(tensor: Tensor) -> Tensor:
         return tensor
     noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return without_bad_values(tensor) * 0 + noise.to(tensor)
+
+
+def valid_values(constraint: constraints.Constraint, tensor: Tensor) -> Tensor | None:
+    """Other values that a distribution accepts, if torch knows how to make them."""
+    try:
+        valid: Tensor = transform_to(constraint)(with_other_values(tensor))
+    except NotImplementedError:
+        return None
+    return valid if valid.shape == tensor.shape else None
+
+
+def require_valid(constraint: Any, message: str, tensor: Tensor) -> Tensor:
+    """A distribution's validation of one argument."""
+    if not constraint.check(tensor).all():
+        raise ValueError(message)
+    return tensor
 
 
 def is_handled(lines: Iterable[tuple[str, int]]) -> bool:

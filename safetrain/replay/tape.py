@@ -7,16 +7,18 @@ import enum
 import functools
 import itertools
 import logging
+import operator
 import os
 import re
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributions.constraints import Constraint
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
@@ -25,8 +27,8 @@ from ..state.devices import is_lost
 from ..state.random_state import RandomState
 from ..state.tensors import is_dense, is_finite
 from .errors import may_be_numerical
-from .recording import Entry, Recording, leading_to
-from .stand_ins import is_handled, with_other_values, without_bad_values
+from .recording import MADE_EARLIER, Entry, Recording, leading_to
+from .stand_ins import is_handled, require_valid, valid_values, with_other_values, without_bad_values
 
 logger = logging.getLogger("safetrain")
 
@@ -43,13 +45,16 @@ _SMALL = 2**16  # Elements that are copied rather than lost to a write in place.
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _NOT_THE_SCRIPT = (*_LIBRARIES, contextlib.__file__)
 _RELAYS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_HAS_GAP = operator.attrgetter("has_gap")
+_IS_THE_SCRIPTS: dict[str, bool] = {}
+_PLAIN_VALUES = (int, float, str, type(None))
 _RANDOM = re.compile("rand|dropout|normal_?$|bernoulli|multinomial|gumbel|uniform|poisson$|rrelu|attention|sample_|_gamma|exponential|binomial|cauchy|geometric")  # fmt: skip  # noqa: E501
 _IN_PLACE = re.compile(r"__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|matmul)__|__setitem__|.*[^_]_")
 _VIEWS_BY_ATTRIBUTE = ("T", "mT", "H", "mH", "data", "real", "imag")
 
 
 class _Kind(enum.Enum):
-    IGNORED = enum.auto()
     PLAIN = enum.auto()
     RANDOM = enum.auto()
     IN_PLACE = enum.auto()
@@ -58,12 +63,13 @@ class _Kind(enum.Enum):
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind_of(function: Any) -> _Kind:
+def _kind_of(function: Any) -> _Kind | None:
+    """None for what makes no tensor that a loss could use."""
     name = getattr(function, "__name__", "")
     if name == "__get__":
-        return _Kind.PLAIN if function.__self__.__name__ in _VIEWS_BY_ATTRIBUTE else _Kind.IGNORED
+        return _Kind.PLAIN if function.__self__.__name__ in _VIEWS_BY_ATTRIBUTE else None
     if name in ("backward", "__set__", "item", "size", "dim", "__format__", "__repr__") or name.startswith("_foreach"):
-        return _Kind.IGNORED
+        return None
     if name == "register_hook" or (getattr(function, "__module__", None) or "").startswith("torch.distributed."):
         return _Kind.OPAQUE
     if _IN_PLACE.fullmatch(name):
@@ -71,18 +77,33 @@ def _kind_of(function: Any) -> _Kind:
     return _Kind.RANDOM if _RANDOM.search(name) else _Kind.PLAIN
 
 
-def _script_lines() -> Iterator[tuple[str, int]]:
-    frame: Any = sys._getframe(1)
+def _script_frame(frame: Any) -> Any:
+    """The innermost one of the script's own code, from `frame` outwards. None if there is none."""
     while frame is not None:
         file = frame.f_code.co_filename
-        if not (file.startswith(_NOT_THE_SCRIPT) or (frame.f_globals.get("__name__") or "").startswith(_RELAYS)):
-            yield file, frame.f_lineno
+        if file not in _IS_THE_SCRIPTS:
+            is_relay = (frame.f_globals.get("__name__") or "").startswith(_RELAYS)
+            _IS_THE_SCRIPTS[file] = not (is_relay or file.startswith(_NOT_THE_SCRIPT))
+        if _IS_THE_SCRIPTS[file]:
+            break
         frame = frame.f_back
+    return frame
 
 
-def script_line() -> tuple[str, int]:
-    """The innermost line of the script's own code that is running."""
-    return next(_script_lines(), ("<script>", 1))
+def script_line(own_frames: int = 1) -> tuple[str, int]:
+    """The innermost line of the script's own code that is running. So many frames are known not to be its."""
+    frame = _script_frame(sys._getframe(own_frames))
+    return ("<script>", 1) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def _script_lines() -> Iterator[tuple[str, int]]:
+    frame = sys._getframe()
+    while (frame := _script_frame(frame.f_back)) is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+
+
+def _is_handled() -> bool:
+    return is_handled(itertools.islice(_script_lines(), _FRAMES_OF_A_STEP))
 
 
 class Cures(Protocol):
@@ -97,8 +118,11 @@ class Cures(Protocol):
         """For a second try of a call that raised. None if that would change nothing, or is not allowed."""
 
 
-class _Producer(NamedTuple):
-    tensor: weakref.ref[Tensor]
+class _Producer(weakref.ref[Tensor]):
+    """A reference to a tensor, with the call that made it and what it was like then."""
+
+    __slots__ = ("entry", "key", "position", "requires_grad", "version")
+    key: int
     entry: Entry
     position: int
     version: int
@@ -111,9 +135,12 @@ class Tape(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int, _Producer] = {}
+        self._forget = functools.partial(_forget, self._made)
         self._numbers = itertools.count()
         self._device = torch.device("cpu")
+        self._device_type = "cpu"
         self._cures: Callable[[], Cures | None] = lambda: None
+        self._times_entered = 0
         self._ops_left = 0
         self._ops_left_at_stop = 0
         self._only_known = False
@@ -134,6 +161,7 @@ class Tape(TorchFunctionMode):
     def use(self, cures: Cures) -> None:
         self._cures = weakref.ref(cures)
         self._device = cures.device
+        self._device_type = cures.device.type
 
     def start(self, *, early: bool = False, again: bool = False) -> None:
         """Record ops from here on: `early`, before a step's first call of a model, or `again` after a pause."""
@@ -144,43 +172,42 @@ class Tape(TorchFunctionMode):
         # Above a mode of the script's own, that one's exit would take the tape off in its place.
         if not torch_private.function_modes():
             self.__enter__()  # type: ignore[no-untyped-call]
+            self._times_entered += 1
 
     def stop(self) -> bool:
         """Return whether it was recording. Beneath a mode of the script's own it stays, and only passes calls on."""
         was_recording = self._ops_left > 0 and not self._only_known
         self._ops_left_at_stop = self._ops_left if was_recording else _MOST_OPS
         self._ops_left = 0
-        if torch_private.function_modes()[-1:] == [self]:
+        if self._times_entered and torch_private.function_modes()[-1:] == [self]:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._times_entered -= 1
         return was_recording
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> int:
+        """Pass calls on, until `resume` is given what this returns."""
         ops_left = self._ops_left
         self._ops_left = 0
-        try:
-            yield
-        finally:
-            self._ops_left = ops_left
+        return ops_left
+
+    def resume(self, ops_left: int) -> None:
+        self._ops_left = ops_left
 
     # Ops
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        return self._op(func, args, kwargs or {})
-
-    def _op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kind = _Kind.IGNORED
+        kwargs = kwargs or {}
         entry = None
-        try:
-            kind = _kind_of(func) if self._ops_left > 0 else _Kind.IGNORED
-            if kind is not _Kind.IGNORED:
-                entry = self._begin_op(func, kind, args, kwargs)
-        except Exception:  # An op that cannot be recorded only leaves a gap.
-            logger.debug("Recording an op failed.", exc_info=True)
-        if entry is None:
-            return func(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and self._ops_left > 0:
+            try:
+                kind = _kind_of(func)
+                entry = None if kind is None else self._begin_op(func, kind, args, kwargs)
+            except Exception:  # An op that cannot be recorded only leaves a gap.
+                logger.debug("Recording an op failed.", exc_info=True)
+        return func(*args, **kwargs) if entry is None else self._run_op(entry, args, kwargs)
+
+    def _run_op(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> Any:
+        func = entry.function
         cures = self._cures()
         # Other ops may be the script's data loading or export, whose dtypes must stay.
         is_in_the_step = entry.is_from_model or entry.autocast != torch.float32
@@ -194,7 +221,7 @@ class Tape(TorchFunctionMode):
         except Exception as error:
             result = self.despite(error, entry, func, args, kwargs)
         try:
-            self.finish(entry, args, result)
+            self._finish(entry, entry.outputs_of(args, result))
         except Exception:
             logger.debug("Recording an op failed.", exc_info=True)
         return result
@@ -203,12 +230,14 @@ class Tape(TorchFunctionMode):
         self._ops_left -= 1
         if torch.is_inference_mode_enabled() or torch_private.is_transforming():
             return None
-        if kind is _Kind.OPAQUE or kwargs.get("out") is not None or kwargs.get("generator") is not None:
+        if kind is _Kind.OPAQUE or (kwargs and (kwargs.get("out") is not None or kwargs.get("generator") is not None)):
             for tensor in nests.tensors_in((args, kwargs)):
                 self._made.pop(id(tensor), None)
             return None
-        if self._only_known and not any(id(each) in self._made for each in args):
+        if self._only_known and self._made.keys().isdisjoint(map(id, args)):
             return None
+        if kind is _Kind.PLAIN and not kwargs.get("inplace"):
+            return self._begin(func, args, kwargs)
         writes = kind is _Kind.IN_PLACE or bool(kwargs.get("inplace"))
         target = args[0] if writes and args else None
         if isinstance(target, Tensor) and self._source_of(target) is None:
@@ -218,7 +247,7 @@ class Tape(TorchFunctionMode):
             args = (target.clone(), *args[1:])
         entry = self._begin(func, args, kwargs)
         entry.writes = writes
-        if kind is _Kind.RANDOM or (writes and _RANDOM.search(func.__name__)):
+        if kind is _Kind.RANDOM or _RANDOM.search(func.__name__):
             entry.random_state = RandomState.capture(self._device)
         return entry
 
@@ -240,7 +269,8 @@ class Tape(TorchFunctionMode):
 
     def finish_call(self, entry: Entry, args: tuple[Any, ...], result: Any) -> None:
         entry.writes = any(torch_private.version(tensor) != version for tensor, version in entry.constants)
-        outputs = self.finish(entry, args, result)
+        outputs = entry.outputs_of(args, result)
+        self._finish(entry, outputs)
         if not entry.carries_gradient:
             self._loose_calls.append(list(map(id, outputs)))
             for key in self._loose_calls.popleft() if len(self._loose_calls) > _RECENT_CALLS else ():
@@ -258,64 +288,76 @@ class Tape(TorchFunctionMode):
 
     def _source_of(self, tensor: Tensor) -> _Producer | None:
         made = self._made.get(id(tensor))
-        if made is None or made.entry.is_spent or made.tensor() is not tensor:
+        if made is None or made.entry.is_spent or made() is not tensor:
             return None
         # A custom autograd function gives its output a history after the op that made it has returned.
         is_unchanged = made.requires_grad == tensor.requires_grad and made.version == torch_private.version(tensor)
         return made if is_unchanged else None
 
     def _begin(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
-        kind = self._device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        has_kernels = kind == "cpu" and torch_private.are_kernels_enabled()
-        entry = Entry(next(self._numbers), function, *script_line(), autocast, torch.is_grad_enabled(), has_kernels)
-
-        def kept(tensor: Tensor) -> Tensor:
-            made = self._source_of(tensor)
-            if made is not None:
-                placeholder = torch.empty(0, device="cpu")
-                entry.sources[id(placeholder)] = made.entry, made.position
-                entry.is_from_model |= made.entry.is_from_model
-                entry.depth = max(entry.depth, made.entry.depth + 1)
-                return placeholder
-            if tensor.grad_fn is not None:
-                entry.has_gap = True
-                entry.is_from_model = True
-                tensor = tensor.detach()
-            entry.constants.append((tensor, torch_private.version(tensor)))
-            return tensor
-
-        def with_placeholders(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return kept(value)
-            if isinstance(value, (int, float, str, type(None))):
-                return value
-            return nests.map_tensors(kept, type(value)(value) if type(value) in (dict, list) else value)
-
-        entry.arguments = tuple(map(with_placeholders, args)), {k: with_placeholders(v) for k, v in kwargs.items()}
+        entry = Entry(next(self._numbers), function, script_line(own_frames=4), self._device_type)
+        kept = functools.partial(self._kept, entry)
+        entry.arguments = tuple(map(kept, args)), dict(zip(kwargs, map(kept, kwargs.values()), strict=True))
         return entry
 
-    def finish(self, entry: Entry, args: Any, result: Any) -> list[Tensor]:
-        """Note the tensors that the call made, and return them."""
-        outputs = entry.outputs_of(args, result)
-        entry.carries_gradient = any(tensor.requires_grad for tensor in outputs)
-        if entry.carries_gradient:
+    def _kept(self, entry: Entry, value: Any) -> Any:
+        """What `entry` keeps in place of an argument."""
+        if not isinstance(value, Tensor):
+            if isinstance(value, _PLAIN_VALUES):
+                return value
+            own = type(value)(value) if type(value) in (dict, list) else value
+            return nests.map_tensors(functools.partial(self._kept, entry), own)
+        made = self._source_of(value)
+        if made is not None:
+            source = made.entry
+            entry.sources.append((source, made.position))
+            entry.is_from_model |= source.is_from_model
+            entry.depth = max(entry.depth, source.depth + 1)
+            return MADE_EARLIER
+        if value.grad_fn is not None:
+            entry.has_gap = True
+            entry.is_from_model = True
+            value = value.detach()
+        entry.constants.append((value, torch_private.version(value)))
+        return value
+
+    def _finish(self, entry: Entry, outputs: list[Tensor]) -> None:
+        """Note the tensors that the call made."""
+        if any(map(_REQUIRES_GRAD, outputs)):
+            entry.carries_gradient = True
             entry.depth = 0
         else:
             entry.has_gap = False
         for position, tensor in enumerate(outputs):
-            if not entry.writes and any(tensor is constant for constant, _ in entry.constants):
+            if entry.constants and not entry.writes and any(tensor is constant for constant, _ in entry.constants):
                 continue
-            key = id(tensor)
-            reference = weakref.ref(tensor, functools.partial(_forget, self._made, key))
             if entry.is_from_model and tensor.dim():
-                self._from_model.append(reference)
+                self._from_model.append(weakref.ref(tensor))
             # Sampled tokens and actions are frozen, so that a replay does not go back through all that came before.
             if entry.depth <= _MOST_DEPTH and (entry.with_grad or tensor.is_floating_point()):
-                self._made[key] = _Producer(
-                    reference, entry, position, torch_private.version(tensor), tensor.requires_grad
-                )
-        return outputs
+                made = _Producer(tensor, self._forget)
+                made.key = id(tensor)
+                made.entry = entry
+                made.position = position
+                made.version = torch_private.version(tensor)
+                made.requires_grad = tensor.requires_grad
+                self._made[made.key] = made
+
+    # Errors
+
+    def despite_validation(self, error: ValueError, value: Tensor, constraint: Constraint) -> Tensor | None:
+        """Valid values in place of those that a distribution refused, or None if no backward could undo that.
+
+        The validation becomes an op of the step, which fails again when the step is run again.
+        """
+        if not torch.is_grad_enabled() or torch_private.is_transforming() or _is_handled():
+            return None
+        entry = self._begin(functools.partial(require_valid, constraint, str(error)), (value,), {})
+        stand_in = valid_values(constraint, value) if entry.is_from_model or not is_finite(value) else None
+        if stand_in is not None:
+            self._finish(entry, [stand_in])
+            self._raised.append(entry)
+        return stand_in
 
     def despite(self, error: Exception, entry: Entry, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A result for a call that raised over a bad value or half precision, or else that error.
@@ -326,7 +368,7 @@ class Tape(TorchFunctionMode):
         is_training = entry.with_grad and entry.is_from_model and not entry.writes
         if cures is None or not (is_training and may_be_numerical(error)) or is_lost(self._device):
             raise error
-        if is_handled(itertools.islice(_script_lines(), _FRAMES_OF_A_STEP)):
+        if _is_handled():
             raise error
         arguments = args, kwargs
         attempts: list[tuple[Any, Any]] = []
@@ -352,7 +394,7 @@ class Tape(TorchFunctionMode):
         recording.raised = bool(self._raised)
         recording.entries = leading_to([*self._raised, *([] if made is None else [made.entry])])
         recording.root = None if made is None else (made.entry, made.position)
-        recording.is_complete = made is not None and not any(entry.has_gap for entry in recording.entries)
+        recording.is_complete = made is not None and not any(map(_HAS_GAP, recording.entries))
         self._raised = []
         self._received = None if recording.is_complete else {}
         return recording
@@ -362,13 +404,15 @@ class Tape(TorchFunctionMode):
         received = self._received or {}
         self._received = None
         self._only_known = True
-        on_the_tape = set(recording.entries)
-        recording.loose_ends = {key: each for key, each in received.items() if key[0] not in on_the_tape}
-        reached = [entry for entry, _ in (*recording.loose_ends, *filter(None, [recording.root]))]
-        if recording.loose_ends:
+        reached = [] if recording.root is None else [recording.root[0]]
+        if received:
+            on_the_tape = set(recording.entries)
+            recording.loose_ends = {key: each for key, each in received.items() if key[0] not in on_the_tape}
+            reached += [entry for entry, _ in recording.loose_ends]
             recording.entries = leading_to([*recording.entries, *reached])
         calls = [entry for entry in recording.entries if isinstance(entry.function, weakref.ref)]
-        recording.samples = nests.sample_count([tensor for call in calls for tensor, _ in call.constants])
+        batches = (tensor for call in calls for tensor, _ in call.constants if tensor.dim())
+        recording.samples = next((tensor.shape[0] for tensor in batches), 1)
         for call in calls:
             if call in self.unused_calls:
                 self.unused_calls.remove(call)
@@ -379,7 +423,7 @@ class Tape(TorchFunctionMode):
         for entry in reached:
             entry.is_spent = True
         for entry in reached:
-            for source, _ in entry.sources.values():
+            for source, _ in entry.sources:
                 if source.carries_gradient and not source.is_spent:
                     source.is_spent = True
                     reached.append(source)
@@ -392,6 +436,11 @@ class Tape(TorchFunctionMode):
         for key, made in list(self._made.items()):
             if not made.requires_grad or made.entry.is_spent:
                 self._made.pop(key, None)
+
+    def calls_without_gradient(self) -> list[Entry]:
+        """The last ones whose results the script still holds."""
+        results = (self._made.get(key) for keys in self._loose_calls for key in keys)
+        return [made.entry for made in results if made is not None and made.entry.module is not None]
 
     def of_unused_calls(self, *raised: Entry) -> Recording:
         """The forward of the calls that no backward reached, and of those that raised."""
@@ -422,14 +471,13 @@ class Tape(TorchFunctionMode):
         self.unused_calls.clear()
 
 
-def _forget(made: dict[int, _Producer], key: int, reference: Any) -> None:
-    known = made.get(key)
-    if known is not None and known.tensor is reference:
-        del made[key]
+def _forget(made: dict[int, _Producer], dead: _Producer) -> None:
+    if made.get(dead.key) is dead:
+        del made[dead.key]
 
 
 def _is_plain_data(value: Any) -> bool:
-    if isinstance(value, (Tensor, int, float, str, type(None), torch.dtype, torch.device)):
+    if isinstance(value, (Tensor, *_PLAIN_VALUES, torch.dtype, torch.device)):
         return True
     children = nests.children(value)
     return all(_is_plain_data(child) for _, child in children) if children else isinstance(value, (tuple, list, dict))

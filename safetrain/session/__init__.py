@@ -5,7 +5,8 @@ from ..monitors.episode import DivergenceEpisode
 from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
 from .hosted_step import HostedStep, HostOptions
-from .recorded.optimizer import Accumulation, Gradients, RecordedOptimizer
+from .recorded.accumulation import Accumulation, Gradients
+from .recorded.optimizer import RecordedOptimizer
 from .recorded.run import RecordedModels, RecordedRun
 from .result import StepResult
 from .run_folder import METRICS_FILE, Export, RunFolder, earlier_export

@@ -120,7 +120,7 @@ def test_a_healthy_run_is_bit_identical(name, device):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_bad_batch_changes_nothing(name, device):
     batches, every = labelled_batches(6, device=device), LOOPS[name].get("every", 1)
-    bad = [poisoned(batches[2]), *batches[3 : 2 + every]]
+    bad = list(map(poisoned, batches[2 : 2 + every]))
     train(*(stock := fresh(device)), batches[:2] + bad, **LOOPS[name])
     assert not is_finite(stock[0])
     protection = safetrain.protect(*(ours := fresh(device)))
@@ -131,7 +131,9 @@ def test_a_bad_batch_changes_nothing(name, device):
     train(*ours, batches[4:], **LOOPS[name])
     assert is_finite(ours[0])
     assert not torch.equal(ours[0][0].weight, before[0]["0.weight"])
-    assert [(each.kind, each.step, each.count) for each in protection.incidents] == [("bad_input", 2 // every, 1)]
+    assert [(each.kind, each.step, each.count) for each in protection.incidents] == [
+        ("bad_input", 2 // every, 1)
+    ] * every
     assert protection.skipped == 1
 
 
@@ -211,7 +213,7 @@ def test_a_fault_in_the_model_gets_its_line_at_once(phase, op, loop, device):
     (incident,) = protection.incidents
     assert (incident.phase, incident.op, incident.line) == (phase, op, marked_line(Faulty, f"# {phase}"))
     assert is_finite(ours[0])
-    assert protection.skipped == (phase == "forward")
+    assert protection.skipped == (phase == "forward" and loop != "accumulation")
 
 
 def test_a_gradient_that_clipping_would_hide_is_caught():

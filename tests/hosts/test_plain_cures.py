@@ -1,5 +1,6 @@
 """What a plain loop gets from the engine: cures, audits, skips that leave nothing behind, and lasting protection."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -41,6 +42,78 @@ def test_a_redone_step_makes_the_update_of_fp32(every, device):
     assert told(protection) == [("forward_overflow", "promoted")]
     start = overflowing(device)[0][0].weight
     torch.testing.assert_close(ours[0][0].weight - start, exact[0][0].weight - start, atol=2e-5, rtol=0.02)
+
+
+@pytest.mark.parametrize(("bad", "options"), [([3], {}), ([5], {}), ([3, 4], FP16), ([3, 5], {}), ([1], FP16)])
+def test_a_bad_micro_batch_costs_only_itself(bad, options, device):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)).to(device)
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    batches = labelled_batches(6, device=device)
+    stock = build()
+    for start in (0, 3):
+        kept = [batches[at] for at in range(start, start + 3) if at not in bad]
+        share = len(kept) / 3
+        train(*stock, kept, lambda *args, share=share: cross_entropy(*args) * share, every=len(kept), **options)
+    protection = safetrain.protect(*(ours := build()))
+    train(*ours, [poisoned(batch) if at in bad else batch for at, batch in enumerate(batches)], every=3, **options)
+    torch.testing.assert_close(ours[0].state_dict(), stock[0].state_dict(), atol=1e-3 if options else 1e-6, rtol=0)
+    assert (set(told(protection)), protection.skipped) == ({("bad_input", "dropped")}, 0)
+
+
+def test_one_term_of_a_loss_is_not_dropped():
+    protection = safetrain.protect(*(ours := fresh()))
+    before = state_of(*ours)
+    (batch,) = labelled_batches(1)
+    cross_entropy(ours[0], *batch).backward()
+    ours[0](poisoned(batch)[0]).square().mean().backward()
+    ours[1].step()
+    assert_identical(state_of(*ours), before)
+    assert told(protection) == [("bad_input", "skipped")]
+
+
+POLICIES = {
+    "logits": lambda out, y: torch.distributions.Categorical(logits=out).log_prob(y),
+    "probs": lambda out, y: torch.distributions.Categorical(out.softmax(1)).log_prob(y),
+    "normal": lambda out, y: torch.distributions.Normal(out, out.exp()).rsample(),
+    "beta": lambda out, y: torch.distributions.Beta(out.exp(), out.exp()).entropy(),
+    "sample": lambda out, y: torch.distributions.Normal(torch.zeros_like(out), 1).log_prob(out),
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_distribution_that_refuses_a_nan_costs_one_batch(policy, device):
+    def loss_fn(model, x, y):
+        return POLICIES[policy](model(x), y).mean()
+
+    good = labelled_batches(2, device=device)
+    with pytest.raises(ValueError, match="Expected"):
+        train(*fresh(device), [poisoned(good[0])], loss_fn)
+    protection = safetrain.protect(*(ours := fresh(device)))
+    train(*ours, [good[0], poisoned(good[0]), good[1]], loss_fn)
+    assert [(each.kind, each.tensor, each.action) for each in protection.incidents] == [("bad_input", "x", "skipped")]
+    assert protection.skipped == 1 and is_finite(ours[0])
+
+
+def test_a_distribution_that_refuses_an_overflow_is_mended():
+    def loss_fn(model, x, y):
+        return -POLICIES["logits"](model(x), y).mean()
+
+    train(*(exact := overflowing()), batches := labelled_batches(1), loss_fn)
+    protection = safetrain.protect(*(ours := overflowing()))
+    train(*ours, batches, loss_fn, **FP16)
+    assert (protection.promoted, protection.skipped) == (["1"], 0)
+    torch.testing.assert_close(ours[0].state_dict(), exact[0].state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_distributions_error_in_a_rollout_is_explained():
+    protection = safetrain.protect(*(ours := fresh()))
+    observation = poisoned(labelled_batches(1)[0])[0]
+    with torch.no_grad(), pytest.raises(ValueError, match="logits"):
+        torch.distributions.Categorical(logits=ours[0].eval()(observation))
+    assert [(each.tensor, each.action) for each in protection.incidents] == [("observation", "reported")]
 
 
 def test_the_loops_own_lines_are_promoted(device):
@@ -332,6 +405,26 @@ def test_two_ranks_keep_their_bits_and_skip_together(how):
     protection._run.end()
     assert [(each.kind, each.rank) for each in protection.incidents] == [("bad_input", 1)]
     assert_identical(weights_of(ours[0]), weights_of(stock[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bad", "syncs_each"), [(4, False), (4, True), (5, True)])
+@on_ranks(2)
+def test_two_ranks_drop_a_micro_batch(bad, syncs_each):
+    rank = torch.distributed.get_rank()
+    model, optimizer = spread("gradient_as_bucket_view", lambda: fresh(noisy=False))
+    protection = safetrain.protect(model, optimizer)
+    for at, batch in enumerate(labelled_batches(12)[rank::2]):
+        with contextlib.nullcontext() if at % 2 or syncs_each else model.no_sync():
+            cross_entropy(model, *poisoned(batch) if rank and at == bad else batch).backward()
+        if at % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    protection._run.end()
+    assert (told(protection), protection.skipped) == ([("bad_input", "dropped")], 0)
+    weights = [None, None]
+    torch.distributed.all_gather_object(weights, weights_of(model))
+    assert_identical(*weights)
 
 
 @pytest.mark.slow

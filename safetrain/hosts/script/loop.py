@@ -211,19 +211,21 @@ class ScriptLoop:
         self._averaging = {}
         due = []
         for stepper in steppers:
-            self._find_ddps(stepper, averaging)
+            if averaging:
+                self._find_ddps(stepper, averaging)
             is_reached = stepper.gradients_changed()
             averages = averaging.get(stepper.sole_ddp)
             is_sharded = stepper.recorded is not None and stepper.recorded.is_sharded
             if is_reached or averages is not None or is_sharded:
-                stepper.add(recording, scale)
+                stepper.passes.add(recording, scale)
             # Under no_sync the ranks need not be at the same backward, so the check waits for the one that averages.
             if is_reached if averages is None else averages:
                 due.append(stepper)
         # A GAN's critic also gets gradients from the generator's loss, on top of old ones, and never applies them.
-        due.sort(key=lambda stepper: not stepper.passes.is_all_recorded)
-        for stepper in due:
-            self._recorded(stepper)
+        if len(due) > 1:
+            due.sort(key=lambda stepper: not stepper.passes.is_all_recorded)
+            for stepper in due:
+                self._recorded(stepper)
         for at, stepper in enumerate(due):
             self._check(stepper, due[:at] + due[at + 1 :], loss, tape)
         for stepper in due:
@@ -247,6 +249,7 @@ class ScriptLoop:
             tape.clear_spoiled_results()
             for other in others if state is Gradients.FAILED else [each for each in others if each not in alike]:
                 other.passes.state = Gradients.FAILED
+                other.passes.starts_over = passes.starts_over and other in alike
                 self._recorded(other).discard_gradients(with_buffers=not is_mended)
         elif state is Gradients.OVERFLOWED and was_sound:
             for other in others:
@@ -269,13 +272,17 @@ class ScriptLoop:
         stepper.recorded.set_up(models, ddp, is_averaged_unseen=ddp is None and bool(stepper.ddps))
         return stepper.recorded
 
+    def _checked(self, stepper: ScriptOptimizer) -> RecordedOptimizer:
+        """As `_recorded`, which the check of a backward has called already in most steps."""
+        return stepper.recorded if stepper.recorded and stepper.passes.recordings else self._recorded(stepper)
+
     # The step
 
     def may_step(self, stepper: ScriptOptimizer, *, is_last_call: bool) -> bool | None:
         """None if a fused optimizer is about to leave out an overflow. Its closure may be called again, if not last."""
         if stepper.recorded is None and not any(weight.requires_grad for weight in stepper.weights):
             return True
-        recorded = self._recorded(stepper)
+        recorded = self._checked(stepper)
         scale = None
         if stepper.scaler is not None:  # A fused optimizer gets its gradients still scaled.
             scale = getattr(stepper.optimizer, "grad_scale", None)
@@ -291,7 +298,7 @@ class ScriptLoop:
         models = self.models
         if stepper.recorded is None and applied:
             return
-        recorded = self._recorded(stepper)
+        recorded = self._checked(stepper)
         if applied is None:  # The other ranks may be at their optimizer's step.
             is_fit = stepper.passes.state is not Gradients.FAILED
             applied = None if recorded.agree(is_fit, together=not stepper.is_joining) else False
@@ -302,7 +309,7 @@ class ScriptLoop:
             tape.clear_spoiled_results()
             torch_private.mark_as_stepped(stepper.optimizer)
         try:
-            recorded.end_step(applied=applied)
+            recorded.end_step(stepper.passes, applied=applied)
         finally:
             stepper.after_step(gradients_are_zero=applied is False)
             tape.end_step(others_may_follow=len(self._steppers) > 1)

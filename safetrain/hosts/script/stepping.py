@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 import threading
 import weakref
 from typing import Any
@@ -10,9 +13,11 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from ... import torch_private
-from ...replay.recording import Recording
-from ...replay.tape import MOST_RECORDINGS
 from ...session import Accumulation, RecordedModels, RecordedOptimizer
+
+_PARAMS = operator.itemgetter("params")
+_GRADIENT = operator.attrgetter("grad")
+_IS_THERE = functools.partial(operator.is_not, None)
 
 
 class ScriptOptimizer:
@@ -37,7 +42,7 @@ class ScriptOptimizer:
         """Those that hold some of its weights."""
         self.sole_ddp: Any = None
         """The one that holds them all, if a step can be run again through it."""
-        self._marks: list[tuple[int, int] | None] | None = None
+        self._marks: tuple[list[int], list[int]] = [], []
 
     @property
     def optimizer(self) -> Any:
@@ -46,7 +51,7 @@ class ScriptOptimizer:
     @property
     def weights(self) -> list[Tensor]:
         groups = getattr(self._optimizer(), "param_groups", ())
-        return [weight for group in groups for weight in group["params"]]
+        return list(itertools.chain.from_iterable(map(_PARAMS, groups)))
 
     @property
     def is_joining(self) -> bool:
@@ -55,24 +60,14 @@ class ScriptOptimizer:
     def gradients_changed(self) -> bool:
         """Whether they were written to or replaced since the last time that this was asked. It reads no device."""
         before = self._marks
-        gradients = [weight.grad for weight in self.weights]
-        self._marks = [None if each is None else (id(each), torch_private.version(each)) for each in gradients]
+        gradients = list(filter(_IS_THERE, map(_GRADIENT, self.weights)))
+        self._marks = list(map(id, gradients)), torch_private.versions(gradients)
         return self._marks != before
 
     def before_backward(self) -> None:
         """If the script has touched the gradients since the last backward or step, it has cleared them."""
-        if self.gradients_changed() or not any(self._marks or ()):
+        if self.gradients_changed() or not self._marks[0]:
             self.passes = Accumulation()
-
-    def add(self, recording: Recording, scale: Tensor | None) -> None:
-        passes = self.passes
-        passes.scale = scale
-        passes.recordings.append(recording)
-        passes.losses.append(recording.loss)
-        if len(passes.recordings) > MOST_RECORDINGS:
-            del passes.recordings[0]
-            passes.losses[:2] = [passes.losses[0] + passes.losses[1]]
-            passes.is_all_recorded = False
 
     def after_step(self, *, gradients_are_zero: bool) -> None:
         self.steps += 1

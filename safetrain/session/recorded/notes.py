@@ -15,6 +15,18 @@ from ...replay.recording import Recording
 from ...replay.stats import StepStats
 from ...replay.tape import script_line
 
+_DROPPED = "The micro-batch was left out, and the step goes on with the others."
+_NOT_REDONE = "That was only a trial, since a part of the step could not be recorded: this one update was skipped."
+
+
+def dropped(note: Note) -> Note:
+    return replace(note, action="dropped", outcome=_DROPPED)
+
+
+def not_redone(notes: Sequence[Note], stats: StepStats) -> list[Note]:
+    trials = [replace(note, outcome=f"{note.outcome} {_NOT_REDONE}") for note in notes]
+    return trials or [without_a_cause(stats, "the part that was recorded is sound")]
+
 
 def at_the_scripts_line(note: Note, recording: Recording) -> Note:
     """A wrapper such as Fabric's casts a bad input before the model reads it."""
@@ -22,7 +34,8 @@ def at_the_scripts_line(note: Note, recording: Recording) -> Note:
     call = next((entry for entry in recording.entries if entry.module is not None), None)
     if call is None or incident.kind != "bad_input" or "fabric" not in Path(incident.file or "").parts:
         return note
-    return replace(note, incident=replace(incident, file=call.file, line=call.line, source=None))
+    file, line = call.place
+    return replace(note, incident=replace(incident, file=file, line=line, source=None))
 
 
 def of_the_rank_at_fault(by_rank: Sequence[Sequence[Note]]) -> Sequence[Note]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...diagnosis.variables import variable_names
+from ...parallel.ranks import all_ranks
 from ...replay.recording import RecordedStep, Recording, leaves_of
 from ...replay.stats import LocalStats
 from ...replay.step import StepOptions, TrainedModels
@@ -35,16 +36,20 @@ class Interlude:
             for gradient in self.handed_over.values() if factor != 1 else ():
                 if gradient is not None:
                     gradient.mul_(factor)
-            for recording, loss in self.step.losses.items():
-                recording.loss.data.copy_(loss)
+            for position, recording in enumerate(self.step.recordings):
+                recording.is_dropped = position not in self.step.kept
+                if not recording.is_dropped:
+                    recording.raised = False
+                    recording.loss.data.copy_(self.step.losses[recording])
 
 
 @contextlib.contextmanager
 def interlude(
-    trained: TrainedModels, models: RecordedModels, recordings: Sequence[Recording], *, scale: float, alone: bool
+    trained: TrainedModels, models: RecordedModels, recordings: Sequence[Recording], *, scale: float
 ) -> Iterator[Interlude]:
-    """`scale` is the script's loss scale. With `alone`, there are other ranks that do not take part."""
+    """`scale` is the script's loss scale."""
     index = trained.model_index
+    alone = trained.ranks.size == 1 < all_ranks(index.device).size
     leaves = leaves_of(trained, recordings)
     gradients = [leaf.grad for leaf in leaves]
     present = ModelSnapshot(index, models.objects)
@@ -52,12 +57,13 @@ def interlude(
     plain_state = _PlainState(index.modules)
     calls = [entry for recording in recordings for entry in recording.entries if entry.module is not None]
     arguments = BatchSnapshot([call.arguments for call in calls], copy=False)  # A model may add to a cache in them.
+    kept = [recording for recording in recordings if not recording.is_dropped]
     handed_over = None
     models.restore()
     try:
         with random_state_kept(index.device), torch.autocast(index.device.type, enabled=False):
             options = StepOptions(thorough=True, local_stats=LocalStats())
-            step = RecordedStep(trained, options, recordings, _named(recordings), script_scale=scale, alone=alone)
+            step = RecordedStep(trained, options, recordings, _named(kept), script_scale=scale, alone=alone)
             time = Interlude(step)
             try:
                 yield time

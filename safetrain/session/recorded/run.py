@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ... import torch_private
 from ...incidents.incident import Incident
 from ...incidents.log import IncidentLog
 from ...parallel.ranks import all_ranks
@@ -191,6 +192,9 @@ class RecordedModels:
         if self.is_captured:
             self._earlier.append(self._snapshot)
         self.models = list(models) or [nn.Module()]  # An optimizer may train bare tensors.
+        tables = (torch_private.own_parameters(module) for model in self.models for module in model.modules())
+        places = ((table, name) for table in tables for name, weight in table.items() if weight is not None)
+        self._first_table, self._first_name = next(places, ({}, ""))
         self._placement = self._current_placement()
         self.device: torch.device = self._placement[0]
         anchor = [torch.empty(0, device=self.device)]
@@ -202,7 +206,7 @@ class RecordedModels:
             self._snapshot.capture()
 
     def _current_placement(self) -> tuple[torch.device, torch.dtype]:
-        first = next((weight for model in self.models for weight in model.parameters()), None)
+        first = self._first_table.get(self._first_name)
         return (torch.device("cpu"), torch.float32) if first is None else (first.device, first.dtype)
 
     def capture(self) -> None:

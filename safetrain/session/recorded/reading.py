@@ -1,0 +1,71 @@
+"""The health of what a script's backward passes have left, in one read from the device."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+from ...parallel.ranks import Ranks
+from ...replay.stats import LocalStats, StepStats, read
+from ..engine import Engine
+from .accumulation import Accumulation
+
+_HUGE_SCALE = 2.0**32  # Under bf16 a GradScaler's grows without bound, until sound gradients are too large to square.
+_GRADIENT = operator.attrgetter("grad")
+
+
+def read_passes(engine: Engine, passes: Accumulation, *, nonstationary: bool) -> StepStats:
+    device = engine.model_index.device
+    kept = passes.kept
+    losses = list(passes.forgotten_loss)
+    samples = 0
+    for recording in kept:
+        losses.append(recording.loss + math.nan if recording.raised else recording.loss)  # So that all ranks know.
+        samples += recording.samples
+    if len(losses) == 1:
+        loss = losses[0].to(device)
+    else:
+        loss = torch.stack([each.to(device) for each in losses]).sum() if losses else torch.zeros((), device=device)
+    if loss.element_size() < 4:
+        loss = loss.float()
+    if 0 < len(kept) < len(passes.recordings):  # The monitors compare it with the losses of whole steps.
+        loss = loss * (len(passes.recordings) / len(kept))
+    local_stats = LocalStats(engine.checks.flags(), engine.updater.learning_rates(), nonstationary, samples)
+    buffers = engine.trained.snapshot.checked_buffers()
+    return read_gradients(engine, loss, buffers, passes.scale, local_stats, engine.trained.ranks)
+
+
+def read_gradients(
+    engine: Engine, loss: Tensor, buffers: list[Tensor], scale: Tensor | None, local_stats: LocalStats, ranks: Ranks
+) -> StepStats:
+    """The script's loss `scale` comes from the device in the same read."""
+
+    def read_from(gradients: list[Tensor | None]) -> StepStats:
+        return read(
+            scale=1.0,
+            loss=loss,
+            gradients=gradients,
+            buffers=buffers,
+            metrics={} if scale is None else {"scale": scale},
+            local_stats=local_stats,
+            ranks=ranks,
+            device=engine.model_index.device,
+            shards=engine.trained.strategy.shards,
+        )
+
+    gradients = list(map(_GRADIENT, engine.model_index.weights))
+    stats = read_from(gradients)
+    if scale is None:
+        return stats
+    value = stats.metrics["scale"] or 1.0
+    if value > _HUGE_SCALE and not stats.healthy:
+        stats = read_from([None if each is None else each / value for each in gradients])
+        stats.scaled_norms = [norm * value for norm in stats.scaled_norms]
+    else:
+        stats.grad_norm /= value
+    stats.scale = value
+    stats.metrics = {}
+    return stats
