@@ -22,7 +22,8 @@ def variable_names(tensors: Sequence[Tensor]) -> dict[int, str]:
     names: dict[int, str] = {}
     frame: Any = users_frame()
     for _ in range(_FRAMES):
-        found = [pair for name, value in variables_of(frame).items() for pair in _reachable(name, value, _DEPTH)]
+        variables = [(name, value) for name, value in variables_of(frame).items() if name != "_"]
+        found = [pair for name, value in variables for pair in _reachable(name, value, _DEPTH)]
         # Not data[7], which would be another name, and so another incident, each time.
         for name, tensor in sorted(found, key=lambda pair: pair[0].count("[")):
             if is_dense(tensor) and (key := wanted.get(_identity(tensor))) is not None:

@@ -45,6 +45,7 @@ class Entry:
     """Whether it changes an argument in place."""
     has_gap = False
     """Whether an argument has a history that was not recorded, as the output of a custom autograd function has."""
+    has_raised = False
     carries_gradient = False
     is_from_model = False
     depth = 0
@@ -131,9 +132,9 @@ class Recording:
 
     @property
     def lines(self) -> frozenset[tuple[str, int]]:
-        """Those of the script that called a module, and that of the loss. A stand-in or a branch changes others."""
-        root = None if self.root is None else self.root[0]
-        return frozenset(each.place for each in self.entries if each is root or type(each.function) is weakref.ref)
+        """Those of the script that called a model with gradients, and that of the loss."""
+        calls = [each for each in self.entries if each.carries_gradient and each.module is not None]
+        return frozenset(each.place for each in (calls if self.root is None else [*calls, self.root[0]]))
 
     @property
     def can_run(self) -> bool:

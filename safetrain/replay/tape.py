@@ -230,6 +230,8 @@ class Tape(TorchFunctionMode):
         self._ops_left -= 1
         if torch.is_inference_mode_enabled() or torch_private.is_transforming():
             return None
+        if kind is _Kind.OPAQUE and _is_a_relays_hook(func, args):
+            return None
         if kind is _Kind.OPAQUE or (kwargs and (kwargs.get("out") is not None or kwargs.get("generator") is not None)):
             for tensor in nests.tensors_in((args, kwargs)):
                 self._made.pop(id(tensor), None)
@@ -297,7 +299,7 @@ class Tape(TorchFunctionMode):
     def _begin(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
         entry = Entry(next(self._numbers), function, script_line(own_frames=4), self._device_type)
         kept = functools.partial(self._kept, entry)
-        entry.arguments = tuple(map(kept, args)), dict(zip(kwargs, map(kept, kwargs.values()), strict=True))
+        entry.arguments = tuple(map(kept, args)), {name: kept(each) for name, each in kwargs.items()} if kwargs else {}
         return entry
 
     def _kept(self, entry: Entry, value: Any) -> Any:
@@ -356,6 +358,7 @@ class Tape(TorchFunctionMode):
         stand_in = valid_values(constraint, value) if entry.is_from_model or not is_finite(value) else None
         if stand_in is not None:
             self._finish(entry, [stand_in])
+            entry.has_raised = True
             self._raised.append(entry)
         return stand_in
 
@@ -438,8 +441,8 @@ class Tape(TorchFunctionMode):
                 self._made.pop(key, None)
 
     def calls_without_gradient(self) -> list[Entry]:
-        """The last ones whose results the script still holds."""
-        results = (self._made.get(key) for keys in self._loose_calls for key in keys)
+        """The last ones whose results the script still holds. Each is given once."""
+        results = [self._made.pop(key, None) for keys in self._loose_calls for key in keys]
         return [made.entry for made in results if made is not None and made.entry.module is not None]
 
     def of_unused_calls(self, *raised: Entry) -> Recording:
@@ -474,6 +477,12 @@ class Tape(TorchFunctionMode):
 def _forget(made: dict[int, _Producer], dead: _Producer) -> None:
     if made.get(dead.key) is dead:
         del made[dead.key]
+
+
+def _is_a_relays_hook(func: Any, args: Any) -> bool:
+    """Fabric hooks a model's results only to see that backward goes through it."""
+    hook = args[-1] if func is Tensor.register_hook else None
+    return str(getattr(getattr(hook, "func", hook), "__module__", None)).startswith(_RELAYS)
 
 
 def _is_plain_data(value: Any) -> bool:

@@ -131,9 +131,8 @@ def test_a_bad_batch_changes_nothing(name, device):
     train(*ours, batches[4:], **LOOPS[name])
     assert is_finite(ours[0])
     assert not torch.equal(ours[0][0].weight, before[0]["0.weight"])
-    assert [(each.kind, each.step, each.count) for each in protection.incidents] == [
-        ("bad_input", 2 // every, 1)
-    ] * every
+    found = [(each.kind, each.step, each.count) for each in protection.incidents]
+    assert found == [("bad_input", 2 // every, 1)] * every
     assert protection.skipped == 1
 
 

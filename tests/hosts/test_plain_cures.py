@@ -74,6 +74,12 @@ def test_one_term_of_a_loss_is_not_dropped():
     assert told(protection) == [("bad_input", "skipped")]
 
 
+@pytest.fixture
+def validating(monkeypatch):
+    """torch.compile turns it off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 POLICIES = {
     "logits": lambda out, y: torch.distributions.Categorical(logits=out).log_prob(y),
     "probs": lambda out, y: torch.distributions.Categorical(out.softmax(1)).log_prob(y),
@@ -84,7 +90,7 @@ POLICIES = {
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_a_distribution_that_refuses_a_nan_costs_one_batch(policy, device):
+def test_a_distribution_that_refuses_a_nan_costs_one_batch(policy, device, validating):
     def loss_fn(model, x, y):
         return POLICIES[policy](model(x), y).mean()
 
@@ -97,7 +103,7 @@ def test_a_distribution_that_refuses_a_nan_costs_one_batch(policy, device):
     assert protection.skipped == 1 and is_finite(ours[0])
 
 
-def test_a_distribution_that_refuses_an_overflow_is_mended():
+def test_a_distribution_that_refuses_an_overflow_is_mended(validating):
     def loss_fn(model, x, y):
         return -POLICIES["logits"](model(x), y).mean()
 
@@ -108,7 +114,7 @@ def test_a_distribution_that_refuses_an_overflow_is_mended():
     torch.testing.assert_close(ours[0].state_dict(), exact[0].state_dict(), atol=1e-4, rtol=0)
 
 
-def test_a_distributions_error_in_a_rollout_is_explained():
+def test_a_distributions_error_in_a_rollout_is_explained(validating):
     protection = safetrain.protect(*(ours := fresh()))
     observation = poisoned(labelled_batches(1)[0])[0]
     with torch.no_grad(), pytest.raises(ValueError, match="logits"):
@@ -164,6 +170,17 @@ def test_across_a_gap_in_the_recording_the_cure_costs_one_batch():
     train(*ours, labelled_batches(4), lambda model, x, y: F.cross_entropy(Doubled.apply(model(x)), y), **FP16)
     assert (protection.promoted, protection.skipped) == (["1"], 1)
     assert "this one update was skipped" in protection.incidents[0].outcome
+
+
+def test_fabrics_hook_on_a_models_result_leaves_no_gap():
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu", precision="bf16-mixed")
+    protection = safetrain.protect(*(ours := fresh()))
+    model, optimizer = fabric.setup(*ours)
+    good, bad = labelled_batches(2)
+    for batch in (good, poisoned(bad)):
+        fabric.backward(cross_entropy(model, *batch))
+    optimizer.step()
+    assert (told(protection), protection.skipped) == ([("bad_input", "dropped")], 0)
 
 
 def test_two_optimizers_that_share_a_loss_share_its_cure():

@@ -178,7 +178,7 @@ class ScriptLoop:
         return models
 
     def is_first_helper_call(self) -> bool:
-        """True once in each step, so that an evaluation is not recorded throughout."""
+        """True once for each batch, so that an evaluation is not recorded throughout."""
         is_first = not self._saw_a_helper
         self._saw_a_helper = True
         return is_first
@@ -209,6 +209,7 @@ class ScriptLoop:
     ) -> None:
         averaging = self._averaging
         self._averaging = {}
+        self._saw_a_helper = False
         due = []
         for stepper in steppers:
             if averaging:

@@ -51,7 +51,10 @@ class Patches(Watched):
             state.tape.stop()
             if loop is state.loop and loop.is_on and isinstance(error, Exception | SystemExit | None):
                 with OwnWork(state, loop):
-                    loop.explain_unused_calls(state.tape.of_unused_calls(), "The script ended before its backward.")
+                    rollout = state.tape.calls_without_gradient() if isinstance(error, Exception) else []
+                    loop.explain_unused_calls(
+                        state.tape.of_unused_calls(*rollout), "The script ended before its backward."
+                    )
             loop.conclude(error)
             loop.end()
 

@@ -29,10 +29,14 @@ def not_redone(notes: Sequence[Note], stats: StepStats) -> list[Note]:
 
 
 def at_the_scripts_line(note: Note, recording: Recording) -> Note:
-    """A wrapper such as Fabric's casts a bad input before the model reads it."""
+    """A bad input is first read by a wrapper such as Fabric's, which casts it, or by a distribution's validation."""
     incident = note.incident
-    call = next((entry for entry in recording.entries if entry.module is not None), None)
-    if call is None or incident.kind != "bad_input" or "fabric" not in Path(incident.file or "").parts:
+    call = None
+    if incident.file is None:
+        call = next((entry for entry in recording.entries if entry.has_raised), None)
+    elif "fabric" in Path(incident.file).parts:
+        call = next((entry for entry in recording.entries if entry.module is not None), None)
+    if call is None or incident.kind != "bad_input":
         return note
     file, line = call.place
     return replace(note, incident=replace(incident, file=file, line=line, source=None))
