@@ -355,7 +355,9 @@ class Tape(TorchFunctionMode):
         if not torch.is_grad_enabled() or torch_private.is_transforming() or _is_handled():
             return None
         entry = self._begin(functools.partial(require_valid, constraint, str(error)), (value,), {})
-        stand_in = valid_values(constraint, value) if entry.is_from_model or not is_finite(value) else None
+        cures = self._cures()
+        may_be_rounding = entry.is_from_model and cures is not None and cures.in_fp32(entry.autocast) is not None
+        stand_in = valid_values(constraint, value) if may_be_rounding or not is_finite(value) else None
         if stand_in is not None:
             self._finish(entry, [stand_in])
             entry.has_raised = True

@@ -24,6 +24,7 @@ from ..precision.packed import keep_trainable
 from ..precision.promotion import PrecisionPlan
 from ..recovery.decider import Monitors
 from ..recovery.decision import StepPlan
+from ..replay.stats import StepStats
 from ..replay.step import TrainedModels
 from ..settings import Settings
 from ..state.modules import named_state
@@ -201,6 +202,13 @@ class Engine:
             if note.action == "halted":
                 self.halt(note.incident, note.outcome, number)
             self.log.add(note, self.number if number is None else number)
+
+    def count_update(self, stats: StepStats | None, *, dropped: float) -> None:
+        """`stats` are those of the pass that was applied, if it was checked."""
+        self.counters.count(applied=True, dropped=dropped)
+        self.checks.note_update()
+        if stats is not None and stats.healthy:
+            self.monitors.audits.observe(stats, self.model_index, self.precision_plan, self.counters.updates)
 
     def halt(self, incident: Incident, outcome: str, number: int | None = None) -> NoReturn:
         if self.settings.policy != "raise" and self.can_go_back is not None and self.can_go_back(incident):

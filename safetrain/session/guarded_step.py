@@ -269,9 +269,7 @@ class GuardedStep:
     def _count_update(self, stats: StepStats) -> None:
         engine = self._engine
         scaler = self._engine.scaler
-        engine.counters.count(applied=True, dropped=self.step.dropped)
-        engine.checks.note_update()
-        engine.monitors.audits.observe(stats, engine.model_index, engine.precision_plan, engine.counters.updates)
+        engine.count_update(stats, dropped=self.step.dropped)
         if engine.precision_plan.uses_fp16:
             engine.counters.redone += scaler.found and stats.scale < scaler.scale.value
             if self._cap is None:  # At the scale that a spike needs, ordinary gradients would underflow.

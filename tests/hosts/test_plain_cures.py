@@ -114,6 +114,22 @@ def test_a_distribution_that_refuses_an_overflow_is_mended(validating):
     torch.testing.assert_close(ours[0].state_dict(), exact[0].state_dict(), atol=1e-4, rtol=0)
 
 
+def test_a_distributions_error_over_a_bug_reaches_the_script(validating):
+    protection = safetrain.protect(*(ours := fresh()))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0, ours[0](torch.randn(16, 8)))
+    assert protection.incidents == []
+
+
+@pytest.mark.slow
+def test_a_distribution_still_compiles_whole():
+    def log_prob(x):
+        return torch.distributions.Normal(x, 1, validate_args=False).log_prob(x)
+
+    safetrain.protect(*(ours := fresh()))
+    assert torch.compile(log_prob, backend="eager", fullgraph=True)(ours[0](torch.randn(16, 8))).isfinite().all()
+
+
 def test_a_distributions_error_in_a_rollout_is_explained(validating):
     protection = safetrain.protect(*(ours := fresh()))
     observation = poisoned(labelled_batches(1)[0])[0]

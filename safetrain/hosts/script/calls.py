@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, constraints
 
 from ... import torch_private
 from ...precision.autocasting import NOTHING
@@ -18,12 +17,12 @@ from ...replay.recording import Entry
 from ...state import nests
 from ...state.devices import is_lost
 from ...wrapping import wrap
+from . import distributions
 from .loop import ScriptLoop
 from .models import Role
 from .threads import OwnWork, ThreadState, Watched
 
 _CALLS_WITH_A_LOOK_INSIDE = 2  # accelerate and Fabric put their autocast inside the model's call.
-_VALIDATE_SAMPLE = "_validate_sample"
 _GOES_ON = "The error goes on to the script."
 
 
@@ -39,9 +38,7 @@ class CallHooks:
         torch_private.route_module_calls(self._route)
         undo.callback(torch_private.route_module_calls, None)
         undo.callback(wrap(nn.Module, "load_state_dict", self._load_state_dict))
-        undo.callback(wrap(Distribution, "__init__", self._new_distribution))
-        if hasattr(Distribution, _VALIDATE_SAMPLE):
-            undo.callback(wrap(Distribution, _VALIDATE_SAMPLE, self._validate_sample))
+        distributions.install(self._validated, undo)
         undo.callback(wrap(torch.autograd, "backward", torch.compiler.disable(self._backward)))
 
     # A module's call
@@ -135,26 +132,6 @@ class CallHooks:
         return result
 
     # torch.distributions
-
-    def _new_distribution(self, stock: Callable[..., None], distribution: Any, *args: Any, **kwargs: Any) -> None:
-        """Validation is the last thing that the constructor does, so the script can go on with valid parameters."""
-        try:
-            stock(distribution, *args, **kwargs)
-        except ValueError as error:
-            parameters = vars(distribution)
-            for name, constraint in distribution.arg_constraints.items():
-                if name in parameters and not constraints.is_dependent(constraint):
-                    parameters[name] = self._validated(error, parameters[name], constraint)
-            stock(distribution, *args, **kwargs)
-
-    def _validate_sample(self, stock: Callable[..., None], distribution: Any, value: Any) -> None:
-        try:
-            stock(distribution, value)
-        except ValueError as error:
-            # A NaN only spoils the loss, unless it is used as an index.
-            if not isinstance(value, Tensor) or not value.isnan().any() or distribution.support.is_discrete:
-                raise
-            self._validated(error, value, constraints.real)
 
     def _validated(self, error: ValueError, value: Tensor, constraint: Any) -> Tensor:
         """`value` if it is valid, or else a stand-in. Where there can be none, the error goes on, explained."""

@@ -319,7 +319,6 @@ class RecordedOptimizer:
     def end_step(self, passes: Accumulation, *, applied: bool | None) -> None:
         """Count the step, and undo it if it was not applied. None says that the GradScaler left it out. It may halt."""
         engine = self._engine
-        stats = self._stats
         number = engine.number
         share_dropped = 0.0
         self._last_window = None, 0
@@ -332,12 +331,7 @@ class RecordedOptimizer:
             if applied is None:
                 self._run.overflows += 1
             elif applied:
-                engine.counters.count(applied=True, dropped=share_dropped)
-                engine.checks.note_update()
-                if stats is not None and stats.healthy:
-                    engine.monitors.audits.observe(
-                        stats, engine.model_index, engine.precision_plan, engine.counters.updates
-                    )
+                engine.count_update(self._stats, dropped=share_dropped)
                 if self._is_watched:
                     with engine.giving_up_without_memory():
                         ranks = engine.trained.ranks
