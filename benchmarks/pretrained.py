@@ -104,7 +104,6 @@ def _download(_: Setup) -> str | None:
         return "it needs transformers and peft."
     import huggingface_hub
 
-    huggingface_hub.utils.disable_progress_bars()
     try:
         for name in (_LANGUAGE_MODEL, _ENCODER):
             huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
