@@ -17,7 +17,7 @@ from ..precision import wide_buffers
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.promotion import PrecisionPlan, Promotion
 from ..state import nests
-from ..update.masters import Level
+from ..update.master_store import Level
 from ..update.saved_masters import load_masters, saved_masters
 from .engine import Engine
 

@@ -17,7 +17,8 @@ from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..parallel.ranks import Ranks
 from ..state.shards import local
-from .masters import Level, MasterWeights
+from .master_store import Level
+from .masters import MasterWeights
 from .updater import Updater
 
 logger = logging.getLogger("safetrain")

@@ -18,7 +18,7 @@ from ..precision.autocasting import NOTHING
 from ..state.shards import local
 from ..state.tensors import HALF, is_dense
 from .half_weights import master_what_fits, passes_need, without_room
-from .masters import Level
+from .master_store import Level
 from .optimizer_writes import Drift, OptimizerWrites
 from .state_dtypes import float_entries
 from .updater import Updater

@@ -6,6 +6,7 @@ last bit, and one below 2**-16 beside an fp16 weight is kept to 2**-40.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,28 +25,28 @@ _STRETCH = 2**24  # Elements that are converted at once, which bounds the tempor
 _CPU_STRETCH = 2**17  # Few enough to stay in the cache from one op to the next.
 
 
-def join(rounded: Tensor, remainder: Tensor, dtype: torch.dtype, *, out: Tensor) -> Tensor:
-    """The masters of weights of `dtype`, whose values `rounded` holds in fp32."""
-    if dtype == torch.bfloat16:
-        torch.add(rounded.view(torch.int32), remainder, out=out.view(torch.int32))
+def join(weights: Tensor, remainders: Tensor, *, out: Tensor) -> Tensor:
+    """The masters of half-precision weights. Something else may have written to a weight, and that wins."""
+    out.copy_(weights)
+    if weights.dtype == torch.bfloat16:
+        # Any remainder rounds back to its weight, but beside 0 or Inf its bits could make a NaN.
+        out.view(torch.int32).addcmul_(remainders, weights != weights + weights)
+        return out
+    out.abs_().clamp_(_FP16.tiny, _FP16.max).mul_(remainders)
+    return _held_to(weights, torch.add(weights, out, alpha=1 / _FP16_STEPS, out=out))
+
+
+def _held_to(weights: Tensor, masters: Tensor) -> Tensor:
+    return torch.where(masters.to(weights.dtype) == weights, masters, weights, out=masters)
+
+
+def split(masters: Tensor, weights: Tensor, *, out: Tensor) -> None:
+    """The inverse of `join`, given the masters rounded to `weights`. It overwrites `masters`."""
+    if weights.dtype == torch.bfloat16:
+        steps = masters.view(torch.int32).sub_(weights.view(torch.int16), alpha=2**16)
     else:
-        torch.abs(rounded, out=out).clamp_(_FP16.tiny, _FP16.max).mul_(remainder)
-        torch.add(rounded, out, alpha=1 / _FP16_STEPS, out=out)
-    return _held_to(rounded, out, dtype)
-
-
-def _held_to(rounded: Tensor, masters: Tensor, dtype: torch.dtype) -> Tensor:
-    # Something else may have written to a weight, and that wins.
-    return torch.where(masters.to(dtype) == rounded, masters, rounded, out=masters)
-
-
-def split(masters: Tensor, rounded: Tensor, dtype: torch.dtype, *, out: Tensor) -> None:
-    """The inverse of `join`. It overwrites `masters` and `rounded`."""
-    if dtype == torch.bfloat16:
-        out.copy_(masters.view(torch.int32).sub_(rounded.view(torch.int32)).clamp_(max=_INT16.max))
-    else:
-        masters.sub_(rounded).div_(rounded.abs_().clamp_(min=_FP16.tiny))
-        out.copy_(masters.mul_(_FP16_STEPS).round_().clamp_(-_INT16.max, _INT16.max))
+        steps = masters.sub_(weights).div_(weights.abs().clamp_(min=_FP16.tiny)).mul_(_FP16_STEPS).round_()
+    out.copy_(steps.clamp_(-_INT16.max, _INT16.max))
 
 
 class MasterBlock:
@@ -59,8 +60,7 @@ class MasterBlock:
         self.dtype = weights[0].dtype
         self.device = weights[0].device
         self._layouts = [(w.shape, torch.empty_like(w, device="meta").stride()) for w in map(local, weights)]
-        self._sizes = [shape.numel() for shape, _ in self._layouts]
-        self.size = sum(self._sizes)
+        *self._offsets, self.size = itertools.accumulate((shape.numel() for shape, _ in self._layouts), initial=0)
         self.parts = self._in_rows(parts)
         self.remainders: Tensor | None = None
         self._loaded: tuple[Tensor, Tensor] | None = None
@@ -96,7 +96,15 @@ class MasterBlock:
         if rows is not None:
             shape, strides = self._layouts[0]
             return [flat.as_strided((rows.stop - rows.start, *shape[1:]), strides)]
-        return [piece.as_strided(*layout) for piece, layout in zip(flat.split(self._sizes), self._layouts, strict=True)]
+        start = flat.storage_offset()
+        return [flat.as_strided(*layout, start + at) for layout, at in zip(self._layouts, self._offsets, strict=True)]
+
+    def _in_place(self, rows: Rows) -> Tensor | None:
+        """The block's only weight as a flat view, if it lies in memory as its master does."""
+        weight = local(self.weights[0])
+        if len(self.weights) > 1 or weight.stride() != self._layouts[0][1]:
+            return None
+        return weight.detach().as_strided((self.size,), (1,))[self.span(rows)]
 
     def read(self, rows: Rows, scratch: Tensor) -> Tensor:
         """The masters, flat. `scratch` comes from `empty`."""
@@ -104,26 +112,32 @@ class MasterBlock:
         if self.remainders is None:
             torch_private.foreach_copy_(self.views(masters, rows), select(self.weights, rows))
             return masters
-        torch_private.foreach_copy_(self.views(scratch, rows), select(self.weights, rows))
+        weights = self._in_place(rows)
+        if weights is None:
+            weights = scratch.view(self.dtype)[: len(masters)]
+            torch_private.foreach_copy_(self.views(weights, rows), select(self.weights, rows))
         span = self.span(rows)
-        for rounded, remainder, out in self._stretches(scratch, self.remainders[span], masters):
-            join(rounded, remainder.to(self.device), self.dtype, out=out)
+        for rounded, remainders, out in self._stretches(weights, self.remainders[span], masters):
+            join(rounded, remainders.to(self.device), out=out)
         if self._loaded is not None:
             positions, values = self._loaded
             inside = (positions >= span.start) & (positions < span.stop)
             positions = positions[inside] - span.start
-            masters[positions] = _held_to(scratch[positions], values[inside], self.dtype)
+            masters[positions] = _held_to(weights[positions], values[inside])
         return masters
 
     def write(self, rows: Rows, masters: Tensor, scratch: Tensor) -> None:
         """Round flat masters into the weights, and keep their remainders. Both tensors are overwritten."""
-        weights = select(self.weights, rows)
-        torch_private.foreach_copy_(weights, self.views(masters, rows))
+        if self.remainders is None:
+            torch_private.foreach_copy_(select(self.weights, rows), self.views(masters, rows))
+            return
         span = self.span(rows)
-        if self.remainders is not None:
-            torch_private.foreach_copy_(self.views(scratch, rows), weights)
-            for exact, rounded, out in self._stretches(masters, scratch, self.remainders[span]):
-                split(exact, rounded, self.dtype, out=out)
+        in_place = self._in_place(rows)
+        weights = scratch.view(self.dtype)[: len(masters)] if in_place is None else in_place
+        for exact, rounded, out in self._stretches(masters, weights, self.remainders[span]):
+            split(exact, rounded.copy_(exact), out=out)
+        if in_place is None:
+            torch_private.foreach_copy_(select(self.weights, rows), self.views(weights, rows))
         if span.stop == self.size:
             self._loaded = None
 
@@ -138,10 +152,10 @@ class MasterBlock:
             span = self.span(rows)
             for view, source in zip(self.views(masters, rows), select(saved, rows), strict=True):
                 view.copy_(source)
-            rounded = masters.to(self.dtype).float()
+            rounded = masters.to(self.dtype)
             remainders = self.remainders[span]
-            split(masters.clone(), rounded.clone(), self.dtype, out=remainders)
-            kept = join(rounded, remainders.to(self.device), self.dtype, out=self.empty(rows))
+            split(masters.clone(), rounded, out=remainders)
+            kept = join(rounded, remainders.to(self.device), out=self.empty(rows))
             inexact = (kept != masters).nonzero().flatten()
             positions.append(inexact + span.start)
             values.append(masters[inexact])
@@ -149,6 +163,8 @@ class MasterBlock:
 
     def _stretches(self, *flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
         length = _CPU_STRETCH if self.device.type == "cpu" else _STRETCH
+        if len(flats[0]) <= length:
+            return iter([flats])
         return zip(*(flat.split(length) for flat in flats), strict=True)
 
 

@@ -12,7 +12,7 @@ from ..errors import CheckpointError
 from ..optimizer_families import Adapter
 from ..state.shards import part_for, spread_like
 from ..state.tensors import HALF
-from .masters import Level
+from .master_store import Level
 from .updater import Updater
 
 
