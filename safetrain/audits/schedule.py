@@ -17,6 +17,7 @@ from ..replay.stats import StepStats
 from ..state.model_index import ModelIndex
 from ..state.observer import Observer
 from .budget import START
+from .cast_cache import StaleCasts
 from .kernels import LossFunctions
 from .precision_losses import FIRST_COMPARISON, PrecisionMemory, Retries
 from .rounding import RoundingObserver
@@ -38,6 +39,7 @@ class AuditObserver(Observer):
 
     ranges: RangeObserver | None = None
     rounding: RoundingObserver | None = None
+    casts: StaleCasts | None = None
     writes: StateWrites | None = None
     reach: ReachObserver | None = None
     functions: LossFunctions | None = None
@@ -50,7 +52,9 @@ class AuditObserver(Observer):
     def parts(self) -> list[Observer]:
         # The first is entered first, so the others do not see the ops that it adds.
         return [
-            part for part in (self.writes, self.rounding, self.ranges, self.reach, self.functions) if part is not None
+            part
+            for part in (self.casts, self.writes, self.rounding, self.ranges, self.reach, self.functions)
+            if part is not None
         ]
 
     def before_pass(self) -> None:
@@ -143,6 +147,7 @@ class AuditMemory:
         if due and precision_plan.half_dtypes:
             observer.rounding = RoundingObserver(model_index.paths)
             observer.writes = StateWrites(model_index.paths)
+            observer.casts = StaleCasts(model_index.paths)
         if due:
             observer.reach = ReachObserver()
             observer.functions = LossFunctions()

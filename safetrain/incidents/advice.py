@@ -62,6 +62,7 @@ WIDEN_THE_ANGLES = "build positions and angles in fp32, outside autocast, and ca
 WIDEN_THE_POSITIONS = "compute the positions in fp32, outside autocast, and do not cast them."
 DROP_THE_CAST = "remove the cast to half precision, and compute these lines from fp32 values."
 WIDEN_THE_AVERAGE = "keep it in fp32: leave it out of model.to(...), and do not cast what is added to it."
+CLEAR_THE_CAST_CACHE = "call torch.clear_autocast_cache() after each change to the weights."
 CHANGE_A_COPY = "make that change to a copy, or keep a copy of the tensor and restore it from that."
 WIDEN_THE_STORED = "keep it in fp32: build it after model.to(...), and compute with it in fp32, outside autocast."
 WIDEN_THE_LOADED = "leave it in fp32 or as integers where it is loaded, and compute with it in fp32, outside autocast."

@@ -24,6 +24,7 @@ FUSED_ATTENTION: dict[str, Callable[[], bool]] = {
 }
 """Each fused backend of `scaled_dot_product_attention`, with whether it is enabled."""
 COMPILER = "compiler"
+CAST_CACHE = "autocast's cache"
 FLOAT8 = "float8"
 BACKWARD = "backward"
 
@@ -33,7 +34,7 @@ class Exchange:
     """One kernel that one part does without."""
 
     kernel: str
-    """One of `FUSED_ATTENTION`, or `COMPILER`, `FLOAT8` or `BACKWARD`."""
+    """One of `FUSED_ATTENTION`, or `COMPILER`, `CAST_CACHE`, `FLOAT8` or `BACKWARD`."""
     part: str = LOSS_FUNCTION
     """A module's path. For `BACKWARD`, the full name of a custom autograd function."""
 
@@ -85,6 +86,9 @@ class KernelExchanges:
                     faulty_backends.setdefault(each.part, []).append(each.kernel)
                 elif each.kernel == COMPILER:
                     stack.enter_context(uncompiled())
+                elif each.kernel == CAST_CACHE:  # An autocast block takes this setting over.
+                    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+                    torch.set_autocast_cache_enabled(False)
                 elif each.kernel == FLOAT8:
                     stack.enter_context(_in_its_own_dtype(paths.get(each.part)))
                 elif (kind := self._function(each.part)) is not None:

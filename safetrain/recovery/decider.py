@@ -27,6 +27,7 @@ from ..settings import Settings
 from ..state.observer import Observer
 from ..state.random_state import RandomState
 from . import spikes
+from .cast_cache import without_stale_casts
 from .decision import Decision, Failure, StepPlan
 from .dropping import DROPPED, drop_failing
 from .kernels import KernelSearch
@@ -280,6 +281,10 @@ class _Decider:
     def _audited(self, stats: StepStats, observer: AuditObserver, *, needs_gradients: bool = True) -> StepStats | None:
         search = FaultSearch(self._step, self._scaler)
         before = self._precision_plan
+        if observer.casts is not None:
+            note = without_stale_casts(self._step, before, stats, observer.casts, may_mend=self._policy.may_mend)
+            self._notes += [] if note is None else [note]
+            stats = self._redo(observer, stats.scale) if note is not None and note.action == "replaced" else stats
         if observer.functions is not None:
             stats = self._with_sound_kernels(stats, observer)
         if observer.reach is not None:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from safetrain import Guard, LossScale, TrainingHalted, ops
+from safetrain import Guard, LossScale, TrainingHalted, ops, torch_private
 from safetrain.incidents import advice
 from safetrain.optim import GuardedAdam
 from tests.diagnosis import rounding_programs
@@ -758,6 +758,20 @@ def faulty_attention_backend(followed, device):
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(others) if followed else contextlib.nullcontext():
         return train(faults.Attention(), mean_square, device)
+
+
+@earns(advice.CLEAR_THE_CAST_CACHE)
+def weights_that_change_inside_autocast(followed, device):
+    def loss_fn(model, batch):
+        with torch_private.kernels_disabled():  # The CPU path has no cache.
+            with torch.no_grad():
+                reference = model(batch)
+                model.weight.mul_(0.5)
+            if followed:
+                torch.clear_autocast_cache()
+            return (model(batch) - reference + 1).float().square().mean()
+
+    return train(nn.Linear(8, 8), loss_fn, device, precision="bf16")
 
 
 @earns(advice.DO_NOT_COMPILE)
