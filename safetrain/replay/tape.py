@@ -77,9 +77,150 @@ def _kind_of(function: Any) -> _Kind | None:
     return _Kind.RANDOM if _RANDOM.search(name) else _Kind.PLAIN
 
 
-<<<<<<< HEAD
 def _script_frame(frame: Any) -> Any:
     """The innermost one of the script's own code, from `frame` outwards. None if there is none."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file not in _IS_THE_SCRIPTS:
+            is_relay = (frame.f_globals.get("__name__") or "").startswith(_RELAYS)
+            _IS_THE_SCRIPTS[file] = not (is_relay or file.startswith(_NOT_THE_SCRIPT))
+        if _IS_THE_SCRIPTS[file]:
+            break
+        frame = frame.f_back
+    return frame
+
+
+def script_line(own_frames: int = 1) -> tuple[str, int]:
+    """The innermost line of the script's own code that is running. So many frames are known not to be its."""
+    frame = _script_frame(sys._getframe(own_frames))
+    return ("<script>", 1) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def _script_lines() -> Iterator[tuple[str, int]]:
+    frame = sys._getframe()
+    while (frame := _script_frame(frame.f_back)) is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+
+
+def _is_handled() -> bool:
+    return is_handled(itertools.islice(_script_lines(), _FRAMES_OF_A_STEP))
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_change_weights(function: Any) -> bool:
+    """Whether it writes to its first argument, or gives an alias through which that is written."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return bool(function.__self__.__name__ == "data")
+    return name == "detach" or bool(_IN_PLACE.fullmatch(name))
+
+
+class Cures(Protocol):
+    """What the tape asks of the run whose script it records."""
+
+    device: torch.device
+
+    def around_op(self, autocast: torch.dtype) -> contextlib.AbstractContextManager[Any] | None:
+        """What has been mended in the script's own lines, if anything."""
+
+    def in_fp32(self, autocast: torch.dtype) -> contextlib.AbstractContextManager[Any] | None:
+        """For a second try of a call that raised. None if that would change nothing, or is not allowed."""
+
+
+class _Producer(weakref.ref[Tensor]):
+    """A reference to a tensor, with the call that made it and what it was like then."""
+
+    __slots__ = ("entry", "key", "position", "requires_grad", "version")
+    key: int
+    entry: Entry
+    position: int
+    version: int
+    requires_grad: bool
+
+
+class Tape(TorchFunctionMode):
+    """Knows the call that made each tensor, in one thread. It changes no result of a healthy script."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, _Producer] = {}
+        self._forget = functools.partial(_forget, self._made)
+        self._numbers = itertools.count()
+        self._device = torch.device("cpu")
+        self._device_type = "cpu"
+        self._cures: Callable[[], Cures | None] = lambda: None
+        self._times_entered = 0
+        self._ops_left = 0
+        self._ops_left_at_stop = 0
+        self._only_known = False
+        """After a backward, only what follows from recorded tensors can be a part of a further loss."""
+        self._loose_calls: deque[list[int]] = deque()
+        """The outputs of the last calls that no graph holds, by `id`."""
+        self._spent: deque[list[Entry]] = deque()
+        self._spent_before: list[Entry] = []
+        self._from_model: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_EARLY_OPS)
+        self._received: dict[tuple[Entry, int], Tensor | None] | None = None
+        self._raised: list[Entry] = []
+        self.unused_calls: deque[Entry] = deque(maxlen=_RECENT_CALLS)
+        """The last calls in training mode that no backward has reached."""
+        torch_private.never_compile(Tape.__torch_function__, nor_its_callees=True)
+
+    # When it records
+
+    def use(self, cures: Cures) -> None:
+        self._cures = weakref.ref(cures)
+        self._device = cures.device
+        self._device_type = cures.device.type
+
+    def start(self, *, early: bool = False, again: bool = False) -> None:
+        """Record ops from here on: `early`, before a step's first call of a model, or `again` after a pause."""
+        self._ops_left = _MOST_EARLY_OPS if early else _MOST_OPS
+        if again:
+            self._ops_left = self._ops_left_at_stop
+        self._only_known = False
+        # Above a mode of the script's own, that one's exit would take the tape off in its place.
+        if not torch_private.function_modes():
+            self.__enter__()  # type: ignore[no-untyped-call]
+            self._times_entered += 1
+
+    def stop(self) -> bool:
+        """Return whether it was recording. Beneath a mode of the script's own it stays, and only passes calls on."""
+        was_recording = self._ops_left > 0 and not self._only_known
+        if not was_recording and torch.is_grad_enabled():
+            torch.clear_autocast_cache()  # The script may have changed its weights unseen.
+        self._ops_left_at_stop = self._ops_left if was_recording else _MOST_OPS
+        self._ops_left = 0
+        if self._times_entered and torch_private.function_modes()[-1:] == [self]:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._times_entered -= 1
+        return was_recording
+
+    def pause(self) -> int:
+        """Pass calls on, until `resume` is given what this returns."""
+        ops_left = self._ops_left
+        self._ops_left = 0
+        return ops_left
+
+    def resume(self, ops_left: int) -> None:
+        self._ops_left = ops_left
+
+    # Ops
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        entry = None
+        if not torch.compiler.is_dynamo_compiling() and self._ops_left > 0:
+            try:
+                if args and type(args[0]) in (nn.Parameter, list) and _may_change_weights(func):
+                    torch.clear_autocast_cache()  # It would go on serving their old values.
+                kind = _kind_of(func)
+                entry = None if kind is None else self._begin_op(func, kind, args, kwargs)
+            except Exception:  # An op that cannot be recorded only leaves a gap.
+                logger.debug("Recording an op failed.", exc_info=True)
+        return func(*args, **kwargs) if entry is None else self._run_op(entry, args, kwargs)
+
+    def _run_op(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> Any:
+        func = entry.function
         cures = self._cures()
         # Other ops may be the script's data loading or export, whose dtypes must stay.
         is_in_the_step = entry.is_from_model or entry.autocast != torch.float32
