@@ -42,6 +42,19 @@ def widen(
     _store(layer, torch.float32)
 
 
+def cover_parents(paths: Mapping[str, nn.Module]) -> list[nn.Module]:
+    """Round weights for their layers' parents too, which may use them without a call, as torch's encoder layers do."""
+    covered = []
+    for path in [path for path, layer in paths.items() if path and _rounds_weights(layer) and _wide_state(layer)]:
+        parent = paths.get(path.rpartition(".")[0])
+        if parent is None or "forward" in vars(parent):
+            continue
+        if all(_rounds_weights(each) for each in parent.modules() if torch_private.own_parameters(each)):
+            widen(parent, vars(paths[path])["forward"].args[2], computes_in_fp32=False)
+            covered.append(parent)
+    return covered
+
+
 def narrow(layer: nn.Module) -> None:
     """Undo `widen`."""
     if _is_widened(layer):
@@ -52,7 +65,8 @@ def narrow(layer: nn.Module) -> None:
 def state_dict(paths: Mapping[str, nn.Module], *, computes_in_fp32: bool) -> dict[str, dict[str, Tensor]]:
     """The model's own state dict holds these too, but loading that into half-precision tensors rounds them."""
     forward = _forward_in_fp32 if computes_in_fp32 else _forward_with_rounded_weights
-    widened = {path: _wide_state(layer) for path, layer in paths.items() if _forward_of(layer) is forward}
+    layers = {path: layer for path, layer in paths.items() if _forward_of(layer) is forward}
+    widened = {path: state for path, layer in layers.items() if (state := _wide_state(layer))}
     return nests.map_tensors(lambda tensor: tensor.detach().clone(), widened)  # type: ignore[no-any-return]
 
 
@@ -63,6 +77,7 @@ def load_state_dict(paths: Mapping[str, nn.Module], state: SavedLayers, *, compu
             widen(layer, half, state[path], computes_in_fp32=computes_in_fp32)
         for name, values in state[path].items():
             getattr(layer, name).data.copy_(values)
+    cover_parents(paths)
 
 
 def _store(layer: nn.Module, dtype: torch.dtype) -> None:
@@ -72,6 +87,10 @@ def _store(layer: nn.Module, dtype: torch.dtype) -> None:
 
 def _forward_of(layer: nn.Module) -> Any:
     return getattr(vars(layer).get("forward"), "func", None)
+
+
+def _rounds_weights(layer: nn.Module) -> bool:
+    return _forward_of(layer) is _forward_with_rounded_weights
 
 
 def _is_widened(layer: nn.Module) -> bool:
@@ -90,7 +109,7 @@ def _forward_with_rounded_weights(
     # Given only fp32, it is under autocast, or the user has cast the model since.
     is_wanted = floats != {torch.float32}
     # Attention uses the weights of its projection without calling it.
-    inner = [each for each in layer.modules() if is_wanted and _forward_of(each) is _forward_with_rounded_weights]
+    inner = [each for each in layer.modules() if is_wanted and _rounds_weights(each)]
     originals = [(torch_private.own_parameters(each), _wide_state(each)) for each in inner]
     for parameters, wide in originals:
         parameters.update(_cast(wide, torch.float32, half))

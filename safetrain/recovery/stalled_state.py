@@ -60,18 +60,20 @@ def _widened(step: Step, stalls: Sequence[Stall], works: Callable[[], bool]) -> 
         names[path].append(own_name)
     in_fp32 = {name.rpartition(".")[0] for each in stalls for name in each.tensors if _needs_fp32(paths, name, each)}
     step.rewind()
+    layers = [paths[path] for path in names]
     fits = False
     with contextlib.suppress(torch.OutOfMemoryError):
         for path, own_names in names.items():
             half = getattr(paths[path], own_names[0]).dtype
             wide_buffers.widen(paths[path], half, own_names, computes_in_fp32=path in in_fp32)
+        layers += wide_buffers.cover_parents(paths)
         step.trained.snapshot.capture(thorough=True)
         fits = True
     if not step.ranks.any(not fits) and works():
         return True
     step.rewind()
-    for path in names:
-        wide_buffers.narrow(paths[path])
+    for layer in layers:
+        wide_buffers.narrow(layer)
     step.trained.snapshot.capture(thorough=True)
     return False
 

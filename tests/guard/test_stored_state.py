@@ -66,6 +66,19 @@ def test_a_teacher_that_follows_between_steps_is_widened(follow, device):
     assert model.teacher(torch.ones(16, dtype=torch.bfloat16, device=device)).dtype == torch.bfloat16
 
 
+def test_a_widened_encoder_still_runs_its_fused_kernel_outside_a_step():
+    model = Pair()
+    model.student = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    model.teacher = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).requires_grad_(False).bfloat16().eval()
+    guard = guarded(model)
+    for x in torch.randn(4, 2, 3, 16):
+        guard.step(lambda model, x: model.student(x).square().mean(), x)
+        for name, slow in model.teacher.named_parameters():
+            in_place(slow, model.student.get_parameter(name))
+    assert {weight.dtype for weight in model.teacher.parameters()} == {torch.float32}
+    assert model.teacher(x.bfloat16()).dtype == torch.bfloat16
+
+
 def test_a_widened_teacher_resumes_exactly():
     model, resumed = Pair(), Pair()
     first, second = (optim.Adam(each.student.parameters(), 1e-2) for each in (model, resumed))
