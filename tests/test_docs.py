@@ -63,7 +63,7 @@ def test_the_readme_shows_what_its_commands_print(tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
     for example in before, after:
         command, shown = example.split("\n", 1)
-        arguments = command.replace("safetrain run", "python -m safetrain.run").split()[1:]
+        arguments = command.replace("safetrain run", "python -m safetrain run").split()[1:]
         printed = subprocess.check_output(
             [sys.executable, *arguments], stderr=subprocess.STDOUT, text=True, env=environment, timeout=120
         )
