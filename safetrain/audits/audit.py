@@ -24,8 +24,7 @@ from ..search.faults import FaultSearch, describe_promotion
 from ..search.loss_scale import ScaleSearch
 from ..settings import Settings
 from .missing_gradients import explain_silence
-from .precision_losses import PrecisionAudit, shared_suspects, sketch_gradients
-from .rounding import Trial
+from .precision_losses import PrecisionAudit, sketch_gradients
 from .schedule import FIRST_AUDITS, AuditMemory, AuditObserver
 
 _FOLLOW_UP_AFTER = 8  # By then the gradients behind a zero-initialised layer have grown.
@@ -69,21 +68,18 @@ class Audit:
     def examine(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
         replay = self._search.replay
         memory = self._memory
-        screen = observer.rounding
-        suspects = shared_suspects(replay, screen) if screen else []
-        own = None
-        if observer.precedes_an_audit or (screen and memory.precision.earlier):
-            own = sketch_gradients(replay, Trial(precision_plan.paths, []), stats)
-        remedy = self._ranges(precision_plan, stats, observer) or AuditCure(precision_plan, stats.scale, [])
-        every = self._policy.audit_every or 1
-        may_mend = self._policy.may_mend
-        math_attention = screen is not None and screen.needs_math_attention
-        losses = PrecisionAudit(replay, remedy.scale, memory.precision, self._updates, every, may_mend, math_attention)
-        mended = losses.examine(remedy.precision_plan, suspects, own if screen and not remedy.notes else None)
-        memory.precision.note_gradients(own, keep=observer.precedes_an_audit and not (remedy.notes or losses.mended))
-        self.notes += losses.reported
-        notes = [*remedy.notes, *losses.mended]
-        return AuditCure(mended, remedy.scale, notes) if notes else None
+        policy = self._policy
+        own = sketch_gradients(replay, stats) if observer.precedes_an_audit or observer.values else None
+        cure = self._ranges(precision_plan, stats, observer) or AuditCure(precision_plan, stats.scale, [])
+        if observer.values is not None and cure.precision_plan.can_promote:
+            every = policy.audit_every or 1
+            losses = PrecisionAudit(replay, observer.values, memory.precision, self._updates, every, policy.may_mend)
+            cure.precision_plan = losses.compare(cure.precision_plan, cure.scale, None if cure.notes else own)
+            cure.notes = [*cure.notes, *losses.mended]
+            self.notes += losses.reported
+        if observer.precedes_an_audit:
+            memory.precision.note_gradients(None if cure.notes else own)
+        return cure if cure.notes else None
 
     def _ranges(self, precision_plan: PrecisionPlan, stats: StepStats, observer: AuditObserver) -> AuditCure | None:
         """Look for an overflow that was swallowed, and then for gradients that are lost."""

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 START = 20
 """The updates that share the first passes."""
-COMPARISON = 3
-"""The passes of a comparison with fp32: one in each precision, and one that makes the step's gradients again."""
-RESERVE = 12
-"""The passes that a routine comparison leaves for suspects."""
+COMPARISON = 2
+"""The passes of a comparison: one in fp32, and one that makes the step's gradients again.
+
+With the watch on the step's own pass they take as long as about five steps, so by default each 500 updates earn them.
+"""
+RESERVE = 6
+"""The passes that a routine comparison leaves for one that a change calls for."""
 _AT_THE_START = 6
-_WHILE_YOUNG = 30  # A young model changes too fast to wait until passes have been earned.
-_AUDITS_PER_PASS = 2  # One pass in 1,000 updates by default: 1% of the time, if an eager fp32 pass takes ten steps.
+_WHILE_YOUNG = 12  # A young model changes too fast to wait until passes have been earned.
 
 
 @dataclass
@@ -23,4 +25,4 @@ class PassBudget:
 
     def left(self, updates: int, every: int) -> int:
         granted = _AT_THE_START if updates < START else _AT_THE_START + _WHILE_YOUNG
-        return granted + updates // (_AUDITS_PER_PASS * every) - self.spent
+        return granted + COMPARISON * (updates // every) - self.spent

@@ -19,8 +19,8 @@ from ..state.observer import Observer
 from .budget import START
 from .cast_cache import StaleCasts
 from .kernels import LossFunctions
-from .precision_losses import FIRST_COMPARISON, PrecisionMemory, Retries
-from .rounding import RoundingObserver
+from .precision_losses import PrecisionMemory
+from .rounding import ValueTrace
 from .stored import StateWrites
 from .unoptimized_weights import ReachObserver, UnoptimizedWeights
 
@@ -38,9 +38,10 @@ class AuditObserver(Observer):
     """All that an audit observes in the step's own pass, so that a healthy audit needs no other."""
 
     ranges: RangeObserver | None = None
-    rounding: RoundingObserver | None = None
     casts: StaleCasts | None = None
     writes: StateWrites | None = None
+    values: ValueTrace | None = None
+    """Set if the step is to be compared with fp32."""
     reach: ReachObserver | None = None
     functions: LossFunctions | None = None
     judges_gradients: bool = False
@@ -52,9 +53,7 @@ class AuditObserver(Observer):
     def parts(self) -> list[Observer]:
         # The first is entered first, so the others do not see the ops that it adds.
         return [
-            part
-            for part in (self.casts, self.writes, self.rounding, self.ranges, self.reach, self.functions)
-            if part is not None
+            part for part in (self.casts, self.writes, self.ranges, self.values, self.reach, self.functions) if part
         ]
 
     def before_pass(self) -> None:
@@ -96,13 +95,9 @@ class AuditMemory:
             updates in FIRST_AUDITS
             or updates % every == 0
             or updates == self.follow_up
-            or updates in self.precision.retries.extra_audits
+            or updates in self.precision.comparisons
             or updates == self.left_out.decided_at
         )
-
-    def compares_at(self, updates: int, every: int | None) -> bool:
-        """Whether that update's gradients may be compared with fp32's."""
-        return updates >= FIRST_COMPARISON and self.is_due(updates, every)
 
     def observe(self, stats: StepStats, model_index: ModelIndex, precision_plan: PrecisionPlan, updates: int) -> None:
         """Take note of a step that was applied, and is the last of the `updates`."""
@@ -124,12 +119,11 @@ class AuditMemory:
         is_prompted = has_changed and updates > max(START, self.last_prompted + wait)
         if is_prompted:
             self.last_prompted = updates
-        retries = self.precision.retries
         if is_prompted or updates + 1 in _EARLY_AUDITS:
-            retries.extra_audits = {at for at in retries.extra_audits if at >= updates} | {updates + 1}
+            self.precision.call_for(updates + 1)
 
     def observer(
-        self, due: bool, precision_plan: PrecisionPlan, model_index: ModelIndex, *, next_is_compared: bool = False
+        self, due: bool, precision_plan: PrecisionPlan, model_index: ModelIndex, updates: int, every: int
     ) -> AuditObserver | None:
         """What to observe in the next step, if anything."""
         any_silent = bool(self.silence.since)
@@ -137,7 +131,9 @@ class AuditMemory:
         suspects = self.silence.suspects() if any_silent else []
         gradients = fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
         outputs = (fp16 and self.jumps.wants_a_look) or gradients
-        precedes = next_is_compared and precision_plan.can_promote
+        precision = self.precision
+        may_precede = updates + 1 in precision.comparisons or (updates + 1) % every == 0
+        precedes = may_precede and precision_plan.can_promote and precision.compares_at(updates + 1, every)
         if not (due or suspects or outputs or precedes):
             return None
         observer = AuditObserver(judges_gradients=gradients, precedes_an_audit=precedes)
@@ -145,22 +141,21 @@ class AuditMemory:
             layers = [(path, model_index.paths[path]) for path in suspects if path in model_index.paths]
             observer.ranges = RangeObserver(gradients=gradients, outputs=outputs, layers=layers)
         if due and precision_plan.half_dtypes:
-            observer.rounding = RoundingObserver(model_index.paths)
             observer.writes = StateWrites(model_index.paths)
             observer.casts = StaleCasts(model_index.paths)
+        if due and precision_plan.can_promote and precision.compares_at(updates, every):
+            observer.values = ValueTrace()
         if due:
             observer.reach = ReachObserver()
             observer.functions = LossFunctions()
         return observer
 
     def state_dict(self) -> dict[str, Any]:
-        retries = self.precision.retries
         return {
             "silence": self.silence.state_dict(),
             "follow_up": self.follow_up,
             "fading": list(self.fading),
             "jumps": self.jumps.state_dict(),
-            "retries": {"at": dict(retries.at), "extra_audits": sorted(retries.extra_audits)},
             "precision": self.precision.state_dict(),
             "changes": [self.loss_level, self.loss_spread, self.last_prompted, self.promotions],
         }
@@ -174,7 +169,5 @@ class AuditMemory:
         self.precision.load_state_dict(state.get("precision", {}))
         self.loss_level, self.loss_spread, self.last_prompted, self.promotions = state.get("changes", (0.0, 0.0, 0, 0))
         self.left_out = UnoptimizedWeights()
-        if "jumps" in state:  # The first release stored none of these.
-            retries = state["retries"]
+        if "jumps" in state:  # The first release stored none.
             self.jumps.load_state_dict(state["jumps"])
-            self.precision.retries = Retries(dict(retries["at"]), set(retries["extra_audits"]))

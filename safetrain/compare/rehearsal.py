@@ -100,8 +100,9 @@ class Rehearsal:
         step = self._step
         scaler = self._scaler
         monitors = Monitors()
+        monitors.audits.precision.has_one_batch = True
         for updates in range(_AUDITS):
-            observer = monitors.audits.observer(True, self.precision_plan, step.model_index)
+            observer = monitors.audits.observer(True, self.precision_plan, step.model_index, updates, 1)
             plan = StepPlan(
                 precision_plan=self.precision_plan, scale=self.scale, audited=True, observer=observer, updates=updates
             )

@@ -37,7 +37,6 @@ def name_of(op: Any) -> str:
 
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 UNINITIALISED = ALLOCATIONS | {"resize", "resize_as", "set"}
-RANGES = {"arange", "linspace"}
 FILLS = {"masked_fill", "index_fill", "fill", "full", "full_like", "scalar_tensor"}
 OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
 """They ignore the values of their first argument."""
@@ -65,7 +64,6 @@ _EXTREMES = {"max", "min", "amax", "amin"}
 _OTHER_MOVES = {"copy", "embedding", "where", "masked_fill", "index_put", "constant_pad_nd", "neg"}
 EXACT = COPIES | _CLAMPS | _EXTREMES | _OTHER_MOVES
 """They pass elements on, and round nothing unless they change the dtype."""
-CHECKS = {"isposinf", "isneginf", "isnan", "isinf"}
 READS = {"local_scalar_dense", "equal", "allclose"}
 """They give a number to Python."""
 
@@ -79,18 +77,11 @@ def is_elementwise(op: Any) -> bool:
 # Arithmetic.
 
 SHIFTS = {"add", "sub", "rsub"}
-ADDITIONS = SHIFTS | {"lerp", "addcmul", "addcdiv"}
-ARITHMETIC = ADDITIONS | {"mul", "div"}
 CANCELLING = SHIFTS | {"linear", "baddbmm", "addcmul"}
 """Two large terms can cancel in them."""
 DIVISIONS = {"div", "floor_divide", "addcdiv", "reciprocal"}
 KEEPS_ZERO = COPIES | {"sqrt", "mul", "pow", "abs", "neg", "sum", "mean"}
 EXPONENTIALS = {"exp", "exp2", "expm1"}
-PERIODIC = {"sin": 0, "cos": 0, "polar": 1}
-"""The position is that of the angle."""
-TO_WHOLE = {"floor", "ceil", "round", "trunc", "frac"}
-REMAINDERS = {"remainder", "fmod"}
-GRID_SAMPLERS = {"grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}
 
 # Poles, and the ends of domains.
 
@@ -102,27 +93,19 @@ WITH_A_POLE_AT_ZERO = DIVISIONS | {"rsqrt", "pow"}
 WITHIN_ONE = {"acos", "asin", "atanh"}
 """Their domain runs from -1 to 1."""
 ENDS_AT_ONE = WITHIN_ONE | {"logit", "log1p", "xlog1py"}
-MAGNIFYING = _PLAIN_LOGS | {"div", "addcdiv", "reciprocal", "sqrt", "rsqrt"}
-"""The smallest elements of their critical argument count most."""
 CRITICAL_ARGUMENT = dict.fromkeys(LOGS | WITH_A_POLE_AT_ZERO | WITHIN_ONE | {"sqrt"}, 0)
 """The position of the argument that can reach a pole, or the end of the domain."""
 CRITICAL_ARGUMENT.update(div=1, floor_divide=1, addcdiv=2, xlogy=1, xlog1py=1)
-STEEP_NEAR = dict.fromkeys(WITHIN_ONE | {"acosh", "logit", "binary_cross_entropy"}, 1.0) | {"log1p": -1.0}
-"""What each computes depends on its input's distance from this number, and the nearest elements count most."""
-COMPOUNDING = {"log", "cumprod", "prod", "pow"}
-"""So it is for these near 1, where all elements count alike."""
 
 # Reductions and layers.
 
 AVERAGES = {"sum", "mean", "convolution", "avg_pool2d", "div"}
-SIZES = {"pow", "abs", "linalg_vector_norm", "norm"}
 VARIANCES = {"var", "var_mean"}
 SPREADS = VARIANCES | {"std", "std_mean"}
 NORM_LAYERS = {"batch_norm", "layer_norm", "group_norm"}
 """Each gives its result, the mean and the inverse deviation."""
 SOFTMAXES = {"softmax", "log_softmax"}
 PROBABILITIES = {"sigmoid", "softmax"}
-RESIDUAL_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
 
 
 def is_a_product(name: str) -> bool:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ..audits import rounding
+from ..audits.schedule import AuditObserver
+from ..audits.stored import StateWrites, stalls_in
 from ..diagnosis.blame import Finding, finding_from, swallowed_overflow
 from ..diagnosis.origins import Origin
 from ..diagnosis.tracer import Tracer
@@ -22,7 +24,7 @@ from ..incidents.incident import Incident, from_record
 from ..parallel.ranks import ALONE
 from ..precision.autocasting import DTYPES, default_device, resolve_precision
 from ..precision.exchanges import ExchangedPlan, KernelExchanges
-from ..precision.promotion import EVERYTHING, PrecisionPlan, Promotion
+from ..precision.promotion import PrecisionPlan, Promotion
 from ..replay.calls import CalledModels
 from ..replay.errors import may_be_numerical
 from ..replay.loss_function import add_batches
@@ -69,9 +71,11 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
         return function(*args, **kwargs)
 
     replay = replay_of(call)
-    screen = rounding.RoundingObserver(paths)
+    writes = StateWrites(paths)
+    values = rounding.ValueTrace()
+    observer = AuditObserver(writes=writes, values=values)
     with replay.rewinding():
-        first = replay.run(precision_plan, 1.0, screen if precision_plan.half_dtypes else None)
+        first = replay.run(precision_plan, 1.0, observer if precision_plan.half_dtypes else None)
         was_uncompiled = first.healthy and precision_plan.half_dtypes and compiled_paths(replay)
         if was_uncompiled or (first.error is not None and needs_the_compiler(first.error)):
             first = replay.run(precision_plan, 1.0)
@@ -79,27 +83,16 @@ def explain(function: Callable[..., Any], *args: Any, precision: str = "auto", *
             return _why_failed(replay, precision_plan, first.error)
         replay.keep_gradients()
 
-    def run_trial(attempt: PrecisionPlan, trial: rounding.Trial) -> rounding.TrialResults | None:
+    def run_trial(attempt: PrecisionPlan, trial: rounding.ValueTrace) -> rounding.TrialResults | None:
         results: list[tuple[str, Tensor]] = []
         until_backward = replay_of(lambda: results.extend(rounding.results_of(call, attempt)))
-        with until_backward.rewinding():
-            return trial.outcome(results) if until_backward.trial(attempt, 1.0, trial).healthy else None
+        with until_backward.rewinding(), values.repeated_by(trial):
+            return rounding.sketch(results) if until_backward.trial(attempt, 1.0, trial).healthy else None
 
-    verdicts = rounding.investigate(precision_plan, screen.suspects(), run_trial, cure=False)
-    suspected = next((verdict.incident for verdict in verdicts if verdict.incident), None)
-    return suspected or _measured_loss(precision_plan, run_trial)
-
-
-def _measured_loss(precision_plan: PrecisionPlan, run_trial: rounding.RunTrial) -> Incident | None:
-    """A precision loss that only a comparison with fp32 shows."""
-    if not precision_plan.can_promote:
-        return None
-    exact = run_trial(precision_plan.promoting(EVERYTHING), rounding.Trial(precision_plan.paths, []))
-    if exact is None:
-        return None
-    search = rounding.CulpritSearch(precision_plan, run_trial, ALONE, exact)
-    errors = rounding.far_off(search.half, exact) if search.half else {}
-    found = search.locate(errors) if errors else None
+    stalled = next((each.incident for each in stalls_in(writes)), None)
+    if stalled is not None or not precision_plan.can_promote:
+        return stalled
+    found = rounding.Fp32Comparison(precision_plan, run_trial, ALONE).find()
     return found.incident if found else None
 
 

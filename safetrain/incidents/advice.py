@@ -52,15 +52,13 @@ KEEP_THE_NUMBERS = (
     "keep these numbers as integers or in fp32: do not cast them, or let autocast do so, until their small differences "
     "have been used."
 )
-WIDEN_THE_TERMS = (
-    "compute the terms and their difference in fp32, outside autocast. It is too late to widen them after."
-)
-WIDEN_THE_INPUT = "compute that input in fp32, outside autocast. It is too late to widen it after."
-WIDEN_THE_SCORES = "add the bias to the scores in fp32, and cast only what the softmax gives."
-SUBTRACT_THE_OFFSET = "subtract the offset in fp32 first, or compute this input in fp32, outside autocast."
-WIDEN_THE_ANGLES = "build positions and angles in fp32, outside autocast, and cast only their sine and cosine."
-WIDEN_THE_POSITIONS = "compute the positions in fp32, outside autocast, and do not cast them."
 DROP_THE_CAST = "remove the cast to half precision, and compute these lines from fp32 values."
+WIDEN_THE_INPUTS = "call .float() on the inputs of these lines. It is too late to widen their results."
+LEAVE_AUTOCAST = (
+    "compute these lines under torch.autocast(..., enabled=False), with no cast to half precision, and call .float() "
+    "on their inputs and layers."
+)
+SUBTRACT_THE_OFFSET = "subtract the offset in fp32 first, or compute this input in fp32, outside autocast."
 WIDEN_THE_AVERAGE = "keep it in fp32: leave it out of model.to(...), and do not cast what is added to it."
 CLEAR_THE_CAST_CACHE = "call torch.clear_autocast_cache() after each change to the weights."
 CHANGE_A_COPY = "make that change to a copy, or keep a copy of the tensor and restore it from that."

@@ -249,6 +249,7 @@ def _widened_argument(value: Any) -> Any:
 _BY_IDENTITY = frozenset(
     {"__get__", "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__hash__"}
     | {"grad", "backward", "register_hook", "retain_grad", "view", "size", "dim", "data_ptr", "untyped_storage"}
+    | {"register_post_accumulate_grad_hook"}
 )
 
 

@@ -18,7 +18,7 @@ from .autocasting import NOTHING
 
 def widened_again_in_backward(given: Sequence[Any], widened: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """Spans one op that gets `widened` in place of `given`. Its backward keeps the weights and not their copies."""
-    if torch.compiler.is_compiling() or not torch_private.may_gather_weights() or not torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return NOTHING
     pairs = zip(given, widened, strict=True)
     weights = {wide.untyped_storage(): own for own, wide in pairs if type(own) is nn.Parameter and wide is not own}

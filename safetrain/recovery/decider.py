@@ -9,6 +9,7 @@ import torch
 
 from ..audits.audit import Audit
 from ..audits.kernels import KernelAudit
+from ..audits.precision_losses import SECOND_LOOK
 from ..audits.schedule import AuditMemory, AuditObserver
 from ..audits.stored import BetweenSteps, StateWrites, stalls_in
 from ..diagnosis.blame import Finding
@@ -289,6 +290,9 @@ class _Decider:
             stats = self._with_sound_kernels(stats, observer)
         if observer.reach is not None:
             self._notes += self._monitors.audits.left_out.examine(self._step, observer.reach, self._plan.updates)
+        if observer.values is not None and self._step.ranks.any(bool(self._step.unrestorable)):
+            observer.values = None  # Another pass would repeat a write. From the next step on, it can be put back.
+            self._monitors.audits.precision.call_for(self._plan.updates + SECOND_LOOK)
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
         remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes

@@ -28,6 +28,8 @@ def widen_stalled(
     stalls = {_line(stall): stall for _, stalls in by_rank for stall in stalls} | replayed
     if runs is None:
         return [Note(stall.incident) for stall in stalls.values()]
+    if stalls:
+        step.rewind()  # A trial in fp32 may have bound wider tensors in their place.
     paths = step.model_index.paths
     # No replay can try a line that runs between steps, and it must not raise.
     safe = [stall for line, stall in stalls.items() if line in replayed or not stall.needs_one_dtype]

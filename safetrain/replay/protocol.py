@@ -73,6 +73,11 @@ class Replay(abc.ABC):
         """Put back all that a pass changes."""
 
     @contextlib.contextmanager
+    def on_a_quarter(self) -> Iterator[bool]:
+        """Inside, trials run on a quarter of each batch, if it gives True."""
+        yield False
+
+    @contextlib.contextmanager
     def rewinding(self) -> Iterator[None]:
         """Puts everything back at the end of the block."""
         try:

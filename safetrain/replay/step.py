@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import traceback
@@ -24,6 +25,7 @@ from ..precision.autocasting import NOTHING
 from ..precision.derivatives import SoundDerivatives
 from ..precision.exchanges import KernelExchanges
 from ..precision.promotion import PrecisionPlan
+from ..state import nests
 from ..state.devices import is_lost
 from ..state.model_index import ModelIndex
 from ..state.model_snapshot import ModelSnapshot, Stateful
@@ -172,6 +174,18 @@ class Step(Replay):
         self.dropped = 1 - sum(map(len, kept)) / sum(self.ranks.gather(len(self._micro_batches)))
         self.trained.strategy.forget_trials()
         return True
+
+    @contextlib.contextmanager
+    def on_a_quarter(self) -> Iterator[bool]:
+        wholes = self.batches
+        counts = list(map(nests.sample_count, wholes))
+        try:
+            for each, count in zip(self._micro_batches, counts, strict=True):
+                each.data = nests.map_tensors(functools.partial(_first_quarter, count), each.data)
+            yield not self.ranks.any(min(counts, default=1) == 1)
+        finally:
+            for each, whole in zip(self._micro_batches, wholes, strict=True):
+                each.data = whole
 
     @property
     def batches(self) -> list[Any]:
@@ -430,6 +444,10 @@ class Step(Replay):
         )
         stats.outputs = pass_.outputs
         return stats
+
+
+def _first_quarter(count: int, tensor: Tensor) -> Tensor:
+    return tensor[: math.ceil(count / 4)] if tensor.shape[:1] == (count,) else tensor
 
 
 def _is_unobservable(pass_: Pass, error: Exception) -> bool:

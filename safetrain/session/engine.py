@@ -118,9 +118,8 @@ class Engine:
         needs_a_scale = precision_plan.uses_fp16 and not self.scaler.found
         observer = None
         if every is not None:
-            next_is_compared = audits.compares_at(counters.updates + 1, every)
-            observer = audits.observer(audited, precision_plan, self.model_index, next_is_compared=next_is_compared)
-            if next_is_compared or fresh:
+            observer = audits.observer(audited, precision_plan, self.model_index, counters.updates, every)
+            if fresh or (counters.updates > 1 and audits.is_due(counters.updates + 1, every)):
                 self.monitors.between_steps.is_wanted = True
         return StepPlan(
             precision_plan=precision_plan,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private
-from .tensors import is_packed
+from .tensors import HALF, is_packed
 
 
 class LossCall(nn.Module):
@@ -72,3 +72,11 @@ def named_state(paths: dict[str, nn.Module]) -> Iterator[tuple[str, str, Tensor]
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if not nn.parameter.is_lazy(tensor):
                 yield path, f"{path}.{name}".lstrip("."), tensor
+
+
+def half_precision_state(paths: dict[str, nn.Module]) -> list[tuple[str, Tensor]]:
+    """The half-precision parameters, buffers and plain attributes of the modules, as they are bound now."""
+    state = [(name, tensor) for _, name, tensor in named_state(paths)]
+    for path, module in paths.items():
+        state += [(f"{path}.{key}".lstrip("."), each) for key, each in vars(module).items() if type(each) is Tensor]
+    return [(name, tensor) for name, tensor in state if tensor.dtype in HALF]

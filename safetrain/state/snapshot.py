@@ -45,7 +45,7 @@ class TensorCopies:
     def restore(self) -> None:
         for group, copies in self._groups:
             for tensor, copy in zip(group, copies, strict=True):
-                if tensor.shape != copy.shape:
+                if tensor.shape != copy.shape or tensor.dtype != copy.dtype:
                     tensor.data = copy.clone()
                 elif 0 not in tensor.stride():  # An expanded tensor cannot be written, so it has not changed.
                     # Through .data, so that a graph which saved the tensor stays valid.

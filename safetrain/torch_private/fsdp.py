@@ -49,11 +49,6 @@ def is_sharded_unit(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
-def may_gather_weights() -> bool:
-    """Whether FSDP can be at work in this process."""
-    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
-
-
 def _fsdp_params(unit: Any) -> list[Any]:
     return [each for group in unit._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
 

@@ -300,7 +300,7 @@ def log_of_a_softmax(x, followed):
 
 @after_a_layer(advice.SUBTRACT_FIRST, "bf16")
 def distance_from_expanded_squares(x, followed):
-    a = 10 + x / 100
+    a = 10 + (x.float() if followed else x) / 100
     if followed:
         return ops.norm(a[:, None] - a, dim=-1)
     squares = a.square().sum(1)
@@ -708,11 +708,11 @@ def rounding_case(sentence, program):
 
 
 rounding_case(advice.KEEP_THE_NUMBERS, rounding_programs.Years)
-rounding_case(advice.WIDEN_THE_TERMS, rounding_programs.VarianceFromMoments)
-rounding_case(advice.WIDEN_THE_INPUT, rounding_programs.Survival)
+rounding_case(advice.LEAVE_AUTOCAST, rounding_programs.VarianceFromMoments)
+rounding_case(advice.WIDEN_THE_INPUTS, rounding_programs.Survival)
 rounding_case(advice.SUBTRACT_THE_OFFSET, rounding_programs.OffsetBeforeANorm)
-rounding_case(advice.WIDEN_THE_ANGLES, rounding_programs.LearnedPhases)
-rounding_case(advice.WIDEN_THE_POSITIONS, rounding_programs.SamplingGrid)
+rounding_case(advice.LEAVE_AUTOCAST, rounding_programs.LearnedPhases)
+rounding_case(advice.DROP_THE_CAST, rounding_programs.Alibi)
 rounding_case(advice.WIDEN_THE_AVERAGE, rounding_programs.Centre)
 rounding_case(advice.DROP_THE_CAST, rounding_programs.Forecast)
 rounding_case(advice.CHANGE_A_COPY, rounding_programs.MergedAdapter)
@@ -720,7 +720,7 @@ rounding_case(advice.WIDEN_THE_STORED, rounding_programs.StoredRates)
 rounding_case(advice.WIDEN_THE_LOADED, rounding_programs.LoadedInHalf)
 
 
-@after_a_layer(advice.WIDEN_THE_SCORES, "bf16")
+@after_a_layer(advice.WIDEN_THE_INPUTS, "bf16")
 def offset_before_a_softmax(x, followed):
     return attention((x.float() if followed else x) + 300.5)
 

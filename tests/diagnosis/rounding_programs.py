@@ -254,8 +254,8 @@ class NearlyOne(Program):
 
     def forward(self, x):
         logits = self.net(x)
-        keep = (logits.float() if self.fixed else logits).sigmoid()
-        rest = 1 - keep  # here
+        keep = (logits.float() if self.fixed else logits).sigmoid()  # here
+        rest = 1 - keep
         return F.mse_loss(250 * self.further * rest, x[:, :1].sigmoid())
 
 

@@ -10,8 +10,8 @@ from torch import nn, optim
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetrain import Guard, explain
-from safetrain.audits.rounding.measuring import smallest_set
-from tests.diagnosis.rounding_programs import UNLISTED, Counter, Forecast, Years, mlp
+from safetrain.audits.rounding.locating import smallest_set
+from tests.diagnosis.rounding_programs import UNLISTED, Counter, Forecast, RepeatedLookups, Years, mlp
 from tests.diagnosis.test_precision_loss import built, distance, gradient, line_to_blame, run, trained
 from tests.helpers import Counted, assert_identical, cross_entropy, labelled_batches
 
@@ -42,7 +42,7 @@ def test_without_leave_to_mend_it_is_reported_once():
 
 
 def test_a_run_that_is_resumed_just_before_the_comparison_finds_the_same():
-    model = built(Forecast, "bf16")
+    model = built(RepeatedLookups, "bf16")
     state = trained(model, "bf16", steps=3).state_dict()
     guard = Guard(model, optim.Adam(model.parameters()), precision="bf16")
     guard.load_state_dict(state)
@@ -138,9 +138,8 @@ def test_trials_keep_to_the_one_attention_backend_whose_masks_do_not_depend_on_t
 
     model = mlp(8, 3)
     guard = Guard(model, optim.Adam(model.parameters()), precision="bf16")
-    for batch in labelled_batches(4):
-        guard.step(attending, batch)
-    assert fused_allowed[:4] == [True] * 4 and fused_allowed[-1] and set(fused_allowed[4:-1]) == {False}
+    guard.step(attending, labelled_batches(1)[0])
+    assert fused_allowed[0] and fused_allowed[-1] and set(fused_allowed[1:-1]) == {False}
 
 
 def test_an_audited_pass_that_runs_out_of_memory_lets_go_of_its_activations():

@@ -145,7 +145,7 @@ def counts(model, batch):
     return F.mse_loss(model(batch.bfloat16() / 2500 - 1).float(), (batch[:, :1] / 2500 - 1) ** 2)
 
 
-def test_a_harmless_suspect_leaves_the_run_as_it_was_and_costs_few_passes():
+def test_harmless_rounding_leaves_the_run_as_it_was_and_costs_few_passes():
     states, loss_fn = [], Counted(counts)
     for audit_every in (None, 500):
         torch.manual_seed(0)
@@ -155,7 +155,7 @@ def test_a_harmless_suspect_leaves_the_run_as_it_was_and_costs_few_passes():
             guard.step(loss_fn, torch.randint(5000, (32, 4)))
         states.append(model.state_dict())
     assert_identical(*states)
-    assert (guard.incidents, loss_fn.calls) == ([], 20 + 6)
+    assert (guard.incidents, loss_fn.calls) == ([], 20 + 2)
 
 
 def vae(model, x):

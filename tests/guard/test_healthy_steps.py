@@ -281,7 +281,7 @@ def test_a_compiled_model_is_compiled_once_however_the_scale_changes(precision):
 
     def loss_fn(model, batch):
         logits = model(batch[0])
-        dtypes.update([logits.dtype] * (batch[1] == 1 and guard.steps != 3))  # The audit of step 3 also runs in fp32.
+        dtypes.update([logits.dtype] * (batch[1] == 1 and guard.steps > 0))  # The first audit also runs in fp32.
         return batch[1] * logits.float().square().mean()
 
     for factor in [1, 1, 1, 1, 1, 1e3, 1e3, 1, torch.nan, 1]:

@@ -40,7 +40,7 @@ def test_the_scale_is_found_on_the_first_batch_in_a_few_passes(factor, device):
     (factor * cross_entropy(reference.to(device), batches[0])).backward()
     loss_fn = Counted(times(factor))
     first = guard.step(loss_fn, batches[0])
-    assert loss_fn.calls <= 4
+    assert loss_fn.calls <= 4 + 2  # The audit compares it with fp32.
     exact = torch.nn.utils.get_total_norm([weight.grad for weight in reference.parameters()])
     assert first.grad_norm == pytest.approx(exact.item(), rel=5e-3)
     assert (first.scale > 2**16) == (factor < 0.1)

@@ -1,29 +1,20 @@
-"""Finds finite results that half precision made wrong.
+"""Finds finite results that half precision made wrong: measure, locate, word.
 
-`harmed` compares a step's gradients with fp32's, and a `CulpritSearch` finds the lines at fault, whatever they do.
-A `RoundingObserver` names suspects of known kinds in an ordinary pass, and `investigate` confirms them. That takes
-fewer passes, and finds what no comparison shows: a tensor that was stored rounded, or harm that is still small.
+An `Fp32Comparison` measures a pass against one in fp32, and judges the harm. A `CulpritSearch` then bisects for the
+lines at fault, whatever they do.
 """
 
-from .confirming import RoundingVerdict, RunTrial, investigate
+from .comparing import Fp32Comparison, PrecisionLoss
 from .functions import results_of
-from .measuring import CulpritSearch, far_off, harmed, is_harmed_as_a_whole
-from .screen import RoundingObserver
-from .suspect import Suspect, merged
-from .trials import Trial, TrialResults
+from .measuring import Noise, TrialResults, sketch
+from .values import ValueTrace
 
 __all__ = [
-    "CulpritSearch",
-    "RoundingObserver",
-    "RoundingVerdict",
-    "RunTrial",
-    "Suspect",
-    "Trial",
+    "Fp32Comparison",
+    "Noise",
+    "PrecisionLoss",
     "TrialResults",
-    "far_off",
-    "harmed",
-    "investigate",
-    "is_harmed_as_a_whole",
-    "merged",
+    "ValueTrace",
     "results_of",
+    "sketch",
 ]

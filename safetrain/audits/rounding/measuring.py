@@ -1,238 +1,153 @@
-"""Finds a precision loss of any kind: compares gradients with fp32's, judges the harm, and bisects for its place.
+"""Measures a pass's loss and gradients against those in fp32, and judges the harm.
 
-Distance alone proves nothing, since a healthy deep network amplifies any rounding. An error is a fault if it rivals
-the gradient's own change from batch to batch, and if a few lines make most of it.
+Distance alone proves nothing, since a healthy deep network amplifies any rounding. An error does harm if it rivals the
+gradient's own change from batch to batch.
 """
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ...incidents import advice
-from ...incidents.incident import Incident
-from ...incidents.wording import listed
-from ...parallel.ranks import Ranks
-from ...precision.autocasting import NAMES
-from ...precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
-from .confirming import MATERIAL, RunTrial, as_percent, relative_errors
-from .lines import LineTrial, SourceLine
-from .samples import Values
-from .trials import CHOICES, Trial, TrialResults
+from .samples import Values, is_plain, ratio
+from .values import FEW_NUMBERS
 
+LOSS = "the loss"
+MATERIAL = 0.1
+"""An error of this share of a layer's gradient. Healthy transformers in bf16 are near 0.03."""
+_FAR_OFF = 0.25
+"""What does harm where there is only one batch."""
 _OF_THE_NOISE = 0.7
 """An error of this share of the gradient's noise is harmful. That of a healthy deep conv net is about 0.5."""
-_FAR_OFF = 0.25
 _CONVERGED = 0.05
 """Once the gradient has fallen to this share of its largest size, what is left of any fit is rounding."""
-_CURED = 0.4
-"""The share of the error that the culprits may leave to ordinary rounding."""
-_COSTLY_CHOICE = 0.1
-"""Choices that change the loss by this share were no near ties."""
-_MOST_CULPRITS = 4
-_MOST_LAYERS = 2
-"""An error that more layers share is that of half precision as a whole."""
+_NEGLIGIBLE = 1e-3
+"""A layer whose gradient is this small beside the whole may be all noise."""
+_LEADING = 0.1
+"""So may a gradient of a few numbers, unless it is this much of the whole."""
+_SHORT_STEP = 0.05
+"""A loss may be 0 by design, so its error counts only if a step of this length down the gradient would gain less."""
+_SKETCH_SIZE = 251
+"""Distances between sketches are those between the tensors, give or take 5%. A prime lines up with no layer's width."""
+_LARGEST_PIECE = 2**22
+"""A large tensor is sketched in pieces, to keep the temporaries small."""
 
-T = TypeVar("T")
-_Part = tuple[str | None, ...]
-"""The paths of modules whose own code is tried in fp32 together. None stands for the loss function."""
+
+@dataclass
+class TrialResults:
+    """What a pass gave, in sketches: a few numbers for each tensor, to be subtracted or sent to other ranks."""
+
+    results: dict[str, Values]
+    """Gradients or outputs, by what a message calls them."""
+    loss: float = 0.0
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*map(size_of, self.results.values()))
+
+    @staticmethod
+    def of_ranks(outcomes: Sequence[TrialResults]) -> TrialResults:
+        names = dict.fromkeys(name for each in outcomes for name in each.results)
+        results = {name: np.sum([each.results[name] for each in outcomes if name in each.results], 0) for name in names}
+        return TrialResults(results, sum(each.loss for each in outcomes) / len(outcomes))
+
+    def errors(self, exact: TrialResults) -> dict[str, float]:
+        """Each result's distance from fp32's, as a share of that. Those that may be all noise are left out."""
+        whole = exact.norm
+        found = {
+            name: size_of(self.results.get(name, 0.0) - wanted) / size_of(wanted)
+            for name, wanted in exact.results.items()
+            if size_of(wanted) > (_NEGLIGIBLE if np.count_nonzero(wanted) >= FEW_NUMBERS else _LEADING) * whole
+        }
+        miss = abs(self.loss - exact.loss)
+        found[LOSS] = ratio(miss, abs(exact.loss)) if miss > _SHORT_STEP * whole > 0 else 0.0
+        return found
 
 
 @dataclass(frozen=True)
-class MeasuredLoss:
-    incident: Incident
-    cured: PrecisionPlan
+class Noise:
+    """What other batches have shown of the gradients."""
+
+    earlier: Mapping[str, Values]
+    """Those of the batch before, if they are known."""
+    largest_norm: float
+
+    def has_converged(self, half: TrialResults, exact: TrialResults) -> bool:
+        return max(half.norm, exact.norm) < _CONVERGED * self.largest_norm
+
+    def is_rivalled(self, name: str, distance: float, *results: Mapping[str, Values]) -> bool:
+        """The earlier gradient has an error too, which either repeats or does not, so the nearest `results` count."""
+        change = min(size_of(each.get(name, 0.0) - self.earlier[name]) for each in results)
+        return distance > _OF_THE_NOISE * change / math.sqrt(2)
+
+    def is_rivalled_as_a_whole(self, half: TrialResults, exact: TrialResults) -> bool:
+        """Whether the harm shows in all gradients together. In a few layers, it may be one token's other expert."""
+        names = [name for name in exact.results if name in self.earlier and name in half.results]
+
+        def joined(results: Mapping[str, Values]) -> dict[str, Values]:
+            return {"": np.concatenate([np.zeros(0), *(results[name] for name in names)])}
+
+        noise = Noise(joined(self.earlier), 0.0)
+        return bool(harmed(TrialResults(joined(half.results)), TrialResults(joined(exact.results)), noise))
 
 
-def far_off(half: TrialResults, exact: TrialResults) -> dict[str, float]:
-    """The errors that are large enough to search for their cause, where no other batch shows the noise."""
-    return {name: error for name, error in relative_errors(half, exact).items() if error > _FAR_OFF}
+def harmed(half: TrialResults, exact: TrialResults, noise: Noise | None) -> dict[str, float]:
+    """The relative error of each gradient that rounding harms. There is no `noise` if there is only one batch."""
+    errors = {name: error for name, error in half.errors(exact).items() if error > MATERIAL and name != LOSS}
+    if noise is None:
+        return {name: error for name, error in errors.items() if error > _FAR_OFF}
+    return {
+        name: error
+        for name, error in errors.items()
+        if name in noise.earlier
+        and noise.is_rivalled(name, error * size_of(exact.results[name]), half.results, exact.results)
+    }
 
 
-def harmed(
-    half: TrialResults, exact: TrialResults, earlier: Mapping[str, Values], largest_norm: float
-) -> dict[str, float]:
-    """The relative error of each gradient that rounding harms. `earlier` has those of the batch before."""
-    if max(half.norm, exact.norm) < _CONVERGED * largest_norm:
-        return {}
-    found = {}
-    for name, error in relative_errors(half, exact).items():
-        if error > MATERIAL and name in earlier:
-            # The earlier gradient has an error too, which either repeats or does not.
-            change = min(np.linalg.norm(each.results.get(name, 0.0) - earlier[name]) for each in (half, exact))
-            if error * np.linalg.norm(exact.results[name]) > _OF_THE_NOISE * change / np.sqrt(2):
-                found[name] = error
-    return found
+def size_of(values: Values) -> float:
+    return float(np.linalg.norm(values))
 
 
-def is_harmed_as_a_whole(half: TrialResults, exact: TrialResults, earlier: Mapping[str, Values]) -> bool:
-    """Whether the harm shows in all gradients taken together. In a few layers, it may be one token's other expert."""
-    names = [name for name in exact.results if name in earlier and name in half.results]
-
-    def joined(results: Mapping[str, Values]) -> dict[str, Values]:
-        return {"": np.concatenate([results[name] for name in names])}
-
-    if not names:
-        return False
-    whole_half = TrialResults(joined(half.results), {})
-    whole_exact = TrialResults(joined(exact.results), {})
-    return bool(harmed(whole_half, whole_exact, joined(earlier), 0.0))
+def sketch(results: Iterable[tuple[str, Tensor]], *, scale: float = 1.0, loss: float = 0.0) -> TrialResults:
+    """Sketch a pass's results, which are `scale` times too large. It reads the device once."""
+    sketches = Sketches()
+    for name, tensor in results:
+        sketches.add(name, tensor)
+    return TrialResults({name: values / scale for name, values in sketches.read().items()}, loss)
 
 
-def smallest_set(candidates: Sequence[T], cures: Callable[[Sequence[T]], bool]) -> list[T] | None:
-    """A few of the `candidates` that cure as all of them do, or None. Earlier ones are preferred.
+class Sketches:
+    """Folds tensors into `_SKETCH_SIZE` sums with random signs, which keeps norms and distances."""
 
-    Each takes one bisection: the last of the shortest run of candidates that cures is needed.
-    """
-    needed: list[T] = []
-    high = len(candidates)
-    while high and len(needed) < _MOST_CULPRITS:
-        low = 0
-        while high - low > 1:
-            middle = (low + high) // 2
-            if cures([*needed, *candidates[:middle]]):
-                high = middle
-            else:
-                low = middle
-        high -= 1
-        needed.append(candidates[high])
-        if cures(needed):
-            return needed
-    return None
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+        self._rows: dict[str, int] = {}
+        self._signs: dict[tuple[int, int, torch.device], Tensor] = {}
 
+    def add(self, name: str, tensor: Tensor) -> None:
+        dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
+        for piece in dense.detach().reshape(-1).split(_LARGEST_PIECE) if is_plain(dense) else ():
+            rows = nn.functional.pad(piece.float(), (0, -len(piece) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+            first = self._rows.get(name, 0)
+            self._rows[name] = first + len(rows)
+            folded = rows.nan_to_num_(0.0, 0.0, 0.0).mul_(self._signs_of(first, len(rows), rows.device)).sum(0)
+            self._sums[name] = self._sums[name] + folded.to(self._sums[name].device) if first else folded
 
-class CulpritSearch:
-    """Searches the modules, and then their lines, for the fewest whose running in fp32 takes a harm away."""
+    def _signs_of(self, first: int, count: int, device: torch.device) -> Tensor:
+        """A hash of each row's number: the same in every trial, and no generator is touched."""
+        key = (first, count, device)
+        if key not in self._signs:
+            numbers = torch.arange(first, first + count, device=device)
+            hashed = (numbers % 65_521) ** 2 * 48_271 % 2_147_483_647
+            self._signs[key] = (hashed * 69_621 % 2_147_483_647 % 2 * 2 - 1)[:, None].float()
+        return self._signs[key]
 
-    def __init__(self, precision_plan: PrecisionPlan, run_trial: RunTrial, ranks: Ranks, exact: TrialResults) -> None:
-        self._precision_plan = precision_plan
-        self._run_trial = run_trial
-        self._exact = exact
-        survey = LineTrial(precision_plan)
-        self.half = run_trial(precision_plan, survey)
-        """The step as it is, with the reference's random numbers."""
-        self._lines: dict[SourceLine, bool] = {}
-        self._calls: dict[str | None, dict[str, None]] = {}
-        for lines, calls in ranks.gather((survey.lines, survey.sites.calls)):
-            self._lines |= lines
-            for caller, called in calls.items():
-                self._calls.setdefault(caller, {}).update(called)
-        self._worst = ""
-        self._error = 0.0
-        self._tried: dict[frozenset[Promotion], TrialResults | None] = {}
-
-    def locate(self, errors: Mapping[str, float]) -> MeasuredLoss | None:
-        """The cause of the worst of the `errors`, or None if it is spread over the model."""
-        self._worst = max(errors, key=errors.__getitem__)
-        self._error = errors[self._worst]
-        parts = self._culprit_parts()
-        if parts is None or self._cures_by_chance(parts):
-            return None
-        modules = [path for part in parts for path in part]
-        # A promotion also reaches the code that its modules call with autocast switched off.
-        lines = self._culprit_lines(modules) or self._culprit_lines([line.module for line in self._lines])
-        return MeasuredLoss(self._incident(modules, lines), self._promoting(parts))
-
-    def _culprit_parts(self) -> list[_Part] | None:
-        paths = self._precision_plan.paths
-        layers: list[_Part] = []
-        repeated: dict[object, _Part] = {}
-        for path in dict.fromkeys(line.module for line in reversed(self._lines)):
-            if path is not None and _is_layer(path, paths[path]):
-                layers.append((path,))
-            else:  # A fault in a block's code is in every block.
-                role = None if path is None else (re.sub(r"\d+", "", path), type(paths[path]))
-                repeated[role] = (*repeated.get(role, ()), path)
-        # A line that is given fp32 may have rounded nothing so far, so the loss function is always a candidate.
-        repeated.setdefault(None, (None,))
-        code = list(repeated.values())
-        if self._parts_cure(code):
-            return smallest_set(code, self._parts_cure)
-        chosen = layers
-        while len(chosen) > _MOST_LAYERS:
-            halves = (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :])
-            chosen = next((half for half in halves if self._parts_cure([*code, *half])), [])
-        if not chosen or not self._parts_cure([*code, *chosen]):
-            return None
-        parts = smallest_set([*code, *chosen], self._parts_cure)
-        # The rounding of layers alone, or of all that there are, is what mixed precision is.
-        is_ordinary = parts is None or set(parts) <= set(layers) or set(layers) <= set(parts)
-        return None if is_ordinary else parts
-
-    def _promoting(self, parts: Sequence[_Part]) -> PrecisionPlan:
-        own_code = (
-            Promotion(LOSS_FUNCTION if path is None else path, tuple(self._calls.get(path, ())))
-            for part in parts
-            for path in part
-        )
-        return self._precision_plan.promoting(*own_code)
-
-    def _cures_by_chance(self, parts: Sequence[_Part]) -> bool:
-        """Any change to the rounding can flip a near tie in routing or matching, and with it the gradient."""
-        outcome = self._outcome(parts)
-        half = self.half
-        if outcome is None or half is None:
-            return True
-        is_costly = abs(half.loss - self._exact.loss) > _COSTLY_CHOICE * abs(self._exact.loss)
-        return not is_costly and not np.array_equal(outcome.local.get(CHOICES, 0), half.local.get(CHOICES, 0))
-
-    def _parts_cure(self, parts: Sequence[_Part]) -> bool:
-        return self._is_cured(self._outcome(parts))
-
-    def _outcome(self, parts: Sequence[_Part]) -> TrialResults | None:
-        attempt = self._promoting(parts)
-        key = frozenset(attempt.promotions)
-        if key not in self._tried:
-            self._tried[key] = self._run_trial(attempt, Trial(attempt.paths, []))
-        return self._tried[key]
-
-    def _culprit_lines(self, modules: Sequence[str | None]) -> list[SourceLine]:
-        """In the order in which they run. Of two that would each do, the later is nearer to the damage."""
-        grouped: dict[object, list[SourceLine]] = {}
-        for line in reversed(self._lines):
-            if line.module in modules:
-                grouped.setdefault((line.file, line.number), []).append(line)
-        groups = list(grouped.values())
-
-        def cure(chosen: Sequence[list[SourceLine]]) -> bool:
-            trial = LineTrial(self._precision_plan, [line for group in chosen for line in group])
-            return self._is_cured(self._run_trial(self._precision_plan, trial))
-
-        if len(groups) > 1:
-            groups = (smallest_set(groups, cure) or []) if cure(groups) else []
-        return sorted((group[-1] for group in groups), key=list(self._lines).index)
-
-    def _is_cured(self, outcome: TrialResults | None) -> bool:
-        return outcome is not None and relative_errors(outcome, self._exact)[self._worst] <= _CURED * self._error
-
-    def _incident(self, modules: Sequence[str | None], lines: Sequence[SourceLine]) -> Incident:
-        half = NAMES[self._precision_plan.half_dtypes[0]]
-        blamed = lines[0] if lines else SourceLine(None, None, modules[0])
-        others = [f"{os.path.basename(line.file or '?')}:{line.number}" for line in lines[1:]]
-        place = listed(["this line" if lines else "this part", *others])
-        casts = any(self._lines[line] for line in lines)
-        return Incident(
-            kind="precision_loss",
-            phase="forward",
-            op=f"a cast to {half}" if self._lines.get(blamed) else f"arithmetic in {half}",
-            module=blamed.module or None,
-            file=blamed.file,
-            line=blamed.number,
-            detail=f"In {half}, {self._worst} is {as_percent(self._error)} off its value in fp32. "
-            f"With {place} in fp32, most of that error is gone.",
-            fix=advice.DROP_THE_CAST if casts else advice.RUN_IN_FP32,
-        )
-
-
-def _is_layer(path: str, module: nn.Module) -> bool:
-    """Whether it is a building block such as `nn.Linear`, whose rounding is what mixed precision is for."""
-    if any(True for _ in module.children()):
-        return False
-    is_torchs = type(module).__module__.startswith("torch.nn.")
-    return is_torchs or (bool(path) and any(weight.dim() > 1 for weight in module.parameters()))
+    def read(self) -> dict[str, Values]:
+        sums = list(self._sums.values())
+        rows = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+        return dict(zip(self._sums, np.array(rows), strict=True))

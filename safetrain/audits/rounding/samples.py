@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ...precision.autocasting import NAMES
 from ...state.tensors import is_dense
 
 Values = NDArray[np.float64]
@@ -28,6 +29,7 @@ class Sample:
     def __init__(self) -> None:
         self.size = 1
         """The number of elements in the whole tensor."""
+        self.is_discrete = False
         self.values: Values = np.zeros(0)
 
 
@@ -38,14 +40,15 @@ class ElementSampler:
         self._places: dict[tuple[Any, ...], tuple[Tensor, ...]] = {}
         self._unread: list[tuple[Sample, Tensor]] = []
 
-    def take(self, value: Tensor | float, shape: Sequence[int] | None = None, into: Sample | None = None) -> Sample:
+    def take(self, value: Tensor | float, shape: Sequence[int] | None = None) -> Sample:
         """Sample a tensor or number, broadcast to `shape`."""
-        sample = into or Sample()
+        sample = Sample()
         if not isinstance(value, Tensor):
             sample.values = np.array([value], dtype=np.float64)
             return sample
         whole = value.detach() if shape is None else value.detach().expand(shape)
         sample.size = whole.numel()
+        sample.is_discrete = not whole.is_floating_point()
         taken = whole.clone() if sample.size <= SAMPLE_SIZE else whole[self._places_in(whole)]
         self._unread.append((sample, taken.reshape(-1)))
         return sample
@@ -97,11 +100,10 @@ def spacing(values: Values | float, half: torch.dtype) -> Values:
     return np.asarray(limits.eps * 2.0 ** np.floor(np.log2(np.maximum(np.abs(values), limits.tiny))))
 
 
-def rounding_error(values: Values, half: torch.dtype) -> Values:
-    """The typical error of values that were rounded to `half`. Masks and other round numbers have none."""
-    if are_round(values, half):
-        return np.zeros_like(values)
-    return np.where(values == 0, 0.0, spacing(values, half) / math.sqrt(12))
+def apart(near: float, half: torch.dtype) -> str:
+    """The spacing, in words."""
+    shown = f"{near:,.0f}" if 1000 <= abs(near) < 1e15 else f"{near:.3g}"
+    return f"near {shown}, {NAMES[half]}'s values are {float(spacing(near, half)):.3g} apart"
 
 
 def largest_whole(half: torch.dtype) -> float:
@@ -113,15 +115,9 @@ def are_whole(values: Values) -> bool:
     return bool(np.all(values == np.round(values)))
 
 
-def are_round(values: Values, half: torch.dtype) -> bool:
-    """Whether all are small whole numbers, or all have just a few significant bits."""
-    small = bool(np.all(np.abs(values) < largest_whole(half)))
-    return (small and are_whole(values)) or are_whole(np.frexp(values)[0] * 2**ROUND_BITS)
-
-
 def rounded(values: Values, half: torch.dtype) -> Values:
-    apart = spacing(values, half)
-    return np.asarray(np.round(values / apart) * apart)
+    step = spacing(values, half)
+    return np.asarray(np.round(values / step) * step)
 
 
 def rms(values: Values) -> float:

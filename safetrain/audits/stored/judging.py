@@ -15,7 +15,7 @@ from ...diagnosis.sites import Site
 from ...incidents import advice
 from ...incidents.incident import Incident
 from ...precision.autocasting import NAMES
-from ..rounding.samples import Values, ratio, rms, spacing
+from ..rounding.samples import Values, apart, ratio, rms, spacing
 from .writes import StateWrites, Stored, Write
 
 _NO_MOVE = 1e-6
@@ -133,7 +133,7 @@ def _in_an_average(write: Write) -> str:
     if rate <= _NO_MOVE:
         if ratio(rms(after - exact), rms(wanted)) <= _LEFT_UNDONE:
             return ""
-        return f"Its increments of about {rms(wanted):.3g} round away: {_apart(rms(before), half)}."
+        return f"Its increments of about {rms(wanted):.3g} round away: {apart(rms(before), half)}."
     # An average stops for good where its step is below half the spacing.
     gap = wanted / rate
     target = before + gap
@@ -142,7 +142,7 @@ def _in_an_average(write: Write) -> str:
     if ratio(rms(stall), rms(target)) <= _STALLS_AT or undone <= _LEFT_UNDONE:
         return ""
     return (
-        f"Each update should move it {100 * rate:.2g}% of the way to its target, but {_apart(rms(target), half)}. "
+        f"Each update should move it {100 * rate:.2g}% of the way to its target, but {apart(rms(target), half)}. "
         f"Such steps round away with {undone:.0%} of the way still to go."
     )
 
@@ -199,7 +199,3 @@ def _finite_values(write: Write) -> list[Values]:
 
 def _blamed(write: Write) -> Site:
     return next((site for site in reversed(write.formula.sites) if site.op not in op_table.CASTS), write.formula.site)
-
-
-def _apart(near: float, half: torch.dtype) -> str:
-    return f"near {near:.3g}, {NAMES[half]}'s values are {float(spacing(near, half)):.3g} apart"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ...diagnosis import op_table
 from ...diagnosis.op_observer import OpObserver
 from ...diagnosis.sites import Site, SiteFinder
 from ...state import nests
-from ...state.modules import named_state
+from ...state.modules import half_precision_state
 from ...state.tensors import HALF, is_dense
 from ..rounding.samples import ElementSampler, Sample, Values, view_of
 
@@ -131,7 +131,9 @@ class StateWrites(OpObserver):
         self.draws_random_numbers = False
 
     def _held(self) -> Iterable[Named]:
-        return _held_by(self._paths) if self._named is None else self._named()
+        if self._named is not None:
+            return self._named()
+        return [(name, tensor) for name, tensor in half_precision_state(self._paths) if is_plain(tensor)]
 
     def follows(self, tensor: Tensor) -> bool:
         """Whether it is a named tensor, a view of one, or a result of arithmetic on one."""
@@ -260,14 +262,6 @@ class StateWrites(OpObserver):
         self._origins.setdefault(storage, {})[view] = stored
         self._homes.setdefault(storage, {})[view] = stored
         return stored
-
-
-def _held_by(paths: dict[str, nn.Module]) -> Iterator[Named]:
-    """The half-precision parameters, buffers and plain attributes of the modules, as they are bound now."""
-    state = [(name, tensor) for _, name, tensor in named_state(paths)]
-    for path, module in paths.items():
-        state += [(f"{path}.{key}".lstrip("."), each) for key, each in vars(module).items() if type(each) is Tensor]
-    return ((name, tensor) for name, tensor in state if tensor.dtype in HALF and is_plain(tensor))
 
 
 def _like(tensor: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class Mender:
         engine = self.engine
         observer = plan.observer
         assert observer is not None
-        needs_a_pass = observer.ranges is not None or observer.rounding is not None or observer.precedes_an_audit
+        needs_a_pass = any((observer.ranges, observer.writes, observer.values, observer.precedes_an_audit))
         has_kernels = any(custom_nodes(loss)) or bool(float8_layers(engine.model_index.paths))
         is_exact = self._is_exact(passes)
         if needs_a_pass and not is_exact:
