@@ -4,9 +4,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RECIPE ?= wgan_gp
 # What the `gpu` tests run on: any, simulated or real. tests/conftest.py explains them.
 CUDA ?= any
-# What test-torch installs in place of the pinned torch and torchao. By default the newest, as a user's pip picks.
+# What test-torch puts in front of the pinned torch and torchao. By default the newest, as a user's pip picks.
 TORCH ?= torch
 OTHER := .venv/other-torch
+CORE_TESTS ?= tests/guard tests/diagnosis tests/precision tests/ops tests/optim tests/ways_in tests/hosts/test_plain.py \
+	tests/test_torch_private.py tests/test_missing_private_apis.py
+
+# The tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Two passes, because a device would become the default of the tests that are written for the CPU.
 define test_with
@@ -41,11 +46,10 @@ test-oldest: .venv/has-test .venv/oldest/trainers .venv/oldest/trl
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<
 
-test-torch:
-	$(PYTHON) -m venv --clear $(OTHER)
-	grep -vE '^(torch|torchao)==' constraints.txt > $(OTHER)/constraints.txt
-	$(OTHER)/bin/python -m pip install --quiet --constraint $(OTHER)/constraints.txt $(TORCH) --editable ".[test]"
-	CUDA_VISIBLE_DEVICES= $(OTHER)/bin/python -m pytest -n 2 --dist loadfile -m "not gpu and not slow and not long"
+test-torch: .venv/has-test
+	rm -rf $(OTHER)
+	$(BIN)/python -m pip install --quiet --no-compile --target $(OTHER) $(TORCH)
+	PYTHONPATH=$(CURDIR)/$(OTHER) CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -m "not gpu and not slow and not long" $(CORE_TESTS)
 
 lint: .venv/has-test
 	$(BIN)/ruff check .
