@@ -109,7 +109,9 @@ def test_a_quick_teacher_keeps_its_bits_and_its_class():
     guard = guarded(model)
     teach(model, guard, quickly, range(3))  # It ends just before an audit.
     assert_identical(model.state_dict(), plain.state_dict())
+    wrapped, detached = nn.Parameter(model.teacher.weight), model.teacher.weight.detach()
     assert type(pickle.loads(pickle.dumps(model)).teacher.weight) is type(model.teacher.weight) is nn.Parameter
+    assert (type(wrapped), type(detached)) == (nn.Parameter, torch.Tensor)
     teach(model, guard, quickly, range(3, 5))
     assert guard.incidents == []
 

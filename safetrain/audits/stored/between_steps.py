@@ -78,17 +78,18 @@ def _fingerprints(named: dict[str, Tensor]) -> dict[str, tuple[int, int]]:
     return dict(zip(named, zip(torch_private.versions(list(named.values())), sums, strict=True), strict=True))
 
 
-marked: list[tuple[weakref.ref[Tensor], StateWrites]] = []
-"""Any step ends the marks of all, since its checks know tensors by their class."""
+marked: list[tuple[weakref.ref[Tensor], StateWrites, type[Tensor]]] = []
+"""Each with its own class. Any step ends the marks of all, since its checks know tensors by their class."""
 _MOST_MARKED = 100_000  # After so many results, no next step is coming.
 
 
 def unmark() -> None:
-    observers = {writes for _, writes in marked}
-    for reference, _ in marked:
+    observers = {writes for _, writes, _ in marked}
+    for reference, _, own_class in marked:
         tensor = reference()
         if tensor is not None and type(tensor) in (_Shown, _ShownParameter):
-            tensor.__class__ = nn.Parameter if isinstance(tensor, _ShownParameter) else Tensor
+            # That flag is all that `nn.Parameter` adds to a tensor of a subclass.
+            tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else own_class
     marked.clear()
     for writes in observers:
         writes.note_rebinding()
@@ -100,8 +101,8 @@ def _unmark_for(writes: weakref.ref[StateWrites]) -> None:
 
 
 def _mark(tensor: Tensor, writes: StateWrites) -> None:
+    marked.append((weakref.ref(tensor), writes, type(tensor)))
     tensor.__class__ = _ShownParameter if type(tensor) is nn.Parameter else _Shown
-    marked.append((weakref.ref(tensor), writes))
 
 
 class _Shown(Marked):
@@ -137,6 +138,10 @@ def _observed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in nests.tensors_in(result) if isinstance(result, (Tensor, list, tuple)) else ():
         if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and writes.follows(tensor):
             _mark(tensor, writes)
+    if func is Tensor.detach:  # `nn.Parameter` refuses a subclass that this does not keep.
+        if type(result) is Tensor:
+            _mark(result, writes)
+        result.__class__ = type(args[0])
     if len(marked) > _MOST_MARKED:
         unmark()
     return result
