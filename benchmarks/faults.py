@@ -164,4 +164,4 @@ def _obstacle(setup: Setup) -> str | None:
     return None
 
 
-TABLE = Table("Faults in fp16", "Loop", _one_round, 110, is_timed=False, imports=HOST_MODULES, obstacle=_obstacle)
+TABLE = Table("Faults in fp16", "Loop", _one_round, 150, is_timed=False, imports=HOST_MODULES, obstacle=_obstacle)
