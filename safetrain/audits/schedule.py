@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..diagnosis.ranges import RangeObserver
@@ -14,13 +16,16 @@ from ..monitors.jumps import GradientJumps
 from ..monitors.silence import SilentLayers
 from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
+from ..state import nests
 from ..state.model_index import ModelIndex
 from ..state.observer import Observer
+from ..state.tensors import HALF
 from .budget import START
 from .cast_cache import StaleCasts
 from .kernels import LossFunctions
 from .precision_losses import PrecisionMemory
 from .rounding import ValueTrace
+from .rounding.samples import is_plain
 from .stored import StateWrites
 from .unoptimized_weights import ReachObserver, UnoptimizedWeights
 
@@ -31,6 +36,21 @@ _EARLY_AUDITS = (START, 4 * START)
 _LONGEST_WAIT = 1000
 _LOSS_PACE = 0.1
 _LOSS_DEVIATIONS = 6
+INPUTS_EVERY = 16
+"""The batch's shapes and range are measured once in this many updates."""
+_RANGED = (torch.float32, torch.float64, *HALF, torch.int32, torch.int64)
+_NEW_EXTENT = 2  # Four times the elements or the range in one tensor, or twice in two.
+
+
+def extent_of(batch: Any, device: torch.device) -> Tensor:
+    """The sum over its tensors of log2(elements * largest magnitude). It stays on the device, for the step's read."""
+    tensors = [each.detach() for each in nests.tensors_in(batch) if is_plain(each)]
+    extent = torch.full((), sum(math.log2(each.numel()) for each in tensors), dtype=torch.float32, device=device)
+    for tensor in tensors:
+        if tensor.device == extent.device and tensor.dtype in _RANGED:
+            peak = torch.stack([end.float() for end in torch.aminmax(tensor)]).abs().amax()
+            extent += peak.nan_to_num(0.0, 0.0).log1p() / math.log(2)
+    return extent
 
 
 @dataclass
@@ -89,6 +109,8 @@ class AuditMemory:
     last_prompted: int = 0
     """The update of the last audit that a change called for."""
     promotions: int = 0
+    input_extent: float | None = None
+    """The largest that an audit was called for, or else the first."""
 
     def is_due(self, updates: int, every: int | None) -> bool:
         return every is not None and (
@@ -102,15 +124,20 @@ class AuditMemory:
     def observe(self, stats: StepStats, model_index: ModelIndex, precision_plan: PrecisionPlan, updates: int) -> None:
         """Take note of a step that was applied, and is the last of the `updates`."""
         if precision_plan.half_dtypes:
-            self._plan_audits(stats.loss, len(precision_plan.promotions), updates)
+            self._plan_audits(stats, len(precision_plan.promotions), updates)
         self.silence.observe(stats, model_index)
         if precision_plan.uses_fp16:
             self.jumps.observe(stats, model_index.weights)
 
-    def _plan_audits(self, loss: float, promotions: int, updates: int) -> None:
-        """Call for an audit after a promotion, or when the loss leaves its trend. It comes after one more step."""
+    def _plan_audits(self, stats: StepStats, promotions: int, updates: int) -> None:
+        """Call for an audit after a promotion, larger inputs, or a loss that leaves its trend. One step comes first."""
+        loss = stats.loss
+        extent = stats.input_extent
+        if self.input_extent is None:
+            self.input_extent = extent
+        has_grown = extent is not None and extent > (self.input_extent or 0.0) + _NEW_EXTENT
         rise = loss - self.loss_level if updates > 1 else 0.0
-        has_changed = promotions != self.promotions or rise > _LOSS_DEVIATIONS * self.loss_spread
+        has_changed = has_grown or promotions != self.promotions or rise > _LOSS_DEVIATIONS * self.loss_spread
         self.promotions = promotions
         self.loss_level = loss - (1 - _LOSS_PACE) * rise
         self.loss_spread += _LOSS_PACE * (abs(rise) - self.loss_spread)
@@ -119,6 +146,7 @@ class AuditMemory:
         is_prompted = has_changed and updates > max(START, self.last_prompted + wait)
         if is_prompted:
             self.last_prompted = updates
+            self.input_extent = extent if has_grown else self.input_extent
         if is_prompted or updates + 1 in _EARLY_AUDITS:
             self.precision.call_for(updates + 1)
 
@@ -157,6 +185,7 @@ class AuditMemory:
             "fading": list(self.fading),
             "jumps": self.jumps.state_dict(),
             "precision": self.precision.state_dict(),
+            "input_extent": self.input_extent,
             "changes": [self.loss_level, self.loss_spread, self.last_prompted, self.promotions],
         }
 
@@ -168,6 +197,7 @@ class AuditMemory:
         self.precision = PrecisionMemory()
         self.precision.load_state_dict(state.get("precision", {}))
         self.loss_level, self.loss_spread, self.last_prompted, self.promotions = state.get("changes", (0.0, 0.0, 0, 0))
+        self.input_extent = state.get("input_extent")
         self.left_out = UnoptimizedWeights()
         if "jumps" in state:  # The first release stored none.
             self.jumps.load_state_dict(state["jumps"])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..incidents import advice
 from ..precision.autocasting import NAMES
+from ..state.tensors import HALF
 from . import op_table
 from .lineage import Lineage, Lineages, Operand
 from .sites import Site
@@ -69,6 +70,9 @@ def at_a_pole(made: Lineage) -> Clue | None:
 
 
 def _for_the_pole(made: Lineage, operand: Operand) -> str | None:
+    if made.site.inside is not None and made.op == "log" and operand.lowest == 0:  # The user cannot replace it.
+        was_rounded = any(each.dtype in HALF for each in operand.lineage.behind(op_table.COPIES))
+        return advice.RUN_IN_FP32 if was_rounded else None
     if made.op == "acos" and operand.lineage.peak <= 1 + 4 * torch.finfo(made.dtype).eps:
         return advice.SAFE_ACOS
     if made.op in op_table.WITHIN_ONE:

@@ -43,6 +43,8 @@ class Site:
     """Counts the ops of a pass. A backward op has the number of the forward op that it differentiates."""
     is_derived: bool = field(default=False, compare=False)
     """It is a part of one of torch's derivatives, and no op of the user's own backward or hook."""
+    inside: str | None = field(default=None, compare=False)
+    """The function of torch.nn.functional that the user's line calls, and that makes this op."""
 
     @property
     def module(self) -> str | None:
@@ -170,6 +172,7 @@ class SiteFinder:
         """`lines` are those of frames that have moved on since."""
         file = None
         line = None
+        inside = None
         around = Surroundings()
         modules = []
         in_a_module = False
@@ -193,12 +196,14 @@ class SiteFinder:
                     file = code.co_filename
                     line = lines.get(frame) or frame.f_lineno
                     around.user_frame = frame
+            elif file is None and code.co_filename.endswith(_FUNCTIONAL):
+                inside = code.co_name
             elif code.co_name == "__format__" or role == _PRINTING:
                 around.printing = True
             may_be_a_function = code.co_name in ("apply", "forward") and not (in_a_module or around.function_frame)
             if may_be_a_function and torch_private.is_function_call(code):
                 around.function_frame = frame
-        return Site(name, file, line, tuple(reversed(modules)), number=self.ops_seen), around
+        return Site(name, file, line, tuple(reversed(modules)), number=self.ops_seen, inside=inside), around
 
     def _note_calls(self, modules: tuple[str, ...]) -> None:
         for caller, callee in zip((None, *modules), modules, strict=False):

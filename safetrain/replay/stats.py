@@ -32,6 +32,8 @@ class LocalStats:
     nonstationary: bool = False
     """Whether the loss has no steady level, as a GAN's has not."""
     samples: int = 1
+    input_extent: Sequence[Tensor] = ()
+    """In some steps, on all ranks, one scalar that grows with the batch's shapes and range."""
 
 
 @dataclass(slots=True)
@@ -48,6 +50,8 @@ class StepStats:
     nonstationary: bool = False
     samples: int = 1
     """Those of the rank that has fewest."""
+    input_extent: float | None = None
+    """The largest of any rank."""
     measured: Sequence[int] = ()
     """The positions of the weights that got a gradient."""
     scaled_norms: Sequence[float] = ()
@@ -128,6 +132,7 @@ def read(
         if isinstance(value, Tensor) and value.is_cpu == loss.is_cpu:
             on_device.append(at)
             others.append(value)
+    others += local_stats.input_extent
     vector = torch.stack([*norms, *peaks, *(_scalar_on(device, each) for each in others)])
     first_peak = len(norms)
     at_loss = len(norms) + len(peaks)
@@ -150,6 +155,7 @@ def read(
         stats.grad_norm = math.hypot(*values[:first_peak]) / scale
         stats.buffers_finite = math.isfinite(sum(values[first_peak:at_loss]))
         stats.state_suspect = any(values[at_loss + 1 : first_scalar])
+        stats.input_extent = values[-1] if local_stats.input_extent else None
     stats.scaled_norms = values[:first_peak]
     for at, value in zip(on_device, values[first_scalar:], strict=False):
         scalars[at] = value
@@ -178,6 +184,7 @@ def _read_together(
         torch.stack([_as_tensor(rate, device) for rate in _largest_rates(local_stats.learning_rates)]).max(),
         _as_tensor(local_stats.nonstationary, device),
         _as_tensor(local_stats.samples, device),
+        *(_as_tensor(each, device) for each in local_stats.input_extent),
     ]
     values: list[float]
     if stats.shards.size > 1:
@@ -186,7 +193,7 @@ def _read_together(
     else:
         values = torch.cat([vector, ranks.gather_on_device(torch.stack(own))]).tolist()
     shared = (values[len(vector) + at :: len(own)] for at in range(len(own)))
-    totals, peak_sums, losses, flags, highest_rates, nonstationary, samples = shared
+    totals, peak_sums, losses, flags, highest_rates, nonstationary, samples, *extents = shared
     _require_same_gradients(totals)
     stats.loss = sum(losses) / ranks.size
     stats.rank_losses = losses
@@ -196,6 +203,7 @@ def _read_together(
     stats.learning_rate = max(highest_rates)
     stats.nonstationary = any(nonstationary)
     stats.samples = int(min(samples))
+    stats.input_extent = max(extents[0]) if extents else None
     return values
 
 

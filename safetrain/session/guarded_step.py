@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..audits.schedule import INPUTS_EVERY, extent_of
 from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import UNTOUCHED, Note
@@ -141,6 +142,8 @@ class GuardedStep:
         plan = self.plan
         if engine.monitors.divergence.has_little_history:  # Only then does it count.
             step.options.local_stats.samples = nests.sample_count(step.batches)
+        if plan.updates % INPUTS_EVERY == 1 and plan.precision_plan.can_promote and engine.settings.audit_every:
+            step.options.local_stats.input_extent = [extent_of(step.batches[:1], engine.model_index.device)]
         try:
             if hosts_pass is None:
                 first = step.run(plan.precision_plan, plan.scale, plan.observer, plan.scale_observer)

@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetrain import Guard, explain
 from safetrain.audits.rounding.locating import smallest_set
+from safetrain.incidents import advice
 from tests.diagnosis.rounding_programs import UNLISTED, Counter, Forecast, RepeatedLookups, Years, mlp
 from tests.diagnosis.test_precision_loss import built, distance, gradient, line_to_blame, run, trained
 from tests.helpers import Counted, assert_identical, cross_entropy, labelled_batches
@@ -67,6 +68,48 @@ def test_a_loss_that_leaves_its_trend_calls_for_an_audit():
     for _ in range(4):
         guard.step(run, model.batch())
     assert [incident.kind for incident in guard.incidents] == ["precision_loss"]
+
+
+def test_a_new_range_of_inputs_calls_for_an_audit_though_the_loss_is_steady():
+    def waves(model, positions):
+        angles = positions.bfloat16()[:, None] * torch.linspace(0.1, 1, 8)
+        return F.mse_loss(model(angles.sin()), torch.randn(64, 1))
+
+    model = mlp(8, 1)
+    guard = Guard(model, optim.Adam(model.parameters()), precision="bf16")
+    for step in range(40):
+        guard.step(waves, torch.randint(100 if step < 25 else 4000, (64,)))
+    assert [(incident.kind, incident.step) for incident in guard.incidents] == [("precision_loss", 35)]
+
+
+def test_where_fp32_does_not_fit_a_part_of_the_batch_is_compared():
+    def hungry(model, batch):
+        if len(batch[1]) > 8 and batch[1].bfloat16().dtype == torch.float32:
+            raise torch.OutOfMemoryError
+        return model(batch)
+
+    guard = trained(built(Years, "bf16"), "bf16", loss_fn=hungry, steps=1)
+    assert [(incident.action, incident.line) for incident in guard.incidents] == [("promoted", line_to_blame(Years))]
+
+
+def test_a_wrong_loss_is_found_though_its_gradient_is_right():
+    def summed(model, batch):
+        total = 0
+        for each in (model(batch)[:, 0] - 2).square().bfloat16():
+            total = total + each
+        return total / len(batch)
+
+    model = mlp(4, 1)
+    guard = Guard(model, optim.Adam(model.parameters()), precision="bf16")
+    guard.step(summed, torch.randn(1000, 4))
+    assert "the loss is" in guard.incidents[0].detail and guard.incidents[0].action == "promoted"
+
+
+def test_a_log_inside_torch_is_not_the_users_to_replace(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "exponential_", lambda noise: noise.fill_(1e-9))  # A rare draw, 0 in fp16.
+    logits = torch.zeros(4, 8, dtype=torch.float16)
+    assert explain(lambda x: F.gumbel_softmax(x), logits, precision="fp16").fix == advice.RUN_IN_FP32
+    assert F.gumbel_softmax(logits.float()).isfinite().all()
 
 
 def test_a_deep_net_that_amplifies_rounding_is_left_as_it_was_within_the_budget():
