@@ -106,7 +106,8 @@ TRANSFORMERS = {
     "segformer": (
         "SemanticSegmentation",
         masks,
-        {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8},
+        # With 8 channels, oneDNN's bf16 kernel gets the 8x8 convolution wrong on some CPUs, and an audit says so.
+        {"depths": [1] * 4, "hidden_sizes": [32] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8},
     ),
     "detr": ("ObjectDetection", scenes, SEQ2SEQ | {"num_queries": 8, "backbone_config": DETR_BACKBONE}),
     "yolos": ("ObjectDetection", scenes, SMALL | {"image_size": [64, 64], "num_detection_tokens": 8}),

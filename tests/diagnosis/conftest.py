@@ -27,7 +27,7 @@ def constructors_outside_safetrain():
     if torch.compiler.is_compiling():
         return CONSTRUCTORS
     caller = sys._getframe(1)
-    while caller.f_code.co_name in ("__torch_function__", "call_op"):  # These only pass on the user's call.
+    while caller.f_code.co_name in ("__torch_function__", "call_op", "compute", "_on_call"):  # They pass a call on.
         caller = caller.f_back
     return () if caller.f_globals.get("__name__", "").startswith("safetrain.") else CONSTRUCTORS
 

@@ -124,7 +124,7 @@ class Fp32Comparison:
         search = CulpritSearch(
             plan, self.run_trial, self.ranks, survey, half, reference, exact, evidence.symptom, evidence.spoiled
         )
-        culprits = search.locate(in_any_layer=bool(evidence.harmed))
+        culprits = search.locate()
         if culprits is None:
             return None
         incident = wording.of_culprits(culprits, evidence.errors[culprits.result], plan.half_dtypes[0], survey)

@@ -29,8 +29,6 @@ _EASED = 0.75
 _COSTLY_CHOICE = 0.1
 """Choices that change the loss by this share were no near ties."""
 _MOST_CULPRITS = 4
-_MOST_LAYERS = 2
-"""An error that more layers share is that of half precision as a whole."""
 _NEAREST_LAYERS = 4
 """This many before a spoiled value may have taken its digits."""
 
@@ -100,9 +98,9 @@ class CulpritSearch:
         self._may_leave = CURED
         self._tried: dict[frozenset[Promotion], tuple[TrialResults | None, Trial]] = {}
 
-    def locate(self, *, in_any_layer: bool) -> Culprits | None:
-        """None if the error is spread over the model. One pass shows that, unless it may be `in_any_layer`."""
-        parts = self._culprit_parts(in_any_layer=in_any_layer)
+    def locate(self) -> Culprits | None:
+        """None if the error is spread over the model. One pass shows that."""
+        parts = self._culprit_parts()
         results, trial = self._outcome(parts) if parts else (None, self.survey)
         if not parts or results is None:
             return None
@@ -122,7 +120,7 @@ class CulpritSearch:
             rounds = Rounds.BY_A_CAST if self._lines_cure(alike, spoiled, only_casts=True) else rounds
         return Culprits(self._promoting(parts), blamed, rounds, result, spoiled)
 
-    def _culprit_parts(self, *, in_any_layer: bool) -> list[_Part] | None:
+    def _culprit_parts(self) -> list[_Part] | None:
         paths = self.precision_plan.paths
         layers = self._layers(list(self._lines))
         repeated: dict[object, _Part] = {}
@@ -134,16 +132,10 @@ class CulpritSearch:
         repeated.setdefault(None, (None,))
         code = list(repeated.values())
         likely = [*code, *self._layers_before_the_spoiled()]
-        if self._parts_cure(likely):
-            self._aim_as_high_as(likely)
-            return smallest_set(likely, self._parts_cure)
-        chosen = layers if in_any_layer else []
-        while len(chosen) > _MOST_LAYERS:
-            halves = (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :])
-            chosen = next((half for half in halves if self._parts_cure([*code, *half])), [])
-        if not chosen or not self._parts_cure([*code, *chosen]):
+        if not self._parts_cure(likely):
             return None
-        return smallest_set([*code, *chosen], self._parts_cure)
+        self._aim_as_high_as(likely)
+        return smallest_set(likely, self._parts_cure)
 
     def _aim_as_high_as(self, parts: Sequence[_Part]) -> None:
         """A share of a huge error is still large, so fewer parts must do nearly as well as these."""
