@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ... import torch_private
+from ...diagnosis import op_table
 from ...diagnosis.sites import users_frame
 from ...replay.errors import never_failing
 from ...state import nests
@@ -26,6 +27,8 @@ _SPOILED = 0.05
 _RUINED_WAVE = 0.1
 _JUMP = 5
 """A call has spoiled its result if that is this many times further off than any of its inputs."""
+_NO_TIES = 1 / 3
+"""If this share of its choices change, they were no near ties."""
 _MASKED = -9000
 """A lower number may be a mask's, which depends on the dtype."""
 _MOST_INPUTS = 3
@@ -126,9 +129,10 @@ class ValueTrace(Observer):
         call = Call(*place, self._visits[place])
         args, kwargs = self._with_constants(call, args, kwargs)
         odd_part = call.visit // (call.visit & -call.visit)
-        if odd_part > 3:
+        if odd_part > 3 or name.strip("_") in op_table.UNINITIALISED:
             return self.compute(call, func, args, kwargs)
-        inputs = self._samples(nests.tensors_in((args, kwargs))[:_MOST_INPUTS])
+        is_a_fill = name.strip("_") in op_table.OVERWRITES and name.endswith("_")  # Its target may hold leftovers.
+        inputs = self._samples(nests.tensors_in((args[is_a_fill:], kwargs))[:_MOST_INPUTS])
         result = self.compute(call, func, args, kwargs)
         for output in self._samples(nests.tensors_in(result)[:1]):
             self._calls[call] = _SampledCall(inputs, output, not torch.is_grad_enabled())
@@ -181,7 +185,8 @@ class ValueTrace(Observer):
             if any(error and each.is_discrete for error, each in zip(errors, own.inputs, strict=True)):
                 break
             error = _error(own.output, other.output)
-            is_a_choice = own.output.is_discrete and call.name not in _TO_INTEGERS
+            may_be_ties = call.name == "argsort" or error**2 < _NO_TIES
+            is_a_choice = own.output.is_discrete and call.name not in _TO_INTEGERS and may_be_ties
             if error > max(_SPOILED, _JUMP * max(errors)) and not is_a_choice:
                 size = typical(np.nan_to_num(other.inputs[int(np.argmax(errors))].values))
                 is_residual = own.output.size < FEW_NUMBERS or next_name in _SIZES
