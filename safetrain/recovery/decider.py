@@ -25,6 +25,7 @@ from ..replay.step import BatchSpoiled, Step
 from ..search.faults import FaultSearch, Spoilage, describe_promotion
 from ..search.loss_scale import ScaleSearch
 from ..settings import Settings
+from ..state.devices import gpus_of, left_out_of_the_peak
 from ..state.observer import Observer
 from ..state.random_state import RandomState
 from . import spikes
@@ -294,7 +295,8 @@ class _Decider:
             observer.values = None  # Another pass would repeat a write. From the next step on, it can be put back.
             self._monitors.audits.precision.call_for(self._plan.updates + SECOND_LOOK)
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
-        remedy = audit.examine(before, stats, observer)
+        with left_out_of_the_peak(gpus_of(self._step.model_index.weights)):
+            remedy = audit.examine(before, stats, observer)
         self._notes += audit.notes
         if observer.writes is not None:
             self._widen_stalled(observer.writes, stats.scale)

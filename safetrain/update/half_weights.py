@@ -16,6 +16,7 @@ from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..parallel.ranks import Ranks
+from ..state.devices import gpus_of, peak_without_audits
 from ..state.shards import local
 from .master_store import Level
 from .masters import MasterWeights
@@ -162,8 +163,8 @@ def _has_room(sizes: Mapping[torch.device, int]) -> bool:
 
 def passes_need(updater: Updater) -> dict[torch.device, int]:
     """How far this process has gone above the memory that it holds now, on each GPU with weights."""
-    devices = {weight.device for weight in updater.model_index.weights if weight.device.type == "cuda"}
-    return {each: torch.cuda.max_memory_allocated(each) - torch.cuda.memory_allocated(each) for each in devices}
+    gpus = gpus_of(updater.model_index.weights)
+    return {gpu: max(peak_without_audits(gpu) - torch.cuda.memory_allocated(gpu), 0) for gpu in gpus}
 
 
 def _outcome(updater: Updater, weights: list[Tensor]) -> str:
