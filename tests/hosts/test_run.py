@@ -101,7 +101,7 @@ def test_trainers_are_found_and_a_guard_is_left_alone(run, tmp_path):
 def test_the_ranks_that_lightning_starts_are_protected_too(run):
     result = run(SCRIPTS / "trainers.py", "two ranks")
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("2 optimizer steps, 1 skipped") == 1
+    assert result.stderr.count("2 optimizer steps, 0 skipped, 1 incident") == 1
 
 
 @pytest.mark.slow
