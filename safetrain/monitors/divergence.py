@@ -111,7 +111,7 @@ class DivergenceMonitor:
                 alarm = self._spoiled_start(step, loss, norm)
             if history.seen < OPENING:
                 history.widen_opening(loss, norm)
-        if history.seen:
+        if history.seen and not (is_ordinary and self.episode is None and self._is_familiar(loss, norm, lr)):
             seen = _Observation(step, math.inf if has_failed else loss, norm, lr, nonstationary, spike, skipped_for)
             alarm = self._follow(seen) or alarm
         if is_ordinary:
@@ -122,6 +122,11 @@ class DivergenceMonitor:
         if episode is None or not (episode.had_lr_burst and episode.watch_left):  # Or a burst would pass for normal.
             history.highest_lr = max(history.highest_lr, lr)
         return alarm
+
+    def _is_familiar(self, loss: float, norm: float, lr: float) -> bool:
+        """Most steps break no record, and so can give no sign."""
+        history = self.history
+        return abs(loss) <= history.opening_loss and norm <= max(self.spikes.peak_norms) and lr <= history.highest_lr
 
     def _may_be_the_weights(self, failure: str | None) -> bool:
         if failure in OVERFLOWS:
