@@ -1,6 +1,7 @@
 """Rules of the source that import-linter cannot see. It checks the layers and the circles."""
 
 import ast
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -116,3 +117,10 @@ def test_no_class_name_is_used_twice(sources):
             if isinstance(node, ast.ClassDef):
                 files[node.name.lstrip("_")].append(file)
     assert {name: each for name, each in files.items() if len(each) > 1} == {}
+
+
+def test_the_wheel_gets_every_package():
+    """A checkout and an editable install both hide a package that pyproject.toml does not list."""
+    listed = re.findall(r'^    "([\w.]+)",$', (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE)
+    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in FILES}
+    assert {re.sub("^recipes", "safetrain_recipes", folder) for folder in folders} - set(listed) == set()
