@@ -71,12 +71,15 @@ def state_dict(paths: Mapping[str, nn.Module], *, computes_in_fp32: bool) -> dic
 
 
 def load_state_dict(paths: Mapping[str, nn.Module], state: SavedLayers, *, computes_in_fp32: bool) -> None:
-    for path in state.keys() & paths.keys():
-        layer = paths[path]
-        for half in {getattr(layer, name).dtype for name in state[path]}.intersection(HALF):
-            widen(layer, half, state[path], computes_in_fp32=computes_in_fp32)
-        for name, values in state[path].items():
-            getattr(layer, name).data.copy_(values)
+    held = {path: _tensors(paths[path], state[path]) for path in state.keys() & paths.keys()}
+    # Layers may share a tensor, so all dtypes are read before any changes.
+    halves = [(path, each.dtype) for path, tensors in held.items() for each in tensors.values() if each.dtype in HALF]
+    for path, half in halves:
+        widen(paths[path], half, state[path], computes_in_fp32=computes_in_fp32)
+    for path, tensors in held.items():
+        for name, tensor in tensors.items():
+            if tensor.shape == state[path][name].shape:  # A cache may have grown.
+                tensor.data.copy_(state[path][name])
     cover_parents(paths)
 
 
@@ -99,7 +102,12 @@ def _is_widened(layer: nn.Module) -> bool:
 
 def _wide_state(layer: nn.Module) -> dict[str, Tensor]:
     _, names, _ = vars(layer)["forward"].args
-    return {name: getattr(layer, name) for name in names}
+    return _tensors(layer, names)
+
+
+def _tensors(layer: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
+    """State that forward makes is None or missing until then."""
+    return {name: each for name in names if isinstance(each := getattr(layer, name, None), Tensor)}
 
 
 def _forward_with_rounded_weights(
@@ -123,9 +131,9 @@ def _forward_with_rounded_weights(
 def _forward_in_fp32(layer: nn.Module, names: list[str], half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(layer).forward
     given_half = any(tensor.dtype == half for tensor in nests.tensors_in((args, kwargs)))
-    if getattr(layer, names[0]).dtype == half and layer.training and torch.is_grad_enabled():
+    if _dtype_of(layer, names[0]) == half and layer.training and torch.is_grad_enabled():
         _store(layer, torch.float32)  # A script's own forward had bound a new tensor before the replay widened the old.
-    if getattr(layer, names[0]).dtype != torch.float32:  # The user has cast the model since.
+    if _dtype_of(layer, names[0]) != torch.float32:  # The user has cast the model or reset its state since.
         return forward(layer, *args, **kwargs)
     parameters = torch_private.own_parameters(layer)
     originals = dict(parameters)
@@ -136,6 +144,10 @@ def _forward_in_fp32(layer: nn.Module, names: list[str], half: torch.dtype, /, *
     finally:
         parameters.update(originals)
     return _cast(output, torch.float32, half) if given_half else output
+
+
+def _dtype_of(layer: nn.Module, name: str) -> torch.dtype | None:
+    return getattr(getattr(layer, name, None), "dtype", None)
 
 
 def _cast(values: Any, old: torch.dtype, new: torch.dtype) -> Any:

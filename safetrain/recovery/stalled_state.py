@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from ..incidents.log import Note
 from ..incidents.wording import listed
 from ..precision import wide_buffers
 from ..replay.step import Step
+from ..state.modules import half_precision_state
 from ..state.tensors import HALF
 
 _STAYS = "It cannot be widened while the run goes on, so it stays as it is."
@@ -31,6 +33,7 @@ def widen_stalled(
     if stalls:
         step.rewind()  # A trial in fp32 may have bound wider tensors in their place.
     paths = step.model_index.paths
+    stalls = {line: _with_tied_names(paths, stall) for line, stall in stalls.items()}
     # No replay can try a line that runs between steps, and it must not raise.
     safe = [stall for line, stall in stalls.items() if line in replayed or not stall.needs_one_dtype]
     chosen = [
@@ -44,7 +47,7 @@ def widen_stalled(
         return step.ranks.any(any(not torch.equal(each, each.to(half).to(each.dtype)) for each, half in wide))
 
     to_check = [stall for stall in chosen if _line(stall) in replayed and not stall.is_worn]
-    if chosen and not _widened(step, chosen, lambda: runs() and all(map(has_more_digits, to_check))):
+    if chosen and not _widened(step, chosen, halves, lambda: runs() and all(map(has_more_digits, to_check))):
         chosen = []
     return [
         Note(stall.incident, "promoted", _outcome(paths, stall), counted=False)
@@ -54,10 +57,10 @@ def widen_stalled(
     ]
 
 
-def _widened(step: Step, stalls: Sequence[Stall], works: Callable[[], bool]) -> bool:
+def _widened(step: Step, stalls: Sequence[Stall], halves: dict[str, torch.dtype], works: Callable[[], bool]) -> bool:
     paths = step.model_index.paths
     names: dict[str, list[str]] = defaultdict(list)
-    for name in sorted({name for stall in stalls for name in stall.tensors}):
+    for name in sorted(halves):
         path, _, own_name = name.rpartition(".")
         names[path].append(own_name)
     in_fp32 = {name.rpartition(".")[0] for each in stalls for name in each.tensors if _needs_fp32(paths, name, each)}
@@ -66,7 +69,7 @@ def _widened(step: Step, stalls: Sequence[Stall], works: Callable[[], bool]) -> 
     fits = False
     with contextlib.suppress(torch.OutOfMemoryError):
         for path, own_names in names.items():
-            half = getattr(paths[path], own_names[0]).dtype
+            half = halves[f"{path}.{own_names[0]}".lstrip(".")]
             wide_buffers.widen(paths[path], half, own_names, computes_in_fp32=path in in_fp32)
         layers += wide_buffers.cover_parents(paths)
         step.trained.snapshot.capture(thorough=True)
@@ -78,6 +81,13 @@ def _widened(step: Step, stalls: Sequence[Stall], works: Callable[[], bool]) -> 
         wide_buffers.narrow(layer)
     step.trained.snapshot.capture(thorough=True)
     return False
+
+
+def _with_tied_names(paths: dict[str, nn.Module], stall: Stall) -> Stall:
+    """Each layer that holds a widened tensor must round it, as an embedding that is tied to the head does."""
+    state = half_precision_state(paths)
+    written = {id(tensor) for name, tensor in state if name in stall.tensors}
+    return dataclasses.replace(stall, tensors=stall.tensors | {name for name, each in state if id(each) in written})
 
 
 def _line(stall: Stall) -> tuple[str | None, int | None]:
@@ -107,5 +117,5 @@ def _can_widen(paths: dict[str, nn.Module], name: str, stall: Stall) -> bool:
 
 def _outcome(paths: dict[str, nn.Module], stall: Stall) -> str:
     names = listed([repr(name) for name in sorted(stall.tensors)], most=3)
-    added = 2 * sum(_tensor(paths, name).numel() for name in stall.tensors)
+    added = 2 * sum(tensor.numel() for tensor in {_tensor(paths, name) for name in stall.tensors})
     return f"From now on safetrain stores {names} in fp32, which adds {added / 1e6:.2g} MB."

@@ -116,6 +116,74 @@ def test_a_quick_teacher_keeps_its_bits_and_its_class():
     assert guard.incidents == []
 
 
+def test_a_teacher_whose_head_is_tied_to_its_embedding_runs_and_resumes_once_widened():
+    def build():
+        model = Pair()
+        model.embedding = nn.Embedding(16, 16).bfloat16()
+        model.embedding.weight = model.teacher.weight
+        return model, guarded(model)
+
+    (model, guard), (resumed, later) = build(), build()
+    teach(model, guard, in_place, range(6))
+    later.load_state_dict(guard.state_dict())
+    for each in (model, resumed):
+        assert each.embedding.weight is each.teacher.weight
+        assert each.teacher.weight.dtype == torch.float32
+        assert each.teacher(each.embedding(torch.arange(4))).dtype == torch.bfloat16
+    assert torch.equal(resumed.teacher.weight, model.teacher.weight)
+
+
+def test_a_watched_teacher_can_be_transformed():
+    model, plain = Pair(), Pair()
+    teach(model, guarded(model), in_place, range(3))  # It ends just before an audit.
+    teach(plain, guarded(plain, audit_every=None), in_place, range(3))
+
+    def jacobians(teacher):
+        scaled = torch.func.jacrev(lambda x: teacher(x) * teacher.bias + teacher.bias * x)
+        return torch.vmap(scaled)(torch.ones(2, 16, dtype=torch.bfloat16))
+
+    assert isinstance(model.teacher.weight, nn.Parameter)
+    assert torch.equal(jacobians(model.teacher), jacobians(plain.teacher))
+
+
+def test_a_cache_that_inference_made_is_left_alone():
+    model = Pair()
+    with torch.inference_mode():
+        model.register_buffer("table", torch.ones(4, dtype=torch.bfloat16))
+    guard = guarded(model)
+    teach(model, guard, lambda slow, fast: None, range(5))
+    assert guard.incidents == []
+
+
+class LateAverage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", None)
+
+    def forward(self, x):
+        if self.average is None:
+            self.average = torch.ones(16, dtype=torch.bfloat16)
+        self.average.mul_(0.999).add_(x.detach().mean(0), alpha=0.001)
+        return x
+
+
+def test_widened_state_that_forward_makes_may_be_missing():
+    def build():
+        model = Pair()
+        model.student.register_forward_hook(lambda layer, args, output: model.statistics(output))
+        model.statistics = LateAverage()
+        return model, guarded(model)
+
+    (model, guard), (resumed, later) = build(), build()
+    teach(model, guard, lambda slow, fast: None, range(6))
+    assert model.statistics.average.dtype == torch.float32
+    later.load_state_dict(guard.state_dict())
+    model.statistics.average = None
+    for each, its_guard in ((model, guard), (resumed, later)):
+        teach(each, its_guard, lambda slow, fast: None, range(6, 8))
+        assert each.statistics.average.isfinite().all()
+
+
 class StaysInHalf(nn.Linear):
     def _apply(self, function, recurse=True):
         return self

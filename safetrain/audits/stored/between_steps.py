@@ -75,7 +75,7 @@ def _fingerprints(named: dict[str, Tensor]) -> dict[str, tuple[int, int]]:
     """A write through `.data` leaves no trace but the values."""
     samples = [each.flatten()[:: (each.numel() // _SAMPLED) | 1].view(torch.int16) for each in named.values()]
     sums = torch.stack([each.sum().to(samples[0].device) for each in samples]).tolist() if samples else []
-    return dict(zip(named, zip(torch_private.versions(list(named.values())), sums, strict=True), strict=True))
+    return dict(zip(named, zip(map(torch_private.version, named.values()), sums, strict=True), strict=True))
 
 
 marked: list[tuple[weakref.ref[Tensor], StateWrites, type[Tensor]]] = []
@@ -87,12 +87,18 @@ def unmark() -> None:
     observers = {writes for _, writes, _ in marked}
     for reference, _, own_class in marked:
         tensor = reference()
-        if tensor is not None and type(tensor) in (_Shown, _ShownParameter):
+        if tensor is not None and type(tensor) is _Shown:
             # That flag is all that `nn.Parameter` adds to a tensor of a subclass.
             tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else own_class
     marked.clear()
     for writes in observers:
         writes.note_rebinding()
+
+
+def unmark_if_held_by(module: nn.Module) -> None:
+    """For a training pass that begins before its step does. With marks, it would compile anew or take other kernels."""
+    if any(type(each) is _Shown for each in (*module.parameters(), *module.buffers())):
+        unmark()
 
 
 def _unmark_for(writes: weakref.ref[StateWrites]) -> None:
@@ -102,7 +108,9 @@ def _unmark_for(writes: weakref.ref[StateWrites]) -> None:
 
 def _mark(tensor: Tensor, writes: StateWrites) -> None:
     marked.append((weakref.ref(tensor), writes, type(tensor)))
-    tensor.__class__ = _ShownParameter if type(tensor) is nn.Parameter else _Shown
+    if type(tensor) is nn.Parameter:
+        vars(tensor)["_is_param"] = True
+    tensor.__class__ = _Shown
 
 
 class _Shown(Marked):
@@ -111,7 +119,7 @@ class _Shown(Marked):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.without_subclass_functions():
-            if torch.compiler.is_compiling() or not marked:
+            if torch.compiler.is_compiling() or not marked or torch_private.is_transforming():
                 return func(*args, **(kwargs or {}))
             return _observed(func, args, kwargs or {})
 
@@ -124,10 +132,6 @@ class _Shown(Marked):
         return self.__reduce_ex__(protocol)
 
 
-class _ShownParameter(_Shown, nn.Parameter):
-    pass
-
-
 def _observed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     writes = marked[0][1]
     if _ARITHMETIC.fullmatch(getattr(func, "__name__", "")):
@@ -138,10 +142,8 @@ def _observed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in nests.tensors_in(result) if isinstance(result, (Tensor, list, tuple)) else ():
         if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and writes.follows(tensor):
             _mark(tensor, writes)
-    if func is Tensor.detach:  # `nn.Parameter` refuses a subclass that this does not keep.
-        if type(result) is Tensor:
-            _mark(result, writes)
-        result.__class__ = type(args[0])
+    if func is Tensor.detach and type(result) is Tensor:  # `nn.Parameter` refuses a subclass that this does not keep.
+        _mark(result, writes)
     if len(marked) > _MOST_MARKED:
         unmark()
     return result
