@@ -254,7 +254,12 @@ def test_the_hosts_are_told_how_to_resume(inspect):
     Path("out/checkpoint-10/trainer_state.json").write_text('{"global_step": 10}')
     weights = load_file("out/checkpoint-6/model.safetensors")
     save_file({name: each * math.nan for name, each in weights.items()}, "out/checkpoint-10/model.safetensors")
-    assert "trainer.train(resume_from_checkpoint='out/checkpoint-6')" in inspect("out")[1]
+    shutil.copytree("out/checkpoint-10", "out/checkpoint-12")
+    Path("out/checkpoint-12/trainer_state.json").write_text('{"global_step": 12}')
+    text = inspect("out")[1]
+    assert "trainer.train(resume_from_checkpoint='out/checkpoint-6')" in text
+    assert "Move the later checkpoints away" in text
+    assert (text.count("DAMAGED"), text.count("Not finite:"), text.count("The same as in the one before")) == (2, 1, 1)
     assert "ckpt_path=" in inspect(TESTS / "format_hosts/stored/lightning.ckpt")[1]
 
 

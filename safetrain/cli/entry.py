@@ -32,8 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_intermixed_args(argv)
     try:
         with _logging_to_stderr():
-            if arguments.overrides and arguments.overrides[0].isalpha():
-                raise unknown_choice("command", arguments.overrides[0], ["run", "inspect", "report", "+recipe=NAME"])
+            first = arguments.overrides[0] if arguments.overrides else ""
+            if first.isalpha():
+                raise unknown_choice("command", first, ["run", "inspect", "report", "+recipe=NAME"])
+            if first.endswith(".py") and "=" not in first:
+                raise ConfigurationError(f"{first!r} is a script. Start it with `safetrain run SCRIPT [ARGS ...]`.")
             if unknown:
                 flags = ["--help", "--version", "--multirun", "--config-dir", "--config-name", "--cfg", "--resolve"]
                 raise unknown_choice("flag", unknown[0], flags)

@@ -38,9 +38,9 @@ def post_mortem(paths: Sequence[Path]) -> int:
             if series:
                 growth.check_runaway(series[-1], each)
             series.append(each)
-        examined.append(each)
-        for line in _findings(each):
+        for line in _findings(each, examined[-1] if examined else None):
             print(printable(line), file=sys.stderr if saved.error else sys.stdout, flush=True)
+        examined.append(each)
     if not series:
         return 2
     print()
@@ -70,7 +70,7 @@ def _label(saved: SavedCheckpoint) -> str:
     return str(saved.path) if saved.step is None else f"{saved.path} (step {saved.step})"
 
 
-def _findings(each: Examination) -> Iterator[str]:
+def _findings(each: Examination, before: Examination | None) -> Iterator[str]:
     saved = each.saved
     if saved.error is not None:
         yield f"error: {saved.path}: {saved.error}"
@@ -79,6 +79,9 @@ def _findings(each: Examination) -> Iterator[str]:
     read = ", ".join(f"{what}: {len(part)}" for what, part in parts.items() if part)
     verdict = "sound" if checks.COARSE not in each.problems else "intact, but it loses updates"
     yield f"{_label(saved)}: {verdict if each.is_intact else 'DAMAGED'}  [{read}]"
+    if before is not None and each.problems and each.problems == before.problems:
+        yield "  The same as in the one before."
+        return
     for heading, items in each.problems.items():
         yield f"  {heading}:"
         yield from (f"    {item}" for item in items[:_SHOWN])
@@ -113,8 +116,10 @@ def _conclusion(examined: list[Examination], series: list[Examination]) -> Itera
         return
     if saved.is_ours:
         yield "  First see the run's incidents, with `safetrain report RUN_DIR`."
-    else:
-        yield f"  Start it with {_PROTECTED}, which keeps bad updates from the weights and names their line."
+        return
+    yield f"  Start it with {_PROTECTED}, which keeps bad updates from the weights and names their line."
+    if not series[-1].is_intact and series[-1] is not start:
+        yield "  Move the later checkpoints away first, or a job that resumes from the latest may load a damaged one."
 
 
 def _go_on_from(saved: SavedCheckpoint) -> str:

@@ -84,8 +84,8 @@ class ScriptProtection:
             return
         if not trainer.strategy.cluster_environment.creates_processes_externally:
             raise ConfigurationError(
-                f"safetrain.run cannot protect the ranks that Lightning starts, since {self._missing_in_launcher[0]} "
-                "is gone. Start all ranks with torchrun -m safetrain.run, or upgrade safetrain."
+                f"safetrain run cannot protect the ranks that Lightning starts, since {self._missing_in_launcher[0]} "
+                "is gone. Start all ranks with `torchrun -m safetrain run`, or upgrade safetrain."
             )
 
     def _watch_backward(self, torch: ModuleType) -> None:

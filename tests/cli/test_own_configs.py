@@ -152,6 +152,7 @@ def test_a_primary_config_can_be_named_by_its_path(run, tmp_path):
         ("+recipe=own +lr=0.5", "Did you mean 'recipe.lr'"),
         ("+recipe=own +note=3", "note is 3. Set it to text"),
         ("+recipe=own =3", "is no setting"),
+        ("train.py --lr 3", "safetrain run SCRIPT"),
         ("+recipe=own max_epochs=0", "above 0"),
         ("+recipe=own accumulate=1.5", "a whole number"),
         ("+recipe=own best=loss", "'min:loss'"),
