@@ -14,7 +14,6 @@ from ...checkpoint.quantised import has_any_length, load_entries
 from ...errors import CheckpointError
 from ...incidents.wording import listed
 from ...state import nests
-from ...state.modules import module_paths
 from ...state.shards import fitted_to
 from ...state.storage import copy_of
 from ..distributed.placement import follow_weights, is_plain, weights_outside
@@ -31,11 +30,6 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def weights_of(guarded: GuardedModels) -> dict[str, Tensor]:
     return {name: value for name, value in guarded.whole.state_dict().items() if is_plain(value)}
-
-
-def paths_of(guarded: GuardedModels) -> dict[str, nn.Module]:
-    """Every module, by the path that its weights' names start with."""
-    return module_paths([guarded.whole])
 
 
 def trained_weights(guarded: GuardedModels) -> list[Tensor]:
