@@ -248,6 +248,61 @@ def test_a_trainer_resumes_from_the_checkpoint_that_is_named(inspect):
     assert [slot.name for slot in checkpoint.slots] == [name for name, _ in classifier().named_parameters()]
 
 
+def regression(burst):
+    """The rate is `burst` times higher from step 70. At 100 the loss diverges, and the weights stay within range."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 if step < 70 else burst)
+    return model, optimizer, {"scheduler": scheduler, "max_grad_norm": 10.0}, list(torch.randn(90, 8, 8))
+
+
+def sum_loss(model, batch):
+    return (model(batch) - batch.sum(1, keepdim=True)).square().mean()
+
+
+def test_a_trainer_that_diverged_is_sent_back_to_before_it(inspect):
+    class Fit(safetrain.Trainer):
+        def compute_loss(self, model, batch):
+            return sum_loss(model, batch)
+
+    def fit(burst, **start):
+        model, optimizer, options, batches = regression(burst)
+        options |= {"checkpoint_every": 18, "keep_checkpoints": 9, "progress": False, "device": "cpu"}
+        return Fit(model, optimizer, output_dir="run", max_steps=90, **options).fit(batches, **start)["status"]
+
+    assert fit(100) == "diverged"
+    status, text = inspect("run")
+    assert (status, "(step 72): DAMAGED" in text, "From after the loss diverged" in text) == (1, True, True), text
+    assert "resume='run/checkpoints/step-00000054'" in text and "Lower the learning rate" in text
+    assert "`safetrain report run`" in text
+    assert fit(1, resume="run/checkpoints/step-00000054") == "finished"
+    assert inspect("run")[0] == 0
+
+
+@pytest.mark.parametrize("burst", [1, 100])
+def test_a_guards_own_verdict_counts(burst, inspect):
+    model, optimizer, options, batches = regression(burst)
+    guard = safetrain.Guard(model, optimizer, precision="fp32", **options)
+    for step, batch in enumerate(batches, start=1001):
+        guard.step(sum_loss, batch)
+        if step in (1060, 1090):
+            torch.save(saved(model, optimizer, guard=guard.state_dict(), step=step), f"{step}.pt")
+    status, text = inspect(".")
+    assert (status, "load 1060.pt" in text) == (int(burst > 1), burst > 1), text
+    assert "safetrain run" not in text, "It leaves a script that has a Guard alone."
+
+
+def test_a_host_is_not_told_to_resume_with_the_rate_that_was_too_high(inspect):
+    model, optimizer = trained()
+    for step, factor in [(1, 1), (2, 1e6)]:
+        model[4].weight.data *= factor
+        contents = {"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}
+        torch.save(contents | {"global_step": step, "pytorch-lightning_version": "2.6"}, f"{step}.ckpt")
+    text = inspect(".")[1]
+    assert "Next: load 1.ckpt" in text and "load only the weights" in text and "ckpt_path" not in text
+
+
 def test_the_hosts_are_told_how_to_resume(inspect):
     for step in (6, 10):
         shutil.copytree(TESTS / "format_hosts/stored/checkpoint-6", f"out/checkpoint-{step}")

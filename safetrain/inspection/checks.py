@@ -24,12 +24,13 @@ NOT_FINITE = "Not finite"
 HUGE = "Huge"
 BEYOND_FP16 = "Beyond fp16's range"
 GROWN = "Grown a hundredfold since the checkpoint before"
+DIVERGED = "From after the loss diverged"
 MOMENTS = "Damaged Adam moments"
 OTHER_STATE = "Optimizer state that is not finite"
 SCALE = "Collapsed loss scale"
 COARSE = "Too coarse for the learning rate"
 LARGE_BUFFER = "Harmless unless cast to fp16"
-BAD_WEIGHTS = {NOT_FINITE, HUGE, BEYOND_FP16, GROWN}
+BAD_WEIGHTS = {NOT_FINITE, HUGE, BEYOND_FP16, GROWN, DIVERGED}
 DAMAGE = {*BAD_WEIGHTS, MOMENTS, OTHER_STATE, SCALE}
 
 # A file does not say which tensors are buffers, so their names must.

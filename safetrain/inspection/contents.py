@@ -44,6 +44,10 @@ class SavedCheckpoint:
     resume: str | None = None
     """The call that resumes from it, with a gap for the path."""
     is_ours: bool = False
+    is_protected: bool = False
+    """Whether it holds a Guard's state."""
+    sound_until: int | None = None
+    """The last step that the run itself trusted, if its loss had diverged when this was saved."""
     weights: dict[str, StoredTensor] = field(default_factory=dict)
     slots: list[ParameterSlot] = field(default_factory=list)
     scales: list[dict[str, Any]] = field(default_factory=list)
@@ -76,6 +80,7 @@ class SavedCheckpoint:
                 self.scales.append(dict(nest))
                 return
             case {"masters": dict(masters), "loss_scale": scale, "ema": ema}:  # A Guard's state dict.
+                self._add_protection(nest)
                 nest = {"masters": {name: each["weight"] for name, each in masters.items()}, "scale": scale}
                 nest |= {"ema": ema and ema["averages"]}
                 path = ()
@@ -92,6 +97,12 @@ class SavedCheckpoint:
                 self.rates.append(value)
             elif not _NO_WEIGHTS.fullmatch(str(key)):
                 self._walk(value, inner, seen)
+
+    def _add_protection(self, state: Any) -> None:
+        self.is_protected = True
+        match state.get("divergence"):
+            case {"episode": {"has_diverged": True, "sound_until": int(step)}}:
+                self.sound_until = step if self.sound_until is None else min(step, self.sound_until)
 
     def _add_weight(self, path: tuple[str, ...], tensor: StoredTensor) -> None:
         is_the_model = len(path) > 1 and path[0] in ("model", "state_dict", "model_state_dict")

@@ -6,7 +6,8 @@ import math
 import statistics
 
 from ..diagnosis.clues import LARGE
-from .checks import BAD_WEIGHTS, GROWN, STATISTIC, Examination
+from .checks import BAD_WEIGHTS, DIVERGED, GROWN, STATISTIC, Examination
+from .contents import SavedCheckpoint
 
 _SUSPICIOUS = 4.0
 _RUNAWAY = 100.0
@@ -27,6 +28,17 @@ def check_runaway(before: Examination, after: Examination) -> None:
         for name in factors(before, after, _RUNAWAY):
             if after.peaks[name] >= LARGE and not STATISTIC.search(name):
                 after.problems[GROWN].append(f"{name!r} from {before.peaks[name]:.3g} to {after.peaks[name]:.3g}")
+
+
+def check_divergence(each: Examination, last: SavedCheckpoint) -> None:
+    """A run whose `last` checkpoint says that it had diverged is wrecked, however ordinary its weights look."""
+    saved = each.saved
+    if last.sound_until is None:
+        return
+    # The verdict comes some steps after the harm. Only a trainer's steps are sure to be numbered as the verdict's.
+    is_later = saved.resume is not None and saved.step is not None and saved.step > last.sound_until
+    if is_later or saved.sound_until is not None:
+        each.problems[DIVERGED].append(f"the run recorded that its loss rose after step {last.sound_until}")
 
 
 def onset(series: list[Examination]) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,12 +32,16 @@ def post_mortem(paths: Sequence[Path]) -> int:
     positions = {id(saved): _position(saved) for saved in found.values()}
     examined: list[Examination] = []
     series: list[Examination] = []
-    for saved in sorted(found.values(), key=lambda saved: positions[id(saved)]):
+    in_order = sorted(found.values(), key=lambda saved: positions[id(saved)])
+    resumable = [saved for saved in in_order if saved.error is None and (saved.is_protected or saved.slots)]
+    for saved in in_order:
         each = checks.examine(saved)
         # A model that is exported beside numbered checkpoints may be of any step.
         if saved.error is None and (not series or positions[id(saved)][0] == positions[id(series[0].saved)][0]):
             if series:
                 growth.check_runaway(series[-1], each)
+            if resumable:
+                growth.check_divergence(each, resumable[-1])
             series.append(each)
         for line in _findings(each, examined[-1] if examined else None):
             print(printable(line), file=sys.stderr if saved.error else sys.stdout, flush=True)
@@ -47,7 +52,7 @@ def post_mortem(paths: Sequence[Path]) -> int:
     if all(each.is_intact and checks.COARSE not in each.problems for each in examined):
         print("All is sound.")
         print(printable(f"Next: to train further, {_go_on_from(series[-1].saved)}"))
-        if not series[-1].saved.is_ours:
+        if not series[-1].saved.is_protected:
             print(f"  If the run failed later, start it with {_PROTECTED}, which names the line at fault.")
         return 0
     for line in _conclusion(examined, series):
@@ -105,20 +110,25 @@ def _conclusion(examined: list[Examination], series: list[Examination]) -> Itera
         return
     start = start or repairable[-1]
     saved = start.saved
-    yield f"Next: {_go_on_from(saved)}"
+    has_grown = at is not None and any(map(math.isfinite, growth.factors(series[at - 1], series[at]).values()))
+    needs_a_lower_rate = has_grown or checks.DIVERGED in series[-1].problems
+    # Other trainers than ours would resume with the stored rate.
+    yield f"Next: load {saved.path}" if needs_a_lower_rate and not saved.is_ours else f"Next: {_go_on_from(saved)}"
     if start.is_intact and intact[-1] is not start:
         yield "  The weights were already growing in the later ones."
-    if at is not None and any(map(math.isfinite, growth.factors(series[at - 1], series[at]).values())):
+    if needs_a_lower_rate:
         stored = "" if saved.is_ours else " A loaded optimizer or scheduler has the old rate, so load only the weights."
         yield f"  Lower the learning rate, or the weights may well grow again.{stored}"
     yield from (f"  {fix}" for heading, fix in _FIXES.items() if heading in start.problems)
     if all(each.is_intact for each in examined if each.saved.error is None):
         return
-    if saved.is_ours:
-        yield "  First see the run's incidents, with `safetrain report RUN_DIR`."
-        return
-    yield f"  Start it with {_PROTECTED}, which keeps bad updates from the weights and names their line."
-    if not series[-1].is_intact and series[-1] is not start:
+    if series[-1].saved.is_protected:
+        is_in_its_run = saved.is_ours and saved.path.parent.name == "checkpoints"
+        folder = shlex.quote(str(saved.path.parent.parent)) if is_in_its_run else "OUTPUT_DIR"
+        yield f"  First see the run's incidents, with `safetrain report {folder}`."
+    else:
+        yield f"  Start it with {_PROTECTED}, which keeps bad updates from the weights and names their line."
+    if not saved.is_ours and not series[-1].is_intact and series[-1] is not start:
         yield "  Move the later checkpoints away first, or a job that resumes from the latest may load a damaged one."
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,7 +108,10 @@ def _require_run(folder: Path) -> None:
         cause = "is a file, not a run folder" if folder.exists() else "does not exist"
         raise ConfigurationError(f"{str(folder)!r} {cause}. Pass the folder that a run was given as output_dir.")
     if not _is_run(folder):
-        inside = next(filter(_is_run, _children(folder, [])), None)
+        children = _children(folder, [])
+        # Lightning's runs are two levels down, as in lightning_logs/version_0.
+        deeper = (each for child in children for each in _children(child, []))
+        inside = next(filter(_is_run, itertools.chain(children, deeper)), None)
         example = f", such as {str(inside)!r}" if inside else ""
         raise ConfigurationError(
             f"{str(folder)!r} is not a run folder: it has none of {', '.join(_RUN_FILES)}. "

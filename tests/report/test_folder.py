@@ -138,6 +138,14 @@ def test_a_wrong_folder_is_refused_with_the_fix(tmp_path, name, said):
     assert not list(tmp_path.rglob("report.html"))
 
 
+def test_lightnings_root_folder_leads_to_a_run(tmp_path):
+    (tmp_path / "lightning_logs").mkdir()
+    (tmp_path / "a.txt").touch()
+    make_run(tmp_path / "lightning_logs/version_0")
+    with pytest.raises(ConfigurationError, match=r"such as .*version_0"):
+        write_report(tmp_path)
+
+
 def test_the_command_fails_in_one_plain_line(tmp_path, capsys):
     assert main([str(tmp_path / "[bold]\x1b[31m")]) == 1
     [line] = capsys.readouterr().err.splitlines()
