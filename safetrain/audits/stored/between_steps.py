@@ -87,7 +87,7 @@ def unmark() -> None:
     observers = {writes for _, writes, _ in marked}
     for reference, _, own_class in marked:
         tensor = reference()
-        if tensor is not None and type(tensor) is _Shown:
+        if tensor is not None and _is_marked(tensor):
             # That flag is all that `nn.Parameter` adds to a tensor of a subclass.
             tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else own_class
     marked.clear()
@@ -97,8 +97,12 @@ def unmark() -> None:
 
 def unmark_if_held_by(module: nn.Module) -> None:
     """For a training pass that begins before its step does. With marks, it would compile anew or take other kernels."""
-    if any(type(each) is _Shown for each in (*module.parameters(), *module.buffers())):
+    if any(map(_is_marked, (*module.parameters(), *module.buffers()))):
         unmark()
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return type(tensor) is _Shown
 
 
 def _unmark_for(writes: weakref.ref[StateWrites]) -> None:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_private
-from ...audits.stored import between_steps
 from ...errors import ConfigurationError, TrainingHalted
 from ...replay.recording import Recording
 from ...replay.tape import Tape
@@ -173,8 +172,7 @@ class ScriptLoop:
         else:
             self.calls += 1
             self._saw_a_call = True
-            if between_steps.marked:
-                between_steps.unmark_if_held_by(module)
+            models.before_training_call(module)
             self.note_autocast(models.device)
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 self._averaging.update((ddp, ddp.require_backward_grad_sync) for ddp in self.known.ddps_in(module))

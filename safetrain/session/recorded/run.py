@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ... import torch_private
+from ...audits.stored import between_steps
 from ...incidents.incident import Incident
 from ...incidents.log import IncidentLog
 from ...parallel.ranks import all_ranks
@@ -142,7 +143,7 @@ class RecordedRun:
             derivatives = {name: frozenset(ops) for name, ops in record["sound_derivatives"].items()}
             exchanges = from_stored(record["kernel_exchanges"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            logger.warning("%s cannot be read (%r), so the run starts without its cures.", path, error)
+            logger.warning("%s cannot be read (%s), so the run starts without its cures.", path, error)
             return
         self.promotions = promotions
         self.derivatives = derivatives
@@ -216,6 +217,10 @@ class RecordedModels:
             self.follow(self.models)
         self._snapshot.capture()
         self.is_captured = True
+
+    def before_training_call(self, module: nn.Module) -> None:
+        if between_steps.marked:
+            between_steps.unmark_if_held_by(module)
 
     def restore(self) -> None:
         """Put back the buffers and all else that the step's calls have changed."""
