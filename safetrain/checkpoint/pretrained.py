@@ -33,7 +33,9 @@ def read_weights(path: Path, model_weights: Mapping[str, Tensor]) -> tuple[Path,
         if (checkpoint := checkpoints.find(path)) is not None:
             return checkpoint, *weight_files.of_checkpoint(checkpoint, model_weights)
     except (OSError, EOFError, KeyError, RuntimeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"init_from: {path} cannot be read ({error!r}). {_WHAT_WORKS}") from error
+        raise CheckpointError(
+            f"init_from: {path} cannot be read ({type(error).__name__}: {error}). {_WHAT_WORKS}"
+        ) from error
     raise CheckpointError(f"init_from: {path} holds no weights. {_WHAT_WORKS}")
 
 

@@ -123,8 +123,10 @@ CHECK_THE_OPTIMIZER = (
 CHECK_THE_BATCH = "check this batch's inputs and targets. If they are sound, lower the learning rate."
 CHECK_THE_FIRST_BATCH = "check that batch's targets."
 FIND_THE_STEEP_OP = "look for a root, a log or a division near 0, in that layer or just after it."
-LOWER_THE_RATE_OR_CLIP = "lower the learning rate or set max_grad_norm."
-CHECK_THESE_STEPS = "lower the learning rate or set max_grad_norm, and check the batches of these steps."
+LOWER_THE_RATE_OR_CLIP = "lower the learning rate, and clip the gradients if you do not yet."
+CHECK_THESE_STEPS = (
+    "check the batches of these steps, lower the learning rate, and clip the gradients if you do not yet."
+)
 RESUME_FROM_BEFORE = "lower the learning rate, and resume from a checkpoint from before step {step}."
 
 # Damaged weights and optimizer state.

@@ -22,4 +22,5 @@ def listed_modules(paths: Iterable[str]) -> str:
 def describe_non_finite(values: Tensor) -> str:
     """Such as "2 NaN in 160 values"."""
     counts = {"NaN": int(values.isnan().sum()), "Inf": int(values.isinf().sum())}
-    return " and ".join(f"{count} {name}" for name, count in counts.items() if count) + f" in {values.numel()} values"
+    total = "1 value" if values.numel() == 1 else f"{values.numel()} values"
+    return " and ".join(f"{count} {name}" for name, count in counts.items() if count) + f" in {total}"

@@ -121,6 +121,7 @@ def _read(path: Path) -> tuple[str, list[str], list[Promotion], frozenset[Exchan
             return str(record["precision"]), list(map(str, record["models"])), promotions, exchanges
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(
-            f"{path} cannot be read ({error!r}). A run writes it when it finishes: call fit with resume=True."
+            f"{path} cannot be read ({type(error).__name__}: {error}). Pass the promotions.json that a run writes "
+            "beside its saved model, or the folder that holds it."
         ) from error
     raise CheckpointError(f"{path} has format {record['format']}. Upgrade safetrain to read it.")

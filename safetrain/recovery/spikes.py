@@ -42,7 +42,7 @@ def observe(monitor: DivergenceMonitor, step: int, decision: Decision) -> Note |
         return None
     fix = advice.CHECK_THE_FIRST_BATCH if alarm.is_first_batch else advice.LOWER_THE_RATE_OR_CLIP
     incident = Incident(kind="divergence", detail=alarm.detail, fix=fix)
-    return Note(incident, outcome="Training goes on. Trainer(rollback=True) undoes such damage.")
+    return Note(incident, outcome="Training goes on. To undo the damage, resume from an earlier checkpoint.")
 
 
 def _has_no_level(stats: StepStats, monitor: DivergenceMonitor) -> bool:
