@@ -178,6 +178,7 @@ class PrecisionAudit:
             memory.call_for(self.updates + SECOND_LOOK)  # Another fault may hide behind this one.
         memory.harmed = comparison.harmed
         memory.earlier = {}
+        memory.doubts = {}
         if exact is None or has_found:
             return
         memory.largest_norm = max(memory.largest_norm, exact.norm)

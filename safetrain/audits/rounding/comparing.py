@@ -17,6 +17,9 @@ from .measuring import LOSS, MATERIAL, Noise, TrialResults, harmed
 from .trials import Reference, Trial
 from .values import SpoiledValue, ValueTrace
 
+_BY_CHANCE = MATERIAL / 4
+"""Two passes in fp32 that are further apart did not compute the same. The order of a GPU's sums does far less."""
+
 
 @dataclass(frozen=True)
 class PrecisionLoss:
@@ -64,8 +67,22 @@ class Fp32Comparison:
 
     def find(self, own: tuple[TrialResults, ValueTrace] | None = None) -> PrecisionLoss | None:
         """The step's `own` pass saves one, unless its random numbers depend on the dtype."""
+        found = self._search(own)
+        return found if found is not None and self._is_repeatable() else None
+
+    def _reference(self) -> Reference:
+        return Reference(self.precision_plan.paths, lambda name: name not in self.known_storage)
+
+    def _is_repeatable(self) -> bool:
+        """A step that draws from a source which is not put back differs from fp32 by chance, and so do its cures."""
+        again = self._in_fp32(self._reference())
+        if again is None or self.exact is None:
+            return True
+        return max(again.errors(self.exact).values()) <= _BY_CHANCE
+
+    def _search(self, own: tuple[TrialResults, ValueTrace] | None) -> PrecisionLoss | None:
         plan = self.precision_plan
-        reference = Reference(plan.paths, lambda name: name not in self.known_storage)
+        reference = self._reference()
         self.exact = self._in_fp32(reference)
         if self.exact is None:
             return None
