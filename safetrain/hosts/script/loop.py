@@ -313,7 +313,7 @@ class ScriptLoop:
         try:
             recorded.end_step(stepper.passes, applied=applied)
         finally:
-            stepper.after_step(gradients_are_zero=applied is False)
+            stepper.after_step(applied=applied)
             tape.end_step(others_may_follow=len(self._steppers) > 1)
             self._has_begun = False
             self._saw_a_helper = False

@@ -69,7 +69,8 @@ class ScriptOptimizer:
         if self.gradients_changed() or not self._marks[0]:
             self.passes = Accumulation()
 
-    def after_step(self, *, gradients_are_zero: bool) -> None:
+    def after_step(self, *, applied: bool | None) -> None:
+        """A skip leaves the gradients at zero. `applied` is None if the GradScaler left the step out."""
         self.steps += 1
         self.gradients_changed()
-        self.passes = Accumulation(is_all_recorded=gradients_are_zero)
+        self.passes = Accumulation(is_all_recorded=applied is False, follows_an_overflow=applied is None)

@@ -21,7 +21,7 @@ class Gradients(enum.Enum):
 
 
 class Accumulation:
-    def __init__(self, *, is_all_recorded: bool = True) -> None:
+    def __init__(self, *, is_all_recorded: bool = True, follows_an_overflow: bool = False) -> None:
         self.recordings: list[Recording] = []
         self.is_all_recorded = is_all_recorded
         """False if the gradients hold more than the `recordings` gave them."""
@@ -30,6 +30,8 @@ class Accumulation:
         self.scale: Tensor | None = None
         """The GradScaler's, on the device."""
         self.state = Gradients.SOUND
+        self._follows_an_overflow = follows_an_overflow
+        """Whether the gradients still hold what made the GradScaler leave out the last step."""
         self.starts_over = False
         """Whether all that failed was dropped, so that a further micro-batch can still make an update."""
 
@@ -39,6 +41,8 @@ class Accumulation:
         if self.starts_over:
             self.starts_over = False
             self.state = Gradients.SOUND
+        if self._follows_an_overflow and scale is None:  # As in an attack, whose gradients are never applied.
+            self.state = Gradients.OVERFLOWED
         if len(self.recordings) > MOST_RECORDINGS:
             oldest = self.recordings.pop(0)
             self.is_all_recorded = False
