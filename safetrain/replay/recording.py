@@ -279,6 +279,7 @@ class RecordedStep(Step):
         self._micro_batches = []
         self.recordings = ()
         self._named = {}
+        self.outside_state = None
         self.losses = {}
 
     def _run_one(self, recording: Recording, pass_: Pass, _: None) -> None:

@@ -30,6 +30,7 @@ from ..state.devices import is_lost
 from ..state.model_index import ModelIndex
 from ..state.model_snapshot import ModelSnapshot, Stateful
 from ..state.observer import Observer, needs_the_compiler, uncompiled
+from ..state.outside_state import OutsideState
 from ..state.random_state import RandomState
 from ..state.snapshot import BatchSnapshot
 from .backward import Backward, StartOver
@@ -130,6 +131,8 @@ class Step(Replay):
         trained.clear_gradients()
         trained.snapshot.capture(thorough=self.options.thorough)
         self.random_state = RandomState.capture(self.model_index.device)
+        self.outside_state: OutsideState | None = None
+        """Noted only where a healthy step is run again, since that takes a walk through the user's code."""
         self._micro_batches: list[_MicroBatch] = []
         self._dirty = False
         self._had_trials = False
@@ -208,6 +211,8 @@ class Step(Replay):
 
     def new_pass(self, precision_plan: PrecisionPlan, scale: float, *observers: Observer | None) -> Pass:
         """Go back to the start, for a pass that the caller runs and then gives to `check`."""
+        if self.outside_state is not None and self.first_pass is not None:
+            self.outside_state.restore()
         if self._dirty:
             if self.ranks.any(any(each.snapshot.spoiled for each in self._micro_batches)):
                 raise BatchSpoiled

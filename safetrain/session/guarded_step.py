@@ -25,6 +25,7 @@ from ..replay.stats import LocalStats, StepStats
 from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
+from ..state.outside_state import OutsideState
 from ..update.half_weights import make_room, make_room_for_update
 from ..update.uninterrupted import Uninterrupted
 from .engine import Engine
@@ -37,6 +38,8 @@ def take_step(engine: Engine, loss_fn: LossFunction, batches: Sequence[Any], wei
         adapter.require_ready()
     refuse_step_inside_ddp(engine.model_index.models[0], engine.model_index.weights)
     with GuardedStep(engine) as guarded:
+        if guarded.step.outside_state is not None:
+            guarded.step.outside_state.add(loss_fn)
         add_batches(guarded.step, loss_fn, batches, weights)
         decision = guarded.decide()
         guarded.settle(decision)
@@ -66,6 +69,8 @@ class GuardedStep:
         options = StepOptions(counters.loss_fn_changes_batch or replay_is_likely, thorough, local_stats, kept_scales)
         options.can_make_room = bool(engine.updater.masters.of)
         self.step = Step(engine.trained, options)
+        if replay_is_likely and not hosted:  # A host's loader and callbacks run inside the step, and are not replayed.
+            self.step.outside_state = OutsideState(engine.model_index.modules)
         self._stats = StepStats(plan.scale)
         """That of the pass to apply, once it is known."""
         self._after_the_hook: StepStats | None = None

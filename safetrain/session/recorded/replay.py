@@ -16,6 +16,7 @@ from ...replay.stats import LocalStats
 from ...replay.step import StepOptions, TrainedModels
 from ...state import nests
 from ...state.model_snapshot import ModelSnapshot
+from ...state.outside_state import OutsideState
 from ...state.random_state import random_state_kept
 from ...state.snapshot import BatchSnapshot
 from ...state.tensors import values_of
@@ -54,16 +55,21 @@ def interlude(
     gradients = [leaf.grad for leaf in leaves]
     present = ModelSnapshot(index, models.objects)
     present.capture()
-    plain_state = _PlainState(index.modules)
     calls = [entry for recording in recordings for entry in recording.entries if entry.module is not None]
     arguments = BatchSnapshot([call.arguments for call in calls], copy=False)  # A model may add to a cache in them.
+    called = list(dict.fromkeys(call.module for call in calls if call.module is not None))
+    numbers = _numbers_of([*index.modules, *(module for each in called for module in each.modules())])
     kept = [recording for recording in recordings if not recording.is_dropped]
     handed_over = None
+    outside_state = None
     models.restore()
     try:
+        outside_state = OutsideState(index.modules)
+        outside_state.add(*called, *(call.arguments for call in calls))
         with random_state_kept(index.device), torch.autocast(index.device.type, enabled=False):
             options = StepOptions(thorough=True, local_stats=LocalStats())
             step = RecordedStep(trained, options, recordings, _named(kept), script_scale=scale, alone=alone)
+            step.outside_state = outside_state
             time = Interlude(step)
             try:
                 yield time
@@ -74,27 +80,21 @@ def interlude(
                 step.close()
     finally:
         if handed_over is None:
+            if outside_state is not None:
+                outside_state.restore(with_logs=True)
             present.restore()
-            plain_state.restore()
+            for table, name, number in numbers:
+                table[name] = number
         arguments.restore()
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = (handed_over or {}).get(id(leaf), gradient)
         torch.clear_autocast_cache()
 
 
-class _PlainState:
-    """The counters and generators that modules keep as attributes. A replay must not advance them."""
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        attributes = [(vars(module), name, value) for module in modules for name, value in vars(module).items()]
-        self._numbers = [each for each in attributes if type(each[2]) in (int, float, bool)]
-        self._generators = [(each, each.get_state()) for *_, each in attributes if type(each) is torch.Generator]
-
-    def restore(self) -> None:
-        for table, name, value in self._numbers:
-            table[name] = value
-        for generator, state in self._generators:
-            generator.set_state(state)
+def _numbers_of(modules: Sequence[nn.Module]) -> list[tuple[dict[str, Any], str, Any]]:
+    """The counters that modules keep as attributes. A replay must not advance them."""
+    attributes = ((vars(module), name, value) for module in modules for name, value in vars(module).items())
+    return [each for each in attributes if type(each[2]) in (int, float, bool)]
 
 
 def _named(recordings: Sequence[Recording]) -> dict[str, Any]:
