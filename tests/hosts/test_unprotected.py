@@ -13,6 +13,7 @@ from safetrain.session import HostedStep, Session
 from safetrain.settings import Settings
 from tests.helpers import is_finite
 from tests.hosts.test_run import SCRIPTS, python, run  # noqa: F401
+from tests.launching import launch
 
 
 def weights_in(output):
@@ -98,3 +99,10 @@ def test_a_launcher_that_has_changed_is_left_alone_and_named(tmp_path):
     )
     with pytest.raises(ConfigurationError, match="_hydra_subprocess_cmd is gone"):
         protection._require_all_ranks_protected(trainer)
+
+
+@pytest.mark.slow
+def test_a_failure_of_our_own_on_all_ranks_lets_them_go_on_together(tmp_path):
+    status, output = launch("-m", "safetrain", "run", SCRIPTS / "failing_on_all_ranks.py", tmp_path)
+    assert status == 0, output
+    assert output.count("from here on this training is NOT protected") == 6 * 3  # On each rank, and in the summary.
