@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import itertools
 import random
 import sys
 import types
@@ -17,7 +19,6 @@ import torch
 from torch import nn
 
 from .. import torch_private
-from . import nests
 
 _ABSENT = object()
 _CONTENTS = "cell_contents"
@@ -28,6 +29,7 @@ _MAPPINGS = (dict, OrderedDict, defaultdict)
 _FEW = 16  # A longer container holds data, and no further state.
 _LONGEST = 2**12
 _DEEPEST = 8
+_NESTING = 4
 _Names = frozenset[str]
 
 
@@ -66,7 +68,7 @@ class OutsideState:
             if (with_logs or type(container) in _MAPPINGS or len(container) <= len(original))
             and (items := _differing_items(container, original))
         ]
-        if not nests.tensors_in([each[2:] for each in (*rebound, *changed)]):
+        if not any(_holds_a_tensor(each[2:], _NESTING) for each in (*rebound, *changed)):
             return
         for table, name, old, _ in rebound:
             _set(table, name, old)
@@ -219,6 +221,19 @@ def _set(table: Any, name: str, value: Any) -> None:
 
 def _items(container: Any) -> list[Any]:
     return list(container.values() if type(container) in _MAPPINGS else container)
+
+
+def _holds_a_tensor(value: Any, depth: int) -> bool:
+    """It looks only so far, since the user's objects may be large, or refer to themselves."""
+    if issubclass(type(value), torch.Tensor):
+        return True
+    if issubclass(type(value), dict):
+        parts: Iterable[Any] = dict.values(value)
+    elif issubclass(type(value), (tuple, *_LOGS)):
+        parts = value
+    else:
+        parts = _attributes(value).values() if dataclasses.is_dataclass(type(value)) else ()
+    return depth > 0 and any(_holds_a_tensor(part, depth - 1) for part in list(itertools.islice(parts, _FEW)))
 
 
 def _differing_items(container: Any, original: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A healthy step is run again for audits. State that the user keeps outside the model must not show that."""
 
+import dataclasses
 import random
 import types
 
@@ -210,3 +211,20 @@ def test_doubts_that_no_step_could_settle_do_not_break_a_later_audit(caplog):
         loss.backward(torch.ones(()) if step == 2 else None)  # With an argument, the step is not audited.
         optimizer.step()
     assert protection.incidents == [] and "given up" not in caplog.text
+
+
+@dataclasses.dataclass
+class Node:
+    neighbours: list
+
+
+def test_a_variable_may_hold_a_cycle():
+    def loss_fn(model, batch):
+        nonlocal graph
+        graph = Node([])
+        graph.neighbours.append(Node([graph]))
+        return cross_entropy(model, *batch)
+
+    model, graph = classifier(), None
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 0.1), precision="bf16")
+    assert guard.step(loss_fn, labelled_batches(1)[0]).applied
