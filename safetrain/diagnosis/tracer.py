@@ -203,7 +203,7 @@ class Tracer(OpObserver):
     def _on_return(self, function: str | None, result: Any, *_: Any) -> None:
         if not (self._leaves_out_backward and torch_private.running_node()):
             with self._unobserved():
-                self.unseen.after_return(nests.tensors_in(result), function)
+                self.unseen.after_return(_without_transforms(result), function)
 
     def _kept(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()
@@ -300,3 +300,8 @@ def bad_weight(name: str, values: Tensor) -> Cause:
     """The cause for a weight or buffer that is not finite."""
     detail = f"{name!r} held {describe_non_finite(values)} before the step."
     return Cause("bad_parameter", detail, advice.INITIALISE_WEIGHT)
+
+
+def _without_transforms(result: Any) -> list[Tensor]:
+    """Inside vmap or grad, a function gives wrappers that have no storage to label."""
+    return list(map(torch.func.debug_unwrap, nests.tensors_in(result)))

@@ -176,3 +176,15 @@ def test_a_saved_named_tuple_keeps_its_names(tmp_path):
     guard = guard_for(model := classifier(), output_dir=tmp_path, save_incidents=1)
     guard.step(loss_fn, collections.namedtuple("Batch", "x y")(*poisoned(labelled_batches(1)[0])))
     assert safetrain.reproduce(guard.incidents[0].saved_to, model, loss_fn).kind == "bad_input"
+
+
+def test_a_model_under_vmap_is_audited_and_its_faults_are_traced(caplog):
+    def loss_fn(model, batch):
+        return torch.vmap(model)(batch[0].bfloat16()).float().square().mean()
+
+    model = classifier(noisy=False).bfloat16()
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 1.0))
+    first, second = labelled_batches(2)
+    with caplog.at_level("INFO", "safetrain"):
+        assert guard.step(loss_fn, first).applied and not guard.step(loss_fn, poisoned(second)).applied
+    assert guard.incidents[-1].kind == "bad_input" and "could not be tried in fp32" not in caplog.text

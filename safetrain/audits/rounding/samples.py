@@ -86,7 +86,9 @@ class ElementSampler:
 
 def is_plain(value: Any) -> bool:
     """Whether this is an ordinary tensor of real numbers, with memory of its own to look at."""
-    return type(value) in (Tensor, nn.Parameter) and is_dense(value) and value.numel() > 0 and not value.is_complex()
+    if type(value) not in (Tensor, nn.Parameter) or torch.func.debug_unwrap(value, recurse=False) is not value:
+        return False  # The second is a wrapper of vmap's or grad's.
+    return is_dense(value) and value.numel() > 0 and not value.is_complex()
 
 
 def view_of(tensor: Tensor) -> tuple[Any, ...]:
