@@ -168,7 +168,15 @@ class Recording:
             parts += [_stand_in_loss(output, gradient, script_scale) for output in made[entry][position : position + 1]]
         made.clear()
         first, *others = parts or [torch.zeros((), device=pass_.precision_plan.device)]
-        pass_.backward(sum(others, first))
+        # Activation checkpointing runs a call again in backward, and must find the same kernels.
+        with _kernels_for([each for each in self.entries if each.module is not None], pass_.precision_plan):
+            pass_.backward(sum(others, first))
+
+
+def _kernels_for(entries: Sequence[Entry], plan: PrecisionPlan) -> contextlib.AbstractContextManager[Any]:
+    """torch's own on a CPU, unless the script has had ours in these calls."""
+    has_ours = any(each.has_cpu_kernels or (each.module is not None and plan.promotions) for each in entries)
+    return NOTHING if has_ours or plan.device_type != "cpu" else torch_private.kernels_disabled()
 
 
 def _stand_in_loss(output: Tensor, gradient: Tensor | None, script_scale: float) -> Tensor:
@@ -200,13 +208,12 @@ def _made_again(entry: Entry, made: dict[Entry, list[Tensor]], plan: PrecisionPl
         args = tuple(dict(each) if type(each) is dict else each for each in args)
     if entry.random_state is not None:
         entry.random_state.restore(plan.device)
-    has_kernels = entry.has_cpu_kernels or (module is not None and bool(plan.promotions))
     # The tracer takes this frame for the script's line.
     file, line = entry.place
     call = types.FunctionType(_CALL.__code__.replace(co_filename=file, co_firstlineno=line), _GLOBALS)
     with (
         torch.set_grad_enabled(entry.with_grad),
-        NOTHING if has_kernels or plan.device_type != "cpu" else torch_private.kernels_disabled(),
+        _kernels_for([entry], plan),
         NOTHING if module is None else _in_mode(module, entry.training),
         in_precision(plan, entry.autocast),
     ):

@@ -42,10 +42,12 @@ def require_valid(constraint: Any, message: str, tensor: Tensor) -> Tensor:
 
 
 def is_handled(lines: Iterable[tuple[str, int]]) -> bool:
-    """Whether the running `lines`, innermost first, meet a `try` before a loop. One around a loop only tidies up."""
+    """Whether the running `lines`, innermost first, meet a `try` or `suppress` before a loop. Later it tidies up."""
     for file, line in lines:
         for node, inner in reversed(_enclosing(file, line)):
             if isinstance(node, ast.Try) and node.handlers and inner in node.body:
+                return True
+            if isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items):
                 return True
             if isinstance(node, (ast.For, ast.While)):
                 return False

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain import TrainingHalted
@@ -285,6 +286,32 @@ def test_an_error_that_the_script_handles_reaches_it():
     protection = safetrain.protect(*(ours := fresh()))
     train(*ours, labelled_batches(2), loss_fn)
     assert (handled, protection.incidents) == ([True, True], [])
+
+
+def test_so_does_one_that_it_suppresses():
+    def loss_fn(model, x, y):
+        logits = model(x)
+        with contextlib.suppress(ValueError):
+            return torch.distributions.Normal(logits, logits * torch.nan).entropy().mean()
+        return F.cross_entropy(logits, y)
+
+    train(*(stock := fresh()), labelled_batches(2), loss_fn)
+    protection = safetrain.protect(*(ours := fresh()))
+    train(*ours, labelled_batches(2), loss_fn)
+    assert protection.incidents == []
+    assert_identical(state_of(*ours), state_of(*stock))
+
+
+def test_a_fault_is_traced_through_activation_checkpointing():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    model = Checkpointed(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    protection = safetrain.protect(model, optimizer)
+    train(model, optimizer, [poisoned(labelled_batches(1)[0])], half=torch.float16, scale=128.0)
+    assert told(protection) == [("bad_input", "skipped")]
 
 
 def test_an_error_in_the_loss_code_costs_one_batch():
