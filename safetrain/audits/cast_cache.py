@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from ..diagnosis.op_observer import OpObserver
 from ..diagnosis.sites import Site
 from ..state import nests
 from ..state.tensors import HALF, is_dense
+from ..weak_table import WeakTable
 
 
 @dataclass
@@ -32,7 +32,7 @@ class StaleCasts(OpObserver):
         self.before_pass()
 
     def before_pass(self) -> None:
-        self._casts: weakref.WeakKeyDictionary[Any, _Cast] = weakref.WeakKeyDictionary()
+        self._casts: WeakTable[_Cast] = WeakTable()
         self._by_address: dict[int, _Cast] = {}
         self.found: tuple[Tensor, Site] | None = None
         """The weight, and the line that wrote to it, or else the one that used the cast."""

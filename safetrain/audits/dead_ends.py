@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from ..diagnosis.sites import Site
 from ..state import nests
 from ..state.graph import graph_nodes
 from ..state.tensors import is_dense
+from ..weak_table import WeakTable
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ class DeadEndObserver(OpObserver):
         """The positions of the weights that some op was given."""
         self.felt = set(self.used)
         """The positions of those on which the loss's value depends, with or without a gradient."""
-        self._sources: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-        self._sources.update({storage: {at} for storage, at in self._storages.items()})
+        self._sources: WeakTable[set[int]] = WeakTable((storage, {at}) for storage, at in self._storages.items())
         self._flags: list[Tensor] = []
         self._outputs: dict[Site, int | None] = {}
         self._edges: list[_Edge] = []
@@ -64,7 +63,7 @@ class DeadEndObserver(OpObserver):
         return result
 
     def _sources_of(self, tensors: Sequence[Tensor]) -> set[int]:
-        return set().union(*(self._sources.get(each.untyped_storage(), ()) for each in tensors if _is_plain(each)))
+        return set().union(*(self._sources.get(each.untyped_storage()) or () for each in tensors if _is_plain(each)))
 
     def _follow(self, inputs: Sequence[Tensor], result: Any) -> None:
         sources = self._sources_of(inputs)

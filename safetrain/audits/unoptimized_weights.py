@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +16,7 @@ from ..state.graph import graph_nodes
 from ..state.modules import named_state
 from ..state.observer import Observer
 from ..state.shards import local, mesh_of
+from ..weak_table import WeakMarks
 from .stored.between_steps import optimized_ids
 
 _UNMOVED_FOR = 3  # Updates. Weights that are moved by hand, or by an optimizer with its own copies, have moved by then.
@@ -43,18 +43,18 @@ class UnoptimizedWeights:
         self.decided_at: int | None = None
         """The number of updates at which the open cases are to be judged. It is the same on all ranks."""
         self._open: list[tuple[Tensor, Tensor]] = []
-        self._settled: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._settled = WeakMarks()
 
     def examine(self, step: Step, observer: ReachObserver, updates: int) -> list[Note]:
         if self.decided_at is None:
-            self._open = [(each, _norm(each)) for each in _strangers(step, observer) if id(each) not in self._settled]
+            self._open = [(each, _norm(each)) for each in _strangers(step, observer) if each not in self._settled]
             self.decided_at = updates + _UNMOVED_FOR if step.ranks.any(bool(self._open)) else None
         if self.decided_at is None or updates < self.decided_at:
             return []
         cases = self._open
         self._open = []
         self.decided_at = None
-        self._settled.update((id(weight), weight) for weight, _ in cases)
+        self._settled.update((weight, None) for weight, _ in cases)
         same = [
             (_norm(weight) == before.to(local(weight).device)).to(step.model_index.device) for weight, before in cases
         ]

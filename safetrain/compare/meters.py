@@ -18,6 +18,7 @@ from ..precision.tf32 import has_tf32
 from ..state import nests
 from ..state.observer import uncompiled
 from ..state.tensors import is_dense
+from ..weak_table import WeakMarks
 
 
 def synchronize(device: torch.device) -> None:
@@ -54,12 +55,13 @@ class _LiveStorages(torch_private.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._known = WeakMarks()
         self._live = 0
         self.peak = 0
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._known.update(tensor.untyped_storage() for tensor in nests.tensors_in((args, kwargs)) if is_dense(tensor))
+        for tensor in filter(is_dense, nests.tensors_in((args, kwargs))):
+            self._known.add(tensor.untyped_storage())
         result = op(*args, **kwargs)
         for tensor in filter(is_dense, nests.tensors_in(result)):
             storage = tensor.untyped_storage()

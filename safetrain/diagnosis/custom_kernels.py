@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -22,6 +21,7 @@ from ..precision.autocasting import NAMES
 from ..state import nests
 from ..state.collectives import is_collective
 from ..state.tensors import is_dense, is_finite, peak, values_of
+from ..weak_table import WeakTable
 from . import op_table
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin, Origins
@@ -82,7 +82,7 @@ class UnseenWrites:
         self._origins = origins
         self._lineages = lineages
         self._sites = sites
-        self._pending: weakref.WeakKeyDictionary[Any, Handover] = weakref.WeakKeyDictionary()
+        self._pending: WeakTable[Handover] = WeakTable()
         self.sent_to_other_ranks: Origin | None = None
         """The first fault that was given to a collective."""
         self.unwritten_read: Site | None = None
@@ -132,7 +132,7 @@ class UnseenWrites:
             if handover.is_fresh and self.unwritten_read is None and _has_unwritten(values):
                 self.unwritten_read = call.site
             if values.numel() * values.element_size() >= values.untyped_storage().nbytes():
-                self._pending.pop(values.untyped_storage(), None)
+                self._pending.pop(values.untyped_storage())
 
     def after_return(self, results: Sequence[Tensor], function: str | None) -> None:
         """A module or an autograd function returns. A fault in its results that no op made is its own."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..state.tensors import peak, values_of
+from ..weak_table import WeakTable
 from . import op_table
 from .sites import Site
 
@@ -68,7 +68,7 @@ class Lineages:
     """Records the lineage of every storage that a pass has touched."""
 
     def __init__(self) -> None:
-        self._of_storage: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()
+        self._of_storage: WeakTable[Lineage] = WeakTable()
         self._of_forward_op: dict[int, Lineage] = {}
         self.weights: list[Lineage] = []
 

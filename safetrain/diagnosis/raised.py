@@ -7,7 +7,6 @@ read a test of them, as a distribution does. Precision caused it if the pass run
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +20,7 @@ from ..precision.autocasting import NAMES
 from ..replay.errors import ABOUT_NUMBERS, may_be_numerical
 from ..state import nests
 from ..state.tensors import HALF, is_dense
+from ..weak_table import WeakTable
 from . import op_table
 from .causes import MEANT_AS_A_MASK
 from .origins import Cause, Origin, Origins
@@ -50,7 +50,7 @@ class ErrorClues:
     def __init__(self, origins: Origins, sites: SiteFinder) -> None:
         self._origins = origins
         self._sites = sites
-        self._tests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._tests: WeakTable[int] = WeakTable()
         self._just_read: int | None = None
         """If the last op read a number out to Python: the fault behind that number, or 0."""
         self._just_exported = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..state.collectives import is_collective
 from ..state.graph import graph_nodes, track_real_gradients
 from ..state.observer import Observer, after_forwards, uncompiled
 from ..state.tensors import is_dense, values_of
+from ..weak_table import WeakMarks
 from . import custom_kernels, op_table
 from .causes import MEANT_AS_A_MASK
 
@@ -103,7 +103,7 @@ class _Overflows(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flags: list[Tensor] = []
-        self._allocated: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._allocated = WeakMarks()
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.is_view or torch_private.running_node() is not None or is_collective(op):

@@ -5,7 +5,6 @@ A first dimension as long as the batch proves nothing: the model may have sorted
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 from .. import torch_private
 from ..state import nests
 from ..state.tensors import is_dense
+from ..weak_table import WeakTable
 from . import op_table
 
 
@@ -41,7 +41,7 @@ class SampleRows:
     """Knows which tensors of a pass have one sample after another along their first dimension. It reads no values."""
 
     def __init__(self, batches: Collection[Any]) -> None:
-        self._layouts: weakref.WeakKeyDictionary[Any, list[_RowLayout]] = weakref.WeakKeyDictionary()
+        self._layouts: WeakTable[list[_RowLayout]] = WeakTable()
         """For each storage that depends on the batch. An empty list means that the samples are mixed."""
         self._batches = batches
 

@@ -6,12 +6,12 @@ Labels belong to storages, so they hold for every view and through in-place ops.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..weak_table import WeakTable
 
 Labels = int | Tensor
 """One label for all of a tensor's non-finite elements, which is usual and costs no memory, or one for each."""
@@ -25,7 +25,7 @@ class Taint:
     """The labels of every storage that holds non-finite values."""
 
     def __init__(self) -> None:
-        self._labels: weakref.WeakKeyDictionary[Any, Labels] = weakref.WeakKeyDictionary()
+        self._labels: WeakTable[Labels] = WeakTable()
 
     def get(self, tensor: Tensor) -> Labels | None:
         labels = self._labels.get(tensor.untyped_storage())

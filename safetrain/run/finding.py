@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .. import own_use
 from ..errors import ConfigurationError
 from ..settings import Settings
+from ..weak_table import WeakTable
 from ..wrapping import wrap
 from .imports import AfterImport
 
@@ -46,7 +46,7 @@ class ScriptProtection:
         self._loop_settings = dataclasses.replace(settings, output_dir=settings.output_dir or own_folder)
         self._relaunch = relaunch
         self._loop: ScriptLoop | None = None
-        self._trainers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._trainers: WeakTable[Any] = WeakTable()
         self._summaries: list[str] = []
         self._is_hosted = False
         self._uses_safetrain = False

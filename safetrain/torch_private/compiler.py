@@ -25,7 +25,7 @@ COMPILED_BACKWARD = Feature(
     "torch._functorch.config:backward_pass_autocast",
     loss="Under torch.compile, a part that was moved to fp32 may still overflow in backward, and that step is skipped.",
 )
-_COMPILED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_COMPILED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # noqa: TID251 (it is never garbage)
 
 
 def never_compile(function: Callable[..., Any], *, nor_its_callees: bool) -> None:

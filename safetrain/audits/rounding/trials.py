@@ -6,7 +6,6 @@ import contextlib
 import enum
 import math
 import re
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from ...precision.promotion import EVERYTHING, PrecisionPlan
 from ...state import nests
 from ...state.modules import half_precision_state
 from ...state.tensors import HALF
+from ...weak_table import WeakMarks, WeakTable
 from .measuring import Sketches
 from .samples import ROUND_BITS, is_plain, largest_whole
 from .values import Call, ValueTrace
@@ -74,9 +74,9 @@ class Reference(_LocatingTrace):
         self._blurs = blurs
         held = [(name, tensor) for name, tensor in half_precision_state(paths) if is_plain(tensor)]
         self._names = {tensor.untyped_storage(): name for name, tensor in held}
-        self._exact = weakref.WeakSet(each.untyped_storage() for _, each in held if isinstance(each, nn.Parameter))
+        self._exact = WeakMarks(each.untyped_storage() for _, each in held if isinstance(each, nn.Parameter))
         """The storages of weights, and of what this pass computes."""
-        self._holds: weakref.WeakKeyDictionary[Any, tuple[str | None, torch.dtype]] = weakref.WeakKeyDictionary()
+        self._holds: WeakTable[tuple[str | None, torch.dtype]] = WeakTable()
         self.blurred: dict[str | None, tuple[torch.dtype, Site]] = {}
         """The dtype of each, and the first line that computes with it."""
 

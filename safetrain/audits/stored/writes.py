@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import re
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from ...diagnosis.sites import Site, SiteFinder
 from ...state import nests
 from ...state.modules import half_precision_state
 from ...state.tensors import HALF, is_dense
+from ...weak_table import WeakMarks, WeakTable
 from ..rounding.samples import ElementSampler, Sample, Values, view_of
 
 _ARITHMETIC = re.compile(
@@ -120,10 +120,10 @@ class StateWrites(OpObserver):
         self.sites = SiteFinder(self._paths)
         self.failure = None
         self._sampler = ElementSampler()
-        self._names = weakref.WeakKeyDictionary({each.untyped_storage(): name for name, each in self._held()})
-        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._origins: weakref.WeakKeyDictionary[Any, dict[Any, Formula | Stored]] = weakref.WeakKeyDictionary()
-        self._homes: weakref.WeakKeyDictionary[Any, dict[Any, Stored]] = weakref.WeakKeyDictionary()
+        self._names = WeakTable((each.untyped_storage(), name) for name, each in self._held())
+        self._made = WeakMarks()
+        self._origins: WeakTable[dict[Any, Formula | Stored]] = WeakTable()
+        self._homes: WeakTable[dict[Any, Stored]] = WeakTable()
         self._writes: dict[Stored, Write] = {}
         self._visits: collections.Counter[Site] = collections.Counter()
         self.results: dict[str, Formula] = {}

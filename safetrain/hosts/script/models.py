@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...state.modules import unwrap
+from ...weak_table import WeakTable
 
 
 class Role(enum.Enum):
@@ -30,7 +31,7 @@ class ScriptModels:
 
     def __init__(self) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
-        self._roles: dict[int, tuple[weakref.ref[nn.Module], Role]] = {}
+        self._roles: WeakTable[Role] = WeakTable()
         self._ddps: dict[int, list[weakref.ref[Any]]] = {}
 
     @property
@@ -39,29 +40,27 @@ class ScriptModels:
 
     def add(self, models: Iterable[nn.Module]) -> None:
         self._models = list(map(weakref.ref, dict.fromkeys([*self.models, *map(unwrap, models)])))
-        self._roles = {}
+        self._roles = WeakTable()
         self._ddps = {}
         for model in self.models:
             for module in model.modules():
                 self._note(module, Role.MODEL)
 
     def _note(self, module: nn.Module, role: Role) -> None:
-        roles = self._roles
-        key = id(module)
-        self._ddps.pop(key, None)
-        roles[key] = weakref.ref(module, lambda _: roles.pop(key, None)), role
+        self._ddps.pop(id(module), None)
+        self._roles[module] = role
 
     def holds_any(self, weights: Iterable[Tensor]) -> bool:
         return not {id(weight) for model in self.models for weight in model.parameters()}.isdisjoint(map(id, weights))
 
     def role_of(self, module: nn.Module) -> Role:
         """Every outermost call of a module asks, so the answer is kept."""
-        if id(module) not in self._roles:
+        if module not in self._roles:
             self._note(module, self._find_role(module))
-        return self._roles[id(module)][1]
+        return self._roles[module]
 
     def _find_role(self, module: nn.Module) -> Role:
-        known = [self._roles.get(id(each), (None, Role.NONE))[1] for each in (unwrap(module), *module.modules())]
+        known = [self._roles.get(each, Role.NONE) for each in (unwrap(module), *module.modules())]
         if known[0] is Role.MODEL:
             return Role.MODEL
         has_state = next(module.parameters(), None) is not None or has_statistics(module)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from ... import torch_private
+from ...weak_table import WeakTable
 from ...wrapping import wrap
 from ..refusals import steps_in_backward
 from .closures import calls_its_closure_once, snapshot_of
@@ -29,7 +29,7 @@ class StepHooks:
     def __init__(self, watched: Watched, state: ThreadState) -> None:
         self._watched = watched
         self._state = state
-        self._wanted_scales: weakref.WeakKeyDictionary[GradScaler, float] = weakref.WeakKeyDictionary()
+        self._wanted_scales: WeakTable[float] = WeakTable()
 
     def install(self, undo: contextlib.ExitStack) -> None:
         for function in (StepHooks._step, StepHooks._update, StepHooks._step_with_closure, StepHooks._scaler_step):
@@ -79,7 +79,7 @@ class StepHooks:
 
     def _scaler_update(self, stock: Callable[..., Any], scaler: GradScaler, new_scale: Any = None) -> Any:
         self._state.scaler = None
-        return stock(scaler, self._wanted_scales.pop(scaler, None) if new_scale is None else new_scale)
+        return stock(scaler, self._wanted_scales.pop(scaler) if new_scale is None else new_scale)
 
     # An optimizer
 

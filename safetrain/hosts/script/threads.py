@@ -6,10 +6,10 @@ import threading
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ...replay.tape import Tape
 from ...session import RecordedModels
+from ...weak_table import WeakTable
 from .loop import ScriptLoop
 
 
@@ -29,7 +29,7 @@ class ThreadState(threading.local):
         """Whether a call, a backward or our own work is running, so that further calls pass straight through."""
         self.looks_inside: RecordedModels | None = None
         self.in_step = False
-        self.scaled: Any = WeakIdKeyDictionary()
+        self.scaled: WeakTable[Any] = WeakTable()
         """The loss behind each tensor that a GradScaler has made."""
         self.scaler: GradScaler | None = None
         """The one that has scaled a loss since the last step."""

@@ -18,7 +18,7 @@ from ...wrapping import wrap
 from . import private_api
 
 # A model may go from one protected Trainer to the next, and keeps the stand-ins of both. Only the last one's act.
-_OWNERS: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
+_OWNERS: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()  # noqa: TID251 (never garbage)
 
 
 class Casting:
