@@ -1,10 +1,11 @@
-"""Lets `safetrain.run` learn that the script under it uses safetrain itself."""
+"""Lets what watches a script learn that the script uses safetrain itself."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 LISTENERS: list[Callable[[], None]] = []
+BEFORE_A_GUARDED_STEP: list[Callable[[], None]] = []
 
 
 def announce() -> None:

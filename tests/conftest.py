@@ -26,6 +26,7 @@ Markers: `slow` tests run in CI and with `-m slow`, but not in `make test`.
 """
 
 import os
+import sys
 
 import pytest
 import torch
@@ -102,6 +103,15 @@ def pytest_make_collect_report(collector):
 def seeded():
     torch.manual_seed(0)
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns that off for good.
+
+
+@pytest.fixture(autouse=True)
+def no_loop_stays_protected():
+    """Otherwise it would end only when its model is collected, in some later test."""
+    yield
+    script = sys.modules.get("safetrain.hosts.script")
+    for loop in script.PATCHES.loops if script else ():
+        script.PATCHES.remove(loop, quietly=True)
 
 
 @pytest.fixture(autouse=True)

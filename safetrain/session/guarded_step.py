@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import own_use
 from ..audits.schedule import INPUTS_EVERY, extent_of
 from ..incidents import advice
 from ..incidents.incident import Incident
@@ -56,6 +57,8 @@ class GuardedStep:
     """
 
     def __init__(self, engine: Engine, *, hosted: bool = False) -> None:
+        for listener in own_use.BEFORE_A_GUARDED_STEP:
+            listener()
         self._engine = engine
         self._hosted = hosted
         self._number = engine.number

@@ -13,7 +13,7 @@ from torch import nn
 import safetrain
 from safetrain import Guard
 from tests.helpers import assert_identical, classifier, labelled_batches, state_of
-from tests.hosts.test_plain import _torch_as_it_was, cross_entropy, train  # noqa: F401
+from tests.hosts.test_plain import cross_entropy, train
 
 STEPS = 6
 

@@ -15,6 +15,7 @@ import safetrain
 from safetrain import ConfigurationError, TrainingHalted
 from safetrain.hosts.script import PATCHES
 from safetrain.report import write_report
+from tests.guard.test_half_only_kernels import Block
 from tests.helpers import (
     assert_identical,
     classifier,
@@ -25,13 +26,6 @@ from tests.helpers import (
     read_lines,
     state_of,
 )
-
-
-@pytest.fixture(autouse=True)
-def _torch_as_it_was():
-    yield
-    for loop in PATCHES.loops:
-        PATCHES.remove(loop, quietly=True)
 
 
 def kind_of(model):
@@ -574,3 +568,25 @@ def test_naming_a_bad_input_leaves_the_loops_variables_alone(keeps_its_locals):
     settings, is_freed = loop(model, optimizer)
     assert [(incident.kind, incident.tensor) for incident in protection.incidents] == [("bad_input", "x")]
     assert settings["optimizer"] is optimizer if keeps_its_locals else is_freed
+
+
+def half_only(x):
+    assert x.dtype != torch.float32
+    return x.tanh()
+
+
+def test_a_guard_beside_a_protected_loop_keeps_its_step_to_itself():
+    model = classifier()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    protection = safetrain.protect(model, optimizer)
+    batches = labelled_batches(2)
+    train(model, optimizer, [batches[0], poisoned(batches[1])])
+    told = list(protection.incidents)
+
+    other = nn.Sequential(Block(lambda x: half_only(x)), nn.Linear(8, 1))
+    guard = safetrain.Guard(other, torch.optim.SGD(other.parameters(), 1e-4), precision="fp16")
+    assert guard.step(lambda model, x: model(x).float().square().mean(), torch.randn(16, 8)).applied
+    assert [each.action for each in guard.incidents] == ["promoted"]
+    assert protection.incidents == told
+    train(model, optimizer, [poisoned(batches[0])])
+    assert is_finite(model) and protection.skipped == 2

@@ -19,7 +19,7 @@ import safetrain
 from safetrain import TrainingHalted
 from safetrain.session import RecordedOptimizer
 from tests.helpers import assert_identical, is_finite, labelled_batches, marked_line, poisoned, state_of
-from tests.hosts.test_plain import FP16, Square, _torch_as_it_was, cross_entropy, fresh, train  # noqa: F401
+from tests.hosts.test_plain import FP16, Square, cross_entropy, fresh, train
 from tests.sharded.ranks import on_ranks
 
 

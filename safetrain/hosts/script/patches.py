@@ -7,6 +7,7 @@ import contextlib
 import threading
 from typing import Any
 
+from ... import own_use
 from .calls import CallHooks
 from .loop import ScriptLoop
 from .steps import StepHooks
@@ -62,11 +63,19 @@ class Patches(Watched):
         """Put `loop` in front of the optimizer's `step`."""
         self._steps.guard_step(loop, optimizer)
 
+    def _look_away(self) -> None:
+        """Until a protected model is called again. A Guard's model would be taken for the loop's teacher."""
+        if not self._state.is_inside:
+            self._state.tape.stop()
+            self._state.loop = None
+
     def _install(self) -> None:
         self._state = self._state or ThreadState()
         self._steps = StepHooks(self, self._state)
         CallHooks(self, self._state).install(self._undo)
         self._steps.install(self._undo)
+        own_use.BEFORE_A_GUARDED_STEP.append(self._look_away)
+        self._undo.callback(own_use.BEFORE_A_GUARDED_STEP.remove, self._look_away)
         atexit.register(self.end)
         self._undo.callback(atexit.unregister, self.end)
 
