@@ -590,3 +590,12 @@ def test_a_guard_beside_a_protected_loop_keeps_its_step_to_itself():
     assert protection.incidents == told
     train(model, optimizer, [poisoned(batches[0])])
     assert is_finite(model) and protection.skipped == 2
+
+
+def test_an_optimizer_that_nothing_else_holds_takes_its_step():
+    stock, model = classifier(noisy=False), classifier(noisy=False)
+    safetrain.protect(model, torch.optim.SGD(model.parameters(), 0.1))
+    for each in (stock, model):
+        cross_entropy(each, *labelled_batches(1)[0]).backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    assert_identical(model.state_dict(), stock.state_dict())

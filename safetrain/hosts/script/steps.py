@@ -101,12 +101,13 @@ class StepHooks:
             optimizer.step = self._guarded(loop, loop.add_optimizer(optimizer))
 
     def _guarded(self, loop: ScriptLoop, stepper: ScriptOptimizer) -> Callable[..., Any]:
-        own = vars(stepper.optimizer).get("step")
-        kind = type(stepper.optimizer)
+        optimizer = stepper.optimizer  # Like a bound method, `step` must hold it: `SGD(...).step()` has no other owner.
+        own = vars(optimizer).get("step")
+        kind = type(optimizer)
 
         @functools.wraps(own or kind.step)  # A scheduler looks for the mark that it left on its own wrapper.
         def step(*args: Any, **kwargs: Any) -> Any:
-            stock = own or functools.partial(kind.step, stepper.optimizer)
+            stock = own or functools.partial(kind.step, optimizer)
             return _uncompiled_step(self, loop, stepper, stock, args, kwargs)
 
         def unbound(_: Any, *args: Any, **kwargs: Any) -> Any:
