@@ -34,13 +34,13 @@ test-long: .venv/has-test .venv/has-long
 	$(BIN)/python -m pytest -m long
 
 # The old packages are put in front of the pinned ones. Their pytest plugins are not those that are registered.
-OLDEST_TESTS = CUDA_VISIBLE_DEVICES= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -m "not gpu and not slow"
+OLDEST_TESTS = CUDA_VISIBLE_DEVICES= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest
 
 # That peft cannot be imported beside the pinned torchao, and that accelerate has no context parallelism.
 test-oldest: .venv/has-test .venv/oldest/trainers .venv/oldest/trl
-	PYTHONPATH=.venv/oldest/trainers $(OLDEST_TESTS) tests/hosts/huggingface tests/hosts/lightning \
+	PYTHONPATH=.venv/oldest/trainers $(OLDEST_TESTS) -m "not gpu and not slow" tests/hosts/huggingface tests/hosts/lightning \
 		--ignore tests/hosts/huggingface/test_trl.py -k "not lora and not Context"
-	PYTHONPATH=.venv/oldest/trl $(OLDEST_TESTS) tests/hosts/huggingface/test_trl.py
+	PYTHONPATH=.venv/oldest/trl $(OLDEST_TESTS) -m "not gpu and not long" tests/hosts/huggingface/test_trl.py
 
 .venv/oldest/%: .ci/oldest/%.txt | $(BIN)/python
 	rm -rf $@
