@@ -12,7 +12,7 @@ import torch
 import safetrain
 from safetrain.compare.meters import describe_hardware, describe_tf32
 
-from . import failures, faults, memory, own_python, pretrained, processes, speed
+from . import failures, faults, master_memory, memory, own_python, pretrained, processes, speed
 from .tables import Setup
 from .workloads import WORKLOADS
 
@@ -26,6 +26,7 @@ TABLES = {
     "hosts": speed.HOSTS,
     "precisions": speed.PRECISIONS,
     "memory": memory.TABLE,
+    "master-memory": master_memory.TABLE,
     "faults": faults.TABLE,
 }
 

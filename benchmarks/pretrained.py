@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -23,7 +23,7 @@ _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _FILES = ["model.safetensors", "config.json", "tokenizer*.json", "vocab.*", "merges.txt"]
 
 
-def _loaded(kind: str, name: str) -> Any:
+def loaded(kind: str, name: str) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -36,7 +36,7 @@ def _text(name: str, rows: int, length: int, device: torch.device) -> Tensor:
     rows *= 1 if device.type == "cpu" else 16
     count = _STEPS * rows * length
     words = " ".join(topics.values()).split()[:count]
-    tokens = _loaded("AutoTokenizer", name)(" ".join(words), add_special_tokens=False)["input_ids"]
+    tokens = loaded("AutoTokenizer", name)(" ".join(words), add_special_tokens=False)["input_ids"]
     return torch.tensor(tokens[:count], device=device).view(_STEPS, rows, length)
 
 
@@ -44,7 +44,7 @@ def _with_adapters(device: torch.device) -> Any:
     import peft
 
     config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
-    return peft.get_peft_model(_loaded("AutoModelForCausalLM", _LANGUAGE_MODEL), config).to(device)
+    return peft.get_peft_model(loaded("AutoModelForCausalLM", _LANGUAGE_MODEL), config).to(device)
 
 
 def lora(device: torch.device) -> Workload:
@@ -74,7 +74,7 @@ def _preference_loss(model: Any, tokens: Tensor) -> Tensor:
 
 def contrastive(device: torch.device) -> Workload:
     """All weights are trained to match each span of text with the one that follows it."""
-    model = _loaded("AutoModel", _ENCODER)
+    model = loaded("AutoModel", _ENCODER)
     model.pooler = None
     return Workload(model.to(device).train(), _contrastive_loss, list(_text(_ENCODER, 16, 16, device)))
 
@@ -99,13 +99,13 @@ def _one_round(setup: Setup) -> Iterator[Row]:
         yield name, cells
 
 
-def _download(_: Setup) -> str | None:
+def download(_: Setup, names: Sequence[str] = (_LANGUAGE_MODEL, _ENCODER)) -> str | None:
     if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         return "it needs transformers and peft."
     import huggingface_hub
 
     try:
-        for name in (_LANGUAGE_MODEL, _ENCODER):
+        for name in names:
             huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
     except OSError as error:
         return f"{name} could not be downloaded ({type(error).__name__})."
@@ -113,4 +113,4 @@ def _download(_: Setup) -> str | None:
 
 
 _IMPORTS = ("peft", "transformers.models.gpt2.modeling_gpt2", "transformers.models.bert.modeling_bert")
-TABLE = Table("The start of a fine-tune", "Task", _one_round, seconds=140, imports=_IMPORTS, obstacle=_download)
+TABLE = Table("The start of a fine-tune", "Task", _one_round, seconds=140, imports=_IMPORTS, obstacle=download)
