@@ -7,7 +7,6 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,7 +74,7 @@ class PrecisionMemory:
             "version": _VERSION,
             "spent": self.budget.spent,
             "comparisons": sorted(self.comparisons),
-            "earlier": {name: sketch.tolist() for name, sketch in self.earlier.items()},
+            "earlier": {name: torch.tensor(sketch) for name, sketch in self.earlier.items()},
             "doubts": dict(self.doubts),
             "largest_norm": self.largest_norm,
             "harmed": list(self.harmed),
@@ -87,7 +86,7 @@ class PrecisionMemory:
         if state.get("version") == _VERSION:
             self.budget = PassBudget(state["spent"])
             self.comparisons = set(state["comparisons"])
-            self.earlier = {name: np.array(sketch) for name, sketch in state["earlier"].items()}
+            self.earlier = {name: sketch.cpu().numpy().copy() for name, sketch in state["earlier"].items()}
             self.doubts = dict(state["doubts"])
             self.largest_norm = state["largest_norm"]
             self.harmed = list(state["harmed"])
