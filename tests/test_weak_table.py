@@ -53,7 +53,7 @@ def test_a_value_goes_with_its_key_or_with_its_table():
 
 
 def test_references_of_dead_tables_do_not_pile_up():
-    key = nn.Identity()
+    key = torch.ones(2)
     for _ in range(10):
         assert key in WeakMarks([key])
     assert weakref.getweakrefcount(key) == 1
