@@ -8,12 +8,10 @@ import functools
 import itertools
 import logging
 import operator
-import os
 import re
-import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -28,7 +26,8 @@ from ..state.random_state import RandomState
 from ..state.tensors import is_dense, is_finite
 from .errors import may_be_numerical
 from .recording import MADE_EARLIER, Entry, Recording, leading_to
-from .stand_ins import is_handled, require_valid, valid_values, with_other_values, without_bad_values
+from .script_lines import RELAYS, errors_are_handled, script_line
+from .stand_ins import require_valid, valid_values, with_other_values, without_bad_values
 
 logger = logging.getLogger("safetrain")
 
@@ -39,15 +38,10 @@ _MOST_EARLY_OPS = 2_000  # Or it is loading data.
 _CALL_DEPTH = 16
 _MOST_DEPTH = 256  # What no graph holds is kept only so far back: 16 calls of a model, or as many ops as this.
 _RECENT_CALLS = 4
-_FRAMES_OF_A_STEP = 4
 _SMALL = 2**16  # Elements that are copied rather than lost to a write in place.
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_NOT_THE_SCRIPT = (*_LIBRARIES, contextlib.__file__)
-_RELAYS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _HAS_GAP = operator.attrgetter("has_gap")
-_IS_THE_SCRIPTS: dict[str, bool] = {}
 _PLAIN_VALUES = (int, float, str, type(None))
 _RANDOM = re.compile("rand|dropout|normal_?$|bernoulli|multinomial|gumbel|uniform|poisson$|rrelu|attention|sample_|_gamma|exponential|binomial|cauchy|geometric")  # fmt: skip  # noqa: E501
 _IN_PLACE = re.compile(r"__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|matmul)__|__setitem__|.*[^_]_")
@@ -75,35 +69,6 @@ def _kind_of(function: Any) -> _Kind | None:
     if _IN_PLACE.fullmatch(name):
         return _Kind.IN_PLACE
     return _Kind.RANDOM if _RANDOM.search(name) else _Kind.PLAIN
-
-
-def _script_frame(frame: Any) -> Any:
-    """The innermost one of the script's own code, from `frame` outwards. None if there is none."""
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if file not in _IS_THE_SCRIPTS:
-            is_relay = (frame.f_globals.get("__name__") or "").startswith(_RELAYS)
-            _IS_THE_SCRIPTS[file] = not (is_relay or file.startswith(_NOT_THE_SCRIPT))
-        if _IS_THE_SCRIPTS[file]:
-            break
-        frame = frame.f_back
-    return frame
-
-
-def script_line(own_frames: int = 1) -> tuple[str, int]:
-    """The innermost line of the script's own code that is running. So many frames are known not to be its."""
-    frame = _script_frame(sys._getframe(own_frames))
-    return ("<script>", 1) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
-
-
-def _script_lines() -> Iterator[tuple[str, int]]:
-    frame = sys._getframe()
-    while (frame := _script_frame(frame.f_back)) is not None:
-        yield frame.f_code.co_filename, frame.f_lineno
-
-
-def _is_handled() -> bool:
-    return is_handled(itertools.islice(_script_lines(), _FRAMES_OF_A_STEP))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -365,7 +330,7 @@ class Tape(TorchFunctionMode):
 
         The validation becomes an op of the step, which fails again when the step is run again.
         """
-        if not torch.is_grad_enabled() or torch_private.is_transforming() or _is_handled():
+        if not torch.is_grad_enabled() or torch_private.is_transforming() or errors_are_handled():
             return None
         entry = self._begin(functools.partial(require_valid, constraint, str(error)), (value,), {})
         cures = self._cures()
@@ -386,7 +351,7 @@ class Tape(TorchFunctionMode):
         is_training = entry.with_grad and entry.is_from_model and not entry.writes
         if cures is None or not (is_training and may_be_numerical(error)) or is_lost(self._device):
             raise error
-        if _is_handled():
+        if errors_are_handled():
             raise error
         arguments = args, kwargs
         attempts: list[tuple[Any, Any]] = []
@@ -497,7 +462,7 @@ def _forget(made: dict[int, _Producer], dead: _Producer) -> None:
 def _is_a_relays_hook(func: Any, args: Any) -> bool:
     """Fabric hooks a model's results only to see that backward goes through it."""
     hook = args[-1] if func is Tensor.register_hook else None
-    return str(getattr(getattr(hook, "func", hook), "__module__", None)).startswith(_RELAYS)
+    return str(getattr(getattr(hook, "func", hook), "__module__", None)).startswith(RELAYS)
 
 
 def _is_plain_data(value: Any) -> bool:

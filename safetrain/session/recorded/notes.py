@@ -12,8 +12,8 @@ from ...incidents.incident import Incident
 from ...incidents.log import Note
 from ...recovery.decider import SKIPPED
 from ...replay.recording import Recording
+from ...replay.script_lines import script_line
 from ...replay.stats import StepStats
-from ...replay.tape import script_line
 
 _DROPPED = "The micro-batch was left out, and the step goes on with the others."
 _NOT_REDONE = "That was only a trial, since a part of the step could not be recorded: this one update was skipped."
