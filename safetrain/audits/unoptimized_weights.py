@@ -13,11 +13,10 @@ from ..incidents.log import Note
 from ..incidents.wording import listed
 from ..replay.step import Step
 from ..state.graph import graph_nodes
-from ..state.modules import named_state
+from ..state.modules import named_state, optimized_ids
 from ..state.observer import Observer
 from ..state.shards import local, mesh_of
 from ..weak_table import WeakMarks
-from .stored.between_steps import optimized_ids
 
 _UNMOVED_FOR = 3  # Updates. Weights that are moved by hand, or by an optimizer with its own copies, have moved by then.
 

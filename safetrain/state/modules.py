@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -80,3 +81,10 @@ def half_precision_state(paths: dict[str, nn.Module]) -> list[tuple[str, Tensor]
     for path, module in paths.items():
         state += [(f"{path}.{key}".lstrip("."), each) for key, each in vars(module).items() if type(each) is Tensor]
     return [(name, tensor) for name, tensor in state if tensor.dtype in HALF]
+
+
+def optimized_ids() -> set[int]:
+    """The `id` of each weight of any optimizer. One that has not stepped yet leaves no other trace."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return {id(weight) for group in groups for weight in group["params"]}

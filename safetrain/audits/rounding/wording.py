@@ -46,7 +46,7 @@ def of_culprits(culprits: Culprits, error: float, half: torch.dtype, survey: Val
     else:
         fix = advice.LEAVE_AUTOCAST
     site = Site(None, blamed.file, blamed.number, (blamed.module or "",))
-    return _incident(site, f"a cast to {name}" if casts or changed else f"arithmetic in {name}", detail.lstrip(), fix)
+    return incident_at(site, f"a cast to {name}" if casts or changed else f"arithmetic in {name}", detail.lstrip(), fix)
 
 
 def of_storage(
@@ -61,10 +61,10 @@ def of_storage(
         fix = advice.WIDEN_THE_LOADED
     needs = _needs_digits(spoiled, half, site.file, site.line)
     detail = f"{what}. {needs} Errors of that size change {result} by {_percent(error)}."
-    return _incident(site, f"a tensor stored in {name}", detail, fix, tensor)
+    return incident_at(site, f"a tensor stored in {name}", detail, fix, tensor)
 
 
-def _incident(site: Site, op: str, detail: str, fix: str, tensor: str | None = None) -> Incident:
+def incident_at(site: Site, op: str, detail: str, fix: str, tensor: str | None = None) -> Incident:
     return Incident(
         kind="precision_loss",
         phase="forward",

@@ -7,7 +7,6 @@ their arithmetic to one. That is done only before an audit, and only if somethin
 from __future__ import annotations
 
 import functools
-import gc
 import re
 import weakref
 from collections.abc import Collection
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from ... import torch_private
 from ...state import nests
-from ...state.modules import named_state
+from ...state.modules import named_state, optimized_ids
 from ...state.tensors import HALF
 from .judging import Stall, stalls_in
 from .writes import Marked, Named, StateWrites, is_plain
@@ -61,13 +60,6 @@ def _frozen(paths: dict[str, nn.Module], without: Collection[int] = ()) -> list[
     state = [(name, each) for _, name, each in named_state(paths) if ".running_" not in f".{name}"]
     halves = [(name, each) for name, each in state if each.dtype in HALF and is_plain(each)]
     return [(name, each) for name, each in halves if not each.requires_grad and id(each) not in without]
-
-
-def optimized_ids() -> set[int]:
-    """The `id` of each weight of any optimizer. One that has not stepped yet leaves no other trace."""
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
-    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
-    return {id(weight) for group in groups for weight in group["params"]}
 
 
 @torch.no_grad()

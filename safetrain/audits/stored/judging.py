@@ -16,6 +16,7 @@ from ...incidents import advice
 from ...incidents.incident import Incident
 from ...precision.autocasting import NAMES
 from ..rounding.samples import Values, apart, ratio, rms, spacing
+from ..rounding.wording import incident_at
 from .writes import StateWrites, Stored, Write
 
 _NO_MOVE = 1e-6
@@ -108,18 +109,7 @@ def _judged(write: Write) -> Incident | None:
         fix = advice.CHANGE_A_COPY
     if not detail:
         return None
-    site = _blamed(write)
-    return Incident(
-        kind="precision_loss",
-        phase="forward",
-        op=what,
-        module=site.module or None,
-        file=site.file,
-        line=site.line,
-        tensor=stored.name,
-        detail=f"{subject} is stored in {NAMES[half]}. {detail}",
-        fix=fix,
-    )
+    return incident_at(_blamed(write), what, f"{subject} is stored in {NAMES[half]}. {detail}", fix, stored.name)
 
 
 def _in_an_average(write: Write) -> str:

@@ -8,11 +8,10 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...state.modules import unwrap
+from ...state.modules import optimized_ids, unwrap
 from ...weak_table import WeakTable
 
 
@@ -83,9 +82,7 @@ def has_statistics(module: nn.Module) -> bool:
 
 def is_in_an_optimizer(module: nn.Module) -> bool:
     own = {id(weight) for weight in module.parameters() if weight.requires_grad}
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)] if own else []
-    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
-    return any(id(weight) in own for group in groups for weight in group["params"])
+    return bool(own) and not own.isdisjoint(optimized_ids())
 
 
 def modules_that_hold(weights: Sequence[Tensor]) -> list[nn.Module]:
