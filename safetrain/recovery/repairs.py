@@ -37,7 +37,7 @@ def make_repair(
     stats = failed
     if precision_plan.can_promote:
         widest = precision_plan.promoting(EVERYTHING)
-        stats = search.trial(widest)
+        stats = search.at_the_floor(widest)
         if stats.raised:  # Some kernel needs half precision, or one dtype.
             stats = search.trial(precision_plan)
         elif stats.forward_healthy and not stats.healthy:

@@ -168,7 +168,7 @@ class FaultSearch(Generic[AnyReplay_co]):
         widest = self._widest(precision_plan) if may_mend and precision_plan.can_promote else precision_plan
         repeat = None
         if at is not None:
-            repeat = None if precision_plan.half_dtypes and self._at_the_floor(widest).healthy else known[at]
+            repeat = None if precision_plan.half_dtypes and self.at_the_floor(widest).healthy else known[at]
         elif any(incident.op for incident in known):
             stats, repeat = self._known_line(known, widest)
             if stats.raised and widest is not precision_plan:  # Some kernel needs half precision.
@@ -180,7 +180,7 @@ class FaultSearch(Generic[AnyReplay_co]):
     ) -> tuple[StepStats, Incident | None]:
         lines = {(incident.file, incident.line) for incident in known if incident.op}
         tracer = Tracer(self._paths, self.replay.inputs, only=lines)
-        stats = self._at_the_floor(precision_plan, tracer)
+        stats = self.at_the_floor(precision_plan, tracer)
         if stats.healthy:
             return stats, None
         findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
@@ -193,7 +193,7 @@ class FaultSearch(Generic[AnyReplay_co]):
         rank, repeat = self._ranks.first(repeat)
         return stats, None if repeat is None else dataclasses.replace(repeat, rank=rank)
 
-    def _at_the_floor(self, precision_plan: PrecisionPlan, observer: Observer | None = None) -> StepStats:
+    def at_the_floor(self, precision_plan: PrecisionPlan, observer: Observer | None = None) -> StepStats:
         """A step that fails at the lowest loss scale fails at all of them."""
         return self.replay.trial(precision_plan, self.scaler.floor if precision_plan.uses_fp16 else 1.0, observer)
 
@@ -201,7 +201,7 @@ class FaultSearch(Generic[AnyReplay_co]):
         return precision_plan.promoting(self.replay.widest)
 
     def fp32_would_cure(self, precision_plan: PrecisionPlan) -> bool:
-        return precision_plan.can_promote and self._at_the_floor(self._widest(precision_plan)).healthy
+        return precision_plan.can_promote and self.at_the_floor(self._widest(precision_plan)).healthy
 
     def cure(self, precision_plan: PrecisionPlan, finding: Finding, remaining: Remaining) -> PrecisionPlan | None:
         """The least promotion for which nothing is `remaining`, or None if not even fp32 throughout helps."""
@@ -211,7 +211,7 @@ class FaultSearch(Generic[AnyReplay_co]):
         if not finding.cures or not may_be_half or all_fp32.promotions == precision_plan.promotions:
             return None
         similar = SimilarLayerObserver(self._paths, finding)
-        in_fp32 = self._at_the_floor(all_fp32, similar if similar.paths else None)
+        in_fp32 = self.at_the_floor(all_fp32, similar if similar.paths else None)
         if not in_fp32.healthy and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
             return None
         overflowing = set().union(*self._ranks.gather(similar.beyond_fp16())) if similar.paths else set()
