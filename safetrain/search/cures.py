@@ -1,16 +1,40 @@
-"""The search for the least promotion that cures a fault."""
+"""The searches for the least that cures a fault."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from ..diagnosis.blame import Finding
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
 
 _MOST_TRIALS = 200  # Enough for a fault in each layer of a deep model, and an end to one that wanders.
 
+T = TypeVar("T")
 Remaining = Callable[[PrecisionPlan], Finding | None]
 """Runs again in a plan, and gives the fault that is left, or None if there is none."""
+
+
+def smallest_set(candidates: Sequence[T], cures: Callable[[Sequence[T]], bool], *, most: int = 4) -> list[T] | None:
+    """At `most` so many of the `candidates` that cure as all of them do, or None. Earlier ones are preferred.
+
+    Each takes one bisection: the last of the shortest run of candidates that cures is needed.
+    """
+    needed: list[T] = []
+    high = len(candidates)
+    while high and len(needed) < most:
+        low = 0
+        while high - low > 1:
+            middle = (low + high) // 2
+            if cures([*needed, *candidates[:middle]]):
+                high = middle
+            else:
+                low = middle
+        high -= 1
+        needed.append(candidates[high])
+        if cures(needed):
+            return needed
+    return None
 
 
 def least_promotion(

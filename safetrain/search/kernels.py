@@ -23,6 +23,7 @@ from ..replay.protocol import Replay
 from ..state import nests
 from ..state.graph import graph_nodes
 from ..state.observer import Observer
+from .cures import smallest_set
 from .faults import FaultSearch
 
 
@@ -100,7 +101,8 @@ class ExchangeSearch:
             remaining = self._search.failure_in(self._precision_plan)
         if remaining is not None:
             return remaining
-        needed = self._fewest(needed, [])
+        if len(needed) > 1:
+            needed = sorted(smallest_set(needed, self._cures, most=len(needed)) or needed, key=needed.index)
         layers = [each.part for each in needed]
         shapes = listed([str(tuple(self._paths[path].get_parameter("weight").shape)) for path in layers])
         detail = (
@@ -111,18 +113,6 @@ class ExchangeSearch:
         incident.op = "Float8Linear"
         incident.module = layers[0] or None
         return KernelCure(needed, incident, f"From now on float8 is off in {_named(layers)}. The batch was redone.")
-
-    def _fewest(self, suspects: list[Exchange], beside: list[Exchange]) -> list[Exchange]:
-        """By halving, those of `suspects` that a cure needs. All of them, with `beside`, are known to be one."""
-        if len(suspects) == 1:
-            return suspects
-        first = suspects[: len(suspects) // 2]
-        second = suspects[len(suspects) // 2 :]
-        for half in (first, second):
-            if self._cures(half + beside):
-                return self._fewest(half, beside)
-        first = self._fewest(first, second + beside)
-        return first + self._fewest(second, first + beside)
 
 
 def compiled_paths(replay: Replay) -> list[str]:

@@ -10,8 +10,8 @@ from torch import nn, optim
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetrain import Guard, explain
-from safetrain.audits.rounding.locating import smallest_set
 from safetrain.incidents import advice
+from safetrain.search.cures import smallest_set
 from tests.diagnosis.rounding_programs import UNLISTED, Counter, Forecast, RepeatedLookups, Years, mlp
 from tests.diagnosis.test_precision_loss import built, distance, gradient, line_to_blame, run, trained
 from tests.helpers import Counted, assert_identical, cross_entropy, labelled_batches

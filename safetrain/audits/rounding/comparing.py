@@ -11,8 +11,9 @@ from ...diagnosis.sites import Site
 from ...incidents.incident import Incident
 from ...parallel.ranks import Ranks
 from ...precision.promotion import EVERYTHING, PrecisionPlan
+from ...search.cures import smallest_set
 from . import wording
-from .locating import CURED, CulpritSearch, RunTrial, smallest_set
+from .locating import CURED, CulpritSearch, RunTrial
 from .measuring import LOSS, MATERIAL, Noise, TrialResults, harmed
 from .trials import Reference, Trial
 from .values import SpoiledValue, ValueTrace

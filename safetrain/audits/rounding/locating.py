@@ -7,13 +7,13 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from torch import nn
 
 from ...parallel.ranks import Ranks
 from ...precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
+from ...search.cures import smallest_set
 from .measuring import MATERIAL, TrialResults
 from .trials import Rounds, SourceLine, Trial
 from .values import SpoiledValue, ValueTrace
@@ -28,11 +28,9 @@ _EASED = 0.75
 """A ruined sine is a fault if some gradient is off by bf16's own rounding, and its cure leaves this share of that."""
 _COSTLY_CHOICE = 0.1
 """Choices that change the loss by this share were no near ties."""
-_MOST_CULPRITS = 4
 _NEAREST_LAYERS = 4
 """This many before a spoiled value may have taken its digits."""
 
-T = TypeVar("T")
 Symptom = str | SpoiledValue
 """A gradient or the loss by its name, or a value."""
 _Part = tuple[str | None, ...]
@@ -50,28 +48,6 @@ class Culprits:
     """The gradient that gains most, or the loss."""
     spoiled: SpoiledValue | None
     """Where the lost digits are needed."""
-
-
-def smallest_set(candidates: Sequence[T], cures: Callable[[Sequence[T]], bool]) -> list[T] | None:
-    """A few of the `candidates` that cure as all of them do, or None. Earlier ones are preferred.
-
-    Each takes one bisection: the last of the shortest run of candidates that cures is needed.
-    """
-    needed: list[T] = []
-    high = len(candidates)
-    while high and len(needed) < _MOST_CULPRITS:
-        low = 0
-        while high - low > 1:
-            middle = (low + high) // 2
-            if cures([*needed, *candidates[:middle]]):
-                high = middle
-            else:
-                low = middle
-        high -= 1
-        needed.append(candidates[high])
-        if cures(needed):
-            return needed
-    return None
 
 
 @dataclass
