@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import functools
 import inspect
 import os
@@ -14,16 +13,13 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import torch_private
 from ..precision.cpu_path import PRODUCT_CODE
+from ..state.user_code import innermost_users_frame, is_users_file
 from . import op_table
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
-_RELAYS = ("accelerate", "accelerate.utils")
 _RECOMPUTING = os.path.join("torch", "utils", "checkpoint.py")
 _PRINTING = os.path.join("torch", "_tensor_str.py")
 _FUNCTIONAL = os.path.join("torch", "nn", "functional.py")
@@ -80,11 +76,7 @@ class Surroundings:
 def users_frame() -> FrameType:
     """The innermost frame of the user's own code, or else the outermost. accelerate only hands calls on."""
     frame = sys._getframe()
-    while frame.f_back is not None and (
-        frame.f_code.co_filename.startswith(_NOT_THE_USERS) or frame.f_globals.get("__package__", "") in _RELAYS
-    ):
-        frame = frame.f_back
-    return frame
+    return innermost_users_frame(frame, ("accelerate.",)) or [*_stack(frame)][-1]
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -222,4 +214,4 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 def _role_of(file: str) -> str | None:
     """None for a file of the user's."""
     special = next((role for role in (_RECOMPUTING, _PRINTING) if file.endswith(role)), None)
-    return special or ("library" if file.startswith(_NOT_THE_USERS) else None)
+    return special or (None if is_users_file(file) else "library")

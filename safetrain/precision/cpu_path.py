@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..state.tensors import HALF
+from ..state.user_code import is_users_file
 
 # These parse their arguments faster than Tensor.to.
 _CONVERT: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
@@ -71,7 +71,6 @@ WIDENED_ONLY_HERE = """
     linalg_lstsq linalg_matrix_rank linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor
     linalg_matrix_rank.tol_tensor linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve
 """
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def enabled() -> contextlib.AbstractContextManager[None]:
@@ -173,7 +172,7 @@ def _fp32_with_a_warning(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _depth_of_the_users_frame() -> int:
     frame = inspect.currentframe()
     depth = 0
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while frame is not None and not is_users_file(frame.f_code.co_filename):
         frame = frame.f_back
         depth += 1
     return depth

@@ -11,7 +11,6 @@ import dis
 import functools
 import inspect
 import logging
-import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -25,11 +24,11 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..state import nests
 from ..state.functions import autograd_functions, replacing
+from ..state.user_code import is_users_file
 from .autocasting import casting
 
 logger = logging.getLogger("safetrain")
 
-_NOT_A_KERNEL = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, os.path.dirname(__file__)))
 _REFUSED_BY = "_safetrain_refused_by"
 _RAISED_IN_HALF = "_safetrain_raised_in_half"
 
@@ -131,7 +130,7 @@ def learn_from(error: BaseException | None, modules: Iterable[nn.Module]) -> boo
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code is torch_private.module_call_code():
             lines = []  # What calls a module is more than a kernel.
-        elif _is_the_users(frame):
+        elif is_users_file(frame.f_code.co_filename):
             lines.append((frame, line))
     if not lines:
         return False
@@ -149,10 +148,6 @@ def learn_from(error: BaseException | None, modules: Iterable[nn.Module]) -> boo
         return False
     known.is_cleared = True
     return True
-
-
-def _is_the_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith((*_NOT_A_KERNEL, contextlib.__file__))
 
 
 def _suspect(
@@ -191,6 +186,6 @@ def _was_raised_by_hand(error: BaseException) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or not _is_the_users(last.tb_frame):
+    if last is None or not is_users_file(last.tb_frame.f_code.co_filename):
         return False
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
