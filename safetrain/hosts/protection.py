@@ -5,23 +5,13 @@ from __future__ import annotations
 from typing import Protocol
 
 from ..incidents.incident import Incident
-
-
-class RunSoFar(Protocol):
-    @property
-    def incidents(self) -> list[Incident]: ...
-
-    @property
-    def promoted(self) -> list[str]: ...
-
-    @property
-    def skipped(self) -> int: ...
+from ..session import Status
 
 
 class ProtectedRun(Protocol):
     """A host that has hooked into its loop."""
 
-    def status(self) -> RunSoFar | None:
+    def status(self) -> Status | None:
         """None until the loop has started."""
 
 

@@ -39,7 +39,7 @@ class IncidentLog:
 
     def __init__(self, folder: Path | None, *, is_main: bool) -> None:
         self.folder = folder
-        self._is_main = is_main
+        self.is_main = is_main
         self.incidents: list[Incident] = []
         self.latest: Incident | None = None
         self.update: str | None = None
@@ -69,7 +69,7 @@ class IncidentLog:
             if self.postscript is not None:
                 incident.outcome = f"{note.outcome} {self.postscript(incident)}".rstrip()
             self.incidents.append(incident)
-            if self._is_main:
+            if self.is_main:
                 logger.log(_LEVELS.get(note.action, logging.WARNING), "%s", incident, extra={"incident": incident})
         self.latest = known or incident
         self._write(self.latest)
@@ -85,7 +85,7 @@ class IncidentLog:
         return self.find_samples(note.incident, note.action)
 
     def _write(self, incident: Incident) -> None:
-        if self.folder is None or not self._is_main:
+        if self.folder is None or not self.is_main:
             return
         try:
             write_records(self.folder / "incidents.jsonl", [incident], keep_others=True)

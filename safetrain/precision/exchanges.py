@@ -61,12 +61,6 @@ class KernelExchanges:
         """Custom autograd functions by their full names."""
         self._stand_ins: dict[Any, _WithBackends] = {}
 
-    def state_dict(self) -> list[dict[str, str]]:
-        return stored(self.made)
-
-    def load_state_dict(self, state: Iterable[dict[str, str]]) -> None:
-        self.made = from_stored(state)
-
     @contextlib.contextmanager
     def trying(self, added: Iterable[Exchange]) -> Iterator[None]:
         before = self.made

@@ -80,7 +80,7 @@ def _may_change_weights(function: Any) -> bool:
     return name == "detach" or bool(_IN_PLACE.fullmatch(name))
 
 
-class Cures(Protocol):
+class CuredModels(Protocol):
     """What the tape asks of the run whose script it records."""
 
     device: torch.device
@@ -113,7 +113,7 @@ class Tape(TorchFunctionMode):
         self._numbers = itertools.count()
         self._device = torch.device("cpu")
         self._device_type = "cpu"
-        self._cures: Callable[[], Cures | None] = lambda: None
+        self._cures: Callable[[], CuredModels | None] = lambda: None
         self._times_entered = 0
         self._ops_left = 0
         self._ops_left_at_stop = 0
@@ -132,7 +132,7 @@ class Tape(TorchFunctionMode):
 
     # When it records
 
-    def use(self, cures: Cures) -> None:
+    def use(self, cures: CuredModels) -> None:
         self._cures = weakref.ref(cures)
         self._device = cures.device
         self._device_type = cures.device.type

@@ -6,8 +6,8 @@ from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
 from .hosted_step import HostedStep, HostOptions
 from .recorded.accumulation import Accumulation, Gradients
+from .recorded.models import RecordedModels
 from .recorded.optimizer import RecordedOptimizer
-from .recorded.run import RecordedModels, RecordedRun
 from .result import StepResult
 from .run_folder import METRICS_FILE, Export, RunFolder, earlier_export
 from .session import SOLE_NAME, Session
@@ -29,7 +29,6 @@ __all__ = [
     "HostedStep",
     "RecordedModels",
     "RecordedOptimizer",
-    "RecordedRun",
     "RunFolder",
     "Session",
     "Status",

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..audits.stored import between_steps
 from ..diagnosis.ranges import RangeObserver
 from ..errors import ConfigurationError, TrainingHalted
 from ..incidents.incident import Incident
-from ..incidents.log import NOTED, IncidentLog, Note
+from ..incidents.log import NOTED, UNTOUCHED, IncidentLog, Note
 from ..optimizer_families import adapt
 from ..parallel.strategies import refuse_unsupported
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.loss_scaler import LossScaler
 from ..precision.packed import keep_trainable
 from ..precision.promotion import PrecisionPlan
+from ..recovery import spikes
 from ..recovery.decider import Monitors
-from ..recovery.decision import StepPlan
+from ..recovery.decision import Decision, StepPlan
 from ..replay.stats import StepStats
 from ..replay.step import TrainedModels
 from ..settings import Settings
@@ -32,11 +34,12 @@ from ..state.nests import as_list
 from ..state.random_state import RandomState
 from ..state.shards import local, part_for
 from ..update.ema import Ema
-from ..update.half_weights import master_fp16_weights
+from ..update.half_weights import make_room_for_update, master_fp16_weights
 from ..update.movement import MovementCheck
 from ..update.state_checks import StateChecks
 from ..update.updater import Updater
 from .counters import Counters
+from .cures import Cures
 from .penalty_scales import KeptPenaltyScales
 from .reproducers import Reproducers
 
@@ -98,6 +101,10 @@ class Engine:
         """What the steps compute in, by autocast or by a sharded model's own policy."""
         return self.trained.strategy.precision or self.precision_plan.name
 
+    @property
+    def cures(self) -> Cures:
+        return Cures(self.precision_plan.promotions, self.trained.derivatives.ops, self.trained.exchanges.made)
+
     def plan(self, *, rewinds_random_state: bool) -> StepPlan:
         """Inspect the state if that is due, and say how the next step is to be run."""
         if self.torn is not None:
@@ -155,8 +162,12 @@ class Engine:
                 else:
                     self.tell(checks.check_ranks_agree(may_mend=may_mend))
         with self.giving_up_without_memory():
-            self.tell(checks.check_optimizers(may_mend=may_mend))
+            self.check_optimizers()
         self._needs_inspection = False
+
+    def check_optimizers(self) -> None:
+        """Repair their state if it is damaged, or else halt."""
+        self.tell(self.checks.check_optimizers(may_mend=self.settings.may_mend))
 
     def _index_models(self) -> None:
         self.trained.refresh()
@@ -185,7 +196,7 @@ class Engine:
         self.trained.strategy.settle()
         incident = self.torn or self.checks.bad_weight()
         if incident is None:
-            self.tell(self.checks.check_optimizers(may_mend=self.settings.may_mend))
+            self.check_optimizers()
         return incident
 
     @property
@@ -193,14 +204,36 @@ class Engine:
         """The step that incidents name."""
         return self.counters.steps if self.step_number is None else self.step_number
 
-    def tell(self, notes: Iterable[Note], number: int | None = None) -> None:
+    def tell(self, notes: Iterable[Note]) -> None:
         """Log what was done. Under the policy "raise" nothing is done but to stop."""
         for note in notes:
             if self.settings.policy == "raise" and note.action != NOTED:
-                self.halt(note.incident, "Training stopped at its first incident, as policy='raise' asks.", number)
+                self.halt(note.incident, "Training stopped at its first incident, as policy='raise' asks.")
             if note.action == "halted":
-                self.halt(note.incident, note.outcome, number)
-            self.log.add(note, self.number if number is None else number)
+                self.halt(note.incident, note.outcome)
+            self.log.add(note, self.number)
+
+    def observe(self, decision: Decision) -> None:
+        """Show the divergence monitor what becomes of the step, and tell of harm that earlier updates have done."""
+        harm = spikes.observe(self.monitors.divergence, self.number, decision)
+        if harm is not None and self.settings.audit_every is not None:
+            self.tell([harm])
+
+    def take_gradients(self, *, will_be_shown: bool) -> None:
+        """Begin an update. Gradients that `will_be_shown` to the user's code need room in fp32."""
+        self.updater.take_gradients()
+        if self.updater.masters.of:
+            self.tell(make_room_for_update(self.updater, self.trained.ranks, shows_gradients=will_be_shown))
+
+    def watch_update(self, divisor: Tensor | None) -> contextlib.AbstractContextManager[None]:
+        """The context in which to step the optimizers, for `judge_update` to see whether the weights move."""
+        with self.giving_up_without_memory():
+            self.movement.before(divisor)
+        return self.movement.watching()
+
+    def judge_update(self) -> None:
+        with self.giving_up_without_memory():
+            self.tell(self.movement.after(self.trained.ranks, self.counters.updates, may_mend=self.settings.may_mend))
 
     def count_update(self, stats: StepStats | None, *, dropped: float) -> None:
         """`stats` are those of the pass that was applied, if it was checked."""
@@ -209,10 +242,16 @@ class Engine:
         if stats is not None and stats.healthy:
             self.monitors.audits.observe(stats, self.model_index, self.precision_plan, self.counters.updates)
 
-    def halt(self, incident: Incident, outcome: str, number: int | None = None) -> NoReturn:
+    def halt_if_stuck(self, reason: str | None, way_out: str = "") -> None:
+        """With a `reason`, halt with the incident that keeps coming."""
+        if reason is not None and self.log.latest is not None:
+            outcome = f"Training halted, since {reason}. {UNTOUCHED} {way_out}".rstrip()
+            self.halt(dataclasses.replace(self.log.latest, count=1), outcome)
+
+    def halt(self, incident: Incident, outcome: str) -> NoReturn:
         if self.settings.policy != "raise" and self.can_go_back is not None and self.can_go_back(incident):
             raise TrainingHalted(incident)
-        raise TrainingHalted(self.log.add(Note(incident, "halted", outcome), self.number if number is None else number))
+        raise TrainingHalted(self.log.add(Note(incident, "halted", outcome), self.number))
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:

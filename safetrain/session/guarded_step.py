@@ -13,11 +13,10 @@ from .. import own_use
 from ..audits.schedule import INPUTS_EVERY, extent_of
 from ..incidents import advice
 from ..incidents.incident import Incident
-from ..incidents.log import UNTOUCHED, Note
+from ..incidents.log import Note
 from ..incidents.wording import listed
 from ..parallel.strategies import refuse_step_inside_ddp
 from ..precision.autocasting import NOTHING
-from ..recovery import spikes
 from ..recovery.decider import SKIPPED, decide, spoiled_batch
 from ..recovery.decision import Decision, Failure
 from ..replay.loss_function import LossFunction, Weights, add_batches
@@ -27,7 +26,7 @@ from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
 from ..state.outside_state import OutsideState
-from ..update.half_weights import make_room, make_room_for_update
+from ..update.half_weights import make_room
 from ..update.uninterrupted import Uninterrupted
 from .engine import Engine
 from .result import StepResult
@@ -61,7 +60,6 @@ class GuardedStep:
             listener()
         self._engine = engine
         self._hosted = hosted
-        self._number = engine.number
         plan = engine.plan(rewinds_random_state=not hosted)
         self.plan = plan
         counters = engine.counters
@@ -128,19 +126,18 @@ class GuardedStep:
         engine = self._engine
         step = self.step
         engine.counters.loss_fn_changes_batch |= step.batch_changed
-        harm = spikes.observe(engine.monitors.divergence, self._number, decision)
-        if harm is not None and engine.settings.audit_every is not None:
-            engine.tell([harm], self._number)
+        engine.observe(decision)
         engine.untried_random_state = decision.untried_random_state
         stands = step.last_pass is step.first_pass and decision.applies
         if notes := decision.notes if stands else self._admitting_what_stays(decision):
-            engine.tell(notes, self._number)
+            engine.tell(notes)
         engine.precision_plan = decision.precision_plan
         self._cap = decision.cap
         if not decision.applies:
-            self._count_skip()
+            engine.counters.count(applied=False)
+            engine.halt_if_stuck(engine.counters.why_stuck())
         elif decision.stats.state_suspect:
-            engine.tell(engine.checks.check_optimizers(may_mend=engine.settings.may_mend), self._number)
+            engine.check_optimizers()
 
     def _first_decision(
         self, hosts_pass: Pass | None, known_cause: Callable[[StepStats], Incident | None] | None
@@ -174,7 +171,7 @@ class GuardedStep:
         while step.options.can_make_room and isinstance(stats.error, torch.OutOfMemoryError):
             step.rewind()
             notes = make_room(engine.updater, step.ranks)
-            engine.tell(notes, self._number)
+            engine.tell(notes)
             step.options.can_make_room = bool(notes)
             stats = step.run(plan.precision_plan, plan.scale, plan.observer, plan.scale_observer)
         return stats
@@ -184,7 +181,7 @@ class GuardedStep:
             if isinstance(note, Failure) and note.incident.saved_to is None:
                 if note.incident.kind == "bad_parameter":
                     self._engine.checks.attribute(note.incident)
-                self._engine.reproducers.save(note, self.step, self._number)
+                self._engine.reproducers.save(note, self.step, self._engine.number)
 
     def _call_before_update(self, hook: Callable[[dict[str, torch.Tensor]], None]) -> None:
         engine = self._engine
@@ -217,26 +214,12 @@ class GuardedStep:
         notes = [dataclasses.replace(n, outcome=partly) if n.action == "skipped" else n for n in decision.notes]
         return [admission, *notes]
 
-    def _count_skip(self) -> None:
-        engine = self._engine
-        engine.counters.count(applied=False)
-        if (reason := engine.counters.why_stuck()) is not None and (latest := engine.log.latest) is not None:
-            outcome = f"Training halted, since {reason}. {UNTOUCHED}"
-            engine.halt(dataclasses.replace(latest, count=1), outcome, self._number)
-
     def unscale(self) -> None:
         """Take the loss scale out of the gradients that the optimizers will see."""
         if not self._is_unscaled:
-            self._take_gradients(will_be_shown=True)
+            self._engine.take_gradients(will_be_shown=True)
             self._engine.updater.multiply_gradients(1 / self._stats.scale)
             self._is_unscaled = True
-
-    def _take_gradients(self, *, will_be_shown: bool) -> None:
-        engine = self._engine
-        engine.updater.take_gradients()
-        if engine.updater.masters.of:
-            notes = make_room_for_update(engine.updater, self.step.ranks, shows_gradients=will_be_shown)
-            engine.tell(notes, self._number)
 
     def update(self, step_optimizers: Callable[[], Any] | None = None) -> None:
         """Apply the gradients, through a host's `step_optimizers` if given. Once begun, it is finished and counted."""
@@ -248,7 +231,7 @@ class GuardedStep:
         if self._is_unscaled:
             updater.masters.take_back_gradients()
         else:
-            self._take_gradients(will_be_shown=False)
+            engine.take_gradients(will_be_shown=False)
         measured = self._after_the_hook or stats
         if self._cap is not None and self._hosted:  # The host may have clipped them since.
             measured = self.step.check_gradients(updater.gradients())
@@ -257,13 +240,11 @@ class GuardedStep:
         if applied and engine.precision_plan.uses_fp16 and not self.step.options.penalty_scales:
             engine.penalty_scales.keep(applied.penalties.used, self.step.ranks, audited=self.plan.audited)
         watched = self.plan.audited or engine.movement.wants_the_next
-        if watched:
-            with engine.giving_up_without_memory():
-                engine.movement.before(divisor)
+        watching = engine.watch_update(divisor) if watched else NOTHING
         with Uninterrupted():
             self.step.commit()
             try:
-                with engine.movement.watching() if watched else NOTHING:
+                with watching:
                     updater.move_weights(divisor, step_optimizers)
             except BaseException as error:
                 if not is_lost(engine.model_index.device):
@@ -272,10 +253,7 @@ class GuardedStep:
             self._count_update(stats)
             updater.follow()
         if watched:
-            with engine.giving_up_without_memory():
-                may_mend = engine.settings.may_mend
-                notes = engine.movement.after(self.step.ranks, engine.counters.updates, may_mend=may_mend)
-                engine.tell(notes, self._number)
+            engine.judge_update()
 
     def _count_update(self, stats: StepStats) -> None:
         engine = self._engine
@@ -290,7 +268,7 @@ class GuardedStep:
         """The error stays the user's own, with a note. Nothing is trained or saved until a state is loaded."""
         if self._engine.torn is None:
             outcome = "Training cannot go on from this state, and it is not saved."
-            self._engine.torn = self._engine.log.add(Note(incident, "halted", outcome), self._number)
+            self._engine.torn = self._engine.log.add(Note(incident, "halted", outcome), self._engine.number)
             vars(error).setdefault("__notes__", []).append(f"safetrain: {incident.detail}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -10,6 +11,14 @@ from ..report import HOSTED_LOGS
 from .endings import RUNNING, Ending
 from .run_folder import RunLogs, set_earlier_incidents_aside
 from .status import Status
+
+
+def write_summary_alone(status: Status, folder: Path, ending: Ending, seconds: float) -> None:
+    """For a recorded loop, which has no metrics."""
+    with contextlib.suppress(OSError):  # RunLogs tells of a folder that cannot be written.
+        (folder / HOSTED_LOGS).mkdir(parents=True, exist_ok=True)
+    files = RunLogs(folder / HOSTED_LOGS, folder / "incidents.jsonl")
+    files.write_summary(status.summary(ending, steps=status.steps, seconds=seconds))
 
 
 class HostLogs:

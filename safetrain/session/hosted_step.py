@@ -61,7 +61,6 @@ class HostedStep:
     def __init__(self, engine: Engine, options: HostOptions, on_decision: Callable[[int, Decision], None]) -> None:
         engine.step_number = options.number
         self._engine = engine
-        self._number = options.number
         self._on_decision = on_decision
         self._guarded = GuardedStep(engine, hosted=True)
         self._plan = self._guarded.plan
@@ -118,7 +117,7 @@ class HostedStep:
         if self.was_replayed or not decision.applies:
             random_state.restore(device)
         self._guarded.settle(decision)
-        self._on_decision(self._number, decision)
+        self._on_decision(engine.number, decision)
         return decision
 
     def unscale(self) -> None:
@@ -144,7 +143,7 @@ class HostedStep:
 
     def report(self, note: Note) -> None:
         """Log a fault that the host has dealt with itself."""
-        self._engine.tell([note], self._number)
+        self._engine.tell([note])
 
     def put_back_bad_buffers(self) -> None:
         """For a host that evaluates or saves in mid-step. If buffers were spoiled, the step still fails."""

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from ..incidents import advice
 from ..incidents.incident import Incident
-from ..incidents.log import UNTOUCHED
 from .engine import Engine
 
 # Bad batches do not come this many in a row by chance. Fewer only hold the rotation back.
@@ -40,11 +37,10 @@ class CheckpointRotation:
         if not skips or not keeps or self._saves_of_these_weights < keeps or engine.log.latest is None:
             return True
         if skips >= _A_RUN_OF_SKIPS and engine.settings.max_skips is not None:
-            outcome = (
-                f"Training halted, since the last {skips} steps were skipped, and the next checkpoint would replace "
-                f"the last one that training went on from. {UNTOUCHED}"
+            engine.halt_if_stuck(
+                f"the last {skips} steps were skipped, and the next checkpoint would replace the last one that "
+                "training went on from"
             )
-            engine.halt(dataclasses.replace(engine.log.latest, count=1), outcome)
         return skips >= _A_RUN_OF_SKIPS
 
     def _keep_one_from_before_a_divergence(self, keeps: int | None) -> None:

@@ -21,7 +21,7 @@ from ..errors import ConfigurationError
 from ..incidents.incident import Incident, write_records
 from ..report import HOSTED_LOGS
 from ..state.files import flush_to_disk, write_atomically
-from .endings import FINISHED, Ending
+from .endings import FINISHED
 
 logger = logging.getLogger("safetrain")
 
@@ -133,11 +133,6 @@ class RunFolder(RunLogs):
 
     def close(self) -> None:
         self._lock.release()
-
-
-def summary_of(ending: Ending, **entries: Any) -> dict[str, Any]:
-    """What summary.json holds."""
-    return {"format": SUMMARY_FORMAT, "status": ending.status, "reason": ending.reason, **entries}
 
 
 def holds_a_run(path: Path) -> bool:

@@ -15,10 +15,11 @@ from ..monitors.divergence import DivergenceMonitor
 from ..parallel.ranks import all_ranks
 from ..precision import wide_buffers
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.promotion import PrecisionPlan, Promotion
+from ..precision.promotion import PrecisionPlan
 from ..state import nests
 from ..update.master_store import Level
 from ..update.saved_masters import load_masters, saved_masters
+from .cures import Cures
 from .engine import Engine
 
 logger = logging.getLogger("safetrain")
@@ -34,9 +35,7 @@ def state_dict(engine: Engine, *, of_all_ranks: bool = False) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "precision": engine.precision,
-        "promotions": [{"path": each.path, "spared": each.spared} for each in engine.precision_plan.promotions],
-        "sound_derivatives": {path: sorted(ops) for path, ops in engine.trained.derivatives.ops.items()},
-        "kernel_exchanges": engine.trained.exchanges.state_dict(),
+        **engine.cures.state_dict(),
         "wide_buffers": wide_buffers.state_dict(engine.model_index.paths, computes_in_fp32=True),
         "wide_weights": wide_buffers.state_dict(engine.model_index.paths, computes_in_fp32=False),
         "loss_scale": engine.scaler.scale.state_dict(),
@@ -76,11 +75,12 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     precision = resolve_precision(saved_in, model_index.device) if adopts else engine.precision
     if precision != saved_in:
         logger.warning("The state was saved in %s and goes on in %s, without its promotions.", saved_in, precision)
-    promotions = [Promotion(p["path"], tuple(p["spared"])) for p in state["promotions"] if precision == saved_in]
+    cures = Cures.from_state_dict(state)
+    promotions = cures.promotions if precision == saved_in else ()
     dtype = DTYPES[precision] if adopts else engine.precision_plan.dtype
     engine.precision_plan = PrecisionPlan(dtype, model_index.device, model_index.paths, promotions)
-    engine.trained.derivatives.ops = {path: frozenset(ops) for path, ops in state.get("sound_derivatives", {}).items()}
-    engine.trained.exchanges.load_state_dict(state.get("kernel_exchanges", ()))
+    engine.trained.derivatives.ops = cures.derivatives
+    engine.trained.exchanges.made = cures.exchanges
     wide_buffers.load_state_dict(model_index.paths, state.get("wide_buffers", {}), computes_in_fp32=True)
     wide_buffers.load_state_dict(model_index.paths, state.get("wide_weights", {}), computes_in_fp32=False)
     load_masters(engine.updater, state["masters"], state.get("masters_level", Level.FULL))

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,17 @@ from ..recovery.decision import Decision
 from ..replay.loss_function import LossFunction, Weights, add_batches
 from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..settings import Settings
+from ..state.model_snapshot import Stateful
 from . import saved_state
-from .endings import ending_by
+from .endings import Ending, ending_by
 from .engine import Engine
 from .evaluation import Evaluation
 from .guarded_step import take_step
-from .host_logs import HostLogs
+from .host_logs import HostLogs, write_summary_alone
 from .hosted_step import HostedStep, HostOptions
+from .recorded.models import RecordedModels
+from .recorded.optimizer import RecordedOptimizer
+from .recorded.run import RecordedRun
 from .result import StepResult
 from .rotation import CheckpointRotation
 from .status import Status
@@ -48,15 +53,19 @@ class Session:
     """One run of `model`, with one or several optimizers: its steps, evaluation, saved state, export and log.
 
     All ranks make the same calls in the same order, unless a method says otherwise. The `listeners` are told of
-    each new incident.
+    each new incident. A loop takes its steps through `step`, `begin_step` or `add_recorded`, by how much of them it
+    hands over. One that is only recorded may pass no `model`, so that the session keeps none alive.
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, listeners: Sequence[Callable[[Incident], None]] = ()
+        self, model: nn.Module | None, settings: Settings, listeners: Sequence[Callable[[Incident], None]] = ()
     ) -> None:
-        if not isinstance(model, nn.Module):  # Any other refusal waits for `add`, since evaluation needs none.
+        if model is None:
+            model = nn.Module()
+        elif isinstance(model, nn.Module):  # Any other refusal waits for `add`, since evaluation needs none.
+            own_use.announce()
+        else:
             refuse_unsupported(model)
-        own_use.announce()
         self._settings = settings
         self._engines: dict[str, Engine] = {}
         self._saved: dict[str, Mapping[str, Any]] = {}
@@ -68,7 +77,10 @@ class Session:
         self._log = IncidentLog(folder, is_main=all_ranks(torch.device("cpu")).rank == 0)
         """For what is found while there is no optimizer."""
         self._log.listeners += listeners
+        self._recorded = RecordedRun(settings)
+        self._recorded.log.listeners += listeners
         self._files: HostLogs | None = None
+        self._began = time.perf_counter()
         self._has_stepped = False
 
     def add(self, model: nn.Module, optimizer: Any, name: str = SOLE_NAME, *, label: bool = False, **own: Any) -> None:
@@ -94,7 +106,7 @@ class Session:
 
     def status(self, name: str | None = None) -> Status:
         """How the named optimizer is doing, or else the whole run. It stays up to date."""
-        return Status(self._whole, self._engines, self._saved, self._log, name)
+        return Status(self._whole, self._engines, self._saved, self._recorded, self._log, name)
 
     # Steps
 
@@ -110,11 +122,12 @@ class Session:
     ) -> StepResult:
         """A whole step, for a loop that hands over its loss function. Incidents call it `number`, if one is given."""
         engine = self._engines[name]
-        engine.step_number = number
+        engine.step_number = engine.counters.steps if number is None else number
         engine.log.find_samples = find_samples
         try:
             return take_step(engine, loss_fn, batches, weights)
         finally:
+            engine.step_number = number
             engine.log.find_samples = None
 
     def begin_step(self, options: HostOptions, name: str = SOLE_NAME) -> HostedStep:
@@ -127,6 +140,20 @@ class Session:
         plan = self._whole.precision_plan(with_loss_function=with_loss_function)
         with plan.installed(), plan.forward():
             yield
+
+    # A loop that runs all of its steps itself, and is only recorded
+
+    def begin_recording(self, settings: Settings) -> None:
+        """Take up the cures that an earlier run has left in the output folder."""
+        self._recorded.begin(settings)
+
+    def follow(self, models: Sequence[nn.Module], objects: Sequence[Stateful]) -> RecordedModels:
+        """What the loop's calls of `models` go through. The state of the `objects` is put back with theirs."""
+        return RecordedModels(self._recorded, models, objects)
+
+    def add_recorded(self, models: RecordedModels, optimizer: Any) -> RecordedOptimizer:
+        """Its counts and incidents stay in the session when the loop lets go of it."""
+        return RecordedOptimizer(models, optimizer)
 
     # Evaluation
 
@@ -302,18 +329,25 @@ class Session:
             rotation.has_a_sound_checkpoint |= step > 0  # The one that it resumes from.
         if self._log.folder is not None and self.status().is_main:
             self._files = HostLogs(self.status(), self._log.folder, step)
+            self._recorded.log.holds_an_earlier_run = False
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None = None) -> Ending:
         """A host's training is over, because of `error` if there is one. It may begin again with `open_logs`."""
         status = self.status()
+        recorded = self._recorded
+        error = recorded.halt or error
         ending = status.ending() if error is None else ending_by(error)
         files = self._files
         self._files = None
         if files is not None:
             files.end(ending)
+        elif recorded.is_open and status.folder and status.is_main and (status.incidents or ending.last_line):
+            write_summary_alone(status, status.folder, ending, time.perf_counter() - self._began)
         if self._has_stepped and ending.last_line and status.is_main:
             logger.warning("%s", ending.last_line)
         self._has_stepped = False
+        recorded.is_open = False
+        return ending
 
     def drop_masters(self) -> None:
         """The optimizers go on without this session, so their state must have the weights' dtype again."""

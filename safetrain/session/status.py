@@ -16,7 +16,8 @@ from ..precision.promotion import PrecisionPlan
 from .counters import Counters
 from .endings import Ending, ending_of, share_left_out
 from .engine import Engine
-from .run_folder import summary_of
+from .recorded.run import RecordedRun
+from .run_folder import SUMMARY_FORMAT
 from .whole_model import WholeModel
 
 
@@ -28,12 +29,14 @@ class Status:
         whole: WholeModel,
         engines: Mapping[str, Engine],
         saved: Mapping[str, Mapping[str, Any]],
+        recorded: RecordedRun,
         log: IncidentLog,
         name: str | None,
     ) -> None:
         self._whole = whole
         self._all_engines = engines
         self._all_saved = saved
+        self._recorded = recorded
         self._log = log
         self._name = name
 
@@ -48,7 +51,7 @@ class Status:
     @property
     def _counters(self) -> list[Counters]:
         saved = [Counters(None, **state["counters"]) for state in self._saved]
-        return [engine.counters for engine in self._engines] + saved
+        return [engine.counters for engine in self._engines] + saved + self._recorded.counters
 
     @property
     def names(self) -> list[str]:
@@ -73,15 +76,20 @@ class Status:
 
     @property
     def is_main(self) -> bool:
-        return self._whole.ranks.rank == 0
+        return self._whole.ranks.rank == 0 and self._recorded.log.is_main
 
     @property
     def folder(self) -> Path | None:
-        return self._log.folder
+        return self._recorded.log.folder or self._log.folder
 
     @property
     def steps(self) -> int:
-        return sum(each.steps for each in self._counters)
+        return sum(each.steps for each in self._counters) + self.overflows
+
+    @property
+    def overflows(self) -> int:
+        """The steps that a script's own GradScaler left out while it looked for its scale."""
+        return self._recorded.overflows
 
     @property
     def skipped(self) -> int:
@@ -124,7 +132,7 @@ class Status:
     @property
     def incidents(self) -> list[Incident]:
         """Oldest first."""
-        logs = [self._log.incidents] if self._name is None else []
+        logs = [self._log.incidents, self._recorded.log.incidents] if self._name is None else []
         logs += [[from_record(record) for record in state["incidents"]] for state in self._saved]
         logs += [engine.log.incidents for engine in self._engines]
         filled = [log for log in logs if log]
@@ -137,7 +145,12 @@ class Status:
         """The parts that train in fp32."""
         promotions = [each for state in self._saved for each in self._whole.saved_promotions(state)]
         promotions += [each for engine in self._engines for each in engine.precision_plan.promotions]
-        return list(dict.fromkeys(each.name for each in promotions))
+        return list(dict.fromkeys(each.name for each in [*promotions, *self._recorded.cures.promotions]))
+
+    @property
+    def has_cures(self) -> bool:
+        """Whether the calls of a recorded loop must run inside its cures."""
+        return self._recorded.has_cures
 
     @property
     def episodes(self) -> dict[str, DivergenceEpisode]:
@@ -148,8 +161,8 @@ class Status:
     @property
     def diverged_at(self) -> int | None:
         """The step from which the weights are wrecked, if they are."""
-        steps = [engine.monitors.divergence.diverged_at for engine in self._engines]
-        return min((step for step in steps if step is not None), default=None)
+        monitors = [engine.monitors.divergence for engine in self._engines] + self._recorded.monitors
+        return min((each.diverged_at for each in monitors if each.diverged_at is not None), default=None)
 
     def ending(self, remarks: Iterable[str] = ()) -> Ending:
         """How the run ends, if it has taken all its steps. `remarks` are further sentences for its reason."""
@@ -157,16 +170,19 @@ class Status:
 
     def summary(self, ending: Ending, *, steps: int, seconds: float) -> dict[str, Any]:
         """What summary.json holds by every way in, after the loop's own count of `steps`."""
-        return summary_of(
-            ending,
-            precision=self.precision_in_full,
-            device=str(self.device),
-            world_size=self.world_size,
-            steps=steps,
-            skipped=self.skipped,
-            share_left_out=share_left_out(self._counters),
-            diverged_at=self.diverged_at,
-            seconds=round(seconds, 3),
-            promoted=self.promoted,
-            incidents=len(self.incidents),
-        )
+        return {
+            "format": SUMMARY_FORMAT,
+            "status": ending.status,
+            "reason": ending.reason,
+            "precision": self.precision_in_full,
+            "device": str(self.device),
+            "world_size": self.world_size,
+            **self._recorded.setup,
+            "steps": steps,
+            "skipped": self.skipped,
+            "share_left_out": share_left_out(self._counters),
+            "diverged_at": self.diverged_at,
+            "seconds": round(seconds, 3),
+            "promoted": self.promoted,
+            "incidents": len(self.incidents),
+        }

@@ -15,6 +15,7 @@ from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..settings import Settings
 from ..state.modules import module_paths, sharded_units, unwrap, wrappers
 from ..state.nests import as_list
+from .cures import promotions_in
 from .engine import Engine
 
 
@@ -106,7 +107,7 @@ class WholeModel:
         # A sharded model's MixedPrecisionPolicy is a half precision that a host does not know of.
         if state["precision"] != self.precision and not (self.precision == "fp32" and self.is_sharded):
             return []
-        return [Promotion(each["path"], tuple(each["spared"])) for each in state.get(key, ())]
+        return list(promotions_in(state.get(key, ())))
 
     def in_the_saved_model(self, plan: PrecisionPlan) -> list[Promotion]:
         """The promotions of `plan` without those of a teacher, or of another module that is not saved."""

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...session import Session
 from ...settings import Settings
 from ...wrapping import wrap
 from .. import script
@@ -15,13 +16,12 @@ from .. import script
 class PlainTraining:
     """Hands a module's `training_step`, and nothing else of Lightning's loop, to the host of scripts."""
 
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: Any, session: Session, settings: Settings) -> None:
         self._module = trainer.lightning_module
         # The recording does not reach Lightning's wrapper, so gradients that were redone would not be averaged.
         if trainer.world_size > 1 and settings.may_mend:
             settings = dataclasses.replace(settings, policy="skip")
-        self._loop = script.attach(self._module, trainer.optimizers, settings)
-        self.run = self._loop.status()
+        self._loop = script.attach(self._module, trainer.optimizers, settings, session)
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -33,9 +33,7 @@ class PlainTraining:
         finally:
             undo()
 
-    def end(self, error: BaseException | None = None) -> None:
-        if self._loop.is_on and self.run.steps and self.run.is_main:
-            self.run.write_summary(self.run.ending(error))
+    def end(self) -> None:
         script.PATCHES.remove(self._loop, quietly=True)
 
 

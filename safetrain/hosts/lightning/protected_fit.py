@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...incidents.trackers import IncidentTrackers
-from ...session import HostedStep, HostOptions, RecordedRun, Session, Status
+from ...session import HostedStep, HostOptions, Session, Status
 from ...settings import Settings
 from ..fallback import Fallback
 from ..refusals import refuse_foreign_updates
@@ -46,9 +46,7 @@ class ProtectedFit:
         assert self._session is not None, "Lightning sets a stage up before it runs any."
         return self._session
 
-    def status(self) -> Status | RecordedRun | None:
-        if self.plain is not None:
-            return self.plain.run
+    def status(self) -> Status | None:
         return None if self._session is None else self._session.status()
 
     def follow(self, module: nn.Module) -> None:
@@ -89,9 +87,7 @@ class ProtectedFit:
         """It goes on from the steps that were taken with closures, if any."""
         self.session.close()
         self.session.drop_masters()
-        self.plain = PlainTraining(self._trainer, self._settings)
-        self.plain.run.go_on_from(self.session.status())
-        self.plain.run.log.listeners.append(self._trackers)
+        self.plain = PlainTraining(self._trainer, self.session, self._settings)
 
     def drop_masters(self) -> None:
         if self._session is not None:
@@ -122,7 +118,7 @@ class ProtectedFit:
 
     def end(self, error: BaseException | None = None) -> None:
         if self.plain is not None:
-            self.plain.end(error)
+            self.plain.end()
         if self._session is not None:
             self._session.close(error)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...errors import ConfigurationError
 from ...parallel.strategies import refuse_unsupported
+from ...session import Session
 from ...settings import Settings
 from ...state.modules import unwrap
 from ...state.nests import as_list
@@ -24,8 +25,8 @@ _NEED_THE_WHOLE_STEP = {
 }
 
 
-def attach(model: Any, optimizer: Any, settings: Settings) -> ScriptLoop:
-    """Protect the loop that trains `model` with `optimizer`. Either may be a list."""
+def attach(model: Any, optimizer: Any, settings: Settings, session: Session | None = None) -> ScriptLoop:
+    """Protect the loop that trains `model` with `optimizer`, in a new session by default. Either may be a list."""
     models = as_list(model)
     optimizers = as_list(optimizer)
     if not optimizers:
@@ -46,7 +47,7 @@ def attach(model: Any, optimizer: Any, settings: Settings) -> ScriptLoop:
         raise ConfigurationError("The optimizer holds none of this model's weights. Pass the model that it trains.")
     if PATCHES.loops:
         gc.collect()  # In a sweep, the last model is in a cycle with its engine, and still holds its memory.
-    loop = _loop_of(models, settings) or ScriptLoop(settings, PATCHES.forget)
+    loop = _loop_of(models, settings) or ScriptLoop(session or Session(None, settings), settings, PATCHES.forget)
     loop.add_models([*models, *(each for each in as_list(settings.also_restore) if isinstance(each, nn.Module))])
     PATCHES.add(loop)
     for each in optimizers:
@@ -70,6 +71,6 @@ def _loop_of(models: list[nn.Module], settings: Settings) -> ScriptLoop | None:
 
 def watch_process(settings: Settings) -> ScriptLoop:
     """A loop that finds the models of the optimizers that it is given."""
-    loop = ScriptLoop(settings, PATCHES.forget, finds_models=True)
+    loop = ScriptLoop(Session(None, settings), settings, PATCHES.forget, finds_models=True)
     PATCHES.add(loop)
     return loop

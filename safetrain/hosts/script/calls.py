@@ -47,8 +47,8 @@ class CallHooks:
         """Only the outermost call of a module comes through us. Every module's call asks, so be quick."""
         state = self._state
         if state.is_inside or self._watched.paused:
-            if state.looks_inside is not None and state.loop is not None:
-                state.loop.note_autocast(state.looks_inside.device)
+            if state.looks_inside is not None:
+                state.looks_inside.note_autocast()
             return None
         if torch_private.is_transforming() or torch_private.running_node() is not None:
             return None
@@ -96,7 +96,7 @@ class CallHooks:
                     resumes = tape.stop()
                 resumes |= torch.is_grad_enabled() and role is Role.MODEL
                 state.looks_inside = models if loop.calls <= _CALLS_WITH_A_LOOK_INSIDE and resumes else None
-            if loop.run.has_cures:
+            if loop.status().has_cures:
                 cured = (models or loop.models).around_call()
         return entry, cured, resumes
 
@@ -176,7 +176,7 @@ class CallHooks:
                     with OwnWork(state, loop):
                         recording = recording or state.tape.before_backward(loss, is_plain=is_plain)
                         steppers[loop] = loop.before_backward()
-                        if loop.run.has_cures and steppers[loop]:
+                        if loop.status().has_cures and steppers[loop]:
                             cures.enter_context(loop.models.cured())
                 result = stock(tensors, *args, **kwargs)
             if recording is None:

@@ -18,14 +18,14 @@ from ... import torch_private
 from ...errors import ConfigurationError, TrainingHalted
 from ...replay.recording import Recording
 from ...replay.tape import Tape
-from ...session import Gradients, RecordedModels, RecordedOptimizer, RecordedRun
+from ...session import Gradients, RecordedModels, RecordedOptimizer, Session, Status
 from ...settings import Settings
 from ...state.nests import as_list
 from ..fallback import why_unprotected
 from ..refusals import refuse_foreign_updates
 from .models import Role, ScriptModels, is_in_an_optimizer, modules_that_hold
 from .stepping import ScriptOptimizer
-from .summary import summary_of_script
+from .summary import summary_of_run
 
 logger = logging.getLogger("safetrain")
 
@@ -35,9 +35,13 @@ _CLOSE_LOOK = 3  # For so many steps after a skip, the lines before the model's 
 class ScriptLoop:
     """One protected loop. With `finds_models`, it is given optimizers only, and looks for their models."""
 
-    def __init__(self, settings: Settings, on_end: Callable[[ScriptLoop], None], *, finds_models: bool = False) -> None:
+    def __init__(
+        self, session: Session, settings: Settings, on_end: Callable[[ScriptLoop], None], *, finds_models: bool = False
+    ) -> None:
+        session.begin_recording(settings)
         self.settings = settings
-        self.run = RecordedRun(settings)
+        self._session = session
+        self._status = session.status()
         self.finds_models = finds_models
         self.known = ScriptModels()
         self.is_on = True
@@ -56,8 +60,8 @@ class ScriptLoop:
         """For each DDP that was called since the last backward, whether that backward will average."""
         self._why_off: str | None = None
 
-    def status(self) -> RecordedRun:
-        return self.run
+    def status(self) -> Status:
+        return self._status
 
     def end(self, *, quietly: bool = True) -> None:
         """End the protection. Unless `quietly`, print its summary."""
@@ -70,10 +74,10 @@ class ScriptLoop:
         self._on_end(self)
 
     def conclude(self, error: BaseException | None) -> None:
-        ending = self.run.ending(error)
-        if self.run.is_main:
-            self.run.write_summary(ending)
-            lines = [summary_of_script(self.run, ending)] if self.run.steps or not self._why_off else []
+        status = self._status
+        ending = self._session.close(error)
+        if status.is_main:
+            lines = [summary_of_run(status, ending)] if status.steps or not self._why_off else []
             print("\n".join(filter(None, [*lines, self._why_off])), file=sys.stderr)
 
     def turn_off(self, error: Exception) -> None:
@@ -81,7 +85,7 @@ class ScriptLoop:
         if isinstance(error, TrainingHalted) or not self.is_on:
             raise error
         why = why_unprotected(error)
-        self._why_off = f"safetrain: from step {self.run.steps} on, this training is NOT protected. {why}"
+        self._why_off = f"safetrain: from step {self._status.steps} on, this training is NOT protected. {why}"
         logger.warning("%s", self._why_off, exc_info=None if isinstance(error, ConfigurationError) else error)
         self.is_on = False
         for stepper in self.steppers:
@@ -119,7 +123,7 @@ class ScriptLoop:
             self._search()
         models = self._models()
         if models is None:
-            models = RecordedModels(self.run, self.known.models, self._objects)
+            models = self._session.follow(self.known.models, self._objects)
             self._models = weakref.ref(models)
             for stepper in self.steppers:
                 stepper.models = models
@@ -167,15 +171,14 @@ class ScriptLoop:
             if not self._has_begun:
                 models.capture()
                 self._has_begun = module.training  # After an evaluation, the script may still change the buffers.
-        if not torch.is_grad_enabled():
-            self.run.collects_own_data |= role is Role.MODEL and module.training
-        else:
+        if torch.is_grad_enabled():
             self.calls += 1
             self._saw_a_call = True
             models.before_training_call(module)
-            self.note_autocast(models.device)
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 self._averaging.update((ddp, ddp.require_backward_grad_sync) for ddp in self.known.ddps_in(module))
+        elif role is Role.MODEL and module.training:
+            models.note_rollout()
         return models
 
     def is_first_helper_call(self) -> bool:
@@ -190,10 +193,6 @@ class ScriptLoop:
             self.known.disown(helper)
         else:
             self.add_models([helper])
-
-    def note_autocast(self, device: torch.device) -> None:
-        if self.run.autocast == torch.float32 and torch.is_autocast_enabled(device.type):
-            self.run.autocast = torch.get_autocast_dtype(device.type)
 
     # Backward
 
@@ -269,7 +268,7 @@ class ScriptLoop:
     def _recorded(self, stepper: ScriptOptimizer) -> RecordedOptimizer:
         models = self.models
         if stepper.recorded is None:
-            stepper.recorded = RecordedOptimizer(models, stepper.optimizer)
+            stepper.recorded = self._session.add_recorded(models, stepper.optimizer)
         ddp = None if stepper.is_joining else stepper.sole_ddp
         stepper.recorded.set_up(models, ddp, is_averaged_unseen=ddp is None and bool(stepper.ddps))
         return stepper.recorded
@@ -323,7 +322,7 @@ class ScriptLoop:
                 models.capture()
         self._close_looks = _CLOSE_LOOK if applied is False else max(self._close_looks - 1, 0)
         self._saw_a_call = False
-        if self.calls and (self._close_looks or self.run.has_cured_own_lines):
+        if self.calls and (self._close_looks or models.has_cured_own_lines):
             tape.use(models)
             tape.start(early=True)
 
@@ -339,7 +338,7 @@ class ScriptLoop:
 
     def _say_what_is_protected(self, models: RecordedModels) -> None:
         self._has_spoken = True
-        if self.run.is_main:
+        if self._status.is_main:
             names = ", ".join(type(model).__name__ for model in self.known.models) or "tensors of no module"
             optimizers = ", ".join(dict.fromkeys(type(each.optimizer).__name__ for each in self.steppers))
             how = f"in {models.precision}"

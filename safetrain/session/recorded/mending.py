@@ -26,9 +26,9 @@ from ...state.devices import is_lost
 from ...state.functions import custom_nodes
 from ..engine import Engine
 from .accumulation import Accumulation, Gradients
+from .models import RecordedModels
 from .notes import at_the_scripts_line, not_redone, without_a_cause
 from .replay import Interlude, interlude
-from .run import RecordedModels
 
 logger = logging.getLogger("safetrain")
 
@@ -183,10 +183,10 @@ class Mender:
     def _keep(self, decision: Decision) -> None:
         engine = self.engine
         run = self.models.run
-        cures = decision.precision_plan.promotions, engine.trained.derivatives.ops, engine.trained.exchanges.made
-        if cures != (engine.precision_plan.promotions, run.derivatives, run.exchanges):
-            engine.precision_plan = decision.precision_plan
-            run.keep_cures(*cures)
+        before = replace(run.cures, promotions=engine.precision_plan.promotions)
+        engine.precision_plan = decision.precision_plan
+        if engine.cures != before:
+            run.keep_cures(engine.cures)
             self.models.follow(self.models.models)
 
 

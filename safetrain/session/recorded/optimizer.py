@@ -24,14 +24,13 @@ from ...replay.recording import Recording, leaves_of
 from ...replay.stats import LocalStats, StepStats
 from ...settings import Settings
 from ...state.tensors import is_finite
-from ...update.half_weights import make_room_for_update
 from ..engine import Engine
 from .accumulation import Accumulation, Gradients
 from .mending import Mender
+from .models import RecordedModels
 from .notes import changed_after_backward, dropped, of_the_rank_at_fault
 from .reading import read_gradients, read_passes
 from .replay import clear_spoiled_gradients
-from .run import RecordedModels
 
 _PATIENCE_WITH_DATA = 1000  # Skips in a row. One bad rollout may feed hundreds of updates.
 _SECONDS_FOR_ALL_TO_STEP = 120.0
@@ -44,7 +43,7 @@ class RecordedOptimizer:
 
     def __init__(self, models: RecordedModels, optimizer: Any) -> None:
         run = models.run
-        run.note_rank()
+        run.note_setup(models.precision_name, models.device)
         self._run = run
         first, *others = models.models
         # The precision is a placeholder: `set_up` installs the script's own autocast.
@@ -52,8 +51,8 @@ class RecordedOptimizer:
         self._engine = Engine(first, _fit_for_an_engine(optimizer), settings)
         self._engine.log = run.log
         self._engine.step_number = 0
-        self._position = len(run.counters)
         run.counters.append(self._engine.counters)
+        run.monitors.append(self._engine.monitors.divergence)
         self.mender = Mender(self._engine, models)
         self._is_set_for: Any = None
         self._all_ranks: Ranks | None = None
@@ -92,8 +91,8 @@ class RecordedOptimizer:
             engine.precision_plan = models.plan_for(engine.model_index.paths, engine.model_index.device)
         if (engine.precision_plan.dtype, engine.precision_plan.promotions) != (run.autocast, models.plan.promotions):
             engine.precision_plan = models.plan_for(engine.model_index.paths, engine.model_index.device)
-        trained.derivatives.ops = run.derivatives
-        trained.exchanges.made = run.exchanges
+        trained.derivatives.ops = run.cures.derivatives
+        trained.exchanges.made = run.cures.exchanges
         self.mender.models = models
         self.mender.is_averaged_unseen = is_averaged_unseen
         self.mender.is_alone = trained.ranks.size == 1 < all_ranks(engine.model_index.device).size
@@ -269,17 +268,13 @@ class RecordedOptimizer:
                 return False
             cap = decision.cap
             if stats.state_suspect:
-                engine.tell(engine.checks.check_optimizers(may_mend=engine.settings.may_mend))
-        updater.take_gradients()
-        if updater.masters.of:
-            engine.tell(make_room_for_update(updater, engine.trained.ranks, shows_gradients=False))
+                engine.check_optimizers()
+        engine.take_gradients(will_be_shown=False)
         if cap is not None:
             updater.clip(final, scale=1.0, limit=cap)
         self._is_watched = (plan.audited or engine.movement.wants_the_next) and final.scale == 1
         if self._is_watched:
-            with engine.giving_up_without_memory():
-                engine.movement.before(None)
-            self._updating.enter_context(engine.movement.watching())
+            self._updating.enter_context(engine.watch_update(None))
         if updater.masters.of:
             self._updating.enter_context(updater.masters.updating())
         return True
@@ -300,11 +295,7 @@ class RecordedOptimizer:
             decision = Decision(True, self._stats, engine.precision_plan)
         if decision is None or decision.applies != applied or (self.mender.is_alone and not applied):
             return
-        monitor = engine.monitors.divergence
-        harm = spikes.observe(monitor, engine.number, decision)
-        self._run.diverged_at[self._position] = monitor.diverged_at
-        if harm is not None and engine.settings.audit_every is not None:
-            engine.tell([replace(harm, outcome="Training goes on.")])
+        engine.observe(decision)
 
     def finish_update(self) -> None:
         """The optimizer's step has returned or raised."""
@@ -333,10 +324,7 @@ class RecordedOptimizer:
             elif applied:
                 engine.count_update(self._stats, dropped=share_dropped)
                 if self._is_watched:
-                    with engine.giving_up_without_memory():
-                        ranks = engine.trained.ranks
-                        may_mend = engine.settings.may_mend
-                        engine.tell(engine.movement.after(ranks, engine.counters.updates, may_mend=may_mend))
+                    engine.judge_update()
             else:
                 self.discard_gradients()
                 engine.counters.count(applied=False)
@@ -350,15 +338,12 @@ class RecordedOptimizer:
         counters = engine.counters
         reason = counters.why_stuck()
         latest = engine.log.latest
-        if reason is None or latest is None:
-            return
-        limit = counters.max_skips or 0
-        if limit >= (Settings.max_skips or 0) and latest.kind == "bad_input" and counters.updates:
+        is_bad_data = latest is not None and latest.kind == "bad_input" and counters.updates
+        if reason is not None and is_bad_data and (counters.max_skips or 0) >= (Settings.max_skips or 0):
             if counters.skipped_in_a_row < _PATIENCE_WITH_DATA:
                 return
             reason = f"the last {counters.skipped_in_a_row} steps were skipped"
-        outcome = f"Training halted, since {reason}. {UNTOUCHED} To go on longer, raise --max-skips, or max_skips=."
-        engine.halt(replace(latest, count=1), outcome)
+        engine.halt_if_stuck(reason, "To go on longer, raise --max-skips, or max_skips=.")
 
 
 def _fit_for_an_engine(optimizer: Any) -> Any:

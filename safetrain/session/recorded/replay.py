@@ -20,7 +20,7 @@ from ...state.outside_state import OutsideState
 from ...state.random_state import random_state_kept
 from ...state.snapshot import BatchSnapshot
 from ...state.tensors import values_of
-from .run import RecordedModels
+from .models import RecordedModels
 
 
 class Interlude:
