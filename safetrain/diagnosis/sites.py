@@ -75,7 +75,7 @@ class Surroundings:
 
 def users_frame() -> FrameType:
     """The innermost frame of the user's own code, or else the outermost. accelerate only hands calls on."""
-    frame = sys._getframe()
+    frame = sys._getframe(1)  # Our own would refer to itself, and keep its callers' tensors alive.
     return innermost_users_frame(frame, ("accelerate.",)) or [*_stack(frame)][-1]
 
 
