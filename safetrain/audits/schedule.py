@@ -169,8 +169,8 @@ class AuditMemory:
             layers = [(path, model_index.paths[path]) for path in suspects if path in model_index.paths]
             observer.ranges = RangeObserver(gradients=gradients, outputs=outputs, layers=layers)
         if due and precision_plan.half_dtypes:
-            observer.writes = StateWrites(model_index.paths)
-            observer.casts = StaleCasts(model_index.paths)
+            observer.casts = StaleCasts()
+            observer.writes = StateWrites(model_index.paths, after_op=observer.casts.after_op)
         if due and precision_plan.can_promote and precision.compares_at(updates, every):
             observer.values = ValueTrace()
         if due:

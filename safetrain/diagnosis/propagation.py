@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import torch_private
 from ..incidents import advice
 from ..state import nests
+from ..state.tensors import broadcasts_to
 from . import op_table, taint
 from .origins import Cause, Origin, Origins
 from .sites import Site
@@ -131,10 +132,6 @@ def _as_labels(origins: Origins, tensor: Tensor) -> Tensor:
 
 
 def _broadcast(tensors: list[Tensor], output: Tensor) -> bool:
-    for tensor in tensors:
-        if tensor.is_complex() or tensor.layout != torch.strided or tensor.dim() > output.dim():
-            return False
-        pairs = zip(reversed(tensor.shape), reversed(output.shape), strict=False)
-        if tensor.shape != output.shape and not all(have in (1, want) for have, want in pairs):
-            return False
-    return True
+    return all(
+        not each.is_complex() and each.layout == torch.strided and broadcasts_to(each, output) for each in tensors
+    )

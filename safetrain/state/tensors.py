@@ -42,6 +42,11 @@ def is_dense(tensor: Tensor | None) -> bool:
     )
 
 
+def broadcasts_to(tensor: Tensor, other: Tensor) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(other.shape), strict=False)
+    return tensor.dim() <= other.dim() and all(have in (1, want) for have, want in pairs)
+
+
 def is_packed(tensor: Tensor | None) -> bool:
     """Whether its bits are codes, whatever its dtype says, as in bitsandbytes' 4-bit weights."""
     return getattr(tensor, "quant_state", None) is not None

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..audits.stored import Stall, StateWrites, compensated, drift_in
-from ..audits.stored.writes import Named, Write, is_plain
+from ..audits.stored import Named, Stall, StateWrites, Write, compensated, drift_in, is_plain
 from ..optimizer_families import Adapter
 from ..state.tensors import HALF
 from .state_dtypes import float_entries

@@ -15,6 +15,7 @@ from ...replay.calls import numbers_in
 from ...state import nests
 from ...state.graph import graph_nodes
 from ...state.modules import named_state
+from .samples import is_plain
 
 _FP16_SCALE = 256.0
 """It keeps ordinary gradients from flushing to zero, which would pass for an error of rounding."""
@@ -40,7 +41,8 @@ def results_of(call: Callable[[], Any], precision_plan: PrecisionPlan) -> list[t
         numbers = list(stop.args)
     loss = next((each for each in numbers if each.numel() == 1 and each.requires_grad), None)
     gradients = [] if loss is None else _gradients(loss, precision_plan)
-    return gradients or [("what the function returns", each) for each in numbers]
+    unmasked = (each.float().nan_to_num(0.0, 0.0, 0.0) if is_plain(each) else each for each in numbers)
+    return gradients or [("what the function returns", each) for each in unmasked]
 
 
 def _gradients(loss: Tensor, precision_plan: PrecisionPlan) -> list[tuple[str, Tensor]]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .samples import Values, is_plain, ratio
 from .values import FEW_NUMBERS
@@ -122,7 +122,7 @@ def sketch(results: Iterable[tuple[str, Tensor]], *, scale: float = 1.0, loss: f
 
 
 class Sketches:
-    """Folds tensors into `_SKETCH_SIZE` sums with random signs, which keeps norms and distances."""
+    """Folds finite tensors into `_SKETCH_SIZE` sums with random signs, which keeps norms and distances."""
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
@@ -132,10 +132,13 @@ class Sketches:
     def add(self, name: str, tensor: Tensor) -> None:
         dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
         for piece in dense.detach().reshape(-1).split(_LARGEST_PIECE) if is_plain(dense) else ():
-            rows = nn.functional.pad(piece.float(), (0, -len(piece) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+            full, left = divmod(piece.numel(), _SKETCH_SIZE)
+            rows, rest = piece.float().split([full * _SKETCH_SIZE, left])
             first = self._rows.get(name, 0)
-            self._rows[name] = first + len(rows)
-            folded = rows.nan_to_num_(0.0, 0.0, 0.0).mul_(self._signs_of(first, len(rows), rows.device)).sum(0)
+            self._rows[name] = first + full + bool(left)
+            signs = self._signs_of(first, full + 1, piece.device)
+            folded = (rows.view(full, _SKETCH_SIZE) * signs[:full]).sum(0)
+            folded[:left].addcmul_(rest, signs[full])
             self._sums[name] = self._sums[name] + folded.to(self._sums[name].device) if first else folded
 
     def _signs_of(self, first: int, count: int, device: torch.device) -> Tensor:

@@ -77,17 +77,22 @@ class ElementSampler:
         self._unread = []
         for by_dtype in groups.values():
             joined = torch.cat([torch.cat([taken for _, taken in pairs]).float() for pairs in by_dtype.values()])
-            values = np.array(joined.tolist())
-            start = 0
+            values = joined.cpu().numpy().astype(np.float64)
             for sample, taken in (pair for pairs in by_dtype.values() for pair in pairs):
-                sample.values = values[start : start + len(taken)]
-                start = start + len(taken)
+                sample.values = values[: taken.numel()]
+                values = values[taken.numel() :]
+
+
+class Marked(Tensor):
+    """An ordinary tensor whose class was changed, to see what is done with it."""
 
 
 def is_plain(value: Any) -> bool:
     """Whether this is an ordinary tensor of real numbers, with memory of its own to look at."""
-    if type(value) not in (Tensor, nn.Parameter) or torch.func.debug_unwrap(value, recurse=False) is not value:
-        return False  # The second is a wrapper of vmap's or grad's.
+    if type(value) not in (Tensor, nn.Parameter) and not isinstance(value, Marked):
+        return False
+    if torch.func.debug_unwrap(value, recurse=False) is not value:  # A wrapper of vmap's or grad's.
+        return False
     return is_dense(value) and value.numel() > 0 and not value.is_complex()
 
 
@@ -123,7 +128,7 @@ def rounded(values: Values, half: torch.dtype) -> Values:
 
 
 def rms(values: Values) -> float:
-    return math.sqrt(np.mean(np.square(values))) if values.size else 0.0
+    return math.sqrt(np.vdot(values, values) / values.size) if values.size else 0.0
 
 
 def typical(values: Values) -> float:

@@ -151,6 +151,8 @@ class ValueTrace(Observer):
         return positional, {key: given.get(key, value) for key, value in kwargs.items()}
 
     def _samples(self, tensors: list[torch.Tensor]) -> list[Sample]:
+        if not tensors:
+            return []
         with never_failing(), torch_private.unobserved():
             return [self._sampler.take(each) for each in tensors if is_plain(each)]
         return []
@@ -181,13 +183,16 @@ class ValueTrace(Observer):
             other = references.get(call)
             if other is None or len(own.inputs) != len(other.inputs) or not own.inputs:
                 continue
-            errors = list(map(_error, own.inputs, other.inputs))
-            if any(error and each.is_discrete for error, each in zip(errors, own.inputs, strict=True)):
+            pairs = list(zip(own.inputs, other.inputs, strict=True))
+            if any(given.is_discrete and _error(given, wanted) for given, wanted in pairs):
                 break
             error = _error(own.output, other.output)
+            if error <= _SPOILED:
+                continue
+            errors = [_error(*pair) for pair in pairs]
             may_be_ties = call.name == "argsort" or error**2 < _NO_TIES
             is_a_choice = own.output.is_discrete and call.name not in _TO_INTEGERS and may_be_ties
-            if error > max(_SPOILED, _JUMP * max(errors)) and not is_a_choice:
+            if error > _JUMP * max(errors) and not is_a_choice:
                 size = typical(np.nan_to_num(other.inputs[int(np.argmax(errors))].values))
                 is_residual = own.output.size < FEW_NUMBERS or next_name in _SIZES
                 found.append(SpoiledValue(call, error, max(errors), size, is_residual, own.decides))
@@ -200,7 +205,7 @@ def _error(own: Sample, exact: Sample) -> float:
         return 1.0
     if own.is_discrete:
         return rms((own.values != exact.values).astype(float))
-    both = np.stack([own.values, exact.values])
+    both = np.array([own.values, exact.values])
     found, wanted = both[:, ((both > _MASKED) & (both < math.inf)).all(0)]
     return ratio(rms(found - wanted), rms(wanted))
 

@@ -19,8 +19,9 @@ from ... import torch_private
 from ...state import nests
 from ...state.modules import named_state, optimized_ids
 from ...state.tensors import HALF
+from ..rounding.samples import Marked, is_plain
 from .judging import Stall, stalls_in
-from .writes import Marked, Named, StateWrites, is_plain
+from .writes import Named, StateWrites
 
 _ARITHMETIC = re.compile(r"_*(foreach_|[ir])?(add|sub|mul|(true)?div|lerp|addcmul|addcdiv|copy|clone|to|float)_*")
 _SAMPLED = 4096

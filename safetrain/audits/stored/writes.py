@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from ... import torch_private
 from ...diagnosis import op_table
 from ...diagnosis.op_observer import OpObserver
 from ...diagnosis.sites import Site, SiteFinder
+from ...replay.errors import never_failing
 from ...state import nests
 from ...state.modules import half_precision_state
-from ...state.tensors import HALF, is_dense
+from ...state.tensors import HALF, broadcasts_to
 from ...weak_table import WeakMarks, WeakTable
-from ..rounding.samples import ElementSampler, Sample, Values, view_of
+from ..rounding.samples import ElementSampler, Sample, Values, is_plain, view_of
 
 _ARITHMETIC = re.compile(
     r"(foreach_)?(add|sub|mul|div|lerp|addcmul|addcdiv|copy)|clone|cast|fused_(adamw?|adagrad|sgd)"
@@ -30,15 +32,6 @@ _MOST_PER_LINE = 32
 """For tensors without a name. A loop treats them all alike."""
 
 Named = tuple[str, Tensor]
-
-
-class Marked(Tensor):
-    """An ordinary tensor whose class was changed, to see what is done with it."""
-
-
-def is_plain(tensor: Any) -> bool:
-    is_ordinary = type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Marked)
-    return is_ordinary and is_dense(tensor) and tensor.numel() > 0 and not tensor.is_complex()
 
 
 @dataclass(eq=False)
@@ -108,12 +101,19 @@ class StateWrites(OpObserver):
     """Records the writes to the half-precision tensors that modules hold, and to any others that it did not see made.
 
     If `named` lists some tensors, it follows just those. It may be entered many times, and reads the device once.
+    `after_op` is shown each op of forward that is no view, which spares its owner a second dispatch mode.
     """
 
-    def __init__(self, paths: dict[str, nn.Module], named: Callable[[], Iterable[Named]] | None = None) -> None:
+    def __init__(
+        self,
+        paths: dict[str, nn.Module],
+        named: Callable[[], Iterable[Named]] | None = None,
+        after_op: Callable[[Any, list[Tensor], list[Tensor], Any, SiteFinder], None] | None = None,
+    ) -> None:
         super().__init__(paths)
         self._paths = paths
         self._named = named
+        self._after_op = after_op
         self.before_pass()
 
     def before_pass(self) -> None:
@@ -151,7 +151,7 @@ class StateWrites(OpObserver):
     def note_rebinding(self) -> None:
         """For updates such as `self.mean = 0.999 * self.mean + 0.001 * x`."""
         with self.keeping_failure(), torch_private.unobserved():
-            for name, tensor in self._held():
+            for name, tensor in self._held() if self._origins else ():
                 formula = self._origins.get(tensor.untyped_storage(), {}).get(view_of(tensor))
                 if not isinstance(formula, Formula):
                     continue
@@ -161,16 +161,17 @@ class StateWrites(OpObserver):
                         self._writes[stored] = Write(stored, formula, self._sampler.take(tensor))
 
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.failure is not None or op.is_view or torch_private.running_node() is not None:
+        if op.is_view or torch_private.running_node() is not None:
             return op(*args, **kwargs)
-        name = op_table.name_of(op)
-        self.draws_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags
+        name, is_arithmetic, is_random = _kind_of(op)
+        self.draws_random_numbers |= is_random
+        given = nests.tensors_in(args)
+        written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
         formulas: dict[int, Formula] = {}
-        written: list[Tensor] = []
-        with self.keeping_failure():
-            written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
-            if _ARITHMETIC.fullmatch(name) and "out" not in kwargs and not kwargs.get("rounding_mode"):
-                formulas = self._formulas(op, name, args, kwargs, len(written))
+        if is_arithmetic and self.failure is None and "out" not in kwargs and not kwargs.get("rounding_mode"):
+            with self.keeping_failure():
+                if self._origins or any(map(self._is_stored, given)):
+                    formulas = self._formulas(op, name, args, kwargs, len(written))
         result = op(*args, **kwargs)
         with self.keeping_failure():
             for at, output in enumerate(written or nests.tensors_in(result)):
@@ -178,15 +179,23 @@ class StateWrites(OpObserver):
                     self._note(output, formulas.get(at))
             if name == "batch_norm":
                 self._note_batch_norm(args, result)
+        if self._after_op is not None:
+            with never_failing():
+                self._after_op(op, given, written, result, self.sites)
         return result
+
+    def _is_stored(self, tensor: Tensor) -> bool:
+        """Whether it is in half precision, and no op that was seen has written to its memory."""
+        return tensor.dtype in HALF and is_plain(tensor) and tensor.untyped_storage() not in self._made
 
     def _note(self, output: Tensor, formula: Formula | None) -> None:
         storage = output.untyped_storage()
-        view = view_of(output)
         self._made.add(storage)
         if formula is None:
-            self._origins.get(storage, {}).pop(view, None)
+            if storage in self._origins:
+                self._origins[storage].pop(view_of(output), None)
             return
+        view = view_of(output)
         self._origins.setdefault(storage, {})[view] = formula
         stored = self._homes.get(storage, {}).get(view)
         if stored is not None and stored in formula.stored:
@@ -225,7 +234,7 @@ class StateWrites(OpObserver):
         like = max(tensors, key=Tensor.numel)
         origins = {id(each): self._origin_of(each) for each in tensors if each.shape == like.shape}
         followed = [each for each in origins.values() if each is not None]
-        if not followed or not all(_fits(each, like) for each in tensors):
+        if not followed or not all(broadcasts_to(each, like) for each in tensors):
             return None
         formulas = [each for each in followed if isinstance(each, Formula)]
         site = self.sites.here(name)
@@ -253,7 +262,7 @@ class StateWrites(OpObserver):
         storage = tensor.untyped_storage()
         view = view_of(tensor)
         origin = self._origins.get(storage, {}).get(view)
-        if origin is not None or tensor.dtype not in HALF or storage in self._made:
+        if origin is not None or not self._is_stored(tensor):
             return origin
         name = self._names.get(storage)
         if tensor.requires_grad if self._named is None else name is None:
@@ -264,13 +273,15 @@ class StateWrites(OpObserver):
         return stored
 
 
+@functools.cache
+def _kind_of(op: Any) -> tuple[str, bool, bool]:
+    """Its name, whether it is arithmetic that an update may use, and whether it draws random numbers."""
+    name = op_table.name_of(op)
+    return name, _ARITHMETIC.fullmatch(name) is not None, torch.Tag.nondeterministic_seeded in op.tags
+
+
 def _like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _fits(tensor: Tensor, like: Tensor) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(like.shape), strict=False)
-    return tensor.dim() <= like.dim() and all(have in (1, want) for have, want in pairs)
 
 
 def _mapped(function: Any, value: Any) -> Any:
