@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, field, replace
 
@@ -99,15 +100,20 @@ class _Decider:
 
     def audit(self, observed: StepStats) -> Decision:
         assert self._plan.observer is not None
-        stats = self._audited(observed, self._plan.observer, needs_gradients=False)
+        with self._step.counting_once():
+            stats = self._audited(observed, self._plan.observer, needs_gradients=False)
         return Decision(stats is not None, stats or observed, self._precision_plan, self._notes)
 
     def _fit_to_apply(self, first: StepStats) -> StepStats | None:
         """The stats of the pass whose gradients are to be applied, or None with the reason among the notes."""
-        stats: StepStats | None
         plan = self._plan
         if first.healthy and first.measured and plan.observer is None and plan.scale_observer is None:
             return self._unless_a_spike(first)
+        with self._step.counting_once() if first.healthy else contextlib.nullcontext():
+            return self._after_replays(first)
+
+    def _after_replays(self, first: StepStats) -> StepStats | None:
+        stats: StepStats | None
         known = None if first.healthy else self._known_fault(first)
         if known is not None:
             stats = self._with_new_random_numbers(known) or self._leave_out(known, self._lowest_scale)
@@ -291,8 +297,9 @@ class _Decider:
             stats = self._with_sound_kernels(stats, observer)
         if observer.reach is not None:
             self._notes += self._monitors.audits.left_out.examine(self._step, observer.reach, self._plan.updates)
-        if observer.values is not None and self._step.ranks.any(bool(self._step.unrestorable)):
-            observer.values = None  # Another pass would repeat a write. From the next step on, it can be put back.
+        is_unrepeatable = bool(self._step.unrestorable) or self._step.trained.snapshot.has_lazy_weights
+        if observer.values is not None and self._step.ranks.any(is_unrepeatable):
+            observer.values = None  # From the next step on, a pass can be repeated.
             self._monitors.audits.precision.call_for(self._plan.updates + SECOND_LOOK)
         audit = Audit(search, self._policy, self._monitors.audits, self._plan.updates, self._plan.known)
         with left_out_of_the_peak(gpus_of(self._step.model_index.weights)):

@@ -28,7 +28,7 @@ from ..precision.promotion import PrecisionPlan
 from ..state import nests
 from ..state.devices import is_lost
 from ..state.model_index import ModelIndex
-from ..state.model_snapshot import ModelSnapshot, Stateful
+from ..state.model_snapshot import ModelSnapshot, ModuleCounters, Stateful
 from ..state.observer import Observer, needs_the_compiler, uncompiled
 from ..state.outside_state import OutsideState
 from ..state.random_state import RandomState
@@ -136,6 +136,7 @@ class Step(Replay):
         self._micro_batches: list[_MicroBatch] = []
         self._dirty = False
         self._had_trials = False
+        self._rewinds_counters = False
         self.leave_out_empty: Callable[[], bool] = lambda: False
         """Asked after a failure: whether micro-batches of weight 0 were found, and are left out from now on."""
         self.reweigh: Reweigh | None = None
@@ -189,6 +190,17 @@ class Step(Replay):
         finally:
             for each, whole in zip(self._micro_batches, wholes, strict=True):
                 each.data = whole
+
+    @contextlib.contextmanager
+    def counting_once(self) -> Iterator[None]:
+        """Spans the replays of a healthy pass. A module that counts its calls, as for a warm-up, does not see them."""
+        after_one_pass = ModuleCounters(self.model_index.modules)
+        self._rewinds_counters = True
+        try:
+            yield
+        finally:
+            self._rewinds_counters = False
+            after_one_pass.restore()
 
     @property
     def batches(self) -> list[Any]:
@@ -395,6 +407,8 @@ class Step(Replay):
         if self._dirty:
             self.trained.strategy.discard_pass()
             self.trained.snapshot.restore()
+            if self._rewinds_counters:
+                self.trained.snapshot.restore_counters()
             self.random_state.restore(self.model_index.device)
             for each in self._micro_batches:
                 each.snapshot.restore()

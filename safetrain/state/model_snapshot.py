@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -67,6 +67,8 @@ class ModelSnapshot:
         named = ((name, w) for _, name, w in named_state(paths) if isinstance(w, nn.Parameter))
         weights = {name: w for name, w in named if (type(w) is nn.Parameter or mesh_of(w)) and is_dense(local(w))}
         self._weights = {name: local(weight) for name, weight in weights.items()}
+        self.has_lazy_weights = any(map(nn.parameter.is_lazy, self._model_index.weights))
+        """Whether the next pass draws their first values, which a second pass would not draw again."""
         self._written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
         frozen = [name for name, weight in weights.items() if guess and not weight.requires_grad]
         affordable = sum(self._weights[name].numel() for name in frozen) <= _WORTH_A_GUESS
@@ -121,6 +123,15 @@ class ModelSnapshot:
                 table.update({key: bound[key] for key in own & bound.keys()})
         for each, state in zip(self._objects, self._states, strict=True):
             each.load_state_dict(copy.deepcopy(state))
+
+    def restore_counters(self) -> None:
+        """After `restore`, put back each module in which only numbers changed. Another may have set itself up."""
+        for module, bound in zip(self._model_index.modules, self._bound, strict=True):
+            table = vars(module)
+            changed = [name for name in table.keys() - _OF_EVERY_MODULE if table[name] is not bound.get(name)]
+            before = {name: bound.get(name, getattr(type(module), name, None)) for name in changed}
+            if all(type(value) in (int, float) for value in before.values()):
+                table.update(before)
 
     def probe(self) -> None:
         """Note enough of the tensors that are not copied to tell whether the next pass writes to them."""
@@ -182,6 +193,18 @@ class ModelSnapshot:
             if bool(buffer.isneginf().any()) and (was_there or not torch_private.is_persistent(modules[at], name)):
                 self.excused.add((id(modules[at]), name))
         return len(self.excused) > before
+
+
+class ModuleCounters:
+    """The plain numbers and flags that some modules keep as attributes, as they are now."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        attributes = ((vars(module), name, value) for module in modules for name, value in vars(module).items())
+        self._numbers = [each for each in attributes if type(each[2]) in (int, float, bool)]
+
+    def restore(self) -> None:
+        for table, name, number in self._numbers:
+            table[name] = number
 
 
 def _renormalises(module: nn.Module) -> bool:

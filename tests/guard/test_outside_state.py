@@ -1,6 +1,7 @@
 """A healthy step is run again for audits. State that the user keeps outside the model must not show that."""
 
 import dataclasses
+import functools
 import random
 import types
 
@@ -12,8 +13,9 @@ from torch import nn
 
 import safetrain
 from safetrain import Guard
-from tests.helpers import assert_identical, classifier, labelled_batches, state_of
+from tests.helpers import Counted, assert_identical, classifier, labelled_batches, state_of
 from tests.hosts.test_plain import cross_entropy, train
+from tests.sessions import hosted_step, session_for
 
 STEPS = 6
 
@@ -108,6 +110,46 @@ def test_an_audit_leaves_no_fp32_state_for_a_model_in_bf16(kept):
     assert (guard.steps, guard.skipped, guard.promoted) == (STEPS, 0, [])
 
 
+class WarmingUp(nn.Module):
+    of_the_class = 0
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.calls = classifier(), 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.of_the_class += 0.5
+        return self.layers(x) * min(1, (self.calls + self.of_the_class) / 20)
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(16), nn.Dropout(), nn.LazyBatchNorm1d(), nn.LazyLinear(4))
+
+
+@pytest.mark.parametrize("make", [WarmingUp, lazy])
+@pytest.mark.parametrize("hosted", [False, True])
+def test_audits_are_not_seen_by_a_module_that_counts_its_calls_or_is_lazy(make, hosted, device):
+    def run(**options):
+        torch.manual_seed(0)
+        model = make().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        session = session_for(model, optimizer, precision="bf16", **options)
+        for x, y in labelled_batches(STEPS):
+            loss_fn = Counted(lambda model, batch: cross_entropy(model, *batch))
+            batches = [(x.to(device), y.to(device))]
+            if hosted:
+                hosted_step(session, functools.partial(loss_fn, model), batches, optimizer.step)
+            else:
+                session.step(loss_fn, batches)
+            calls.append(loss_fn.calls)
+        return state_of(model), getattr(model, "calls", None)
+
+    calls = []
+    assert_identical(run(), run(audit_every=None))
+    assert max(calls[:STEPS]) > 1
+
+
 def scripted(make, *, protected, **options):
     model, loss_fn, *others = make()
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.1)
@@ -125,6 +167,15 @@ def assert_left_alone(make, **options):
 @pytest.mark.parametrize("kept", KEPT)
 def test_a_scripts_audits_change_no_bit(kept):
     assert_left_alone(lambda: (Around(kept), cross_entropy), half=torch.bfloat16)
+
+
+@pytest.mark.parametrize("make", [WarmingUp, lazy])
+def test_nor_does_a_scripts_module_that_counts_its_calls_or_is_lazy_see_them(make):
+    def seeded():
+        torch.manual_seed(0)
+        return make(), cross_entropy
+
+    assert_left_alone(seeded, half=torch.bfloat16)
 
 
 def test_a_scalers_overflow_leaves_no_spent_graph_in_a_hooks_list():

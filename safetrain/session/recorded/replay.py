@@ -15,7 +15,7 @@ from ...replay.recording import RecordedStep, Recording, leaves_of
 from ...replay.stats import LocalStats
 from ...replay.step import StepOptions, TrainedModels
 from ...state import nests
-from ...state.model_snapshot import ModelSnapshot
+from ...state.model_snapshot import ModelSnapshot, ModuleCounters
 from ...state.outside_state import OutsideState
 from ...state.random_state import random_state_kept
 from ...state.snapshot import BatchSnapshot
@@ -58,7 +58,7 @@ def interlude(
     calls = [entry for recording in recordings for entry in recording.entries if entry.module is not None]
     arguments = BatchSnapshot([call.arguments for call in calls], copy=False)  # A model may add to a cache in them.
     called = list(dict.fromkeys(call.module for call in calls if call.module is not None))
-    numbers = _numbers_of([*index.modules, *(module for each in called for module in each.modules())])
+    counters = ModuleCounters([*index.modules, *(module for each in called for module in each.modules())])
     kept = [recording for recording in recordings if not recording.is_dropped]
     handed_over = None
     outside_state = None
@@ -83,18 +83,11 @@ def interlude(
             if outside_state is not None:
                 outside_state.restore(with_logs=True)
             present.restore()
-            for table, name, number in numbers:
-                table[name] = number
+            counters.restore()
         arguments.restore()
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = (handed_over or {}).get(id(leaf), gradient)
         torch.clear_autocast_cache()
-
-
-def _numbers_of(modules: Sequence[nn.Module]) -> list[tuple[dict[str, Any], str, Any]]:
-    """The counters that modules keep as attributes. A replay must not advance them."""
-    attributes = ((vars(module), name, value) for module in modules for name, value in vars(module).items())
-    return [each for each in attributes if type(each[2]) in (int, float, bool)]
 
 
 def _named(recordings: Sequence[Recording]) -> dict[str, Any]:
