@@ -21,7 +21,8 @@ from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.promotion import EVERYTHING, PrecisionPlan
 from ..replay.loss_function import LossFunction, add_batches
 from ..replay.stats import StepStats
-from ..replay.step import Step, StepOptions, TrainedModels
+from ..replay.step import Step, StepOptions
+from ..replay.trained_models import TrainedModels
 from ..state import nests
 from ..state.modules import unwrap
 from ..state.nests import as_list

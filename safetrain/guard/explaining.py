@@ -28,7 +28,8 @@ from ..precision.promotion import PrecisionPlan, Promotion
 from ..replay.calls import CalledModels
 from ..replay.errors import may_be_numerical
 from ..replay.loss_function import add_batches
-from ..replay.step import Step, StepOptions, TrainedModels
+from ..replay.step import Step, StepOptions
+from ..replay.trained_models import TrainedModels
 from ..search.faults import FaultSearch
 from ..search.kernels import CompiledNodes, ExchangeSearch, blaming_the_compiler, compiled_paths
 from ..session.reproducers import load_case

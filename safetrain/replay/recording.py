@@ -25,7 +25,8 @@ from ..state.random_state import RandomState
 from ..state.tensors import is_finite
 from .calls import numbers_in
 from .passes import Pass
-from .step import Step, StepOptions, TrainedModels
+from .step import Step, StepOptions
+from .trained_models import TrainedModels
 
 _CALL: Callable[..., Any] = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (on one line)
 _GLOBALS = {"__builtins__": builtins}

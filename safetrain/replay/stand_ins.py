@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 import linecache
 from collections.abc import Iterable
@@ -11,6 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
+
+from ..state import nests
+from ..state.tensors import is_finite
+
+
+def stand_in_result(
+    error: Exception, function: Any, arguments: Any, in_fp32: contextlib.AbstractContextManager[Any] | None
+) -> Any:
+    """What the call that raised `error` gives without its bad values, in fp32, or on noise. Or else that error."""
+    attempts: list[tuple[Any, Any]] = []
+    if not all(map(is_finite, nests.tensors_in(arguments))):
+        attempts.append((contextlib.nullcontext(), nests.map_tensors(without_bad_values, arguments)))
+    elif in_fp32 is not None:
+        attempts.append((in_fp32, arguments))
+    attempts.append((contextlib.nullcontext(), nests.map_tensors(with_other_values, arguments)))
+    for context, (args, kwargs) in attempts:
+        with contextlib.suppress(Exception), context:
+            return function(*args, **kwargs)
+    raise error
 
 
 def without_bad_values(tensor: Tensor) -> Tensor:

@@ -13,31 +13,26 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..parallel.choosing import strategy_for
 from ..parallel.collective_abort import FailedElsewhere
-from ..parallel.hook_states import HookStates
 from ..parallel.own_gradients import OwnGradients
 from ..parallel.ranks import ALONE, Ranks
-from ..parallel.strategies import ddp_of
 from ..precision.autocasting import NOTHING
-from ..precision.derivatives import SoundDerivatives
-from ..precision.exchanges import KernelExchanges
 from ..precision.promotion import PrecisionPlan
 from ..state import nests
 from ..state.devices import is_lost
-from ..state.model_index import ModelIndex
-from ..state.model_snapshot import ModelSnapshot, ModuleCounters, Stateful
+from ..state.model_snapshot import ModuleCounters
 from ..state.observer import Observer, needs_the_compiler, uncompiled
 from ..state.outside_state import OutsideState
 from ..state.random_state import RandomState
 from ..state.snapshot import BatchSnapshot
-from .backward import Backward, StartOver
+from .backward import StartOver
 from .errors import may_be_numerical
 from .passes import Pass
 from .protocol import PassValues, Replay
-from .stats import LocalStats, StepStats, combined, read
+from .stats import LocalStats, StepStats, combined
+from .trained_models import TrainedModels
 
 logger = logging.getLogger("safetrain")
 
@@ -54,47 +49,6 @@ _GRADIENT = attrgetter("grad")
 
 class BatchSpoiled(Exception):
     """A pass is needed again, but the loss function changed a batch of which there is no copy."""
-
-
-class TrainedModels:
-    """The models that steps train, with what lasts from one step to the next: their index, snapshot and strategy."""
-
-    def __init__(
-        self, models: Sequence[nn.Module], parameters: Callable[[], Any], objects: Sequence[Stateful] = ()
-    ) -> None:
-        self.strategy = strategy_for(models)
-        self.model_index = ModelIndex(models, parameters)
-        if ddp_of(models[0]) is not None:
-            objects = [*objects, HookStates(lambda: self.model_index.models[0])]
-        self.snapshot = ModelSnapshot(self.model_index, objects)
-        self.backward = self._new_backward()
-        self.can_be_observed = True
-        self.derivatives = SoundDerivatives()
-        self.exchanges = KernelExchanges()
-
-    @property
-    def ranks(self) -> Ranks:
-        return self.strategy.ranks
-
-    def refresh(self) -> None:
-        """Follow changes to the model's modules and weights."""
-        self.strategy.refresh()
-        self.model_index.refresh()
-        self.snapshot.refresh()
-        self.backward = self._new_backward()
-
-    def rewrap(self, model: nn.Module) -> None:
-        """The same model in another wrapper."""
-        self.model_index.models[0] = model
-        self.strategy = strategy_for(self.model_index.models)
-
-    def _new_backward(self) -> Backward:
-        weights = self.strategy.differentiated(self.model_index.weights)
-        return Backward(weights, self.model_index.models[1:], self.strategy)
-
-    def clear_gradients(self) -> None:
-        for weight in self.backward.weights:
-            weight.grad = None
 
 
 @dataclass(slots=True)
@@ -383,23 +337,6 @@ class Step(Replay):
         """A trial whose error goes to the caller, with the frames that a debugger needs."""
         self._run_all(self._new_trial(precision_plan, scale, observer), averaged=False)
 
-    def check_gradients(self, gradients: Sequence[Tensor | None]) -> StepStats:
-        """The health of unscaled gradients that were changed after their pass."""
-        device = self.model_index.device
-        local_stats = LocalStats()
-        zero = torch.zeros((), device=device)
-        return read(
-            scale=1.0,
-            loss=zero,
-            gradients=gradients,
-            buffers=[],
-            metrics={},
-            local_stats=local_stats,
-            ranks=self.ranks,
-            device=device,
-            shards=self.trained.strategy.shards,
-        )
-
     def rewind(self) -> None:
         """Put back all that a pass changes."""
         self.trained.clear_gradients()
@@ -450,16 +387,13 @@ class Step(Replay):
         nonstationary = trained.backward.reaches_other_weights or self.model_index.has_rival
         self.options.local_stats.nonstationary |= nonstationary
         first, *later = pass_.losses or [torch.zeros((), device=device)]
-        stats = read(
+        stats = trained.read(
+            self.weight_gradients(),
+            ranks,
+            sum(later, first),
             scale=pass_.scale,
-            loss=sum(later, first),
-            gradients=self.weight_gradients(),
-            buffers=trained.snapshot.checked_buffers(),
             metrics=pass_.metrics,
             local_stats=self.options.local_stats,
-            ranks=ranks,
-            device=device,
-            shards=trained.strategy.shards,
         )
         stats.outputs = pass_.outputs
         return stats

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import itertools
 import logging
 import operator
-import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -25,9 +23,10 @@ from ..state.devices import is_lost
 from ..state.random_state import RandomState
 from ..state.tensors import is_dense, is_finite
 from .errors import may_be_numerical
+from .op_kinds import WeightWrites, kind_of
 from .recording import MADE_EARLIER, Entry, Recording, leading_to
 from .script_lines import RELAYS, errors_are_handled, script_line
-from .stand_ins import require_valid, valid_values, with_other_values, without_bad_values
+from .stand_ins import require_valid, stand_in_result, valid_values
 
 logger = logging.getLogger("safetrain")
 
@@ -43,41 +42,6 @@ _SMALL = 2**16  # Elements that are copied rather than lost to a write in place.
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _HAS_GAP = operator.attrgetter("has_gap")
 _PLAIN_VALUES = (int, float, str, type(None))
-_RANDOM = re.compile("rand|dropout|normal_?$|bernoulli|multinomial|gumbel|uniform|poisson$|rrelu|attention|sample_|_gamma|exponential|binomial|cauchy|geometric")  # fmt: skip  # noqa: E501
-_IN_PLACE = re.compile(r"__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|matmul)__|__setitem__|.*[^_]_")
-_VIEWS_BY_ATTRIBUTE = ("T", "mT", "H", "mH", "data", "real", "imag")
-
-
-class _Kind(enum.Enum):
-    PLAIN = enum.auto()
-    RANDOM = enum.auto()
-    IN_PLACE = enum.auto()
-    OPAQUE = enum.auto()
-    """It does something to its arguments that a replay would not do."""
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind_of(function: Any) -> _Kind | None:
-    """None for what makes no tensor that a loss could use."""
-    name = getattr(function, "__name__", "")
-    if name == "__get__":
-        return _Kind.PLAIN if function.__self__.__name__ in _VIEWS_BY_ATTRIBUTE else None
-    if name in ("backward", "__set__", "item", "size", "dim", "__format__", "__repr__") or name.startswith("_foreach"):
-        return None
-    if name == "register_hook" or (getattr(function, "__module__", None) or "").startswith("torch.distributed."):
-        return _Kind.OPAQUE
-    if _IN_PLACE.fullmatch(name):
-        return _Kind.IN_PLACE
-    return _Kind.RANDOM if _RANDOM.search(name) else _Kind.PLAIN
-
-
-@functools.lru_cache(maxsize=4096)
-def _may_change_weights(function: Any) -> bool:
-    """Whether it writes to its first argument, or gives an alias through which that is written."""
-    name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        return bool(function.__self__.__name__ == "data")
-    return name == "detach" or bool(_IN_PLACE.fullmatch(name))
 
 
 class CuredModels(Protocol):
@@ -126,6 +90,7 @@ class Tape(TorchFunctionMode):
         self._from_model: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_EARLY_OPS)
         self._received: dict[tuple[Entry, int], Tensor | None] | None = None
         self._raised: list[Entry] = []
+        self._weight_writes = WeightWrites()
         self.unused_calls: deque[Entry] = deque(maxlen=_RECENT_CALLS)
         """The last calls in training mode that no backward has reached."""
         torch_private.never_compile(Tape.__torch_function__, nor_its_callees=True)
@@ -176,10 +141,7 @@ class Tape(TorchFunctionMode):
         entry = None
         if not torch.compiler.is_dynamo_compiling() and self._ops_left > 0:
             try:
-                if args and type(args[0]) in (nn.Parameter, list) and _may_change_weights(func):
-                    torch.clear_autocast_cache()  # It would go on serving their old values.
-                kind = _kind_of(func)
-                entry = None if kind is None else self._begin_op(func, kind, args, kwargs)
+                entry = self._begin_op(func, args, kwargs)
             except Exception:  # An op that cannot be recorded only leaves a gap.
                 logger.debug("Recording an op failed.", exc_info=True)
         return func(*args, **kwargs) if entry is None else self._run_op(entry, args, kwargs)
@@ -204,21 +166,24 @@ class Tape(TorchFunctionMode):
             logger.debug("Recording an op failed.", exc_info=True)
         return result
 
-    def _begin_op(self, func: Any, kind: _Kind, args: Any, kwargs: dict[str, Any]) -> Entry | None:
+    def _begin_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry | None:
+        kind = kind_of(func)
+        if args and (kind.is_alias or kind.writes):
+            self._weight_writes.before_op(kind, args[0])
+        if not kind.is_recorded:
+            return None
         self._ops_left -= 1
         if torch.is_inference_mode_enabled() or torch_private.is_transforming():
             return None
-        if kind is _Kind.OPAQUE and _is_a_relays_hook(func, args):
+        if kind.is_opaque and _is_a_relays_hook(func, args):
             return None
-        if kind is _Kind.OPAQUE or (kwargs and (kwargs.get("out") is not None or kwargs.get("generator") is not None)):
+        if kind.is_opaque or (kwargs and (kwargs.get("out") is not None or kwargs.get("generator") is not None)):
             for tensor in nests.tensors_in((args, kwargs)):
                 self._made.pop(id(tensor), None)
             return None
         if self._only_known and self._made.keys().isdisjoint(map(id, args)):
             return None
-        if kind is _Kind.PLAIN and not kwargs.get("inplace"):
-            return self._begin(func, args, kwargs)
-        writes = kind is _Kind.IN_PLACE or bool(kwargs.get("inplace"))
+        writes = kind.writes or bool(kwargs.get("inplace"))
         target = args[0] if writes and args else None
         if isinstance(target, Tensor) and self._source_of(target) is None:
             others = nests.tensors_in((args[1:], kwargs))
@@ -227,7 +192,7 @@ class Tape(TorchFunctionMode):
             args = (target.clone(), *args[1:])
         entry = self._begin(func, args, kwargs)
         entry.writes = writes
-        if kind is _Kind.RANDOM or _RANDOM.search(func.__name__):
+        if kind.is_random:
             entry.random_state = RandomState.capture(self._device)
         return entry
 
@@ -236,7 +201,7 @@ class Tape(TorchFunctionMode):
     def begin_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
         """None for a call that is not worth keeping, or that a replay could harm."""
         # An object that a call without gradients is given may be the cache of a text that is being generated.
-        if not torch.is_grad_enabled() and not _is_plain_data((args, kwargs)):
+        if not torch.is_grad_enabled() and not nests.is_plain_data((args, kwargs)):
             return None
         entry = self._begin(weakref.ref(module), args, kwargs)
         entry.random_state = RandomState.capture(self._device)
@@ -353,19 +318,9 @@ class Tape(TorchFunctionMode):
             raise error
         if errors_are_handled():
             raise error
-        arguments = args, kwargs
-        attempts: list[tuple[Any, Any]] = []
-        if not all(map(is_finite, nests.tensors_in(arguments))):
-            attempts.append((contextlib.nullcontext(), nests.map_tensors(without_bad_values, arguments)))
-        elif (in_fp32 := cures.in_fp32(entry.autocast)) is not None:
-            attempts.append((in_fp32, arguments))
-        attempts.append((contextlib.nullcontext(), nests.map_tensors(with_other_values, arguments)))
-        for context, (other_args, other_kwargs) in attempts:
-            with contextlib.suppress(Exception), context:
-                result = function(*other_args, **other_kwargs)
-                self._raised.append(entry)
-                return result
-        raise error
+        result = stand_in_result(error, function, (args, kwargs), cures.in_fp32(entry.autocast))
+        self._raised.append(entry)
+        return result
 
     # Backward and the step
 
@@ -451,6 +406,7 @@ class Tape(TorchFunctionMode):
         self._spent_before = spent if others_may_follow else []
         self._forget_results_without_gradient()
         self._from_model.clear()
+        self._weight_writes.forget()
         self.unused_calls.clear()
 
 
@@ -463,10 +419,3 @@ def _is_a_relays_hook(func: Any, args: Any) -> bool:
     """Fabric hooks a model's results only to see that backward goes through it."""
     hook = args[-1] if func is Tensor.register_hook else None
     return str(getattr(getattr(hook, "func", hook), "__module__", None)).startswith(RELAYS)
-
-
-def _is_plain_data(value: Any) -> bool:
-    if isinstance(value, (Tensor, *_PLAIN_VALUES, torch.dtype, torch.device)):
-        return True
-    children = nests.children(value)
-    return all(_is_plain_data(child) for _, child in children) if children else isinstance(value, (tuple, list, dict))

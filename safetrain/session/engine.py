@@ -27,7 +27,7 @@ from ..recovery import spikes
 from ..recovery.decider import Monitors
 from ..recovery.decision import Decision, StepPlan
 from ..replay.stats import StepStats
-from ..replay.step import TrainedModels
+from ..replay.trained_models import TrainedModels
 from ..settings import Settings
 from ..state.modules import named_state
 from ..state.nests import as_list

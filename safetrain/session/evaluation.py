@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import torch_private
 from ..incidents.incident import Incident
@@ -28,7 +26,6 @@ from .whole_model import WholeModel
 Cure = tuple[Incident, Sequence[Promotion]]
 """A fault, and the promotions that take it away. There are none if precision is not its cause."""
 
-_PLAIN = (Tensor, numbers.Number, str, type(None), np.ndarray, torch.dtype, torch.device, list, tuple, dict)
 _STORED = "evaluation_promotions"
 
 
@@ -223,15 +220,7 @@ def _can_be_redone(module: nn.Module, arguments: Any) -> bool:
     """Whether this is plain inference, on arguments whose changes can be undone."""
     is_recorded = torch.jit.is_tracing() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[attr-defined,no-untyped-call]
     is_inference = not (unwrap(module).training or torch.is_grad_enabled() or is_recorded)
-    return is_inference and _is_plain(arguments)
-
-
-def _is_plain(nest: Any) -> bool:
-    """False for an object such as a cache of keys and values, which a second call would find already filled."""
-    if nests.packed(nest):
-        return True
-    parts = nests.children(nest)
-    return all(_is_plain(part) for _, part in parts) if parts else isinstance(nest, _PLAIN)
+    return is_inference and nests.is_plain_data(arguments)
 
 
 def _autocast_depth() -> int:

@@ -191,7 +191,7 @@ class GuardedStep:
 
     def _checked_after(self, decision: Decision, hook_name: str) -> Decision:
         """Check the gradients again, since a hook's write need leave no trace."""
-        self._after_the_hook = self.step.check_gradients(self._engine.updater.gradients())
+        self._after_the_hook = self._engine.trained.read(self._engine.updater.gradients(), self.step.ranks)
         if self._after_the_hook.healthy:
             return decision
         detail = f"The gradients were healthy until {hook_name} changed them."
@@ -234,7 +234,7 @@ class GuardedStep:
             engine.take_gradients(will_be_shown=False)
         measured = self._after_the_hook or stats
         if self._cap is not None and self._hosted:  # The host may have clipped them since.
-            measured = self.step.check_gradients(updater.gradients())
+            measured = engine.trained.read(updater.gradients(), self.step.ranks)
         divisor = updater.clip(measured, scale=1.0 if self._is_unscaled else stats.scale, limit=self._cap)
         applied = self.step.last_pass
         if applied and engine.precision_plan.uses_fp16 and not self.step.options.penalty_scales:

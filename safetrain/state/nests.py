@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import dataclasses
 import marshal
+import numbers
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _WORTH_PACKING = 16  # Shorter containers are walked about as quickly.
 _ATOMS = (int, float, bool, str, type(None), torch.dtype)
+_PLAIN = (Tensor, numbers.Number, str, type(None), np.ndarray, torch.dtype, torch.device, list, tuple, dict)
 
 
 def children(nest: Any) -> list[tuple[Any, Any]]:
@@ -123,6 +126,12 @@ def assign(container: Any, items: list[tuple[Any, Any]]) -> None:
     elif _is_dataclass(container):
         for key, value in items:
             object.__setattr__(container, key, value)
+
+
+def is_plain_data(nest: Any) -> bool:
+    """False if it holds an object such as a cache of keys and values, which a second call would find already filled."""
+    parts = _branches(nest)
+    return all(is_plain_data(part) for _, part in parts) if parts else isinstance(nest, _PLAIN)
 
 
 def sample_count(batch: Any) -> int:

@@ -27,7 +27,7 @@ from ..optim.moments import repair_moments
 from ..optimizer_families import Adapter
 from ..parallel.agreement import first_disagreement
 from ..replay.stats import measure
-from ..replay.step import TrainedModels
+from ..replay.trained_models import TrainedModels
 from ..state.modules import named_state
 from ..state.shards import local
 from ..state.tensors import is_finite, is_finite_or_masked, values_of

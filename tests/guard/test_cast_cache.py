@@ -77,3 +77,22 @@ def test_so_does_a_script(put, device):
     expected = scripted(and_cleared, device, protected=False)
     assert not torch.equal(scripted(put, device, protected=False), expected)
     assert_identical(scripted(put, device, protected=True), expected)
+
+
+def test_a_script_that_only_reads_its_weights_keeps_its_bits(device):
+    def run(protected):
+        model, optimizer, batches = built(device)
+        call = model if protected else model.forward
+        if protected:
+            safetrain.protect(model, optimizer)
+        for x in batches:
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, torch.bfloat16):
+                first = call(x).float().square().mean()
+                first += model.weight.detach().norm().mul_(0.1)
+                loss = first + call(x.flip(1)).float().tanh().mean()
+            loss.backward()
+            optimizer.step()
+        return model.weight
+
+    assert_identical(run(protected=False), run(protected=True))

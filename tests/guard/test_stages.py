@@ -14,7 +14,8 @@ from safetrain.recovery.decider import Monitors, decide
 from safetrain.recovery.decision import StepPlan
 from safetrain.replay.loss_function import add_batches
 from safetrain.replay.stats import StepStats
-from safetrain.replay.step import Step, TrainedModels
+from safetrain.replay.step import Step
+from safetrain.replay.trained_models import TrainedModels
 from safetrain.settings import Settings
 from safetrain.state.model_index import ModelIndex
 from safetrain.update.updater import Updater

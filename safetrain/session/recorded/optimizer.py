@@ -21,7 +21,7 @@ from ...parallel.ranks import ALONE, Ranks, all_ranks
 from ...recovery import spikes
 from ...recovery.decision import Decision, StepPlan
 from ...replay.recording import Recording, leaves_of
-from ...replay.stats import LocalStats, StepStats
+from ...replay.stats import StepStats
 from ...settings import Settings
 from ...state.tensors import is_finite
 from ..engine import Engine
@@ -220,9 +220,8 @@ class RecordedOptimizer:
         if passes.state is not Gradients.FAILED:
             if self._plan is None and engine.model_index.has_changed():
                 engine.start_afresh()
-            zero = torch.zeros((), device=engine.model_index.device)
             ranks = engine.trained.ranks if self.is_sharded else ALONE
-            self._final = read_gradients(engine, zero, [], scale, LocalStats(), ranks)
+            self._final = read_gradients(engine, scale, ranks)
             is_fit = self._final.healthy
             if not is_fit:
                 self._fail(self._stats or self._final, [changed_after_backward()])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...parallel.ranks import Ranks
-from ...replay.stats import LocalStats, StepStats, read
+from ...replay.stats import LocalStats, StepStats
 from ..engine import Engine
 from .accumulation import Accumulation
 
@@ -34,35 +34,26 @@ def read_passes(engine: Engine, passes: Accumulation, *, nonstationary: bool) ->
     if 0 < len(kept) < len(passes.recordings):  # The monitors compare it with the losses of whole steps.
         loss = loss * (len(passes.recordings) / len(kept))
     local_stats = LocalStats(engine.checks.flags(), engine.updater.learning_rates(), nonstationary, samples)
-    buffers = engine.trained.snapshot.checked_buffers()
-    return read_gradients(engine, loss, buffers, passes.scale, local_stats, engine.trained.ranks)
+    return read_gradients(engine, passes.scale, engine.trained.ranks, loss, local_stats)
 
 
 def read_gradients(
-    engine: Engine, loss: Tensor, buffers: list[Tensor], scale: Tensor | None, local_stats: LocalStats, ranks: Ranks
+    engine: Engine,
+    scale: Tensor | None,
+    ranks: Ranks,
+    loss: Tensor | None = None,
+    local_stats: LocalStats | None = None,
 ) -> StepStats:
     """The script's loss `scale` comes from the device in the same read."""
-
-    def read_from(gradients: list[Tensor | None]) -> StepStats:
-        return read(
-            scale=1.0,
-            loss=loss,
-            gradients=gradients,
-            buffers=buffers,
-            metrics={} if scale is None else {"scale": scale},
-            local_stats=local_stats,
-            ranks=ranks,
-            device=engine.model_index.device,
-            shards=engine.trained.strategy.shards,
-        )
-
     gradients = list(map(_GRADIENT, engine.model_index.weights))
-    stats = read_from(gradients)
+    metrics = None if scale is None else {"scale": scale}
+    stats = engine.trained.read(gradients, ranks, loss, metrics=metrics, local_stats=local_stats)
     if scale is None:
         return stats
     value = stats.metrics["scale"] or 1.0
     if value > _HUGE_SCALE and not stats.healthy:
-        stats = read_from([None if each is None else each / value for each in gradients])
+        unscaled = [None if each is None else each / value for each in gradients]
+        stats = engine.trained.read(unscaled, ranks, loss, local_stats=local_stats)
         stats.scaled_norms = [norm * value for norm in stats.scaled_norms]
     else:
         stats.grad_norm /= value

@@ -13,7 +13,8 @@ from ...diagnosis.variables import variable_names
 from ...parallel.ranks import all_ranks
 from ...replay.recording import RecordedStep, Recording, leaves_of
 from ...replay.stats import LocalStats
-from ...replay.step import StepOptions, TrainedModels
+from ...replay.step import StepOptions
+from ...replay.trained_models import TrainedModels
 from ...state import nests
 from ...state.model_snapshot import ModelSnapshot, ModuleCounters
 from ...state.outside_state import OutsideState
