@@ -25,6 +25,7 @@ Markers: `slow` tests run in CI and with `-m slow`, but not in `make test`.
 `long` tests run only with `-m long`.
 """
 
+import gc
 import os
 import sys
 
@@ -75,6 +76,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "simulator" in getattr(item, "fixturenames", ()):
             item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    # accelerate collects garbage in each `train`, and would walk through all that the tests have imported.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
