@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -229,6 +229,10 @@ def adapt(optimizers: Sequence[Any]) -> list[Adapter]:
     if not any(weight.requires_grad for weight in weights):
         raise ConfigurationError("No parameter of the optimizer requires a gradient. Unfreeze some of them.")
     return adapters
+
+
+def groups_by_weight(optimizers: Iterable[Any]) -> dict[Tensor, dict[str, Any]]:
+    return {weight: group for each in optimizers for group in each.param_groups for weight in group["params"]}
 
 
 def _adapter_of(optimizer: Optimizer) -> Adapter:

@@ -144,7 +144,9 @@ def _added(updater: Updater, ranks: Ranks, weights: list[Tensor], for_passes: Ma
 def _coming_state(masters: MasterWeights) -> Counter[torch.device]:
     """An estimate of the fp32 state that the optimizers have yet to make: two moments with an eps, else a momentum."""
     sizes: Counter[torch.device] = Counter()
-    for adapter, weight in masters.unstarted():
+    for adapter, weight in masters.members():
+        if adapter.core.state.get(weight):
+            continue
         moments = 2 if adapter.divides_by_eps else int(bool(adapter.core.defaults.get("momentum", True)))
         sizes[weight.device] += 4 * moments * local(weight).numel()
     return sizes

@@ -21,6 +21,7 @@ from .state_dtypes import StateDtypes
 _BLOCKS = 16
 _SMALLEST_BLOCK = 2**14
 _LARGEST_BLOCK = 2**25  # Elements. Enough to keep a GPU busy.
+_LARGEST_CPU_BLOCK = 2**20  # malloc reuses memory of this size, and maps fresh pages for much more.
 _BLOCK_BYTES = 20  # For each element in a block: its master, its gradient, and three temporaries.
 _WIDENED_BYTES = 8  # And two moments, if they are stored in bf16.
 _AT_ONCE_BYTES = 8  # For each element: a temporary, and its master and its gradient in 32 bits where they took 16.
@@ -44,7 +45,6 @@ class MasterStore:
         self._adapters = adapters
         self._blocks: dict[MasterBlock, Adapter] = {}
         self._places: dict[Tensor, tuple[MasterBlock, int]] = {}
-        self._placeholders: dict[Tensor, Tensor] = {}
         self.of: dict[Tensor, Tensor] = {}
         """The tensor that takes each weight's place in its optimizer. It has values only during an update."""
         self.dtypes = StateDtypes()
@@ -60,10 +60,12 @@ class MasterStore:
         for adapter in self._adapters:
             own = set(adapter.own_weights)
             new = [weight for weight in weights if weight in own and weight not in self.of]
-            limit = min(max(sum(weight.numel() for weight in own) // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-            for members in _in_blocks(new, limit):
-                parts = -(-members[0].numel() // limit) if adapter.is_elementwise else 1
-                self._add_block(MasterBlock(members, max(parts, 1)), adapter)
+            share = max(sum(weight.numel() for weight in own) // _BLOCKS, _SMALLEST_BLOCK)
+            for group in by_kind(new):
+                limit = min(share, _LARGEST_CPU_BLOCK if new[group[0]].is_cpu else _LARGEST_BLOCK)
+                for members in _in_blocks([new[at] for at in group], limit):
+                    parts = -(-members[0].numel() // limit) if adapter.is_elementwise else 1
+                    self._add_block(MasterBlock(members, max(parts, 1)), adapter)
 
     def _add_block(self, block: MasterBlock, adapter: Adapter) -> None:
         zero = torch.zeros((), dtype=torch.float32, device=block.device)
@@ -71,8 +73,7 @@ class MasterStore:
         for at, weight in enumerate(block.weights):
             self.dtypes.remember(adapter, weight)
             self._places[weight] = block, at
-            self._placeholders[weight] = zero.expand(local(weight).shape)
-            self.of[weight] = spread_like(weight, self._placeholders[weight].detach())
+            self.of[weight] = spread_like(weight, zero.expand(local(weight).shape).detach())
         if self.level > Level.NO_REMAINDERS:
             block.allocate()
         self._store_state(block)
@@ -89,11 +90,15 @@ class MasterStore:
                 gradient = self.gradient_holder(weight).grad
                 weight.grad = None if gradient is None else gradient.to(weight.dtype)
                 self.dtypes.narrow(adapter, weight, weight.dtype)
-                del self.of[weight], self._places[weight], self._placeholders[weight], self.dtypes.was_half[weight]
+                del self.of[weight], self._places[weight], self.dtypes.was_half[weight]
+
+    def members(self) -> list[tuple[Adapter, Tensor]]:
+        """Each weight with a master, and its optimizer."""
+        return [(adapter, weight) for block, adapter in self._blocks.items() for weight in block.weights]
 
     def frees_memory_at(self, level: Level) -> bool:
         if level is Level.BF16_STATE:
-            return any(adapter.is_elementwise and self._state_bytes(block) for block, adapter in self._blocks.items())
+            return any(adapter.is_elementwise and self.dtypes.added_bytes(adapter, w) for adapter, w in self.members())
         return bool(self._blocks)
 
     def lower_to(self, level: Level) -> None:
@@ -142,15 +147,7 @@ class MasterStore:
 
     def state_bytes(self) -> int:
         """What the optimizers' state takes more than it would beside half weights."""
-        return sum(map(self._state_bytes, self._blocks))
-
-    def _state_bytes(self, block: MasterBlock) -> int:
-        return sum(self.dtypes.added_bytes(self._blocks[block], weight) for weight in block.weights)
-
-    def unstarted(self) -> list[tuple[Adapter, Tensor]]:
-        """The weights for which the optimizer has made no state yet."""
-        pairs = ((adapter, weight) for block, adapter in self._blocks.items() for weight in block.weights)
-        return [(adapter, weight) for adapter, weight in pairs if not adapter.core.state.get(weight)]
+        return sum(self.dtypes.added_bytes(adapter, weight) for adapter, weight in self.members())
 
     def update_bytes(self, *, shows_gradients: bool = False) -> Counter[torch.device]:
         """An estimate of what an update takes for a moment. fp16 gradients that others are shown become fp32."""
@@ -182,7 +179,7 @@ class MasterStore:
         """A block at a time: parts of `tensors`, which are shaped as their weights, and the same of the masters."""
         for block in self._blocks:
             for rows in block.parts:
-                masters = block.views(block.read(rows, block.empty(rows)), rows)
+                masters = block.views(block.read(rows), rows)
                 yield select([tensors[weight] for weight in block.weights], rows), masters
 
     @torch.no_grad()
@@ -222,13 +219,11 @@ class MasterStore:
         for master in self.of.values():
             master.grad = None
 
-    @torch.no_grad()
     def widen_fp16_gradients(self) -> None:
         for block in self._blocks:
             gradients = (weight.grad for weight in block.weights)
             if block.dtype == torch.float16 and any(g is not None and g.dtype == block.dtype for g in gradients):
-                self._give_gradients(block, block.empty(None))
-                drop_gradients(block.weights)
+                self._give_gradients(block)
 
     @torch.no_grad()
     def lend_gradients(self) -> None:
@@ -251,8 +246,10 @@ class MasterStore:
             return gradient
         return gradient.mul_(self.factor.to(gradient.device) if isinstance(self.factor, Tensor) else self.factor)
 
-    def _give_gradients(self, block: MasterBlock, flat: Tensor) -> None:
-        """Put fp32 copies of the gradients, times `factor`, into `flat` and on the masters."""
+    @torch.no_grad()
+    def _give_gradients(self, block: MasterBlock) -> None:
+        """Move the gradients to the masters, in fp32 and times `factor`."""
+        flat = block.empty()
         targets = []
         sources = []
         sparse = []
@@ -268,6 +265,7 @@ class MasterStore:
         self.with_factor(flat)
         for weight, gradient in sparse:
             self.of[weight].grad = self.with_factor(gradient)
+        drop_gradients(block.weights)
 
 
 def can_be_shown(gradient: Tensor) -> bool:
@@ -290,15 +288,17 @@ def drop_gradients(tensors: Sequence[Tensor]) -> None:
 
 
 def _in_blocks(weights: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
-    """Sizes are those of whole tensors, so that all ranks of a sharded model make the same blocks."""
-    for group in by_kind(weights):
-        block: list[Tensor] = []
-        size = 0
-        for weight in (weights[at] for at in group):
-            if block and size + weight.numel() > limit:
-                yield block
-                block = []
-                size = 0
-            block.append(weight)
-            size += weight.numel()
-        yield block
+    """Each block costs a call of the optimizer, so the small weights are put together, wherever they lie in the model.
+
+    Sizes are those of whole tensors, so that all ranks of a sharded model make the same blocks.
+    """
+    block: list[Tensor] = []
+    size = 0
+    for weight in sorted(weights, key=Tensor.numel):
+        if block and size + weight.numel() > limit:
+            yield block
+            block = []
+            size = 0
+        block.append(weight)
+        size += weight.numel()
+    yield block

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..optimizer_families import Adapter
+from ..optimizer_families import Adapter, groups_by_weight
 from ..state.shards import local
 from .master_store import MasterStore, can_be_shown, drop_gradients, set_gradient
 from .remainders import MasterBlock, Rows
@@ -71,12 +71,11 @@ class MasterWeights(MasterStore):
 
         @torch.no_grad()
         def update(*_: Any) -> None:
-            groups = {weight: group for group in adapter.core.param_groups for weight in group["params"]}
+            groups = groups_by_weight([adapter.core])
             for block in self._blocks_of(adapter):
                 if keeps_gradients:
                     hidden.extend((weight, weight.grad) for weight in block.weights if weight.grad is not None)
                 self._update_block(block, groups)
-                drop_gradients([*block.weights, *(self.of[weight] for weight in block.weights)])
 
         def show_gradients(*_: Any) -> None:
             for weight, gradient in hidden:
@@ -89,88 +88,79 @@ class MasterWeights(MasterStore):
         gradients = {weight: self.gradient_holder(weight).grad for weight in block.weights if weight in groups}
         active = {weight: gradient for weight, gradient in gradients.items() if gradient is not None}
         if not active:
+            drop_gradients(block.weights)
             return
         first = next(iter(active))
         if len(block.parts) > 1 and not active[first].is_sparse:
-            self._update_in_rows(block, groups[first], active[first])
+            before = dict(adapter.core.state[first])  # Each part starts from the same step count.
+            for rows in block.parts:
+                self._update_rows(block, rows, groups[first], active[first], before)
+            drop_gradients([first, self.of[first]])
             return
         stores_narrow = self._state_dtype(adapter) != torch.float32
         for weight in active if stores_narrow else ():
             self.dtypes.widen(adapter, weight)
-        scratch = block.empty(None)
-        masters = block.read(None, scratch)
-        self._give_gradients(block, scratch)
-        with self._holding(block, masters):
+        with self._with_values(block):
             _step_alone(adapter.core, [(self.of[w], groups[w], adapter.core.state[w]) for w in active])
-        block.write(None, masters, scratch)
         if stores_narrow:
             self._store_state(block)
 
-    def _update_in_rows(self, block: MasterBlock, group: dict[str, Any], gradient: Tensor) -> None:
+    def _update_rows(
+        self, block: MasterBlock, rows: Rows, group: dict[str, Any], gradient: Tensor, before: dict[str, Any]
+    ) -> None:
+        """Update some rows of a block's only weight, whose state was `before`."""
         adapter = self._blocks[block]
         weight = block.weights[0]
+        masters = block.read(rows)
+        master = block.views(masters, rows)[0]
+        master.grad = self.with_factor(torch.empty_like(master).copy_(local(gradient)[rows]))
+        part = {key: _rows_of_state(value, rows) for key, value in before.items()}
+        _step_alone(adapter.core, [(master, group, part)])
+        master.grad = None
         state = adapter.core.state[weight]
-        before = dict(state)  # Each part starts from the same step count.
-        for rows in block.parts:
-            scratch = block.empty(rows)
-            masters = block.read(rows, scratch)
-            master = block.views(masters, rows)[0]
-            master.grad = self.with_factor(block.views(scratch, rows)[0].copy_(local(gradient)[rows]))
-            part = {key: _rows_of_state(value, rows) for key, value in before.items()}
-            _step_alone(adapter.core, [(master, group, part)])
-            for key, value in part.items():
-                if not _is_per_element(value):
-                    state[key] = value
-                    continue
-                if state.get(key) is None:
-                    state[key] = torch.empty_like(weight.detach(), dtype=self._state_dtype(adapter))
-                stored = local(state[key])[rows]
-                if stored.data_ptr() != value.data_ptr():
-                    stored.copy_(value)
-            block.write(rows, masters, scratch)
-            del master, masters, scratch, part  # Before the next part is allocated.
+        for key, value in part.items():
+            if not _is_per_element(value):
+                state[key] = value
+                continue
+            if state.get(key) is None:
+                state[key] = torch.empty_like(weight.detach(), dtype=self._state_dtype(adapter))
+            stored = local(state[key])[rows]
+            if stored.data_ptr() != value.data_ptr():
+                stored.copy_(value)
+        block.write(masters, rows)
 
     @contextlib.contextmanager
-    def _holding(self, block: MasterBlock, masters: Tensor) -> Iterator[None]:
+    def _with_values(self, block: MasterBlock, *, with_gradients: bool = True) -> Iterator[None]:
+        """A block's masters have their values inside, and the weights follow them afterwards."""
+        masters = block.read()
+        if with_gradients:
+            self._give_gradients(block)
+        # The masters hold the remainders now. Where all blocks are updated at once, that memory is worth freeing.
+        frees_remainders = block.remainders is not None and not self._blocks[block].is_separable
+        if frees_remainders:
+            block.release()
         # The same tensors stand in at every update, since an optimizer may know them by identity.
-        for weight, values in zip(block.weights, block.views(masters), strict=True):
-            local(self.of[weight]).data = values
+        stand_ins = [self.of[weight] for weight in block.weights]
+        placeholders = [local(each).data for each in stand_ins]
+        _set_data(stand_ins, block.views(masters))
         try:
             yield
         finally:
-            for weight in block.weights:
-                local(self.of[weight]).data = self._placeholders[weight]
+            _set_data(stand_ins, placeholders)
+            if with_gradients:
+                drop_gradients(stand_ins)
+            if frees_remainders:
+                block.allocate()
+            block.write(masters)
 
     @contextlib.contextmanager
     def _at_once(self, adapter: Adapter, *, with_gradients: bool = True) -> Iterator[None]:
-        """All of an optimizer's masters stand in, with their values, and the weights follow them afterwards."""
+        """All of an optimizer's masters stand in, with their values."""
         with contextlib.ExitStack() as stack:
             for block in self._blocks_of(adapter):
-                stack.enter_context(self._whole(block, with_gradients=with_gradients))
+                stack.enter_context(self._with_values(block, with_gradients=with_gradients))
             stack.enter_context(self.standing_in(adapter))
             yield
-
-    @contextlib.contextmanager
-    def _whole(self, block: MasterBlock, *, with_gradients: bool) -> Iterator[None]:
-        with torch.no_grad():
-            scratch = block.empty(None)
-            masters = block.read(None, scratch)
-            if with_gradients:
-                self._give_gradients(block, scratch)
-                drop_gradients(block.weights)
-        del scratch
-        had_remainders = block.remainders is not None
-        block.release()  # The masters hold them now.
-        try:
-            with self._holding(block, masters):
-                yield
-        finally:
-            with torch.no_grad():
-                if with_gradients:
-                    drop_gradients([self.of[weight] for weight in block.weights])
-                if had_remainders:
-                    block.allocate()
-                block.write(None, masters, block.empty(None))
 
     @contextlib.contextmanager
     def standing_in(self, adapter: Adapter) -> Iterator[None]:
@@ -220,6 +210,11 @@ def _step_alone(optimizer: Any, members: Sequence[tuple[Tensor, dict[str, Any], 
     finally:
         optimizer.param_groups = own_groups
         optimizer.state = own_state
+
+
+def _set_data(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        local(tensor).data = value
 
 
 def _is_per_element(value: Any) -> bool:

@@ -27,13 +27,19 @@ _CPU_STRETCH = 2**17  # Few enough to stay in the cache from one op to the next.
 
 def join(weights: Tensor, remainders: Tensor, *, out: Tensor) -> Tensor:
     """The masters of half-precision weights. Something else may have written to a weight, and that wins."""
-    out.copy_(weights)
     if weights.dtype == torch.bfloat16:
-        # Any remainder rounds back to its weight, but beside 0 or Inf its bits could make a NaN.
-        out.view(torch.int32).addcmul_(remainders, weights != weights + weights)
+        # Any remainder rounds back to its weight, but its bits could make a NaN of 0 or Inf, which are their own
+        # doubles. The mask is in int16, since a CPU does not vectorise a comparison that gives bools.
+        is_ordinary = (weights + weights).view(torch.int16).ne_(weights.view(torch.int16))
+        out.copy_(weights).view(torch.int32).add_(is_ordinary.mul_(remainders))
         return out
-    out.abs_().clamp_(_FP16.tiny, _FP16.max).mul_(remainders)
+    out.copy_(_magnitudes(weights)).mul_(remainders)
     return _held_to(weights, torch.add(weights, out, alpha=1 / _FP16_STEPS, out=out))
+
+
+def _magnitudes(weights: Tensor) -> Tensor:
+    """What the rounding errors of fp16 weights are relative to."""
+    return weights.abs().clamp_(_FP16.tiny, _FP16.max)
 
 
 def _held_to(weights: Tensor, masters: Tensor) -> Tensor:
@@ -45,7 +51,7 @@ def split(masters: Tensor, weights: Tensor, *, out: Tensor) -> None:
     if weights.dtype == torch.bfloat16:
         steps = masters.view(torch.int32).sub_(weights.view(torch.int16), alpha=2**16)
     else:
-        steps = masters.sub_(weights).div_(weights.abs().clamp_(min=_FP16.tiny)).mul_(_FP16_STEPS).round_()
+        steps = masters.sub_(weights).div_(_magnitudes(weights)).mul_(_FP16_STEPS).round_()
     out.copy_(steps.clamp_(-_INT16.max, _INT16.max))
 
 
@@ -87,9 +93,9 @@ class MasterBlock:
         row_size = self._layouts[0][1][0]
         return slice(rows.start * row_size, rows.stop * row_size)
 
-    def empty(self, rows: Rows) -> Tensor:
+    def empty(self, rows: Rows = None, dtype: torch.dtype = torch.float32) -> Tensor:
         span = self.span(rows)
-        return torch.empty(span.stop - span.start, dtype=torch.float32, device=self.device)
+        return torch.empty(span.stop - span.start, dtype=dtype, device=self.device)
 
     def views(self, flat: Tensor, rows: Rows = None) -> list[Tensor]:
         """A flat tensor in the shapes and strides of the weights."""
@@ -104,17 +110,19 @@ class MasterBlock:
         weight = local(self.weights[0])
         if len(self.weights) > 1 or weight.stride() != self._layouts[0][1]:
             return None
-        return weight.detach().as_strided((self.size,), (1,))[self.span(rows)]
+        span = self.span(rows)
+        return weight.as_strided((span.stop - span.start,), (1,), weight.storage_offset() + span.start)
 
-    def read(self, rows: Rows, scratch: Tensor) -> Tensor:
-        """The masters, flat. `scratch` comes from `empty`."""
+    @torch.no_grad()
+    def read(self, rows: Rows = None) -> Tensor:
+        """The masters, flat."""
         masters = self.empty(rows)
         if self.remainders is None:
             torch_private.foreach_copy_(self.views(masters, rows), select(self.weights, rows))
             return masters
         weights = self._in_place(rows)
         if weights is None:
-            weights = scratch.view(self.dtype)[: len(masters)]
+            weights = self.empty(rows, self.dtype)
             torch_private.foreach_copy_(self.views(weights, rows), select(self.weights, rows))
         span = self.span(rows)
         for rounded, remainders, out in self._stretches(weights, self.remainders[span], masters):
@@ -126,14 +134,15 @@ class MasterBlock:
             masters[positions] = _held_to(weights[positions], values[inside])
         return masters
 
-    def write(self, rows: Rows, masters: Tensor, scratch: Tensor) -> None:
-        """Round flat masters into the weights, and keep their remainders. Both tensors are overwritten."""
+    @torch.no_grad()
+    def write(self, masters: Tensor, rows: Rows = None) -> None:
+        """Round flat masters into the weights, and keep their remainders. It overwrites `masters`."""
         if self.remainders is None:
             torch_private.foreach_copy_(select(self.weights, rows), self.views(masters, rows))
             return
         span = self.span(rows)
         in_place = self._in_place(rows)
-        weights = scratch.view(self.dtype)[: len(masters)] if in_place is None else in_place
+        weights = self.empty(rows, self.dtype) if in_place is None else in_place
         for exact, rounded, out in self._stretches(masters, weights, self.remainders[span]):
             split(exact, rounded.copy_(exact), out=out)
         if in_place is None:
@@ -163,7 +172,7 @@ class MasterBlock:
 
     def _stretches(self, *flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
         length = _CPU_STRETCH if self.device.type == "cpu" else _STRETCH
-        if len(flats[0]) <= length:
+        if flats[0].numel() <= length:
             return iter([flats])
         return zip(*(flat.split(length) for flat in flats), strict=True)
 

@@ -79,8 +79,8 @@ def test_a_remainder_holds_its_master(dtype, device):
     weight = torch.empty_like(exact, dtype=dtype)
     block = MasterBlock([weight], 1)
     block.allocate()
-    block.write(None, exact.clone(), block.empty(None))
-    found = block.read(None, block.empty(None))
+    block.write(exact.clone())
+    found = block.read()
     assert torch.equal(weight, exact.to(dtype)) and torch.equal(found.to(dtype), weight)
     if dtype == torch.bfloat16:
         assert (found.view(torch.int32) - exact.view(torch.int32)).abs().max() <= 1
@@ -88,7 +88,7 @@ def test_a_remainder_holds_its_master(dtype, device):
     else:
         assert ((found == exact) | ((exact.abs() < 2**-16) & ((found - exact).abs() <= 2**-40))).all()
     block.load([exact])
-    assert torch.equal(block.read(None, block.empty(None)), exact)
+    assert torch.equal(block.read(), exact)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -97,9 +97,9 @@ def test_a_write_to_the_weights_wins_over_their_remainders(dtype, value):
     weight = torch.empty(200_000, dtype=dtype)
     block = MasterBlock([weight], 1)
     block.allocate()
-    block.write(None, torch.randn(200_000), block.empty(None))
+    block.write(torch.randn(200_000))
     weight.fill_(value)
-    assert torch.equal(block.read(None, block.empty(None)).to(dtype), weight)
+    assert torch.equal(block.read().to(dtype), weight)
 
 
 class CountsAndNormalises(optim.AdamW):
@@ -147,6 +147,20 @@ def test_the_update_is_that_of_whole_fp32_masters(name):
     assert all(guard.step(square, x).applied for x in data)
     expected = plain_masters(net(torch.bfloat16), OPTIMIZERS[name], data, max_norm=0.5)
     assert_moved_alike(masters_of(guard), expected, net(torch.bfloat16).parameters())
+
+
+def test_small_weights_share_a_call_of_the_optimizer_wherever_they_lie(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(4))).bfloat16()
+    guard = with_all_masters(model, optim.AdamW(model.parameters(), fused=True))
+    stock, sizes = torch._fused_adamw_, []
+
+    def counted(weights, *rest, **options):
+        sizes.append(sum(weight.numel() for weight in weights))
+        stock(weights, *rest, **options)
+
+    monkeypatch.setattr(torch, "_fused_adamw_", counted)
+    guard.step(square, torch.randn(2, 128))
+    assert sizes == [4 * 128, *[128 * 128] * 4]
 
 
 def test_sparse_gradients_and_channels_last_weights():
