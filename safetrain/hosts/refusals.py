@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+import itertools
+import re
+import sys
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +18,7 @@ from ..errors import ConfigurationError
 _OLDEST = {"transformers": "4.50", "trl": "0.24", "accelerate": "1.0", "lightning": "2.4", "pytorch_lightning": "2.4"}
 # Packages that run backward and the update themselves.
 _OWN_ENGINES = {"deepspeed": "DeepSpeed", "megatron": "Megatron"}
+_MARK = "safetrain_protects_it"
 
 
 def own_engine(name: str) -> ConfigurationError:
@@ -48,40 +52,52 @@ def refuse_foreign_updates(model: nn.Module, optimizers: Sequence[Any]) -> None:
             raise steps_in_backward(type(optimizer).__name__)
 
 
-def require_version(host: str, version: str) -> None:
-    oldest = _OLDEST[host]
-    if Version(version).release < Version(oldest).release:
-        raise ConfigurationError(
-            f"{host} {version} is too old for safetrain. Upgrade it: pip install '{host}>={oldest}'."
-        )
+def mark_as_protected(trainer: Any) -> None:
+    """Refuse a Trainer that was marked before."""
+    if _MARK in vars(trainer):
+        raise ConfigurationError("This Trainer is protected already. Call safetrain.protect once, with all options.")
+    vars(trainer)[_MARK] = True
 
 
-def require_seam(host: str, version: str, owner: Any, members: Mapping[str, Sequence[str] | None]) -> None:
-    """Refuse a host in which `owner` lacks one of `members`, or a method no longer starts with the listed arguments."""
-    for name, expected in members.items():
-        try:
-            member = inspect.getattr_static(owner, name)
-        except AttributeError:
-            change = "is gone"
-        else:
-            if expected is None:
-                continue
-            parameters = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
-            if _starts_with(parameters, expected):
-                continue
-            change = f"now takes ({', '.join(each.name for each in parameters)})"
-        kind = owner if isinstance(owner, (type, ModuleType)) else type(owner)
-        raise ConfigurationError(
-            f"safetrain cannot protect {host} {version}: {kind.__name__}.{name}, which it relies on, {change}. "
-            f"Upgrade safetrain, or install a version of {host} that docs/supported.md lists."
-        )
+def require_versions(*parts: Any) -> list[str]:
+    """Refuse an old version of any host from whose classes these objects derive. Return the hosts' names."""
+    packages = {base.__module__.partition(".")[0] for part in parts for base in type(part).__mro__}
+    hosts = sorted(packages & _OLDEST.keys())
+    for host in hosts:
+        version = sys.modules[host].__version__
+        if Version(version).release < Version(_OLDEST[host]).release:
+            raise ConfigurationError(
+                f"{host} {version} is too old for safetrain. Upgrade it: pip install '{host}>={_OLDEST[host]}'."
+            )
+    return hosts
 
 
-def _starts_with(parameters: Sequence[inspect.Parameter], expected: Sequence[str]) -> bool:
-    """Another library's wrapper may pass the rest on as *args."""
-    for at, name in enumerate(expected):
-        if at < len(parameters) and parameters[at].kind is inspect.Parameter.VAR_POSITIONAL:
-            return True
-        if at == len(parameters) or parameters[at].name != name:
-            return False
-    return True
+def require_members(host: str, owner: Any, members: str) -> None:
+    """Refuse a host in which `owner` lacks one of `members`, such as "scaler backward(loss, optimizer)".
+
+    A method's arguments must start with those in its brackets.
+    """
+    for name, arguments in re.findall(r"(\w+)(?:\((.*?)\))?", members):
+        if (change := _change_in(owner, name, arguments)) is not None:
+            kind = owner if isinstance(owner, (type, ModuleType)) else type(owner)
+            raise ConfigurationError(
+                f"safetrain cannot protect {host} {sys.modules[host].__version__}: {kind.__name__}.{name}, which it "
+                f"relies on, {change}. Upgrade safetrain, or install a version of {host} that docs/supported.md lists."
+            )
+
+
+def _change_in(owner: Any, name: str, arguments: str) -> str | None:
+    try:
+        member = inspect.getattr_static(owner, name)
+    except AttributeError:
+        return "is gone"
+    if not arguments:
+        return None
+    parameters = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
+    for expected, parameter in itertools.zip_longest(arguments.split(", "), parameters):
+        # Another library's wrapper may pass the rest on as *args.
+        if expected is None or (parameter is not None and parameter.kind is parameter.VAR_POSITIONAL):
+            break
+        if parameter is None or parameter.name != expected:
+            return f"now takes ({', '.join(each.name for each in parameters)})"
+    return None

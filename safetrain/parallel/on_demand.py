@@ -28,39 +28,30 @@ def gathering_on_demand(units: Sequence[nn.Module], on_host: Ranks) -> Iterator[
     if not units or on_host.size == 1 or _is_active.get():
         yield
         return
-    requests = _GatherRequests(torch_private.gathering_groups(units), on_host)
+    groups = torch_private.gathering_groups(units)
+
+    def lowest_of_all(wanted: int) -> int:
+        urgency = on_host.highest(0 if wanted == _NOTHING else len(groups) - wanted)
+        return len(groups) - urgency if urgency else _NOTHING
+
+    def serve_until(wanted: int) -> None:
+        """Return when all ranks are about to gather the group numbered `wanted`, or when none wants any."""
+        with torch_private.unobserved():
+            # The lowest first, so that ranks that are at different layers fall into step.
+            while (chosen := lowest_of_all(wanted)) != wanted:
+                torch_private.join_gather(groups[chosen])
+
+    def serve_before(op: Any, _: Any) -> None:
+        """The other ranks may need weights before they can reach a collective of the user's own."""
+        if not torch_private.op_name(op).startswith(_POINT_TO_POINT_OR_LOCAL):
+            serve_until(_NOTHING)
+
     token = _is_active.set(True)
     try:
-        announcing = torch_private.announcing_gathers(requests.groups, requests.serve_until)
-        with before_collectives(requests.serve_before), announcing:
+        with before_collectives(serve_before), torch_private.announcing_gathers(groups, serve_until):
             yield
-        requests.serve_until(_NOTHING)
+        serve_until(_NOTHING)
     finally:
         _is_active.reset(token)
         for unit in units:
             torch_private.discard_sharded_pass(unit)
-
-
-class _GatherRequests:
-    """Agrees with the other ranks on which weights to gather next."""
-
-    def __init__(self, groups: list[Any], on_host: Ranks) -> None:
-        self.groups = groups
-        self._on_host = on_host
-
-    def serve_until(self, wanted: int) -> None:
-        """Return when all ranks are about to gather the group numbered `wanted`, or when none wants any."""
-        with torch_private.unobserved():
-            # The lowest first, so that ranks that are at different layers fall into step.
-            while (chosen := self._lowest(wanted)) != wanted:
-                torch_private.join_gather(self.groups[chosen])
-
-    def _lowest(self, wanted: int) -> int:
-        count = len(self.groups)
-        urgency = self._on_host.highest(0 if wanted == _NOTHING else count - wanted)
-        return count - urgency if urgency else _NOTHING
-
-    def serve_before(self, op: Any, _: Any) -> None:
-        """The other ranks may need weights before they can reach a collective of the user's own."""
-        if not torch_private.op_name(op).startswith(_POINT_TO_POINT_OR_LOCAL):
-            self.serve_until(_NOTHING)

@@ -29,8 +29,8 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 def save_tree(tree: Any, path: Path) -> None:
     encoder = _Encoder()
     structure = json.dumps(encoder.encode(tree, "state"))
-    encoder.tensors["structure"] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
-    safetensors.torch.save_file(encoder.tensors, path)
+    as_tensor = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
+    safetensors.torch.save_file(encoder.copies() | {"structure": as_tensor}, path)
 
 
 def load_tree(path: Path) -> Any:
@@ -41,7 +41,7 @@ def load_tree(path: Path) -> Any:
 
 def require_storable(tree: Any) -> None:
     """Raise now what `save_tree` would raise later, without copying any tensor."""
-    _Encoder(keep_tensors=False).encode(tree, "state")
+    _Encoder().encode(tree, "state")
 
 
 def is_composite(tensor: Tensor) -> bool:
@@ -66,8 +66,9 @@ def _unflatten_arguments(composite: Any) -> list[Any]:
 
 def flatten_composites(composites: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], str]:
     """The plain tensors inside `composites`, under names that start with `prefix`, and their structure as JSON."""
-    encoder = _Encoder(prefix=prefix)
-    return encoder.tensors, json.dumps({name: encoder.encode(each, name) for name, each in composites.items()})
+    encoder = _Encoder(prefix)
+    structure = json.dumps({name: encoder.encode(each, name) for name, each in composites.items()})
+    return encoder.copies(), structure
 
 
 def unflatten_composites(parts: dict[str, Tensor], structure: str) -> dict[str, Tensor]:
@@ -81,11 +82,13 @@ def storable(tensor: Tensor) -> Tensor:
 
 
 class _Encoder:
-    def __init__(self, *, keep_tensors: bool = True, prefix: str = "") -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self._keep_tensors = keep_tensors
+    def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
-        self._names: dict[int, tuple[str, Tensor]] = {}
+        self._names: dict[Tensor, str] = {}
+
+    def copies(self) -> dict[str, Tensor]:
+        """The tensors that were met, by the names that stand for them."""
+        return {name: storable(tensor) for tensor, name in self._names.items()}
 
     def encode(self, value: Any, where: str) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -124,12 +127,7 @@ class _Encoder:
             return {"sparse": self.encode([tensor.indices(), tensor.values(), list(tensor.shape)], where)}
         if tensor.is_complex():
             return {"complex": self.encode(torch.view_as_real(tensor.resolve_conj()), where)}
-        if id(tensor) not in self._names:
-            name = f"{self._prefix}{len(self._names)}"
-            self._names[id(tensor)] = name, tensor  # Holding the tensor keeps its id from being used again.
-            if self._keep_tensors:
-                self.tensors[name] = storable(tensor)
-        stored: dict[str, Any] = {"tensor": self._names[id(tensor)][0]}
+        stored: dict[str, Any] = {"tensor": self._names.setdefault(tensor, f"{self._prefix}{len(self._names)}")}
         # A fused optimizer needs its state laid out like its weights, which may be channels-last.
         if not tensor.is_contiguous():
             stored["stride"] = torch.empty_like(tensor, device="meta").stride()

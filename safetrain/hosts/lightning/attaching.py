@@ -14,41 +14,36 @@ from ...errors import ConfigurationError
 from ...settings import Settings
 from ...wrapping import wrap
 from ..fallback import Fallback
+from ..refusals import mark_as_protected
 from . import private_api, setups
 from .automatic import AutomaticUpdates
 from .checkpoints import KEY, CheckpointHooks
 from .manual import ManualUpdates
 from .protected_fit import ProtectedFit
 
-_MARK = "safetrain_run"
 
-
-def attach(trainer: Any, settings: Settings, fallback: Fallback) -> ProtectedFit:
-    if _MARK in vars(trainer):
-        raise ConfigurationError("This Trainer is protected already. Call safetrain.protect once, with all options.")
+def attach(trainer: Any, settings: Settings, fallback: Fallback) -> LightningHost:
     if trainer.state.stage is not None:
         raise ConfigurationError("This Trainer is running already. Call safetrain.protect before trainer.fit.")
     setups.refuse_trainer(trainer)
     private_api.require_seams(trainer)
-    fit = ProtectedFit(trainer, settings, fallback)
-    vars(trainer)[_MARK] = fit
-    _Stages(trainer, fit).install()
-    return fit
+    mark_as_protected(trainer)
+    return LightningHost(trainer, ProtectedFit(trainer, settings, fallback))
 
 
-class _Stages:
+class LightningHost:
     """Installs the hooks that last for one call of `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
         self._trainer = trainer
         self._fit = fit
+        self.status = fit.status
         self._checkpoints = CheckpointHooks(trainer, fit)
-        self._undo: contextlib.ExitStack | None = None
-
-    def install(self) -> None:
-        strategy = self._trainer.strategy
-        outer = self._fit.fallback.outer
-        self._fit.fallback.unhook = self._unhook
+        self._undo: list[contextlib.ExitStack] = []
+        """For each running stage. A callback may call `test` in the middle of `fit`."""
+        strategy = trainer.strategy
+        outer = fit.fallback.outer
+        fit.fallback.unhook = self._unhook
         wrap(strategy, "setup", outer(self._setup))
         wrap(strategy, "on_exception", outer(self._on_exception))
         wrap(strategy, "teardown", outer(self._teardown))
@@ -61,6 +56,10 @@ class _Stages:
         is_fitting = trainer.state.fn == "fit"
         module = trainer.lightning_module
         outer = self._fit.fallback.outer
+        undo = contextlib.ExitStack()
+        self._undo.append(undo)
+        undo.callback(self._fit.let_go_of_ddp)
+        undo.callback(self._fit.end)
         setups.refuse_trainer(trainer)
         if is_fitting:
             private_api.require_seams_of_fit(trainer)
@@ -69,26 +68,16 @@ class _Stages:
         if is_fitting:
             setups.refuse_after_setup(trainer)
         self._fit.follow(module)
-        undo = contextlib.ExitStack()
-        self._undo = undo
-        self._checkpoints.install(undo)
+        undo.callback(wrap(trainer.precision_plugin, "on_load_checkpoint", outer(self._checkpoints.load)))
         for stage in ("val", "test", "predict"):
             undo.callback(wrap(trainer.precision_plugin, f"{stage}_step_context", self._evaluating))
         for stage in ("validation", "test", "predict"):
             undo.callback(wrap(trainer.strategy, f"{stage}_step", outer(self._evaluation_step)))
             undo.callback(wrap(trainer.strategy, f"on_{stage}_end", outer(self._end_evaluation)))
-        if not is_fitting:
-            return
-        updates = (AutomaticUpdates if module.automatic_optimization else ManualUpdates)(trainer, self._fit)
-        updates.install(undo)
-        self._checkpoints.before_saving = updates.settle
-
-        def after_settling(stock: Callable[[], None]) -> None:
-            updates.settle()
-            stock()
-
-        for hook in ("on_validation_start", "on_train_end"):
-            undo.callback(wrap(trainer.strategy, hook, outer(after_settling)))
+        if is_fitting:
+            self._checkpoints.keep_sound_ones(undo)
+            updates = AutomaticUpdates if module.automatic_optimization else ManualUpdates
+            updates(trainer, self._fit, undo)
 
     @contextlib.contextmanager
     def _evaluating(self, stock: Callable[..., Any]) -> Iterator[None]:
@@ -116,23 +105,16 @@ class _Stages:
         stock(exception)
 
     def _teardown(self, stock: Callable[[], None]) -> None:
-        self._end_stage()
+        if self._undo:
+            self._undo.pop().close()
         stock()
 
     def _unhook(self) -> None:
         try:
-            self._end_stage()
+            while self._undo:
+                self._undo.pop().close()
         finally:
             self._fit.drop_masters()
-
-    def _end_stage(self) -> None:
-        undo = self._undo
-        self._undo = None
-        self._checkpoints.before_saving = None
-        if undo is not None:
-            undo.close()
-        self._fit.end()
-        self._fit.let_go_of_ddp()
 
     def _send_home(self, stock: Callable[..., dict[str, Any]], trainer: Any) -> dict[str, Any]:
         # As bytes, since a tensor would be shared with a process that is about to end.

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...parallel.strategies import ddp_of
 from ...replay.passes import Pass
 from ...wrapping import wrap
+from ..fallback import Hook
 from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import MetricCopies, MetricFeeds
@@ -21,29 +22,38 @@ from .updates import OptimizerStep, Updates
 class AutomaticUpdates(Updates):
     """Follows the open window of gradient accumulation."""
 
-    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
-        super().__init__(trainer, fit)
+    def __init__(self, trainer: Any, fit: ProtectedFit, undo: contextlib.ExitStack) -> None:
+        super().__init__(trainer, fit, undo)
         self._metrics = list(filter(private_api.is_torchmetric, trainer.lightning_module.modules()))
         self._feeds = MetricFeeds([])
         self._metrics_after_skip = MetricCopies([])
         self._window: OptimizerStep | None = None
         self._replayed_outputs: dict[str, Any] = {}
-
-    def install(self, undo: contextlib.ExitStack) -> None:
-        super().install(undo)
-        loop = self.trainer.fit_loop.epoch_loop
-        fallback = self.fit.fallback
-        undo.callback(wrap(loop.automatic_optimization, "run", fallback.outer(self._run_batch)))
-        undo.callback(wrap(loop, "update_lr_schedulers", self._update_schedulers))
-        undo.callback(wrap(self.trainer.strategy, "training_step", fallback.inner(self._training_step)))
+        loop = trainer.fit_loop.epoch_loop
+        fallback = fit.fallback
+        settling = fallback.outer(self._after_settling)
+        hooks: list[tuple[Any, str, Hook]] = [
+            (loop.automatic_optimization, "run", fallback.outer(self._run_batch)),
+            (trainer.precision_plugin, "train_step_context", self._train_step_context),
+            (trainer.strategy, "training_step", fallback.inner(self._training_step)),
+            (trainer.precision_plugin, "backward", fallback.inner(self._backward)),
+            (trainer.precision_plugin, "optimizer_step", fallback.inner(self._optimizer_step)),
+            (loop, "update_lr_schedulers", self._update_schedulers),
+            (trainer.strategy, "on_validation_start", settling),
+            (trainer.strategy, "save_checkpoint", settling),
+            (trainer.strategy, "on_train_end", settling),
+        ]
+        for owner, name, around in hooks:
+            undo.callback(wrap(owner, name, around))
+        for callback in private_api.callbacks_of(trainer, "ModelCheckpoint"):
+            undo.callback(wrap(callback, private_api.ROTATE_CHECKPOINTS, settling))
 
     def _run_batch(self, stock: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> Any:
-        """`stock` calls back into `_training_step`, `backward` and, at a window's end, `optimizer_step`."""
+        """`stock` calls back into `_training_step`, `_backward` and, at a window's end, `_optimizer_step`."""
         trainer = self.trainer
-        parts = self.trainer.accumulate_grad_batches
+        parts = trainer.accumulate_grad_batches
         if batch_idx % parts == 0:  # Here Lightning throws away the gradients of a window that was cut short.
-            self.settle()
-            self._window = None
+            self._drop_window()
         if not private_api.trains_for_real(trainer):
             self.skipped = []
             return stock(optimizer, batch_idx, kwargs)
@@ -54,7 +64,6 @@ class AutomaticUpdates(Updates):
             self._feeds.note("others")
         batch, *arguments = kwargs.values()
         window = self._window
-        assert window is not None
         replay = functools.partial(self._replay, window, arguments, parts)
         self.pass_ = window.step.record(batch, replay)
         try:
@@ -68,8 +77,7 @@ class AutomaticUpdates(Updates):
         if self._window is not None:
             self._feeds.note("pass")
             if private_api.ends_a_window(trainer):  # The module's optimizer_step chose not to step.
-                self.settle()
-                self._window = None
+                self._drop_window()
         elif self.skipped:
             private_api.hold_back_averaging(trainer)
             return outputs | {"loss": self.no_loss()}
@@ -81,7 +89,7 @@ class AutomaticUpdates(Updates):
         return outputs
 
     @contextlib.contextmanager
-    def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
+    def _train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
         with stock(), self.fit.session.autocast() if self.pass_ is None else self.pass_.forward():
             yield
 
@@ -94,7 +102,7 @@ class AutomaticUpdates(Updates):
             return stock(*args, **kwargs)
         return self.no_loss()
 
-    def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         window = self._window
         pass_ = self.pass_
         # Without a graph, a loss is Lightning's to complain about.
@@ -118,19 +126,17 @@ class AutomaticUpdates(Updates):
                 outputs["loss"] = strategy.backward(outputs["loss"] / parts, window.optimizer)
         self._replayed_outputs = outputs
 
-    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kw: Any) -> Any:
         if (window := self._window) is None:
-            return stock(optimizer, model, closure, **kwargs)
+            return stock(optimizer, model, closure, **kw)
         loss = closure()
-        applies = window.is_empty or self._decide(window)
+        applies = self._decide(window)
         self._window = None
         self.pass_ = None
         if not applies:
-            self.note_skip(window)
             self._replayed_outputs = {}
-            self._metrics_after_skip = MetricCopies(self._metrics)
             return self.no_loss()
-        return self.apply(window, self._replayed_outputs.get("loss") if window.step.was_replayed else loss, kwargs)
+        return self.apply(window, self._replayed_outputs.get("loss") if window.step.was_replayed else loss, kw)
 
     def _decide(self, window: OptimizerStep) -> bool:
         self._feeds.note("pass")
@@ -143,7 +149,7 @@ class AutomaticUpdates(Updates):
         of_others.restore()
         if applies and not step.kept:
             window.logged.mark_skipped()
-        if not window.kept_the_last_batch:
+        if not (applies and window.kept_the_last_batch):
             self._metrics_after_skip = MetricCopies(self._metrics)
         return applies
 
@@ -159,9 +165,16 @@ class AutomaticUpdates(Updates):
             self._metrics_after_skip = MetricCopies([])
         super().end_of_batch(stock)
 
-    def settle(self) -> None:
+    def _after_settling(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The model is about to be evaluated or saved, maybe in the middle of a bad window."""
         if self._window is not None:
             self._window.step.put_back_bad_buffers()
+        return stock(*args, **kwargs)
+
+    def _drop_window(self) -> None:
+        if self._window is not None:
+            self._window.step.put_back_bad_buffers()
+        self._window = None
 
 
 def _as_dict(output: Any) -> dict[str, Any]:

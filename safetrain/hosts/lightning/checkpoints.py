@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import CheckpointError
 from ...precision.exported import FILE as PROMOTIONS_FILE
 from ...state import nests
+from ...state.functions import replacing
 from ...state.shards import whole
 from ...wrapping import wrap
 from . import private_api
@@ -29,23 +30,26 @@ class CheckpointHooks:
         self._fit = fit
         self._spared: list[str] = []
         self._may_remove = True
-        self.before_saving: Callable[[], None] | None = None
-        """Set while the Trainer is fitting."""
 
-    def install(self, undo: contextlib.ExitStack) -> None:
+    def keep_sound_ones(self, undo: contextlib.ExitStack) -> None:
+        """The hooks that last for one call of `fit`."""
+        strategy = self._trainer.strategy
         outer = self._fit.fallback.outer
-        undo.callback(wrap(self._trainer.precision_plugin, "on_load_checkpoint", outer(self._load)))
-        undo.callback(wrap(self._trainer.strategy, "remove_checkpoint", self._remove))
-        for callback in private_api.model_checkpoints(self._trainer):
-            undo.callback(private_api.wrap_rotation(callback, outer(functools.partial(self._rotate, callback))))
+        undo.callback(wrap(strategy, "save_checkpoint", outer(self._save_if_sound)))
+        undo.callback(wrap(strategy, "remove_checkpoint", self._remove))
+        for callback in private_api.callbacks_of(self._trainer, "ModelCheckpoint"):
+            rotate = outer(functools.partial(self._rotate, callback))
+            undo.callback(wrap(callback, private_api.ROTATE_CHECKPOINTS, rotate))
+
+    def _save_if_sound(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if private_api.trains_for_real(self._trainer):
+            outcome = "Training halted before the checkpoint, so the earlier ones are kept."
+            self._fit.session.require_sound_state(outcome)
+        stock(*args, **kwargs)
 
     def save(
         self, stock: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kw: Any
     ) -> None:
-        if self.before_saving is not None and private_api.trains_for_real(self._trainer):
-            self.before_saving()  # The checkpoint holds the model's own tensors, not copies.
-            outcome = "Training halted before the checkpoint, so the earlier ones are kept."
-            self._fit.session.require_sound_state(outcome)
         # Only rank 0 writes our state, and under FSDP2 or ZeRO it has only a part of the master weights.
         with_masters = "optimizer_states" in checkpoint
         states = self._fit.states(of_all_ranks=with_masters)
@@ -73,7 +77,7 @@ class CheckpointHooks:
     def _key_of_the_plugin(self) -> str:
         return type(self._trainer.precision_plugin).__qualname__
 
-    def _load(self, stock: Callable[..., None], checkpoint: Mapping[str, Any]) -> None:
+    def load(self, stock: Callable[..., None], checkpoint: Mapping[str, Any]) -> None:
         stock(checkpoint)
         ours = checkpoint.get(KEY, {"format": FORMAT, "optimizers": {}})
         if ours["format"] > FORMAT:
@@ -83,16 +87,10 @@ class CheckpointHooks:
 
     def _rotate(self, callback: Any, stock: Callable[..., None], trainer: Any, candidates: Mapping[str, Any]) -> None:
         may_remove = True
-        if self.before_saving is not None:
-            self.before_saving()
-            if callback.monitor is None or callback.check_monitor_top_k(trainer, candidates.get(callback.monitor)):
-                keeps = callback.save_top_k if callback.save_top_k > 0 else None
-                may_remove = self._fit.session.before_checkpoint(keeps)
-        self._may_remove = may_remove
-        try:
+        if callback.monitor is None or callback.check_monitor_top_k(trainer, candidates.get(callback.monitor)):
+            may_remove = self._fit.session.before_checkpoint(callback.save_top_k if callback.save_top_k > 0 else None)
+        with replacing(self, "_may_remove", may_remove):
             stock(trainer, candidates)
-        finally:
-            self._may_remove = True
         if not self._fit.session.status().is_skipping:
             while self._spared:
                 trainer.strategy.remove_checkpoint(self._spared.pop())

@@ -30,22 +30,26 @@ _USE_A_CLOSURE = (
 class ManualUpdates(Updates):
     """Guards the closures of the running `training_step`, and puts off the clipping that they ask for."""
 
-    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
-        super().__init__(trainer, fit)
+    def __init__(self, trainer: Any, fit: ProtectedFit, undo: contextlib.ExitStack) -> None:
+        super().__init__(trainer, fit, undo)
         self._batch: Any = None
         self._loss: Any = None
-        self._clippings: list[Callable[[], None]] = []
         self._rest_of_batch = contextlib.ExitStack()
         self._while_guarding = contextlib.ExitStack()
         self._has_begun = False
         self._is_known_to_be_plain = False
-
-    def install(self, undo: contextlib.ExitStack) -> None:
-        super().install(undo)
-        loop = self.trainer.fit_loop.epoch_loop.manual_optimization
-        undo.callback(wrap(loop, "run", self.fit.fallback.outer(self._run_batch)))
+        plugin = trainer.precision_plugin
+        fallback = fit.fallback
+        for owner, name, around in (
+            (trainer.fit_loop.epoch_loop.manual_optimization, "run", fallback.outer(self._run_batch)),
+            (plugin, "train_step_context", self._train_step_context),
+            (plugin, "backward", fallback.inner(self._backward)),
+            (plugin, "clip_gradients", self._clip_later),
+            # Not `inner`: a training_step may not be fit to begin again, as after toggle_optimizer.
+            (plugin, "optimizer_step", fallback.outer(self._optimizer_step)),
+        ):
+            undo.callback(wrap(owner, name, around))
         undo.callback(self._while_guarding.close)
-        undo.callback(wrap(self.trainer.precision_plugin, "clip_gradients", self._clip_later))
 
     def _run_batch(self, stock: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
         if not private_api.trains_for_real(self.trainer):
@@ -76,13 +80,13 @@ class ManualUpdates(Updates):
         return outputs
 
     @contextlib.contextmanager
-    def train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
+    def _train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:
         # A promoted loss function is one closure, not the whole of training_step.
         is_plain = self.fit.plain is not None
         with stock(), contextlib.nullcontext() if is_plain else self.fit.session.autocast(with_loss_function=False):
             yield
 
-    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kw: Any) -> Any:
         if self.fit.plain is not None:
             self._is_known_to_be_plain |= private_api.is_no_closure(closure)
             if not self._is_known_to_be_plain:
@@ -91,17 +95,16 @@ class ManualUpdates(Updates):
         if self.is_guarding and private_api.is_no_closure(closure):
             self.cannot_guard(f"optimizer.step() was called with no closure. {_USE_A_CLOSURE}")
         if not self.is_guarding:
-            return stock(optimizer, model, closure, **kwargs)
+            return stock(optimizer, model, closure, **kw)
         update = OptimizerStep(self.trainer, self.fit, optimizer)
         run = functools.partial(self._run_closure, update, closure)
         first = update.step.record(self._batch, run)
         with update.step:
             with update.step.catching(first):
                 run(first, self._batch)
-            if update.is_empty or self.decide(update):
-                with self._without_autocast():
-                    return self.apply(update, self._loss, kwargs)
-        self.note_skip(update)
+            if self.decide(update):
+                with self.without_autocast():
+                    return self.apply(update, self._loss, kw)
         for config in self.trainer.lr_scheduler_configs:
             if config.interval == "step" and config.scheduler.optimizer is optimizer:
                 self._rest_of_batch.callback(wrap(config.scheduler, "step", lambda *_, **__: None))
@@ -111,21 +114,21 @@ class ManualUpdates(Updates):
         if pass_ is not update.step.first:
             update.logged.rewind_passes()
         self.pass_ = pass_
-        self._clippings = []
+        self.clippings = []
         try:
             with torch.enable_grad(), pass_.forward():
                 self._loss = closure()
         finally:
             self.pass_ = None
 
-    def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         self._is_known_to_be_plain |= self.fit.plain is not None
         if self.is_guarding and self.pass_ is None:
             self.cannot_guard(f"manual_backward was called outside a closure. {_USE_A_CLOSURE}")
         if self.pass_ is None or not tensor.requires_grad:
             stock(tensor, *args, **kwargs)
             return
-        with self._without_autocast():
+        with self.without_autocast():
             self.pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
 
     def cannot_guard(self, why: str) -> None:
@@ -136,16 +139,9 @@ class ManualUpdates(Updates):
         with self.fit.fallback.checks():
             self.fit.watch_as_a_plain_loop()
 
-    def _without_autocast(self) -> torch.autocast:
-        return torch.autocast(self.trainer.strategy.root_device.type, enabled=False)
-
     def _clip_later(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Inside a closure the gradients still carry the loss scale, and clipping would hide an Inf from the check.
         if self.pass_ is None:
             stock(*args, **kwargs)
         else:
-            self._clippings.append(functools.partial(stock, *args, **kwargs))
-
-    def clip(self) -> None:
-        for clipping in self._clippings:
-            clipping()
+            self.clippings.append(functools.partial(stock, *args, **kwargs))

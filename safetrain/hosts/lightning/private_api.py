@@ -6,79 +6,53 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...state.functions import replacing
 from ...wrapping import wrap
-from ..refusals import require_seam, require_version
+from ..refusals import require_members, require_versions
 
-Members = Mapping[str, Sequence[str] | None]
+ROTATE_CHECKPOINTS = "_save_topk_checkpoint"
 
 # Each part of a Trainer, by the attributes that lead to it, and its members with the arguments that they start with.
-SEAMS: dict[str, Members] = {
-    "": {"_logger_connector": None, "fit_loop": None},
-    "_logger_connector": {"update_train_step_metrics": [], "log_metrics": ["metrics"]},
-    "fit_loop": {"_skip_backward": None, "_should_accumulate": [], "epoch_loop": None},
-    "fit_loop.epoch_loop": {
-        "_results": None,
-        "automatic_optimization": None,
-        "manual_optimization": None,
-        "update_lr_schedulers": ["interval"],
-    },
-    "fit_loop.epoch_loop._results": {"batch": None, "batch_size": None},
-    "fit_loop.epoch_loop.automatic_optimization": {"run": ["optimizer", "batch_idx", "kwargs"]},
-    "fit_loop.epoch_loop.manual_optimization": {"run": ["kwargs"]},
-    "strategy": {
-        "setup": ["trainer"],
-        "teardown": [],
-        "on_exception": ["exception"],
-        "on_validation_start": [],
-        "on_train_end": [],
-        **{f"on_{stage}_end": [] for stage in ("validation", "test", "predict")},
-        "training_step": [],
-        "backward": ["closure_loss", "optimizer"],
-        "save_checkpoint": ["checkpoint", "filepath"],
-        "remove_checkpoint": ["filepath"],
-    },
-    "precision_plugin": {
-        "_after_closure": ["model", "optimizer"],
-        "backward": ["tensor", "model", "optimizer"],
-        "optimizer_step": ["optimizer", "model", "closure"],
-        "clip_gradients": ["optimizer"],
-        "on_load_checkpoint": ["checkpoint"],
-        **{f"{stage}_step_context": [] for stage in ("train", "val", "test", "predict")},
-    },
+SEAMS = {
+    "": "_logger_connector fit_loop",
+    "_logger_connector": "update_train_step_metrics log_metrics(metrics)",
+    "fit_loop": "_skip_backward _should_accumulate epoch_loop",
+    "fit_loop.epoch_loop": "_results automatic_optimization manual_optimization update_lr_schedulers(interval)",
+    "fit_loop.epoch_loop._results": "batch batch_size",
+    "fit_loop.epoch_loop.automatic_optimization": "run(optimizer, batch_idx, kwargs)",
+    "fit_loop.epoch_loop.manual_optimization": "run(kwargs)",
+    "strategy": """
+        setup(trainer) teardown on_exception(exception) training_step backward(closure_loss, optimizer)
+        on_train_end on_validation_start on_validation_end on_test_end on_predict_end
+        save_checkpoint(checkpoint, filepath) remove_checkpoint(filepath)""",
+    "precision_plugin": """
+        backward(tensor, model, optimizer) optimizer_step(optimizer, model, closure)
+        _after_closure(model, optimizer) clip_gradients(optimizer) on_load_checkpoint(checkpoint)
+        train_step_context val_step_context test_step_context predict_step_context""",
 }
 _NAMES_OF_MODULES = {"tuner.lr_finder": "_LRCallback", "core.optimizer": "do_nothing_closure"}
 
 
 def require_seams(trainer: Any) -> None:
-    package = _package_of(trainer)
-    require_version(package, sys.modules[package].__version__)
+    package, *_ = require_versions(trainer)
     for path, members in SEAMS.items():
-        _require(trainer, functools.reduce(getattr, filter(None, path.split(".")), trainer), members)
+        require_members(package, functools.reduce(getattr, filter(None, path.split(".")), trainer), members)
     root = "lightning.pytorch" if package == "lightning" else package
     for module, name in _NAMES_OF_MODULES.items():
-        _require(trainer, importlib.import_module(f"{root}.{module}"), {name: None})
+        require_members(package, importlib.import_module(f"{root}.{module}"), name)
 
 
 def require_seams_of_fit(trainer: Any) -> None:
     """Those of the parts that a Trainer has only once it was given a model."""
-    _require(trainer, trainer.lightning_module, {"_current_fx_name": None, "device_mesh": None})
-    for callback in model_checkpoints(trainer):
-        _require(trainer, callback, {"_save_topk_checkpoint": ["trainer", "monitor_candidates"]})
-    for callback in _weight_averagers(trainer):
-        _require(trainer, callback, {"_latest_update_step": None})
-
-
-def _require(trainer: Any, owner: Any, members: Members) -> None:
-    package = _package_of(trainer)
-    require_seam(package, sys.modules[package].__version__, owner, members)
-
-
-def _package_of(trainer: Any) -> str:
-    packages = (base.__module__.partition(".")[0] for base in type(trainer).__mro__)
-    return next(name for name in packages if name in ("lightning", "pytorch_lightning"))
+    package, *_ = require_versions(trainer)
+    require_members(package, trainer.lightning_module, "_current_fx_name device_mesh")
+    for callback in callbacks_of(trainer, "ModelCheckpoint"):
+        require_members(package, callback, "_save_topk_checkpoint(trainer, monitor_candidates)")
+    for callback in callbacks_of(trainer, "WeightAveraging"):
+        require_members(package, callback, "_latest_update_step")
 
 
 def is_a(value: Any, class_name: str) -> bool:
@@ -86,21 +60,13 @@ def is_a(value: Any, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(value).__mro__)
 
 
-def model_checkpoints(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.callbacks if is_a(callback, "ModelCheckpoint")]
-
-
-def _weight_averagers(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.callbacks if is_a(callback, "WeightAveraging")]
+def callbacks_of(trainer: Any, class_name: str) -> list[Any]:
+    return [callback for callback in trainer.callbacks if is_a(callback, class_name)]
 
 
 def wrap_end_of_batch(trainer: Any, handler: Callable[..., Any]) -> Callable[[], Any]:
     """The call that follows every `on_train_batch_end`, and gives the loggers their row."""
     return wrap(trainer._logger_connector, "update_train_step_metrics", handler)
-
-
-def wrap_rotation(model_checkpoint: Any, handler: Callable[..., Any]) -> Callable[[], Any]:
-    return wrap(model_checkpoint, "_save_topk_checkpoint", handler)
 
 
 def ends_a_window(trainer: Any) -> bool:
@@ -128,23 +94,16 @@ def has_gradient_hooks(trainer: Any) -> bool:
 
 def hold_back_averaging(trainer: Any) -> None:
     """Tell `WeightAveraging` that it has seen this step already."""
-    for callback in _weight_averagers(trainer):
+    for callback in callbacks_of(trainer, "WeightAveraging"):
         callback._latest_update_step = trainer.global_step
 
 
-@contextlib.contextmanager
-def inside_training_step(trainer: Any, batch: Any) -> Iterator[None]:
+def inside_training_step(trainer: Any, batch: Any) -> contextlib.AbstractContextManager[None]:
     """`self.log` takes the calls inside for those of `training_step` with `batch`, whose size weights its means."""
-    module = trainer.lightning_module
     results = logged_values(trainer)
-    outer = module._current_fx_name
-    module._current_fx_name = "training_step"
     results.batch = batch
     results.batch_size = None
-    try:
-        yield
-    finally:
-        module._current_fx_name = outer
+    return replacing(trainer.lightning_module, "_current_fx_name", "training_step")
 
 
 def log_row(trainer: Any, metrics: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import ConfigurationError
 from ...replay.passes import Pass
 from ...session import HostOptions
-from ...wrapping import wrap
+from ...state.functions import replacing
 from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import LoggedValues
@@ -51,119 +51,89 @@ class OptimizerStep:
     def kept_the_last_batch(self) -> bool:
         return len(self.step.batches) - 1 in self.step.kept
 
-    def decide(self, hooks: Callable[[], None] | None) -> bool:
-        """Whether the update is to be applied."""
-        decision = self.step.decide(hooks=hooks)
-        if not decision.applies:
-            self.logged.mark_skipped()
-        return decision.applies
-
 
 class Updates:
-    """Takes the precision plugin's place in backward and the optimizer's step, and keeps a skip out of the logs."""
+    """Takes the precision plugin's place in the optimizer's step, and keeps a skip out of the logs.
 
-    def __init__(self, trainer: Any, fit: ProtectedFit) -> None:
+    Its hooks, and those of a subclass, last until `undo` is closed.
+    """
+
+    def __init__(self, trainer: Any, fit: ProtectedFit, undo: contextlib.ExitStack) -> None:
         self.trainer = trainer
         self.fit = fit
         self.pass_: Pass | None = None
         self.is_guarding = False
         self.skipped: list[OptimizerStep] = []
         """The updates of this batch that were not applied."""
-        self._may_step = False
+        self.clippings: list[Callable[[], None]] = []
+        """What the user's own code has asked for in a pass, and has to wait for the check."""
         self._has_own_hooks = private_api.has_gradient_hooks(trainer)
-
-    def install(self, undo: contextlib.ExitStack) -> None:
-        plugin = self.trainer.precision_plugin
-        fallback = self.fit.fallback
-        # By hand, a training_step may not be fit to begin again, as after toggle_optimizer.
-        around_step = fallback.inner if self.trainer.lightning_module.automatic_optimization else fallback.outer
-        undo.callback(wrap(plugin, "backward", fallback.inner(self.backward)))
-        undo.callback(wrap(plugin, "optimizer_step", around_step(self.optimizer_step)))
-        undo.callback(wrap(plugin, "train_step_context", self.train_step_context))
-        undo.callback(private_api.wrap_end_of_batch(self.trainer, fallback.outer(self.end_of_batch)))
-        for optimizer in self.trainer.optimizers:
+        undo.callback(private_api.wrap_end_of_batch(trainer, fit.fallback.outer(self.end_of_batch)))
+        for optimizer in trainer.optimizers:
             undo.enter_context(optimizer.register_step_pre_hook(self._refuse_unchecked_step))
-
-    def backward(self, stock: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError
-
-    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def train_step_context(self, stock: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        raise NotImplementedError
-
-    def settle(self) -> None:
-        """The model is about to be evaluated or saved."""
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         """Spans a batch. The core scales the loss, so Lightning's GradScaler rests."""
-        table = vars(self.trainer.precision_plugin)
-        scaler = table.get("scaler")
-        self.is_guarding = True
         self.skipped = []
-        if scaler is not None:
-            table["scaler"] = None
-        try:
+        plugin = self.trainer.precision_plugin
+        resting = replacing(plugin, "scaler", None) if hasattr(plugin, "scaler") else contextlib.nullcontext()
+        with replacing(self, "is_guarding", True), resting:
             yield
-        finally:
-            self.is_guarding = False
-            if scaler is not None:
-                table["scaler"] = scaler
 
     def decide(self, update: OptimizerStep) -> bool:
-        """The user's own hooks may spoil the gradients, so they run before the last check."""
-        return update.decide(functools.partial(self._run_hooks_and_clip, update) if self._has_own_hooks else None)
+        """Whether to apply the update. The user's own hooks may spoil the gradients, so they run before the check."""
+        hooks = functools.partial(self._run_hooks_and_clip, update) if self._has_own_hooks else None
+        if update.is_empty or update.step.decide(hooks=hooks).applies:
+            return True
+        update.logged.mark_skipped()
+        self.skipped.append(update)
+        count = self.fit.session.status().skipped
+        self.trainer.progress_bar_metrics[SKIPPED_KEY] = count
+        self.trainer.callback_metrics[SKIPPED_KEY] = torch.tensor(float(count))
+        return False
 
     def _run_hooks_and_clip(self, update: OptimizerStep) -> None:
         trainer = self.trainer
-        with torch.autocast(trainer.strategy.root_device.type, enabled=False):
-            self.clip()
+        with self.without_autocast():
+            for clip in self.clippings:
+                clip()
             private_api.run_hooks_and_clip(trainer.precision_plugin, trainer.lightning_module, update.optimizer)
 
     def apply(self, update: OptimizerStep, loss: Any, options: dict[str, Any]) -> Any:
         """Lightning's hooks, its clipping and the optimizer's step, on gradients that were found fit."""
         optimizer = update.optimizer
-        calls: list[None] = []
+        losses = [loss]
         results: list[Any] = []
 
         def closure() -> Any:
-            calls.append(None)
-            if len(calls) > 1:
+            if not losses:
                 raise ConfigurationError(
                     f"{type(optimizer).__name__} calls its closure more than once in a step, so the step cannot be "
                     "checked beforehand. Use an optimizer such as AdamW or SGD."
                 )
-            return loss
+            return losses.pop()
 
         def step() -> None:
-            results.append(optimizer.step(closure=closure, **options))
+            with replacing(self, "is_guarding", False):
+                results.append(optimizer.step(closure=closure, **options))
 
         if update.is_empty:
             self._run_hooks_and_clip(update)
-        elif not self._has_own_hooks:
-            update.step.unscale()
-            self._run_hooks_and_clip(update)
-        self._may_step = True
-        try:
-            if update.is_empty:
-                step()
-            else:
-                update.step.update(step)
-        finally:
-            self._may_step = False
+            step()
+        else:
+            if not self._has_own_hooks:
+                update.step.unscale()
+                self._run_hooks_and_clip(update)
+            update.step.update(step)
         return results[0]
-
-    def clip(self) -> None:
-        """Clip as the user's own code has asked to."""
 
     def cannot_guard(self, why: str) -> None:
         """If it returns, Lightning's own code is to go on with the batch."""
         raise ConfigurationError(why)
 
     def _refuse_unchecked_step(self, optimizer: Any, *_: Any) -> None:
-        if self.is_guarding and not self._may_step:
+        if self.is_guarding:
             self.cannot_guard(
                 f"{type(optimizer).__name__}.step was called past Lightning, so its gradients were not checked. Call "
                 "step(closure=...) on the optimizer that self.optimizers() returns or that optimizer_step is given."
@@ -171,23 +141,16 @@ class Updates:
 
     def end_of_batch(self, stock: Callable[[], None]) -> None:
         """Give the loggers the count of skips in place of a skipped update's values, whether a row is due or not."""
-        if not self.skipped:
-            return stock()
-        trainer = self.trainer
-        count = self.fit.session.status().skipped
+        is_automatic = self.trainer.lightning_module.automatic_optimization
         with contextlib.ExitStack() as stack:
             for update in self.skipped:
-                stack.enter_context(
-                    update.logged.left_out(with_end_of_batch=trainer.lightning_module.automatic_optimization)
-                )
+                stack.enter_context(update.logged.left_out(with_end_of_batch=is_automatic))
             stock()
-        return private_api.log_row(trainer, {SKIPPED_KEY: torch.tensor(float(count))})
+        if self.skipped:
+            private_api.log_row(self.trainer, {SKIPPED_KEY: torch.tensor(float(self.fit.session.status().skipped))})
 
-    def note_skip(self, update: OptimizerStep) -> None:
-        self.skipped.append(update)
-        count = self.fit.session.status().skipped
-        self.trainer.progress_bar_metrics[SKIPPED_KEY] = count
-        self.trainer.callback_metrics[SKIPPED_KEY] = torch.tensor(float(count))
+    def without_autocast(self) -> torch.autocast:
+        return torch.autocast(self.trainer.strategy.root_device.type, enabled=False)
 
     def no_loss(self) -> Tensor:
         return torch.full((), math.nan, device=self.trainer.strategy.root_device)

@@ -67,8 +67,8 @@ class Bookkeeping:
                 items, length = before.lengths[at]
                 del items[length : after.lengths[at][1]]
             for at in before.tables.keys() & after.tables.keys():
-                (table, old) = before.tables[at]
-                (_, new) = after.tables[at]
+                table, old = before.tables[at]
+                _, new = after.tables[at]
                 for key, value in new.items():
                     if value is not (earlier := old.get(key, _ABSENT)) and (_is_tally(value) or _is_tally(earlier)):
                         counts += [(table, key, value)] if type(value) is int else []

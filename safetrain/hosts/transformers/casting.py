@@ -14,6 +14,7 @@ from accelerate.utils import convert_to_fp32, extract_model_from_parallel
 from torch import nn
 
 from ...precision.promotion import LOSS_FUNCTION, PrecisionPlan
+from ...state.functions import replacing
 from ...wrapping import wrap
 from . import private_api
 
@@ -85,14 +86,9 @@ class Casting:
         finally:
             self._is_running = False
 
-    @contextlib.contextmanager
-    def deferring(self) -> Iterator[None]:
+    def deferring(self) -> contextlib.AbstractContextManager[None]:
         """Spans a call of the model whose precision the session sets, since it may run it again in another."""
-        self._defers = True
-        try:
-            yield
-        finally:
-            self._defers = False
+        return replacing(self, "_defers", True)
 
     def promoted_loss(self) -> contextlib.AbstractContextManager[None]:
         """Spans the loss code, inside `running`. It is outside autocast anyway, but half weights need widening."""

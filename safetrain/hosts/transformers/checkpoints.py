@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +13,35 @@ from transformers.trainer import SCALER_NAME
 from ...errors import CheckpointError
 from ...session import Session
 from ...state import nests
-from ...state.shards import mesh_of
+from ...state.functions import replacing
+from ...state.shards import whole
 from ...state.storage import load_tree, save_tree
 
 # Not *.safetensors: inference servers take every such file in a model's folder for weights.
 STATE_FILE = "safetrain.state"
 
 
-def save(session: Session, trainer: Any, folder: Path) -> None:
+def rotate(session: Session, trainer: Any, save_checkpoint: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """The Trainer saves a checkpoint, and deletes old ones unless the session needs them."""
+    keeps = trainer.args.save_total_limit
+    with replacing(trainer.args, "save_total_limit", keeps if session.before_checkpoint(keeps) else None):
+        save_checkpoint(*args, **kwargs)
+
+
+def save(session: Session, trainer: Any, save_scaler: Callable[[str], None], output_dir: str) -> None:
     """Also gives our scale to the Trainer's idle GradScaler, whose state a stock Trainer resumes from."""
     if (scaler := trainer.accelerator.scaler) is not None and (state := scaler.state_dict()):
         scaler.load_state_dict(state | {"scale": session.status().loss_scale.value})
     saves = trainer.args.should_save
 
-    def whole(tensor: Any) -> Any:
-        gathered = tensor.full_tensor() if mesh_of(tensor) else None
-        return gathered.cpu() if gathered is not None and saves else tensor
+    def gathered(tensor: Any) -> Any:
+        all_of_it = whole(tensor)
+        return all_of_it.cpu() if saves and all_of_it is not tensor else tensor
 
-    state = nests.map_tensors(whole, session.state_dict())
+    state = nests.map_tensors(gathered, session.state_dict())
     if saves:
-        save_tree(state, folder / STATE_FILE)
+        save_tree(state, Path(output_dir, STATE_FILE))
+    save_scaler(output_dir)
 
 
 def load(session: Session, folder: Path) -> None:

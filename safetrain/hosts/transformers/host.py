@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...errors import ConfigurationError
 from ...incidents.trackers import IncidentTrackers
 from ...precision.autocasting import DTYPES, resolve_precision
 from ...precision.promotion import PrecisionPlan
-from ...session import Decision, Session, Status
+from ...session import Session, Status
 from ...settings import Settings
 from ...state.modules import sharded_units, unwrap
 from ...state.nests import as_list
 from ...wrapping import wrap
 from ..fallback import Fallback
-from ..refusals import refuse_foreign_updates
+from ..refusals import mark_as_protected, refuse_foreign_updates
 from . import checkpoints, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
@@ -32,19 +32,14 @@ from .window import AccumulationWindow
 
 Method = Callable[..., Any]
 
-_MARK = "safetrain_host"
-
 
 def protect_trainer(trainer: Any, optimizer: Any, settings: Settings, fallback: Fallback) -> TransformersHost:
     if optimizer is not None:
         raise ConfigurationError("A Trainer has its own optimizer. Call protect(trainer), with no second argument.")
-    if _MARK in vars(trainer):
-        raise ConfigurationError("This Trainer is protected already. Call protect once, or make a new Trainer.")
     private_api.require_known_versions(trainer)
     refuse_unsupported_setup(trainer)
-    host = TransformersHost(trainer, settings, fallback)
-    vars(trainer)[_MARK] = host
-    return host
+    mark_as_protected(trainer)
+    return TransformersHost(trainer, settings, fallback)
 
 
 class TransformersHost:
@@ -61,13 +56,11 @@ class TransformersHost:
         self._casting = Casting(self._precision_plan)
         self._bookkeeping = Bookkeeping(trainer)
         self._logs = Logs()
-        self._prepares = private_api.prepares_inputs_itself(trainer)
         self._accelerator: Any = None
         self._session: Session | None = None
         self._optimizer: Any = None
         """The one that the session trains with."""
         self._window: AccumulationWindow | None = None
-        self._decision: Decision | None = None
         self._take_over_precision()
         self._hooks = contextlib.ExitStack()
         """Those that last for one call of `train`."""
@@ -157,10 +150,8 @@ class TransformersHost:
     def _begin(self, resumed: Any, trial: Any, callbacks: Method, *args: Any) -> Any:
         """By now the model is wrapped, and the optimizer is made and loaded."""
         trainer = self._trainer
-        accelerator = self._accelerator
-        optimizer = self._trainer.optimizer
+        optimizer = trainer.optimizer
         outer = self._fallback.outer
-        inner = self._fallback.inner
         private_api.require_known_optimizer(optimizer)
         session = self._session_for(trial)
         self._session = session
@@ -172,15 +163,12 @@ class TransformersHost:
         session.open_logs(trainer.state.global_step)
         for owner, name, around in (
             (trainer, "training_step", outer(functools.partial(self._training_step, session))),
-            (trainer, private_api.PREPARE_INPUTS, inner(self._prepare_inputs)),
-            (trainer, "compute_loss", inner(self._compute_loss)),
-            (accelerator, "backward", inner(self._backward)),
-            (accelerator, "clip_grad_norm_", outer(self._clip)),
+            (trainer.accelerator, "clip_grad_norm_", outer(self._clip)),
             (optimizer, "step", outer(self._optimizer_step)),
             (trainer.callback_handler, "on_step_end", self._after_step),
             (trainer, "log", outer(functools.partial(self._log, session))),
-            (trainer, private_api.SAVE_CHECKPOINT, outer(functools.partial(self._save_checkpoint, session))),
-            (trainer, private_api.SAVE_SCALER, outer(functools.partial(self._save_state, session))),
+            (trainer, private_api.SAVE_CHECKPOINT, outer(functools.partial(checkpoints.rotate, session, trainer))),
+            (trainer, private_api.SAVE_SCALER, outer(functools.partial(checkpoints.save, session, trainer))),
         ):
             self._hooks.callback(wrap(owner, name, around))
         return callbacks(*args)
@@ -248,83 +236,48 @@ class TransformersHost:
         trainer = self._trainer
         if self._window is None:
             trainer.optimizer.train()  # A schedule-free optimizer moves the weights here, which is no part of the step.
-            self._decision = None
             self._window = AccumulationWindow(
-                trainer, session, self._casting, self._bookkeeping, num_items_in_batch, self._prepares
+                trainer, session, self._casting, self._bookkeeping, self._fallback.inner, num_items_in_batch
             )
-        window = self._window
-        loss = window.run_first(functools.partial(step, model), inputs)
+        loss = self._window.run_first(functools.partial(step, model), inputs)
         if self._accelerator.sync_gradients:
-            self._decision = window.decide()
-            self._logs.add(self._decision, first_pass_stands=window.first_pass_stands(self._decision))
+            self._window.decide(self._logs)
         # Without its filter, the Trainer's running sum never recovers from a NaN.
         return loss if trainer.args.logging_nan_inf_filter else torch.nan_to_num(loss, 0.0, 0.0, 0.0)
 
-    def _running_window(self) -> AccumulationWindow | None:
-        return self._window if self._window is not None and self._window.call is not None else None
-
-    def _prepare_inputs(self, prepare: Method, inputs: Any) -> Any:
-        return prepare(inputs) if self._window is None else self._window.prepare_inputs(prepare, inputs)
-
-    def _compute_loss(self, compute: Method, *args: Any, **kwargs: Any) -> Any:
-        if (window := self._running_window()) is None:
-            return compute(*args, **kwargs)
-        loss_only = not (kwargs.get("return_outputs") or any(each is True for each in args))
-        return window.compute_loss(functools.partial(compute, *args, **kwargs), loss_only=loss_only)
-
-    def _backward(self, backward: Method, loss: Tensor, **options: Any) -> None:
-        if (window := self._running_window()) is None:
-            backward(loss, **options)
-        else:
-            steps = self._accelerator.gradient_accumulation_steps
-            window.backward(loss if steps == 1 else loss / steps, **options)
-
-    def _clip(self, clip: Method, *args: Any, **kwargs: Any) -> Any:
-        return clip(*args, **kwargs) if self._window is None else self._window.clip(clip, *args, **kwargs)
+    def _clip(self, clip: Method, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._window is None or self._window.gradient_holders is None:
+            return clip(parameters, *args, **kwargs)
+        return torch.nn.utils.clip_grad_norm_(self._window.gradient_holders(parameters), *args, **kwargs)
 
     def _optimizer_step(self, step: Method, *args: Any, **kwargs: Any) -> None:
         window = self._window
-        decision = self._decision
-        if window is None or decision is None:
+        if window is None or window.decision is None:
             raise ConfigurationError(
                 "The Trainer's optimizer was stepped before its gradients were checked, as by a training_step that "
                 "updates the weights itself. Leave the step to the Trainer, or use safetrain.Guard in your own loop."
             )
-        private_api.mark_skipped(self._trainer.optimizer, not decision.applies)
-        if decision.applies:
+        private_api.mark_skipped(self._trainer.optimizer, not window.decision.applies)
+        if window.decision.applies:
             window.step.update(functools.partial(step, *args, **kwargs))
         self._window = None
         self._was_checked = True
 
     def _after_step(self, callbacks: Method, *args: Any) -> Any:
         """Another library may have replaced the Trainer's methods by ones that do not call through to ours."""
-        was_checked = self._was_checked
-        self._was_checked = False
-        if not was_checked:
+        if not self._was_checked:
             with self._fallback.checks():
                 raise ConfigurationError(
                     f"{type(self._trainer).__name__} took a step without its training_step and optimizer.step, where "
                     "safetrain checks it. A library that patches the Trainer may have replaced its loop. Train "
                     "without that patch, or without safetrain.protect."
                 )
+        self._was_checked = False
         return callbacks(*args)
 
     def _log(self, session: Session, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        window = self._running_window()
-        if window is None:
+        window = self._window
+        if window is None or not window.is_running:
             self._logs.correct(logs, session.status().skipped)
         if window is None or not window.is_replaying:
             log(logs, *args, **kwargs)
-
-    def _save_checkpoint(self, session: Session, save: Method, *args: Any, **kwargs: Any) -> None:
-        arguments = self._trainer.args
-        keeps = arguments.save_total_limit
-        arguments.save_total_limit = keeps if session.before_checkpoint(keeps) else None
-        try:
-            save(*args, **kwargs)
-        finally:
-            arguments.save_total_limit = keeps
-
-    def _save_state(self, session: Session, save_scaler: Method, output_dir: str) -> None:
-        checkpoints.save(session, self._trainer, Path(output_dir))
-        save_scaler(output_dir)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from inspect import signature
 from typing import Any
 
-import accelerate
 import transformers
+from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import nn
 
-from ..refusals import require_seam, require_version
+from ..refusals import require_members, require_versions
 
 TRAINING_LOOP = "_inner_training_loop"
 PREPARE_INPUTS = "_prepare_inputs"
@@ -20,37 +19,24 @@ SAVE_CHECKPOINT = "_save_checkpoint"
 SAVE_SCALER = "_save_scaler"
 LOAD_SCALER = "_load_scaler"
 
+_OF_THE_TRAINER = """
+    _inner_training_loop(batch_size, args, resume_from_checkpoint, trial)
+    training_step(model, inputs, num_items_in_batch) _prepare_inputs(inputs) compute_loss(model, inputs, return_outputs)
+    prediction_step(model, inputs) evaluation_loop(dataloader) log(logs) _get_output_dir(trial)
+    save_model(output_dir) _save_checkpoint(model, trial) _save_scaler(output_dir) _load_scaler(checkpoint)
+"""
+
 
 def require_known_versions(trainer: Any) -> None:
-    packages = {base.__module__.partition(".")[0] for base in type(trainer).__mro__} | {"accelerate"}
-    for package in sorted(packages & {"transformers", "trl", "accelerate"}):
-        require_version(package, sys.modules[package].__version__)
-    trainers = {
-        TRAINING_LOOP: ["batch_size", "args", "resume_from_checkpoint", "trial"],
-        PREPARE_INPUTS: ["inputs"],
-        SAVE_CHECKPOINT: ["model", "trial"],
-        SAVE_SCALER: ["output_dir"],
-        LOAD_SCALER: ["checkpoint"],
-        "_get_output_dir": ["trial"],
-        "training_step": ["model", "inputs", "num_items_in_batch"],
-        "compute_loss": ["model", "inputs", "return_outputs"],
-        "prediction_step": ["model", "inputs"],
-        "evaluation_loop": ["dataloader"],
-        "save_model": ["output_dir"],
-        "log": ["logs"],
-    }
-    require_seam("transformers", transformers.__version__, transformers.Trainer, trainers)
-    callbacks = {"on_train_begin": ["args"], "on_step_end": ["args"]}
-    require_seam("transformers", transformers.__version__, type(trainer.callback_handler), callbacks)
-    accelerators = {"backward": ["loss"], "clip_grad_norm_": ["parameters"]}
-    require_seam("accelerate", accelerate.__version__, accelerate.Accelerator, accelerators)
-    attributes = dict.fromkeys(["autocast", "native_amp", "scaler", "sync_gradients", "optimizer_step_was_skipped"])
-    require_seam("accelerate", accelerate.__version__, trainer.accelerator, attributes)
+    require_versions(trainer, trainer.accelerator)
+    require_members("transformers", transformers.Trainer, _OF_THE_TRAINER)
+    require_members("transformers", type(trainer.callback_handler), "on_train_begin(args) on_step_end(args)")
+    require_members("accelerate", Accelerator, "backward(loss) clip_grad_norm_(parameters) autocast")
+    require_members("accelerate", trainer.accelerator, "native_amp scaler sync_gradients optimizer_step_was_skipped")
 
 
 def require_known_optimizer(optimizer: AcceleratedOptimizer) -> None:
-    attributes = dict.fromkeys(["optimizer", "scaler", "_is_overflow"])
-    require_seam("accelerate", accelerate.__version__, optimizer, attributes)
+    require_members("accelerate", optimizer, "optimizer scaler _is_overflow")
 
 
 def output_folder(trainer: Any, trial: Any) -> str:

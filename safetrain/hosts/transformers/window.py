@@ -16,12 +16,16 @@ from torch import Tensor
 from ...errors import ConfigurationError
 from ...incidents.incident import Incident
 from ...incidents.log import Note
+from ...precision.promotion import PrecisionPlan
 from ...replay.passes import Pass
 from ...replay.stats import StepStats
 from ...session import Decision, HostOptions, Session
+from ...wrapping import wrap
+from ..fallback import Hook
 from . import labels, private_api
 from .bookkeeping import Bookkeeping
 from .casting import Casting
+from .logs import Logs
 
 
 @dataclass(eq=False)
@@ -33,7 +37,6 @@ class _TrainingStepCall:
     inputs: Any
     prepared: Any = None
     """What the Trainer's own preparation made of the inputs, if it does more than move them."""
-    is_recorded: bool = False
     is_left_out: bool = False
     loss: Any = None
 
@@ -41,119 +44,130 @@ class _TrainingStepCall:
 class AccumulationWindow:
     """The calls of `training_step` that make one update. It knows in which pass the Trainer's code is running.
 
-    A Trainer that `prepares` its inputs itself does that once, and the part that is replayed begins after it.
+    A Trainer that prepares its inputs itself does that once, and the part that is replayed begins after it.
+    `inner` is `Fallback.inner`.
     """
 
     def __init__(
-        self, trainer: Any, session: Session, casting: Casting, bookkeeping: Bookkeeping, num_items: Any, prepares: bool
+        self, trainer: Any, session: Session, casting: Casting, bookkeeping: Bookkeeping, inner: Hook, num_items: Any
     ) -> None:
         self._trainer = trainer
         self._casting = casting
         self._bookkeeping = bookkeeping
+        self._inner = inner
         self._num_items = num_items
-        self._prepares = prepares
+        self._prepares = private_api.prepares_inputs_itself(trainer)
         options = HostOptions(
             number=trainer.state.global_step,
             max_grad_norm=trainer.args.max_grad_norm or None,
-            reweigh=None if prepares else self._reweigh,  # GRPO normalises its loss over all that it has generated.
+            reweigh=None if self._prepares else self._reweigh,  # GRPO normalises its loss over all it has generated.
             leave_out_empty=self._leave_out_unlabelled,
         )
         self.step = session.begin_step(options)
         self._calls: list[_TrainingStepCall] = []
         self._pass: Pass | None = None
-        self._gradient_holders: Callable[[Any], list[Tensor]] | None = None
+        """That of the running call, once it is recorded."""
         self._awaits_preparation = False
         self._failed = False
         self._made_backward = False
         self._calls_backward_itself = False
-        self.is_replaying = False
-        self.call: _TrainingStepCall | None = None
-        """The one that is running."""
+        self.is_running = False
+        self.decision: Decision | None = None
+        self.gradient_holders: Callable[[Any], list[Tensor]] | None = None
+        """Leads from weights to their masters, if those keep gradients that would underflow in the weights."""
         bookkeeping.open_window()
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.is_running and self._pass is not None and self._pass is not self.step.first
 
     def run_first(self, training_step: Callable[[Any, Any], Any], inputs: Any) -> Any:
         """The Trainer's own call of `training_step`, as a part of the step's first pass."""
-        prepares = self._prepares
-        call = _TrainingStepCall(training_step, copy.copy(inputs) if prepares else inputs)
-        self.call = call
-        self._pass = None
-        self._awaits_preparation = prepares
+        call = _TrainingStepCall(training_step, copy.copy(inputs) if self._prepares else inputs)
         self._calls.append(call)
-        self._made_backward = False
+        self._pass = None if self._prepares else self._record(inputs)
+        self._awaits_preparation = self._prepares
         try:
-            if not prepares:
-                self._record(inputs)
-            with self._casting.running(self.step.precision_plan):
-                call.loss = training_step(inputs, self._num_items)
+            self._run(call, inputs, self.step.precision_plan)
         except Exception:
             if self._pass is None:
                 raise
             with self.step.catching(self._pass):
                 raise
             call.loss = self._nan()
-        else:
-            self._require_backward(self._current_pass(), call)
-        finally:
-            if call.is_recorded:
-                self._bookkeeping.end()
-            self.call = None
         return call.loss
-
-    def _record(self, batch: Any) -> Pass:
-        call = self._calls[-1]
-        call.is_recorded = True
-        self._pass = self.step.record(batch, functools.partial(self._run_again, call), was_generated=self._prepares)
-        self._bookkeeping.begin()
-        return self._pass
-
-    def _current_pass(self) -> Pass:
-        return self._pass or self._record(self._calls[-1].inputs)
 
     def _run_again(self, call: _TrainingStepCall, pass_: Pass, _: Any) -> None:
         accelerator = self._trainer.accelerator
-        self.call = call
         self._pass = pass_
-        self.is_replaying = True
         self._awaits_preparation = call.prepared is not None
-        self._made_backward = False
         accelerator.sync_gradients = call is self._calls[self.step.kept[-1]]
         self._bookkeeping.begin()
         try:
-            with self._casting.running(pass_.precision_plan):
-                inputs = call.inputs if call.prepared is None else copy.copy(call.inputs)
-                call.loss = call.training_step(inputs, self._num_items)
-            self._require_backward(pass_, call)
+            self._run(call, call.inputs if call.prepared is None else copy.copy(call.inputs), pass_.precision_plan)
         finally:
-            self._bookkeeping.end()
-            self.call = None
-            self.is_replaying = False
             accelerator.sync_gradients = True
 
-    def prepare_inputs(self, prepare: Callable[[Any], Any], inputs: Any) -> Any:
-        if self.call is None or not self._awaits_preparation:
-            return prepare(inputs)
-        self._awaits_preparation = False
-        if not self.is_replaying:
-            if self.call.is_recorded:
-                return prepare(inputs)
-            self.call.prepared = prepare(inputs)
-            self._record(self.call.prepared)
-        return self.call.prepared
+    def _run(self, call: _TrainingStepCall, inputs: Any, precision_plan: PrecisionPlan) -> None:
+        """Call `training_step`, with hooks on the methods that it calls."""
+        self._made_backward = False
+        self.is_running = True
+        try:
+            with contextlib.ExitStack() as hooks, self._casting.running(precision_plan):
+                for owner, name, around in (
+                    (self._trainer, private_api.PREPARE_INPUTS, functools.partial(self._prepare_inputs, call)),
+                    (self._trainer, "compute_loss", self._compute_loss),
+                    (self._trainer.accelerator, "backward", functools.partial(self._backward, call)),
+                ):
+                    hooks.callback(wrap(owner, name, self._inner(around)))
+                call.loss = call.training_step(inputs, self._num_items)
+            self._require_backward(self._current_pass(), call)
+        finally:
+            self.is_running = False
+            if self._pass is not None:
+                self._bookkeeping.end()
 
-    def compute_loss(self, compute: Callable[[], Any], *, loss_only: bool) -> Any:
+    def _record(self, batch: Any) -> Pass:
+        run = functools.partial(self._run_again, self._calls[-1])
+        first = self.step.record(batch, run, was_generated=self._prepares)
+        self._bookkeeping.begin()
+        return first
+
+    def _current_pass(self) -> Pass:
+        """A subclass may not prepare its inputs at all."""
+        self._pass = self._pass or self._record(self._calls[-1].inputs)
+        return self._pass
+
+    def _catching(self, pass_: Pass) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.is_replaying else self.step.catching(pass_)
+
+    def _prepare_inputs(self, call: _TrainingStepCall, prepare: Callable[[Any], Any], inputs: Any) -> Any:
+        is_awaited = self._awaits_preparation
+        self._awaits_preparation = False
+        if is_awaited and self._pass is None:
+            call.prepared = prepare(inputs)
+            self._pass = self._record(call.prepared)
+            return call.prepared
+        return call.prepared if is_awaited and self.is_replaying else prepare(inputs)
+
+    def _compute_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A first pass that raises for its values goes on with a NaN, so that a subclass still counts the batch."""
         pass_ = self._current_pass()
-        caught = self.step.catching(pass_) if loss_only and not self.is_replaying else contextlib.nullcontext()
+        returns_outputs = kwargs.get("return_outputs") or any(each is True for each in args)
+        caught = contextlib.nullcontext() if returns_outputs else self._catching(pass_)
         with caught, pass_.running(), self._casting.promoted_loss():
-            return compute()
+            return compute(*args, **kwargs)
         return self._nan()
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
+    def _backward(self, call: _TrainingStepCall, _: Any, loss: Tensor, **options: Any) -> None:
+        """In place of accelerate's, which would scale the loss too."""
         pass_ = self._current_pass()
         self._made_backward = True
-        if self.call is not None and self.call.is_left_out:
+        if (parts := self._trainer.accelerator.gradient_accumulation_steps) != 1:
+            loss = loss / parts
+        if call.is_left_out:
             loss = self.step.weightless(loss.nan_to_num(0.0))
-        with contextlib.nullcontext() if self.is_replaying else self.step.catching(pass_):
+        with self._catching(pass_):
             pass_.backward(loss, functools.partial(Tensor.backward, **options))
 
     def _require_backward(self, pass_: Pass, call: _TrainingStepCall) -> None:
@@ -172,27 +186,21 @@ class AccumulationWindow:
     def _nan(self) -> Tensor:
         return torch.full((), math.nan, device=self._trainer.args.device)
 
-    def decide(self) -> Decision:
-        decision = self.step.decide(self._without_labels)
+    def decide(self, logs: Logs) -> None:
+        step = self.step
+        decision = step.decide(self._without_labels)
+        self.decision = decision
+        # An audit's replay changes none of the losses that the Trainer was given.
+        is_unchanged = not self._failed and decision.precision_plan is step.precision_plan
+        logs.add(decision, first_pass_stands=decision.applies and is_unchanged)
         if decision.dropped or not decision.applies:
             self._bookkeeping.count_the_first_pass()
         if not decision.applies:
-            return decision
-        self._gradient_holders = self.step.unscale_for_clipping()
-        if self._failed and self.step.ranks.any(any(call.is_left_out for call in self._calls)):
+            return
+        self.gradient_holders = step.unscale_for_clipping()
+        if self._failed and step.ranks.any(any(call.is_left_out for call in self._calls)):
             outcome = "Its loss, the mean of nothing, was left out, and the step's other batches were applied."
-            self.step.report(Note(labels.no_labels(in_whole_step=False), outcome=outcome))
-        return decision
-
-    def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer's clipping, of the masters' gradients if they would underflow in the weights."""
-        if self._gradient_holders is None:
-            return clip(parameters, *args, **kwargs)
-        return torch.nn.utils.clip_grad_norm_(self._gradient_holders(parameters), *args, **kwargs)
-
-    def first_pass_stands(self, decision: Decision) -> bool:
-        """Whether the losses that the Trainer was given still hold. An audit's replay changes none."""
-        return decision.applies and not self._failed and decision.precision_plan is self.step.precision_plan
+            step.report(Note(labels.no_labels(in_whole_step=False), outcome=outcome))
 
     def _reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
         """The Trainer takes the mean over the batches, or else over their labels, which it then counts again."""

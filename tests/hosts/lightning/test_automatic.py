@@ -235,6 +235,14 @@ def test_a_second_fit_keeps_the_promotions_and_another_module_does_not(tmp_path)
     assert ours.protection.promoted == []
 
 
+def test_a_test_that_a_callback_runs_during_fit_leaves_no_hook_behind(tmp_path):
+    def test(trainer, module):
+        trainer.test(module, loader(batches(1)), verbose=False)
+
+    ours = fit(tmp_path, Classifier(), batches(2, bad=[1]), callbacks=[pl.callbacks.LambdaCallback(on_train_end=test)])
+    assert ours.protection.skipped == 1 and "optimizer_step" not in vars(ours.trainer.precision_plugin)
+
+
 def test_policy_raise_stops_with_the_last_good_state(tmp_path):
     module = Classifier()
     with pytest.raises(TrainingHalted):

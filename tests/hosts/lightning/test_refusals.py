@@ -1,6 +1,7 @@
 """What cannot be protected is refused by name, before training."""
 
 import functools
+import re
 
 import lightning.pytorch as pl
 import pytest
@@ -59,7 +60,7 @@ def test_modules(tmp_path, methods, message):
 
 def test_each_seam_is_there_and_one_that_has_changed_is_named(tmp_path, monkeypatch):
     for path, members in SEAMS.items():
-        for name in (name for name, arguments in members.items() if arguments):
+        for name in re.findall(r"(\w+)\(", members):
             trainer = trainer_for(tmp_path)
             owner = functools.reduce(getattr, path.split("."), trainer)
             with monkeypatch.context() as patch:
