@@ -119,19 +119,6 @@ def test_a_line_that_failed_for_good_once_is_still_mended_when_precision_is_the_
     assert [incident.action for incident in guard.incidents] == ["skipped", "promoted"]
 
 
-def test_the_policies_skip_and_raise_mend_nothing():
-    model, batch = tower(), labelled_batches(1)[0]
-    before = state_of(model)
-    guard = Guard(model, optim.SGD(model.parameters(), 0.01), precision="fp16", policy="skip")
-    assert not guard.step(cross_entropy, batch).applied
-    assert (guard.promoted, guard.incidents[0].action) == ([], "skipped")
-    with pytest.raises(TrainingHalted) as halt:
-        Guard(model, optim.SGD(model.parameters(), 0.01), precision="fp16", policy="raise").step(cross_entropy, batch)
-    assert halt.value.incident.kind == "forward_overflow"
-    assert pickle.loads(pickle.dumps(halt.value)).incident == halt.value.incident
-    assert_identical(state_of(model), before)
-
-
 def in_weight_dtype(model, batch):
     return F.cross_entropy(model(batch[0].to(model[0].weight.dtype)).float(), batch[1])
 

@@ -1,13 +1,16 @@
 """Small programs with one fault each, and what must come of it by any way in."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
 ODD = 3  # The step whose batch differs, where only one does.
+ADAM = functools.partial(optim.Adam, lr=1e-4)
+SGD = functools.partial(optim.SGD, lr=0.01)
 
 
 class Program(nn.Module):
@@ -119,20 +122,36 @@ def deep():
     return nn.Sequential(*(Block() for _ in range(64)))
 
 
+def rooted(loss):
+    return loss + (0 * loss).sqrt()  # here
+
+
+def squared_in_fp16(loss):
+    shifted = loss.half() + 300
+    return (shifted * shifted).float().square() / 1e10  # here
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     part: Callable = Sound
+    loss_code: Callable | None = None
+    """What the training code, outside the model, makes of the model's loss."""
     precision: str = "fp32"
     weights: torch.dtype = torch.float32
+    optimizer: Callable = ADAM
+    policy: str = "mend"
     steps: int = 6
+    accumulate: int = 1
     spoil: Callable | None = None
-    """Changes the batch of step `at` in place."""
+    """Changes batch number `at` in place."""
     at: int = ODD
 
     incident: tuple[str, str] | None = None
     """Its kind and action."""
-    blamed: type | None = None
-    """The class with the line that is marked "here"."""
+    blamed: Callable | None = None
+    """The class or function with the line that is marked "here"."""
+    module: str | None = None
+    """The one that the incident must name, if any."""
     promoted: tuple[str, ...] = ()
     skipped: int = 0
     shows_in_one_call: bool = True
@@ -140,22 +159,46 @@ class Fault:
 
     def build(self):
         model = Program(self.part).to(self.weights)
-        return model, optim.Adam(model.parameters(), 1e-4)
+        return model, self.optimizer(model.parameters())
+
+    def outputs(self, model, batch):
+        outputs = model(**batch)
+        return outputs if self.loss_code is None else {"loss": self.loss_code(outputs["loss"])}
 
     def batches(self):
-        inputs = torch.randn(self.steps, 16, 8, generator=torch.Generator().manual_seed(1))
+        inputs = torch.randn(self.steps * self.accumulate, 16, 8, generator=torch.Generator().manual_seed(1))
         batches = [{"x": x.clone(), "labels": x[:, :1].clone()} for x in inputs]
         if self.spoil is not None:
             self.spoil(batches[self.at])
         return batches
 
+    def windows(self):
+        """The batches of each step."""
+        batches = self.batches()
+        return [batches[at : at + self.accumulate] for at in range(0, len(batches), self.accumulate)]
 
+
+def with_a_nan(batch):
+    batch["x"][2, 1] = torch.nan
+
+
+SPIKE = Fault(
+    optimizer=SGD,
+    steps=24,
+    accumulate=2,
+    at=41,
+    spoil=lambda batch: batch["labels"][2].fill_(-99999),
+    incident=("divergence", "capped"),
+    module="head",
+    shows_in_one_call=False,
+)
 FAULTS = {
     "none in fp32": Fault(),
     "none in bf16": Fault(precision="bf16"),
     "none in fp16": Fault(precision="fp16"),
-    "a NaN in the batch": Fault(
-        spoil=lambda batch: batch["x"][2, 1].fill_(torch.nan), incident=("bad_input", "skipped"), skipped=1
+    "a NaN in the batch": Fault(spoil=with_a_nan, incident=("bad_input", "skipped"), skipped=1),
+    "a NaN in one of three micro-batches": Fault(
+        optimizer=SGD, steps=3, accumulate=3, at=4, spoil=with_a_nan, incident=("bad_input", "dropped")
     ),
     "the log of a negative number": Fault(
         part=Logarithm,
@@ -174,6 +217,25 @@ FAULTS = {
     "the root of a distance of 0": Fault(part=Distance, incident=("singular_gradient", "replaced"), blamed=Distance),
     "an overflow": Fault(
         part=Square, precision="fp16", incident=("forward_overflow", "promoted"), blamed=Square, promoted=("part",)
+    ),
+    "the root of 0 in the loss code": Fault(
+        loss_code=rooted, incident=("singular_gradient", "replaced"), blamed=rooted
+    ),
+    "an overflow that the policy says to skip": Fault(
+        part=Square,
+        precision="fp16",
+        policy="skip",
+        steps=2,
+        incident=("forward_overflow", "skipped"),
+        blamed=Square,
+        skipped=2,
+    ),
+    "an overflow in the loss code": Fault(
+        loss_code=squared_in_fp16,
+        precision="fp16",
+        incident=("forward_overflow", "promoted"),
+        blamed=squared_in_fp16,
+        promoted=("<loss function>",),
     ),
     "an overflow in each of 64 blocks": Fault(
         part=deep,
@@ -210,4 +272,6 @@ FAULTS = {
         incident=("divergence", "capped"),
         shows_in_one_call=False,
     ),
+    "a label of -99999 under SGD": SPIKE,
+    "a label of -99999 under SGD in fp16": replace(SPIKE, precision="fp16"),
 }

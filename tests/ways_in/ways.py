@@ -17,9 +17,9 @@ def told(run):
 
 def guard(fault, folder, wrap=lambda model: model):
     model, optimizer = fault.build()
-    guard = safetrain.Guard(wrap(model), optimizer, precision=fault.precision)
-    for batch in fault.batches():
-        guard.step(lambda model, batch: model(**batch), batch)
+    guard = safetrain.Guard(wrap(model), optimizer, precision=fault.precision, policy=fault.policy)
+    for window in fault.windows():
+        guard.step(fault.outputs, *window)
     return model, told(guard)
 
 
@@ -30,10 +30,11 @@ def guard_in_ddp(fault, folder):
 def trainer(fault, folder):
     class Fit(safetrain.Trainer):
         def compute_loss(self, model, batch):
-            return model(**batch)
+            return fault.outputs(model, batch)
 
     model, optimizer = fault.build()
-    fit = Fit(model, optimizer, precision=fault.precision, progress=False, device="cpu")
+    options = {"accumulate": fault.accumulate, "guard_options": {"policy": fault.policy}}
+    fit = Fit(model, optimizer, precision=fault.precision, progress=False, device="cpu", **options)
     fit.fit(fault.batches())
     return model, told(fit.guards["model"])
 
@@ -47,12 +48,17 @@ def transformers(fault, folder):
         def get_train_dataloader(self):
             return DataLoader(fault.batches(), batch_size=None)
 
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            return loss if fault.loss_code is None else fault.loss_code(loss)
+
     forget_accelerates_state()
     model, optimizer = fault.build()
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no"}
-    arguments = TrainingArguments(folder, num_train_epochs=1, use_cpu=True, max_grad_norm=0, **quiet)
+    steps = {"gradient_accumulation_steps": fault.accumulate, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    arguments = TrainingArguments(folder, num_train_epochs=1, use_cpu=True, **steps, **quiet)
     host = InOrder(model, arguments, train_dataset=fault.batches(), optimizers=(optimizer, None))
-    protection = safetrain.protect(host, precision=fault.precision)
+    protection = safetrain.protect(host, precision=fault.precision, policy=fault.policy)
     host.train()
     return model, told(protection)
 
@@ -66,7 +72,7 @@ def lightning(fault, folder):
         forward = type(model).forward
 
         def training_step(self, batch, _):
-            return self(**batch)
+            return fault.outputs(self, batch)
 
         def configure_optimizers(self):
             return optimizer
@@ -74,23 +80,26 @@ def lightning(fault, folder):
     module = Module()
     for name, child in model.named_children():
         module.add_module(name, child)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    host = Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, enable_model_summary=False, **quiet)
-    protection = safetrain.protect(host, precision=fault.precision)
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    host = Trainer(
+        accelerator="cpu", max_epochs=1, accumulate_grad_batches=fault.accumulate, default_root_dir=folder, **quiet
+    )
+    protection = safetrain.protect(host, precision=fault.precision, policy=fault.policy)
     host.fit(module, DataLoader(fault.batches(), batch_size=None))
     return model, told(protection)
 
 
 def script(fault, folder):
     model, optimizer = fault.build()
-    protection = safetrain.protect(model, optimizer)
+    protection = safetrain.protect(model, optimizer, policy=fault.policy)
     scaler = torch.amp.GradScaler("cpu", init_scale=256, enabled=fault.precision == "fp16")
     try:
-        for batch in fault.batches():
+        for window in fault.windows():
             optimizer.zero_grad()
-            with torch.autocast("cpu", HALF.get(fault.precision), enabled=fault.precision in HALF):
-                loss = model(**batch)["loss"]
-            scaler.scale(loss).backward()
+            for batch in window:
+                with torch.autocast("cpu", HALF.get(fault.precision), enabled=fault.precision in HALF):
+                    loss = fault.outputs(model, batch)["loss"]
+                scaler.scale(loss / len(window)).backward()
             scaler.step(optimizer)
             scaler.update()
         return model, told(protection)

@@ -9,7 +9,6 @@ import torch
 import torchmetrics
 
 import safetrain
-from safetrain import TrainingHalted
 from tests.helpers import assert_identical, is_finite
 
 from .models import Classifier, Overflowing, Steps, batches, fit, loader, trainer_for
@@ -150,7 +149,7 @@ def test_lightnings_half_precisions_learn_as_fp32_does(tmp_path, device, precisi
     assert ours.protection.skipped == 1 and is_finite(ours.module)
 
 
-def test_a_bad_value_that_raises_is_skipped_and_a_bug_is_raised(tmp_path):
+def test_a_bad_value_that_raises_is_skipped(tmp_path):
     class Sampling(Classifier):
         def loss(self, logits, y):
             return -torch.distributions.Categorical(logits=logits).log_prob(y).mean()
@@ -159,11 +158,6 @@ def test_a_bad_value_that_raises_is_skipped_and_a_bug_is_raised(tmp_path):
         fit(tmp_path, Sampling(), batches(4, bad=[2]), stock=True)
     ours = fit(tmp_path, Sampling(), batches(6, bad=[2, 3, 4]), accumulate_grad_batches=2)
     assert (ours.protection.skipped, ours.rows[-1]["rows"], is_finite(ours.module)) == (1, 48, True)
-
-    module, (x, y) = Classifier(), batches(1)[0]
-    with pytest.raises(ValueError, match="batch_size"):
-        fit(tmp_path, module, [(x, y[:3])])
-    assert_identical(module.state_dict(), Classifier().state_dict())
 
 
 def test_metrics_that_hooks_feed_count_trained_batches_once(tmp_path):
@@ -241,13 +235,6 @@ def test_a_test_that_a_callback_runs_during_fit_leaves_no_hook_behind(tmp_path):
 
     ours = fit(tmp_path, Classifier(), batches(2, bad=[1]), callbacks=[pl.callbacks.LambdaCallback(on_train_end=test)])
     assert ours.protection.skipped == 1 and "optimizer_step" not in vars(ours.trainer.precision_plugin)
-
-
-def test_policy_raise_stops_with_the_last_good_state(tmp_path):
-    module = Classifier()
-    with pytest.raises(TrainingHalted):
-        fit(tmp_path, module, batches(3, bad=[2]), protect={"policy": "raise"})
-    assert_identical(module.state_dict(), fit(tmp_path, Classifier(), batches(2), stock=True).module.state_dict())
 
 
 def test_a_healthy_step_reads_the_device_once(tmp_path, simulator):

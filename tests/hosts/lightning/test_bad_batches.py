@@ -1,4 +1,4 @@
-"""Spikes, bad micro-batches and singular gradients in a protected Lightning Trainer."""
+"""Bad micro-batches, and gradients that a hook spoils, in a protected Lightning Trainer."""
 
 import math
 
@@ -23,28 +23,6 @@ def test_the_rest_of_a_window_is_applied_and_logged(bad, tmp_path):
     assert ours.rows[-1] == pytest.approx(stock.rows[-1])
     assert all(math.isfinite(value) for row in ours.rows for value in row.values())
     assert [(each.action, each.micro_batch) for each in ours.protection.incidents] == [("dropped", bad)]
-
-
-def test_a_spike_is_capped(tmp_path):
-    class Spiking(WithSgd):
-        def loss(self, logits, y):
-            return super().loss(logits, y) * (1e6 if self.global_step == 20 else 1)
-
-    assert fit(tmp_path, Spiking(), batches(30), stock=True).module.net[0].weight.abs().max() > 1e3
-    ours = fit(tmp_path, Spiking(), batches(30))
-    assert ours.module.net[0].weight.abs().max() < 2
-    assert [(each.action, each.module) for each in ours.protection.incidents] == [("capped", "net.4")]
-
-
-def test_a_singular_gradient_in_the_training_step_is_replaced(tmp_path):
-    class Singular(WithSgd):
-        def loss(self, logits, y):
-            return super().loss(logits, y) + (0 * logits).square().sum().sqrt()
-
-    assert not is_finite(fit(tmp_path, Singular(), batches(), stock=True).module.net)
-    ours = fit(tmp_path, Singular(), batches())
-    assert [each.action for each in ours.protection.incidents] == ["replaced"]
-    assert ours.protection.skipped == 0 and is_finite(ours.module.net)
 
 
 def test_gradients_that_a_hook_spoils_are_not_applied(tmp_path):
