@@ -27,82 +27,81 @@ logger = logging.getLogger("safetrain")
 _TYPO_LIKENESS = 0.8
 
 
-class Configs:
-    """Makes each job's config from the config files and the command's arguments."""
-
-    def __init__(self, config_dir: Path | None, config_name: str | None = None) -> None:
-        self.files = ConfigFiles(config_dir, config_name)
-
-    def compose(self, arguments: Sequence[str]) -> DictConfig:
-        """The config of the one job that `arguments` describe."""
-        parsed = [overrides.parse(argument) for argument in arguments]
-        swept = next((override for override in parsed if override.is_sweep_override()), None)
-        if swept is not None:
-            raise ConfigurationError(f"{swept.input_line} lists several values. Add --multirun to run them all.")
-        choices = [each for each in parsed if self.files.is_choice(each)]
-        values = [each for each in parsed if each not in choices]
-        config = self.files.compose(choices)
-        asked = {each.key_or_group: each.value() for each in values}
-        folder = _output_dir(config, asked)
-        source = resume_value(asked.get("resume"))
-        run = _run_with_settings(asked.get("mode"), source, folder)
-        if run is not None:
-            config = self._saved(run, config, choices)
-            # These describe this command, and not the run.
-            config.merge_with({"mode": "train", "resume": False, "output_dir": folder and escaped(str(folder))})
-            values = [each for each in values if each.key_or_group != "output_dir"]
-        elif _target_of(config) is None and isinstance(source, str):
-            raise ConfigurationError(
-                f"resume: no config.yaml goes with {source}. Name a run folder or one of its checkpoints, or add the "
-                "run's +recipe=NAME and settings."
-            )
-        elif _target_of(config) is None:
-            raise self._no_recipe(choices)
-        from_files = own_keys(config)
-        for override in values:
-            overrides.apply(config, override)
-        _check_use(config, from_files)
-        return checked(config)
-
-    def _no_recipe(self, choices: list[Override]) -> ConfigurationError:
-        recipes = self.files.choices("recipe")
-        chosen = next((recipes.get(str(each.value())) for each in choices if each.key_or_group == "recipe"), None)
-        if chosen is None:
-            return ConfigurationError(f"No recipe. Add +recipe=NAME, with one of: {', '.join(recipes)}.")
-        return ConfigurationError(
-            f"{chosen} sets no recipe._target_. Start the file with '# @package _global_', and name the function "
-            "that builds your Trainer."
+def compose(files: ConfigFiles, arguments: Sequence[str]) -> DictConfig:
+    """The config of the one job that `arguments` describe."""
+    parsed = [overrides.parse(argument) for argument in arguments]
+    swept = next((override for override in parsed if override.is_sweep_override()), None)
+    if swept is not None:
+        raise ConfigurationError(f"{swept.input_line} lists several values. Add --multirun to run them all.")
+    choices = [each for each in parsed if files.is_choice(each)]
+    values = [each for each in parsed if each not in choices]
+    config = files.compose(choices)
+    asked = {each.key_or_group: each.value() for each in values}
+    folder = _output_dir(config, asked)
+    source = resume_value(asked.get("resume"))
+    run = _run_with_settings(asked.get("mode"), source, folder)
+    if run is not None:
+        config = _saved(files, run, config, choices)
+        # These describe this command, and not the run.
+        config.merge_with({"mode": "train", "resume": False, "output_dir": folder and escaped(str(folder))})
+        values = [each for each in values if each.key_or_group != "output_dir"]
+    elif _target_of(config) is None and isinstance(source, str):
+        raise ConfigurationError(
+            f"resume: no config.yaml goes with {source}. Name a run folder or one of its checkpoints, or add the "
+            "run's +recipe=NAME and settings."
         )
+    elif _target_of(config) is None:
+        raise _no_recipe(files, choices)
+    from_files = own_keys(config)
+    for override in values:
+        overrides.apply(config, override)
+    _check_use(config, from_files)
+    return checked(config)
 
-    def _saved(self, run: Path, fresh: DictConfig, choices: list[Override]) -> DictConfig:
-        """The run's own settings, with the groups that this command line chooses anew."""
-        try:
-            loaded = OmegaConf.load(run / "config.yaml")
-        except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
-            raise ConfigurationError(f"{run}/config.yaml cannot be read. Correct it, as UTF-8: {error}") from None
-        target = _target_of(loaded) if isinstance(loaded, DictConfig) else None
-        if not isinstance(loaded, DictConfig) or target is None:
-            raise ConfigurationError(f"{run}/config.yaml is no run's config. Choose another output_dir.")
-        if _target_of(fresh) not in (None, target):
-            raise ConfigurationError(f"{run} is a run of {target}. Leave out +recipe, or name another run.")
-        saved = with_shared_keys(loaded)
-        for choice in choices:
-            self._choose_anew(saved, fresh, choice, choices)
-        logger.info("Using the settings in %s.", run / "config.yaml")
-        return saved
 
-    def _choose_anew(self, saved: DictConfig, fresh: DictConfig, choice: Override, choices: list[Override]) -> None:
-        key = choice.package or choice.key_or_group.replace("/", ".")
-        if key == "recipe" or (key == "data" and _target_of(saved, "data") == _target_of(fresh, "data")):
-            return  # Naming the same one again must not lose what was set in it, such as data.root.
-        node = OmegaConf.select(fresh, key, default=None)
-        if node is not None or key in OUR_GROUPS:
-            OmegaConf.update(saved, key, node, merge=False)
-        elif choice.is_delete():
-            saved.pop(key, None)
-        else:  # Its file sets keys elsewhere, as with `# @package _global_`.
-            without = self.files.compose([each for each in choices if each is not choice])
-            saved.merge_with(_changes(OmegaConf.to_container(without), OmegaConf.to_container(fresh)))
+def _no_recipe(files: ConfigFiles, choices: list[Override]) -> ConfigurationError:
+    recipes = files.choices("recipe")
+    chosen = next((recipes.get(str(each.value())) for each in choices if each.key_or_group == "recipe"), None)
+    if chosen is None:
+        return ConfigurationError(f"No recipe. Add +recipe=NAME, with one of: {', '.join(recipes)}.")
+    return ConfigurationError(
+        f"{chosen} sets no recipe._target_. Start the file with '# @package _global_', and name the function "
+        "that builds your Trainer."
+    )
+
+
+def _saved(files: ConfigFiles, run: Path, fresh: DictConfig, choices: list[Override]) -> DictConfig:
+    """The run's own settings, with the groups that this command line chooses anew."""
+    try:
+        loaded = OmegaConf.load(run / "config.yaml")
+    except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
+        raise ConfigurationError(f"{run}/config.yaml cannot be read. Correct it, as UTF-8: {error}") from None
+    target = _target_of(loaded) if isinstance(loaded, DictConfig) else None
+    if not isinstance(loaded, DictConfig) or target is None:
+        raise ConfigurationError(f"{run}/config.yaml is no run's config. Choose another output_dir.")
+    if _target_of(fresh) not in (None, target):
+        raise ConfigurationError(f"{run} is a run of {target}. Leave out +recipe, or name another run.")
+    saved = with_shared_keys(loaded)
+    for choice in choices:
+        _choose_anew(files, saved, fresh, choice, choices)
+    logger.info("Using the settings in %s.", run / "config.yaml")
+    return saved
+
+
+def _choose_anew(
+    files: ConfigFiles, saved: DictConfig, fresh: DictConfig, choice: Override, choices: list[Override]
+) -> None:
+    key = choice.package or choice.key_or_group.replace("/", ".")
+    if key == "recipe" or (key == "data" and _target_of(saved, "data") == _target_of(fresh, "data")):
+        return  # Naming the same one again must not lose what was set in it, such as data.root.
+    node = OmegaConf.select(fresh, key, default=None)
+    if node is not None or key in OUR_GROUPS:
+        OmegaConf.update(saved, key, node, merge=False)
+    elif choice.is_delete():
+        saved.pop(key, None)
+    else:  # Its file sets keys elsewhere, as with `# @package _global_`.
+        without = files.compose([each for each in choices if each is not choice])
+        saved.merge_with(_changes(OmegaConf.to_container(without), OmegaConf.to_container(fresh)))
 
 
 def _changes(old: Any, new: Any) -> Any:

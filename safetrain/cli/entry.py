@@ -14,7 +14,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from ..errors import ConfigurationError, unknown_choice
-from .composing import Configs
+from .composing import compose
 from .config_files import SHARED_KEYS, ConfigFiles
 from .overrides import sweep
 
@@ -49,13 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    configs = Configs(arguments.config_dir, arguments.config_name)
+    files = ConfigFiles(arguments.config_dir, arguments.config_name)
     if arguments.help:
-        print(_help(configs.files))
+        print(_help(files))
         return 0
     jobs = sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
     # All are composed first, so that a typo in the last job does not wait for the others.
-    composed = [configs.compose(overrides) for overrides in jobs]
+    composed = [compose(files, overrides) for overrides in jobs]
     if arguments.cfg:
         print("---\n".join(OmegaConf.to_yaml(each, resolve=arguments.resolve) for each in composed), end="")
         return 0

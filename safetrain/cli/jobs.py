@@ -216,16 +216,11 @@ def _predict(config: DictConfig, folder: Path) -> None:
 def _benchmark(config: DictConfig, folder: Path) -> None:
     if Processes(_device(config)).size > 1:
         raise ConfigurationError("mode=benchmark measures one device. Run it without torchrun.")
-    comparison = compare_updates(first_step(config))
-    comparison.save(folder)
-    print(comparison)
-    logger.info("Wrote benchmark.json and benchmark.svg to %s", folder)
-
-
-def first_step(config: DictConfig) -> list[ComparedStep]:
-    """The updates of a recipe's first training step."""
     trainer, train_loader, _ = _build(config, output_dir=None, checkpoint_every=None, trackers=[], guard_options={})
     batch = to_device(next(iter(train_loader), None), trainer.device)
     if batch is None:
         raise ConfigurationError("The training loader gave no batch. Check its data and batch size.")
-    return [ComparedStep(*each) for each in first_updates(trainer, batch)]
+    comparison = compare_updates([ComparedStep(*each) for each in first_updates(trainer, batch)])
+    comparison.save(folder)
+    print(comparison)
+    logger.info("Wrote benchmark.json and benchmark.svg to %s", folder)

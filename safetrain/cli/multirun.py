@@ -16,6 +16,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..trainer.logs.progress import printable
+
 logger = logging.getLogger("safetrain")
 
 _TOTALS = ("steps", "skipped", "incidents")
@@ -90,8 +92,7 @@ def _results_in(folder: Path, mode: str) -> dict[str, Any]:
 def _shown(cell: Any) -> str:
     if cell is None:
         return ""
-    text = f"{cell:.4g}" if isinstance(cell, float) else str(cell)
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return f"{cell:.4g}" if isinstance(cell, float) else printable(cell)
 
 
 def _no_formula(cell: Any) -> Any:
