@@ -16,6 +16,7 @@ import safetensors
 
 from ..errors import CheckpointError
 from ..state.files import flush_to_disk
+from ..state.storage import load_tree
 from . import manifests, weight_files
 from .disk_space import DiskFull, is_for_want_of_space
 
@@ -39,19 +40,25 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def listed(self) -> list[tuple[int, int, Path]]:
-        """Step, edition and path, oldest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
-        return sorted((int(match[1]), int(match[2] or 0), path) for match, path in matches if match)
+    def listed(self, prefix: str = "") -> dict[Path, int]:
+        """Each checkpoint's step, oldest first. A `prefix` picks those that have it in front of their name."""
+        numbers = {path: _numbers_in(path.name.removeprefix(prefix)) for path in self.folder.glob(f"{prefix}step-*")}
+        return {path: each[0] for each, path in sorted((each, path) for path, each in numbers.items() if each)}
 
     def next_name(self, step: int) -> str:
         """The name that a new checkpoint of `step` gets."""
-        editions = [edition + 1 for saved, edition, _ in self.listed() if saved == step]
-        return f"step-{step:08d}" + (f"-{max(editions)}" if editions else "")
+        editions = [_numbers_in(path.name)[1] for path, saved in self.listed().items() if saved == step]
+        return f"step-{step:08d}" + (f"-{editions[-1] + 1}" if editions else "")
 
-    def newest_name(self, step: int | None) -> str | None:
-        """The name of the last checkpoint that was made of `step`."""
-        return {saved: path.name for saved, _, path in self.listed()}.get(-1 if step is None else step)
+    def newest_of_each_step(self) -> dict[int, str]:
+        return {step: path.name for path, step in self.listed().items()}
+
+    def later_than(self, checkpoint: Path) -> list[Path]:
+        """Those that were made after it. If it has been renamed or set aside, those of its step count too."""
+        listed = self.listed()
+        if self.folder / checkpoint.name in listed:
+            return [path for path in listed if _numbers_in(path.name) > _numbers_in(checkpoint.name)]
+        return [path for path, step in listed.items() if step >= manifests.read(checkpoint)["step"]]
 
     @contextlib.contextmanager
     def draft(self, name: str) -> Iterator[Path]:
@@ -120,24 +127,19 @@ class Checkpoints:
 
     def prune(self, keep: int, spared: Collection[str | None]) -> None:
         """Keep the newest `keep` steps and the checkpoints named in `spared`, and the frozen weights that they use."""
-        newest_editions = {step: path.name for step, _, path in self.listed()}
-        kept = {*list(newest_editions.values())[-keep:], *spared}
-        overtaken = [path for step, path in self.rescued() if step <= max(newest_editions, default=-1)]
-        self.remove([*(path for _, _, path in self.listed() if path.name not in kept), *overtaken])
-
-    def rescued(self) -> list[tuple[int, Path]]:
-        """Step and path of the checkpoints that are kept as `RESCUED`, oldest first."""
-        matches = ((_NAME.fullmatch(path.name.removeprefix(RESCUED)), path) for path in self.folder.glob(f"{RESCUED}*"))
-        return sorted((int(match[1]), path) for match, path in matches if match)
+        newest = self.newest_of_each_step()
+        kept = {*list(newest.values())[-keep:], *spared}
+        overtaken = [path for path, step in self.listed(RESCUED).items() if step <= max(newest, default=-1)]
+        self.remove([*(path for path in self.listed() if path.name not in kept), *overtaken])
 
     def give_up_one(self, spared: Collection[str | None], *, even_the_newest: bool) -> str | None:
         """Delete the checkpoint that is worth least, and return its name. A whole one and those `spared` remain."""
-        own = [path for _, _, path in self.listed()]
+        own = list(self.listed())
         candidates = [
             *sorted(self.folder.glob("damaged-*-step-*")),
             *own[:-1],
             *sorted(self.folder.glob("superseded-*-step-*")),
-            *(path for _, path in self.rescued()),
+            *self.listed(RESCUED),
             *(own[-1:] if even_the_newest else ()),
         ]
         for path in candidates:
@@ -169,7 +171,7 @@ class Checkpoints:
     def newest_whole(self, up_to: float = math.inf, *, is_ours: bool = True) -> Path | None:
         """Damaged checkpoints on the way are named, and set aside if the folder is ours. Only such is an error."""
         damaged: list[tuple[Path, str]] = []
-        for path in reversed([path for step, _, path in self.listed() if step <= up_to]):
+        for path in reversed([path for path, step in self.listed().items() if step <= up_to]):
             if (damage := manifests.damage(path)) is not None:
                 damaged.append((path, damage))
                 continue
@@ -185,11 +187,26 @@ class Checkpoints:
         return None
 
 
+def _numbers_in(name: str) -> tuple[int, ...]:
+    """The step and the edition, or nothing if it is no checkpoint's name."""
+    match = _NAME.fullmatch(name)
+    return () if match is None else (int(match[1]), int(match[2] or 0))
+
+
 def name_of(checkpoint: Path) -> str:
     """The name that a checkpoint was given, whatever its folder is called now."""
     manifest = manifests.read(checkpoint)
     is_unchanged = _NAME.fullmatch(checkpoint.name)
     return manifest["name"] or (checkpoint.name if is_unchanged else f"step-{manifest['step']:08d}")
+
+
+def best_named_by(checkpoint: Path) -> str | None:
+    """The name of the checkpoint that was the best when `checkpoint` was written."""
+    manifest = manifests.read(checkpoint)
+    if manifest["format"] > 1:
+        return manifest["best"]  # type: ignore[no-any-return]
+    step = load_tree(checkpoint / STATE_FILE)["totals"]["best_step"]
+    return Checkpoints(checkpoint.parent).newest_of_each_step().get(step)
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -29,9 +29,7 @@ INDEX_FILE = "weights.safetensors"
 """In a sharded checkpoint: the weights that are not sharded, and references to the others."""
 SHARED_FILES = "frozen-*.safetensors"
 _LEFT_OUT = "safetrain.left_out"  # The key in an exported file's metadata.
-_COMPOSITES = (
-    "safetrain.composites"  # The key that says how quantised weights are put together, and their parts' prefix.
-)
+_COMPOSITES = "safetrain.composites"  # The key that says how quantised weights are put together. Their parts' prefix.
 
 
 def digest(tensor: Tensor) -> str:
@@ -102,8 +100,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 class CheckpointWeights:
     """Writes each checkpoint's weights. Frozen ones are stored once, in files that the checkpoints share."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         self._last_digests: dict[str, str] = {}
         self._files: dict[tuple[str, str], str] = {}
 
@@ -114,17 +111,18 @@ class CheckpointWeights:
 
         `frozen` names those that may be shared. Those in `left_out`, by digest, are not stored at all.
         """
+        folder = draft.parent
         tied = tied_names(weights)
         left_out = {name: each for name, each in left_out.items() if name not in tied}
         digests = {name: digest(weights[name]) for name in frozen if name not in tied and name not in left_out}
         # A frozen weight that moves all the same, such as a target network's, belongs to one checkpoint.
         steady = {name: each for name, each in digests.items() if self._last_digests.get(name, each) == each}
         self._last_digests = digests
-        self._files = {key: file for key, file in self._files.items() if (self._folder / file).is_file()}
+        self._files = {key: file for key, file in self._files.items() if (folder / file).is_file()}
         if new := {name: each for name, each in steady.items() if (name, each) not in self._files}:
             file = SHARED_FILES.replace("*", hashlib.sha256(json.dumps(new, sort_keys=True).encode()).hexdigest()[:16])
-            write({name: weights[name] for name in new}, self._folder / file)
-            flush_to_disk(self._folder)
+            write({name: weights[name] for name in new}, folder / file)
+            flush_to_disk(folder)
             self._files |= dict.fromkeys(new.items(), file)
         by_file: dict[str, dict[str, str]] = {}
         for name, each in steady.items():
@@ -136,7 +134,7 @@ class CheckpointWeights:
     def go_on_from(self, checkpoint: Path) -> None:
         """Use the shared files of this run's `checkpoint` again, as far as they are whole."""
         for file, digests in manifests.read(checkpoint)["frozen"].items():
-            if len(_whole_weights(self._folder / file, digests)) == len(digests):
+            if len(_whole_weights(checkpoint.parent / file, digests)) == len(digests):
                 self._files |= dict.fromkeys(digests.items(), file)
 
 

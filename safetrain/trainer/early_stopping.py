@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import ConfigurationError, require_positive
@@ -72,8 +72,10 @@ class EarlyStopping(Callback):
         self._waited = state["waited"]
 
 
-def has_stopped(callback: Callback) -> bool:
-    """Whether `callback` is an `EarlyStopping` that is out of patience with the metric that it watches now."""
-    if not isinstance(callback, EarlyStopping):
-        return False
-    return callback._watched == (callback.metric or callback.default_metric) and callback._waited >= callback.patience
+def stoppers_in(callbacks: Iterable[Callback]) -> list[EarlyStopping]:
+    return [each for each in callbacks if isinstance(each, EarlyStopping)]
+
+
+def has_stopped(stopper: EarlyStopping) -> bool:
+    """Whether it is out of patience with the metric that it watches now."""
+    return stopper._watched == (stopper.metric or stopper.default_metric) and stopper._waited >= stopper.patience

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from ..incidents.wording import listed
+from ..state.modules import unwrap
+from .models.guarded_models import GuardedModels
 
-logger = logging.getLogger("safetrain")
 
+def enter_training_mode(guarded: GuardedModels) -> None:
+    """Switch each model, and the submodules with trained weights where the mode makes a difference. Name the outermost.
 
-def leave_eval_mode(model: nn.Module, trained: Collection[Tensor], *, is_main: bool) -> None:
-    """Switch the submodules that hold `trained` weights, where the mode makes a difference, and name the outermost."""
-    weights = set(trained)
-    found = list(_in_eval(model, "", weights))
+    Any other module that the user put in eval mode inside a training model, such as a frozen BatchNorm, stays so.
+    """
+    for models in guarded.step_models.values():
+        model = unwrap(models[0])
+        if not model.training:
+            model.train()
+            guarded.processes.announce(f"The {type(model).__name__} was in eval mode, and is now in training mode.")
+    weights = set(guarded.trained_weights())
+    found = list(_in_eval(guarded.whole, "", weights))
     for _, part in found:
         kept = [(module, module.training) for module in _keeping_their_mode(part, weights)]
         part.train()
@@ -23,12 +30,12 @@ def leave_eval_mode(model: nn.Module, trained: Collection[Tensor], *, is_main: b
         for module, training in kept:
             if module.training != training:
                 module.train(training)
-    if found and is_main:
-        logger.warning(
+    if found:
+        names = listed([f"{path or '<model>'!r} ({type(part).__name__})" for path, part in found], most=5)
+        guarded.processes.warn(
             "These trainable modules were in eval mode, as from_pretrained leaves a model, which turns off dropout and "
-            "gradient checkpointing: %s. They are now in training mode. Frozen parts and norm layers keep their mode. "
-            "To train a part in eval mode, call its eval() in a callback's on_fit_start.",
-            listed([f"{path or '<model>'!r} ({type(part).__name__})" for path, part in found], most=5),
+            f"gradient checkpointing: {names}. They are now in training mode. Frozen parts and norm layers keep their "
+            "mode. To train a part in eval mode, call its eval() in a callback's on_fit_start."
         )
 
 

@@ -59,14 +59,8 @@ class RunSettings:
 
     def stored(self) -> dict[str, Any]:
         """What checkpoints keep, to tell what a resume changes, and what trackers are told."""
-        return {
-            "max_steps": self.max_steps,
-            "max_epochs": self.max_epochs,
-            "accumulate": self.accumulate,
-            "validate_every": self.validate_every,
-            "checkpoint_every": self.checkpoint_every,
-            "keep_checkpoints": self.keep_checkpoints,
-            "best": self.best,
+        as_given = {name: getattr(self, name) for name in (*self.BOOKKEEPING, "accumulate", "best")}
+        return as_given | {
             "rollback": self.rollback is not None,
             "seed": self.seed,
             "save_frozen": self.save_frozen,

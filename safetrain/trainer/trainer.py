@@ -12,21 +12,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..errors import ConfigurationError, require_positive, unknown_choice
+from ..checkpoint import checkpoints
+from ..errors import ConfigurationError, missing_folder, require_positive, unknown_choice
+from ..guard import StepResult
 from ..parallel.shutdown import SHUTDOWN
 from ..settings import Settings
 from ..state.nests import as_list
 from .callbacks import Callback
-from .context import RunContext
 from .distributed.placement import input_device
 from .distributed.processes import Processes, accumulation_with_launcher, precision_with_launcher
-from .early_stopping import EarlyStopping
+from .early_stopping import stoppers_in
 from .logs.trackers import check_trackers
 from .loop import TrainingLoop
 from .models.declared_settings import DeclaredSettings
-from .models.guarded_models import GuardedModels, RecordedUpdate
+from .models.guarded_models import GuardedModels, RecordedUpdate, is_plateau
 from .models.weight_store import WeightStore
-from .resume.start import FitRequest, as_path
+from .run import TrainerRun
 from .settings import Rollback, RunSettings
 from .unit import MicroBatches, TrainingUnit
 
@@ -130,16 +131,15 @@ class Trainer(TrainingUnit):
             Settings(precision=precision_with_launcher(precision), output_dir=output_dir, **shared),
             find_unused_parameters=find_unused_parameters,
         )
-        for name in guarded.optimizers:
+        for name, schedulers in guarded.schedulers_by_name(scheduler).items():
             guarded.add_guard(
                 name,
                 compile=compile,
-                schedulers=guarded.schedulers_by_name(scheduler)[name],
+                schedulers=schedulers,
                 max_grad_norm=settings.max_grad_norm[name],
                 ema_decay=settings.ema_decay[name],
             )
-        weights = WeightStore(guarded, processes, save_frozen=save_frozen)
-        super().__init__(guarded, processes, weights, output_dir, callbacks)
+        super().__init__(guarded, WeightStore(guarded, save_frozen=save_frozen), output_dir, callbacks)
         self._settings = settings
         self._declared = DeclaredSettings(guarded)
         self._loop: TrainingLoop | None = None
@@ -166,24 +166,35 @@ class Trainer(TrainingUnit):
             fast_forward: On a resume, read a loader that has no state dict up to where it was. Pass False for an
                 endless stream whose every batch is new.
         """
-        request = FitRequest(
+        evaluates = val_loader is not None or type(self).evaluate is not Trainer.evaluate
+        settings = self._settings
+        stoppers = stoppers_in(self.callbacks)
+        if settings.best is None and stoppers:
+            settings = dataclasses.replace(settings, best=stoppers[0].metric or "min:loss", best_is_implied=True)
+        if not evaluates and (settings.best or any(map(is_plateau, self._guarded.epoch_schedulers))):
+            raise ConfigurationError(
+                "best=, EarlyStopping and plateau schedulers need validation metrics. Pass fit a val_loader."
+            )
+        for stopper in stoppers:
+            stopper.default_metric = settings.best or "min:loss"
+        run = TrainerRun(
+            unit=self,
+            guarded=self._guarded,
+            weights=self._weight_store,
+            declared=self._declared,
+            settings=settings,
             train_loader=train_loader,
             val_loader=val_loader,
-            evaluates=val_loader is not None or type(self).evaluate is not Trainer.evaluate,
+            evaluates=evaluates,
             shard=shard,
-            resume=as_path(resume, "resume") if resume and isinstance(resume, (str, os.PathLike)) else bool(resume),
-            init_from=None if init_from is None else as_path(init_from, "init_from"),
+            resume=_checked_resume(resume, self.output_dir),
+            init_from=None if init_from is None else _as_path(init_from, "init_from"),
             fast_forward=fast_forward,
         )
-        settings = self._settings
-        stopper = next((each for each in self.callbacks if isinstance(each, EarlyStopping)), None)
-        if settings.best is None and stopper is not None:
-            settings = dataclasses.replace(settings, best=stopper.metric or "min:loss", best_is_implied=True)
-        context = RunContext(self, self._guarded, self._processes, settings, self._weight_store, self._declared)
-        self._loop = TrainingLoop(context, request)
+        self._loop = TrainingLoop(run)
         try:
             with SHUTDOWN.work():
-                return self._loop.run()
+                return self._loop.fit()
         finally:
             self._loop = None
 
@@ -193,7 +204,7 @@ class Trainer(TrainingUnit):
         Call it from `training_step` or a callback. Outside `fit` it does nothing.
         """
         if self._loop is not None:
-            self._loop.rows.log(name if isinstance(name, Mapping) else {name: value})
+            self._loop.log.rows.log(name if isinstance(name, Mapping) else {name: value})
 
     def stop(self) -> None:
         """Finish the run after this step, on all ranks."""
@@ -205,16 +216,39 @@ def first_updates(trainer: Trainer, batch: Any) -> list[tuple[list[nn.Module], A
     """Take a training step. Give each update's models (the updated one first), loss function, batch and optimizers."""
     guarded = trainer._guarded
     made: list[RecordedUpdate] = []
-    guarded.recorded_updates = made
-    try:
+
+    def record(update: RecordedUpdate) -> StepResult:
+        made.append(update)
+        return guarded.plain_update(update)
+
+    with guarded.updating_with(record):
         trainer.training_step(batch if trainer._settings.accumulate == 1 else MicroBatches([batch]))
-    finally:
-        guarded.recorded_updates = None
     if not made:
         raise ConfigurationError("The first training_step made no update, so there is nothing to benchmark.")
     return [
         (guarded.step_models[each.name], each.loss_fn, each.batches[0], guarded.optimizers[each.name]) for each in made
     ]
+
+
+def _checked_resume(resume: Any, output_dir: Path | None) -> bool | Path:
+    if not (resume and isinstance(resume, (str, os.PathLike))):
+        if resume and output_dir is None:
+            raise ConfigurationError("resume=True needs the run's folder. Set output_dir.")
+        return bool(resume)
+    path = _as_path(resume, "resume")
+    if output_dir is not None and path.resolve() == output_dir.resolve():
+        return True
+    if not path.exists():
+        raise missing_folder("resume", path)
+    if output_dir is not None and path.resolve() == (output_dir / checkpoints.FOLDER).resolve():
+        return True
+    return path
+
+
+def _as_path(value: Any, setting: str) -> Path:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ConfigurationError(f"{setting} is {value!r}. Set it to the path of a run folder or a checkpoint.")
+    return Path(value).expanduser()
 
 
 def _checked_guard_options(options: Mapping[str, Any]) -> dict[str, Any]:

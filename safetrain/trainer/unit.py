@@ -16,13 +16,13 @@ from torch import Tensor
 from ..errors import unknown_choice
 from ..guard import StepResult
 from ..incidents.incident import Incident
+from ..incidents.log import Note
 from ..parallel.on_demand import gathering_on_demand
 from ..state import nests
 from ..state.losses import scalars_in, split_loss
 from .callbacks import Callback
 from .distributed.lockstep import results_in_lockstep
-from .distributed.processes import Processes
-from .models.guarded_models import GuardedModels
+from .models.guarded_models import GuardedModels, RecordedUpdate
 from .models.weight_store import WeightStore
 
 T = TypeVar("T")
@@ -39,15 +39,10 @@ class TrainingUnit:
     """The half of a Trainer that users override. It holds the models, the callbacks and the step and epoch counts."""
 
     def __init__(
-        self,
-        guarded: GuardedModels,
-        processes: Processes,
-        weights: WeightStore,
-        output_dir: Path | None,
-        callbacks: Sequence[Callback],
+        self, guarded: GuardedModels, weights: WeightStore, output_dir: Path | None, callbacks: Sequence[Callback]
     ) -> None:
         self._guarded = guarded
-        self._processes = processes
+        self._processes = guarded.processes
         self._weight_store = weights
         self.output_dir = output_dir
         self.callbacks = list(callbacks)
@@ -121,7 +116,8 @@ class TrainingUnit:
         parts = [part for each in micro_batches for part in (each.parts if isinstance(each, MicroBatches) else [each])]
         if weights is None and (len(parts) > 1 or self._processes.size > 1):
             weights = [self.batch_weight(part) for part in parts]
-        return self._guarded.update(name, loss_fn, parts, weights, step=self.step)
+        take_update = self._guarded.take_update or self._guarded.plain_update
+        return take_update(RecordedUpdate(name, loss_fn, parts, weights, self.step))
 
     def export_model(self, folder: Path) -> None:
         """Write the finished model: model.safetensors and promotions.json. Override it to call `save_pretrained`.
@@ -150,7 +146,8 @@ class TrainingUnit:
         Only rank 0 writes, so `gather` an incident that another rank found.
         """
         if incident is not None:
-            self._guarded.report(incident, self.step)
+            note = Note(dataclasses.replace(incident), outcome=incident.outcome or "Training is not affected.")
+            self._guarded.session.report(note, self.step)
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:

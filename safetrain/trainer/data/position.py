@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ...state import nests
 from ...state.random_state import RandomState, seed_all
 from ...state.storage import require_storable
 from ..distributed.processes import Processes
-from ..logs.progress import announce
+from ..signals import StopSignals
 from .indices import IndexedBatch, IndexedLoader, batches_in_use
 from .shares import generators_of, length_of, reshuffle, samplers_of, share_of
 
@@ -28,20 +28,26 @@ _LONG_REPLAY = 1000  # Batches. Reading fewer again is too quick to be worth a l
 class TrainingBatches:
     """Takes this rank's batches from the training loader, and can find its place in the epoch again."""
 
-    def __init__(self, loader: Any, processes: Processes, *, shard: bool) -> None:
+    def __init__(self, loader: Any, processes: Processes, signals: StopSignals, *, shard: bool, is_saved: bool) -> None:
+        """`is_saved` says that the run writes checkpoints, so that its place must be known after any error."""
         self._loader = loader
         self._processes = processes
+        self._signals = signals
+        self._is_saved = is_saved
         self._share = share_of(loader, processes, even=True) if shard else loader
         self._keeper = _state_keeper(loader, self._share)
         self._batches: Iterator[IndexedBatch] = iter(())
         self._epoch_start: dict[str, Any] = {}
+        self._starts_of_all_ranks: list[dict[str, Any]] = []
         self.epoch = 0
         self.position = 0
+        """How many batches of this epoch have been trained on."""
         self._samples = 0
         self._first_size = 0
         self.exhausted = False
         self._told_of_leftovers = False
-        self._before_taking: tuple[int, int] | None = None
+        self._sizes_in_use: list[int] = []
+        self._before_taking: RandomState | None = None
 
     def batches_per_epoch(self) -> int | None:
         length = length_of(self._loader)
@@ -50,7 +56,7 @@ class TrainingBatches:
     def begin(self, epoch: int, loader_state: Any = None) -> None:
         self.epoch = epoch
         self.exhausted = False
-        self._before_taking = None
+        self._starts_of_all_ranks = []
         self.position = 0
         self._samples = 0
         self._first_size = 0
@@ -66,23 +72,27 @@ class TrainingBatches:
         reshuffle(self._share)
         self._batches = iter(IndexedLoader(self._share))
 
-    def take(self, count: int, stopping: Callable[[], bool]) -> list[Any] | None:
+    def take(self, count: int) -> list[Any]:
         """As many batches as every rank has, up to `count`: fewer at the end of the epoch, then none.
 
-        None if a stop signal has killed the loader's workers, on any rank. Every rank must call it.
+        There are none either if a stop signal has killed the loader's workers, on any rank. Every rank must call it.
         """
-        self._before_taking = self.position, self._samples
+        if self._is_saved:
+            self._share_epoch_start()
+            self._before_taking = RandomState.capture(self._processes.device)
+        batches = []
         try:
             batches = list(itertools.islice(self._batches, count))
+            available = len(batches)
         except RuntimeError:
-            if not stopping():
+            if not self._signals.received:
                 raise
-            batches = None
-        fewest = -self._processes.highest(1 if batches is None else -len(batches))
-        if batches is None or fewest < 0:
+            available = -1
+        fewest = -self._processes.highest(-available)
+        self.exhausted = 0 <= fewest < count
+        if fewest < 0:
             self._keeper = None  # The loader's own state is ahead of the position now.
-            return None
-        if fewest < len(batches) and not self._told_of_leftovers:
+        elif fewest < available and not self._told_of_leftovers:
             self._told_of_leftovers = True
             logger.warning(
                 "Another rank's loader ended after %d batches, so the epoch ends there and rank %d leaves the rest of "
@@ -90,30 +100,54 @@ class TrainingBatches:
                 self.position + fewest,
                 self._processes.rank,
             )
-        self.exhausted = fewest < count
-        for indexed in batches[:fewest]:
-            self._count(indexed.batch)
+        if fewest <= 0:
+            self.note_used()
+            return []
+        self._sizes_in_use = [nests.sample_count(indexed.batch) for indexed in batches[:fewest]]
         taken = [indexed.on(self._processes.device) for indexed in batches[:fewest]]
         batches_in_use.set(taken)
         return [indexed.batch for indexed in taken]
 
-    def note_used(self) -> None:
-        """What `take` gave has been trained on."""
+    def note_used(self) -> int:
+        """What `take` gave has been trained on. Return its number of samples."""
+        sizes = self._sizes_in_use
+        self._sizes_in_use = []
         self._before_taking = None
         batches_in_use.set(())
+        for size in sizes:
+            self._count(size)
+        return sum(sizes)
+
+    def _count(self, size: int) -> None:
+        self._first_size = self._first_size if self.position else size
+        self.position += 1
+        self._samples += size
 
     def give_back(self) -> None:
         """After an error: the place to save is that of the first batch which was not trained on."""
-        batches_in_use.set(())
         if self._before_taking is not None or self.exhausted:
             self._keeper = None  # The loader's own state is ahead of that place.
-        self.position, self._samples = self._before_taking or (self.position, self._samples)
+        if self._before_taking is not None:
+            self._before_taking.restore(self._processes.device)
 
-    def _count(self, batch: Any) -> None:
-        size = nests.sample_count(batch)
-        self._first_size = self._first_size if self.position else size
-        self.position = self.position + 1
-        self._samples = self._samples + size
+    def close(self) -> None:
+        """Stop the loader's workers, even if a traceback keeps the run alive."""
+        self._batches = iter(())
+        batches_in_use.set(())
+
+    def _share_epoch_start(self) -> None:
+        """Once an epoch, tell rank 0 how each rank began it. It can then find their places, should one be killed."""
+        if self._processes.size > 1 and not self._starts_of_all_ranks:
+            start = {"epoch_start": self._epoch_start, "batches_per_epoch": self.batches_per_epoch()}
+            self._starts_of_all_ranks = self._processes.gather(start)
+
+    def states_of_all_ranks(self) -> list[dict[str, Any]]:
+        """Without asking them. The ranks take their batches in step, so each is as far into its epoch as this one."""
+        own = self.state_dict()
+        if not self._starts_of_all_ranks:
+            return [own]  # The epoch has only just begun, so starting it again costs nothing.
+        # All must find their places in the same way: by the number of batches, whose sizes may differ.
+        return [own | start | {"loader": None, "first_batch_size": 0} for start in self._starts_of_all_ranks]
 
     def state_dict(self) -> dict[str, Any]:
         # A data set may begin its new pass only at the first batch, and until then reports the end of the last.
@@ -179,15 +213,15 @@ class TrainingBatches:
         self.begin(state["epoch"])
         if self.batches_per_epoch() is None:
             self._take_counts(state)
-        if self._processes.is_main:
-            announce("The loader starts anew, as fast_forward=False asks, so the resume is not exact.", always=True)
+        self._processes.announce("The loader starts anew, as fast_forward=False asks, so the resume is not exact.")
 
     def _read_forward(self, state: Mapping[str, Any]) -> None:
         count = state["position"]
-        is_endless = self.batches_per_epoch() is None
-        if is_endless and self._processes.is_main:
+        if self.batches_per_epoch() is None:
             hint = "To avoid that, give it state_dict and load_state_dict, or pass fast_forward=False."
-            announce(f"Reading the loader forward by {count} batches. {hint}", always=count >= _LONG_REPLAY)
+            self._processes.announce(
+                f"Reading the loader forward by {count} batches. {hint}", always=count >= _LONG_REPLAY
+            )
         self._pass_over_one(count)
         after_first = RandomState.capture(self._processes.device)
         is_resized = state.get("first_batch_size", 0) not in (0, self._first_size)
@@ -209,7 +243,7 @@ class TrainingBatches:
 
     def _pass_over_one(self, count: int) -> None:
         try:
-            self._count(next(self._batches).batch)
+            self._count(nests.sample_count(next(self._batches).batch))
         except StopIteration:
             raise CheckpointError(f"The loader ended before batch {count}. Resume with the same data.") from None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from ...state.random_state import RandomState, random_state_kept, seed_all
 from ..distributed.lockstep import collectives_refused
 from ..distributed.processes import Processes
+from ..signals import StopSignals
 from .indices import IndexedLoader, batches_in_use
 
 _CARRIED_OVER = (
@@ -131,20 +132,20 @@ def reshuffle(share: Any) -> None:
             part.share_seed()
 
 
-class OnDevice:
-    """A loader whose batches arrive on the device. Other attributes are the loader's own."""
+class ValidationBatches:
+    """This rank's share of a loader, whose batches arrive on the device. Other attributes are the loader's own."""
 
-    def __init__(self, loader: Any, share: Any, device: torch.device, stopping: Callable[[], bool]) -> None:
+    def __init__(self, loader: Any, processes: Processes, signals: StopSignals, *, shard: bool) -> None:
         self._loader = loader
-        self._share = share
-        self._device = device
-        self._stopping = stopping
+        self._share = share_of(loader, processes, even=False) if shard else loader
+        self._processes = processes
+        self._signals = signals
         self.was_cut_short = False
         self._common_length: float = math.inf
 
-    def compare_lengths(self, processes: Processes) -> None:
+    def compare_lengths(self) -> None:
         """Learn how many batches every rank has. Every rank must call it."""
-        lengths = {math.inf if length is None else length for length in processes.gather(length_of(self._share))}
+        lengths = {math.inf if each is None else each for each in self._processes.gather(length_of(self._share))}
         self._common_length = min(lengths) if len(lengths) > 1 else math.inf
 
     def __bool__(self) -> bool:
@@ -159,11 +160,11 @@ class OnDevice:
         try:
             for index, indexed in enumerate(IndexedLoader(self._share)):
                 with collectives_refused() if index >= self._common_length else contextlib.nullcontext():
-                    moved = indexed.on(self._device)
+                    moved = indexed.on(self._processes.device)
                     batches_in_use.set([moved])
                     yield moved.batch
         except RuntimeError:
-            if not self._stopping():
+            if not self._signals.received:
                 raise
             self.was_cut_short = True  # The stop signal killed the loader's workers.
         finally:

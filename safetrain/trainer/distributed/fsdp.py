@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,8 +18,6 @@ from ...state import nests
 from ...state.modules import sharded_units, unwrap
 from ...state.shards import fitted_to, mesh_of
 from .processes import Processes, is_set
-
-logger = logging.getLogger("safetrain")
 
 _WORTH_A_COLLECTIVE = 1_000_000  # Weights. A single layer with fewer is gathered with the module around it.
 _WRAP_POLICIES = ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP")
@@ -84,7 +81,7 @@ def _refusal(what: str, advice: str) -> ConfigurationError:
 def shard(models: Sequence[nn.Module], optimizers: Sequence[Any], plan: ShardingPlan, processes: Processes) -> None:
     """Divide rank 0's weights among the ranks, and point the optimizers to the parts. What is sharded already stays."""
     if processes.size == 1:
-        logger.warning("There is only one process, so the model is not sharded. Start several with torchrun.")
+        processes.warn("There is only one process, so the model is not sharded. Start several with torchrun.")
         return
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard  # It takes a second to import.
@@ -128,21 +125,24 @@ def _require_shardable(models: Sequence[nn.Module], plan: ShardingPlan, processe
     named = [(name, weight) for model in models for name, weight in model.named_parameters()]
     holders = Counter(weight for _, weight in named)
     for name, weight in named:
-        problems = {
-            "has no shape yet. Run a batch through the model first": nn.parameter.is_lazy(weight),
-            "belongs to two models. Pass them as one module": holders[weight] > 1,
-        }
-        if not any(problems.values()):
-            problems["is a scalar. Give it the shape (1,)"] = weight.dim() == 0
-            problems["is not contiguous. Leave it in torch.contiguous_format"] = not weight.is_contiguous()
-        problem = next((problem for problem, applies in problems.items() if applies), None)
-        if problem:
+        problem = _problem_with(weight, holders[weight])
+        if problem is not None:
             raise ConfigurationError(f"The model cannot be sharded: {name!r} {problem}.")
     if processes.gather(any(weight.is_meta for _, weight in named))[0]:
         raise ConfigurationError(
             "The model is on the meta device, so it has no weights to divide. Call fully_shard yourself, then "
             "to_empty(), and initialise it or pass init_from."
         )
+
+
+def _problem_with(weight: Tensor, holders: int) -> str | None:
+    if nn.parameter.is_lazy(weight):
+        return "has no shape yet. Run a batch through the model first"
+    if holders > 1:
+        return "belongs to two models. Pass them as one module"
+    if weight.dim() == 0:
+        return "is a scalar. Give it the shape (1,)"
+    return None if weight.is_contiguous() else "is not contiguous. Leave it in torch.contiguous_format"
 
 
 def _units_in(model: nn.Module, plan: ShardingPlan) -> list[nn.Module]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,8 +13,6 @@ from ...state import nests
 from ...state.collectives import LoneCollective, before_collectives
 from .placement import to_device
 from .processes import Processes
-
-logger = logging.getLogger("safetrain")
 
 _NEED_EQUAL_SHAPES = ("allgather", "allreduce", "reducescatter")  # As they appear in op names, less the underscores.
 _is_kept_in_step = contextvars.ContextVar("is_kept_in_step", default=False)
@@ -62,16 +59,15 @@ def results_in_lockstep(
                 yield batch, result
     finally:
         _is_kept_in_step.reset(token)
-    if left_out and processes.is_main:
-        logger.warning(
-            "Validation left out %d samples: a collective in it needs batches of one size on all ranks, and theirs "
-            "differed. Give the validation loader drop_last=True.",
-            left_out,
+    if left_out:
+        processes.warn(
+            f"Validation left out {left_out} samples: a collective in it needs batches of one size on all ranks, and "
+            "theirs differed. Give the validation loader drop_last=True."
         )
 
 
 class _RaggedRound:
-    """One batch a rank, where some rank has none or one of another size. It owns the ranks' checks on each other.
+    """One batch a rank, where some rank has none or one of another size. The ranks check on each other.
 
     A rank with no batch stays idle, unless the others reach a collective. Then it joins them with a spare batch.
     """

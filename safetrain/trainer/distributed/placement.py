@@ -62,11 +62,6 @@ def weights_outside(model: nn.Module, optimizers: list[Any]) -> list[Tensor]:
     return [weight for group in groups for weight in group["params"] if weight not in inside]
 
 
-def is_plain(value: Any) -> bool:
-    """Whether `value` is a dense tensor, which a file of weights can hold."""
-    return isinstance(value, Tensor) and value.layout == torch.strided
-
-
 def follow_weights(optimizer: Any) -> None:
     """Give the state its weights' device and memory layout. Fused kernels assume that they match."""
     for group in getattr(optimizer, "param_groups", ()):

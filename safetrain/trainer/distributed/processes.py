@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -13,6 +14,9 @@ from accelerate import PartialState
 from ...errors import ConfigurationError
 from ...parallel.ranks import ALONE, all_ranks, host_ranks
 from ...parallel.shutdown import SHUTDOWN
+from ..logs.progress import announce
+
+logger = logging.getLogger("safetrain")
 
 T = TypeVar("T")
 
@@ -51,6 +55,16 @@ class Processes:
         self.device: torch.device = torch.empty(0, device=wanted).device
         self.is_main = self.rank == 0
         self.on_host = ALONE if self.size == 1 else host_ranks()
+
+    def warn(self, message: str) -> None:
+        """For what every rank finds. Rank 0 says it."""
+        if self.is_main:
+            logger.warning("%s", message)
+
+    def announce(self, message: str, *, always: bool = True) -> None:
+        """The same for news that is no warning."""
+        if self.is_main:
+            announce(message, always=always)
 
     def gather(self, value: T) -> list[T]:
         return self.on_host.gather(value)

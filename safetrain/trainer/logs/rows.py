@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import numbers
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,6 @@ from torch import Tensor
 from ...errors import ConfigurationError
 from ...guard import StepResult
 
-logger = logging.getLogger("safetrain")
-
 _OF_A_STEP = ("step", "epoch", "skipped", "seconds", "samples_per_second")
 _OF_AN_UPDATE = re.compile(r"loss|grad_norm|scale|(group_\d+/)?lr")
 
@@ -24,15 +21,17 @@ _OF_AN_UPDATE = re.compile(r"loss|grad_norm|scale|(group_\d+/)?lr")
 class Rows:
     """Builds the log's lines. It settles names that collide, and holds `Trainer.log`'s values until they join one."""
 
-    def __init__(self, prefixes: Collection[str], *, is_main: bool) -> None:
+    def __init__(self, prefixes: Mapping[str, str], warn: Callable[[str], None]) -> None:
+        """`prefixes` go in front of the names that each optimizer logs."""
         self._prefixes = prefixes
-        self._is_main = is_main
+        self._warn = warn
         self._validated: set[str] = set()
         self._waiting: dict[str, Any] = {}
         self._renamed: set[str] = set()
 
-    def add_update(self, row: dict[str, Any], prefix: str, result: StepResult, rates: Mapping[str, float]) -> None:
+    def add_update(self, row: dict[str, Any], optimizer: str, result: StepResult, rates: Mapping[str, float]) -> None:
         """What an update measured is None if it was skipped."""
+        prefix = self._prefixes[optimizer]
         measured = {f"{prefix}loss": result.loss, f"{prefix}grad_norm": result.grad_norm}
         measured |= {self._users(f"{prefix}{name}"): value for name, value in result.metrics.items()}
         row.update(measured if result.applied else dict.fromkeys(measured))
@@ -57,11 +56,12 @@ class Rows:
             # Copied, since the tensor may be a weight or a counter that changes before the step ends.
             self._waiting[str(name)] = value.detach().reshape(()).clone() if isinstance(value, Tensor) else value
 
-    def take_edits(self, row: Mapping[str, Any], edited: Mapping[str, Any]) -> None:
+    def take_edits(self, row: dict[str, Any], edited: Mapping[str, Any]) -> None:
         """Log what callbacks wrote into their copy of the line."""
         edits = {name: value for name, value in edited.items() if name not in row or value is not row[name]}
         self.log({name: value for name, value in edits.items() if hasattr(value, "item")})
         self._waiting |= {str(name): value for name, value in edits.items() if not hasattr(value, "item")}
+        self.settle(row)
 
     def settle(self, row: dict[str, Any] | None) -> None:
         """Put the waiting values into `row`, with one read for each device."""
@@ -79,22 +79,18 @@ class Rows:
 
     def warn_of_unlogged(self) -> None:
         """Call it once the log is closed."""
-        if self._waiting and self._is_main:
-            logger.warning(
-                "The log was closed before %s could join a step's line.", ", ".join(map(repr, self._waiting))
-            )
+        if self._waiting:
+            self._warn(f"The log was closed before {', '.join(map(repr, self._waiting))} could join a step's line.")
 
     def _users(self, name: str) -> str:
         """The name under which a user's value is logged."""
-        if not (
-            name in _OF_A_STEP
-            or name in self._validated
-            or any(name.startswith(each) and _OF_AN_UPDATE.fullmatch(name, len(each)) for each in self._prefixes)
-        ):
+        prefixes = filter(name.startswith, self._prefixes.values())
+        is_an_updates = any(_OF_AN_UPDATE.fullmatch(name, len(prefix)) for prefix in prefixes)
+        if not (is_an_updates or name in _OF_A_STEP or name in self._validated):
             return name
         front, slash, last = name.rpartition("/")
         renamed = f"{front}{slash}user_{last}"
-        if name not in self._renamed and self._is_main:
-            logger.warning("The log has a %r of its own, so yours is logged as %r.", name, renamed)
+        if name not in self._renamed:
+            self._warn(f"The log has a {name!r} of its own, so yours is logged as {renamed!r}.")
         self._renamed.add(name)
         return renamed

@@ -27,24 +27,18 @@ def check_trackers(trackers: Sequence[Any], folder: Path | None) -> None:
 
 
 class Trackers:
-    """Passes one run's settings, lines and incidents on to its trackers."""
+    """Passes one run's settings, lines and incidents on to its trackers, between `start` and `close`."""
 
-    def __init__(self, trackers: Sequence[Any], folder: Path | None, first_step: int) -> None:
-        self._trackers = [self._create(tracker, folder, first_step) for tracker in trackers]
-        self._send = IncidentTrackers(lambda: self._trackers)
+    def __init__(self) -> None:
+        self._trackers: list[Any] = []
+        self._send = IncidentTrackers(self._trackers.copy)
         self._waiting: list[Incident] = []
-        for tracker in self._trackers:
+
+    def start(self, trackers: Sequence[Any], folder: Path | None, first_step: int) -> None:
+        for tracker in [_created(tracker, folder, first_step) for tracker in trackers]:
             if hasattr(tracker, "start"):
                 tracker.start()
-
-    @staticmethod
-    def _create(tracker: Any, folder: Path | None, first_step: int) -> Any:
-        if not isinstance(tracker, str) or folder is None:
-            return tracker
-        kind = tracking.LOGGER_TYPE_TO_CLASS[tracker]
-        # purge_step hides what an interrupted run logged after its last checkpoint.
-        options = {"purge_step": first_step} if tracker == "tensorboard" and first_step else {}
-        return kind(tracker, folder, **options) if kind.requires_logging_directory else kind(folder.name)
+            self._trackers.append(tracker)
 
     def store_config(self, config: Mapping[str, Any]) -> None:
         """Hand over the settings, flat and plain, which is all that some trackers take."""
@@ -74,6 +68,16 @@ class Trackers:
         for tracker in self._trackers:
             with self._send.trying(tracker, "finish"):
                 tracker.finish()
+        self._trackers.clear()
+
+
+def _created(tracker: Any, folder: Path | None, first_step: int) -> Any:
+    if not isinstance(tracker, str) or folder is None:
+        return tracker
+    kind = tracking.LOGGER_TYPE_TO_CLASS[tracker]
+    # purge_step hides what an interrupted run logged after its last checkpoint.
+    options = {"purge_step": first_step} if tracker == "tensorboard" and first_step else {}
+    return kind(tracker, folder, **options) if kind.requires_logging_directory else kind(folder.name)
 
 
 def _flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,6 +14,10 @@ from torch import Tensor
 from .guarded_models import GuardedModels
 
 Settings = dict[str, Any]
+Change = tuple[str, Any, Any]
+"""A key, with its old and its new value."""
+GroupChange = tuple[int, str, Any, Any]
+"""The same, after the index of a parameter group."""
 
 
 class DeclaredSettings:
@@ -36,9 +40,9 @@ class DeclaredSettings:
         """Remember the groups as a run leaves them."""
         self._left = self.present_groups()
 
-    def edits_since_last_run(self) -> list[tuple[int, int, str, Any, Any]]:
-        """The optimizer, group, key, old and new value of what was set by hand between two calls of `fit`."""
-        return group_differences(self._left or [], self.present_groups())
+    def edits_since_last_run(self) -> dict[int, list[GroupChange]]:
+        """What was set by hand between two calls of `fit`, by the optimizer's index."""
+        return dict(enumerate(map(group_differences, self._left or [], self.present_groups())))
 
     def present_groups(self) -> list[list[Settings]]:
         """The groups' settings as they are now."""
@@ -49,23 +53,18 @@ class DeclaredSettings:
 
     def matches(self, stored: Mapping[str, Any]) -> bool:
         """Whether the program that wrote `stored` asked for the same."""
-        in_schedulers = map(differences, stored["schedulers"], self.schedulers)
-        return not group_differences(stored["groups"], self.groups) and not any(in_schedulers)
+        in_groups = map(group_differences, stored["groups"], self.groups)
+        return not any(in_groups) and not any(map(differences, stored["schedulers"], self.schedulers))
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-    """Key, old and new value. Keys that only one side has come from another version of a library, not from the user."""
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """Keys that only one side has come from another version of a library, not from the user."""
     return [(key, old[key], new[key]) for key in old if key in new and old[key] != new[key] and old[key] == old[key]]
 
 
-def group_differences(old: list[list[Settings]], new: list[list[Settings]]) -> list[tuple[int, int, str, Any, Any]]:
-    """`differences` of all groups, each with the index of its optimizer and of its group."""
-    return [
-        (optimizer, group, *difference)
-        for optimizer, optimizers in enumerate(zip(old, new, strict=False))
-        for group, groups in enumerate(zip(*optimizers, strict=False))
-        for difference in differences(*groups)
-    ]
+def group_differences(old: list[Settings], new: list[Settings]) -> list[GroupChange]:
+    """`differences` of one optimizer's groups."""
+    return [(group, *change) for group, changes in enumerate(map(differences, old, new)) for change in changes]
 
 
 def group_settings(group: Mapping[str, Any]) -> Settings:

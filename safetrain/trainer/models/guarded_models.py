@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import gc
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...errors import ConfigurationError, unknown_choice
 from ...guard import Guard, StepResult
 from ...guard.explaining import explain
 from ...guard.guard import guard_within
-from ...incidents.incident import Incident, SampleRecord
-from ...incidents.log import Note
 from ...optimizer_families import Adapter, adapt
 from ...parallel.strategies import ddp_of, refuse_unsupported
 from ...session import SOLE_NAME, Session
 from ...settings import Settings
 from ...state.modules import LossCall, sharded_units, unwrap
 from ...state.nests import as_list
-from ..data.samples import own_samples, samples_of_update
+from ..data.samples import own_samples
 from ..distributed import fsdp
 from ..distributed.placement import is_split, make_channels_last, place, weights_outside
 from ..distributed.processes import Processes
-from ..logs.learning_rates import LearningRates
-
-logger = logging.getLogger("safetrain")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +44,7 @@ class GuardedModels:
     """Joins the models, optimizers and schedulers by name, and puts each name under the run's Session."""
 
     def __init__(self, model: Any, optimizer: Any, processes: Processes, *, channels_last: bool, shard: bool) -> None:
-        self._processes = processes
+        self.processes = processes
         self.is_named = isinstance(optimizer, Mapping)
         named = dict(optimizer) if self.is_named else {SOLE_NAME: optimizer}
         self.optimizers = {name: as_list(each) for name, each in named.items()}
@@ -69,11 +63,8 @@ class GuardedModels:
         """The model that each Guard updates, in its wrappers, then the others that its loss may run."""
         self._averaged_by_ddp: dict[str, list[tuple[Any, ...]]] = {}
         self.epoch_schedulers: list[Any] = []
-        self._on_update: Callable[[str, StepResult, dict[str, float]], None] | None = None
-        self.latest_updates: dict[str, RecordedUpdate] | None = None
-        """Each Guard's update in the present step, while a run wants to be able to replay them."""
-        self.recorded_updates: list[RecordedUpdate] | None = None
-        """Every update is added to this list, while there is one."""
+        self.take_update: Callable[[RecordedUpdate], StepResult] | None = None
+        """What makes each update in place of `plain_update`."""
         plan = fsdp.requested_plan(shard)
         if plan is not None:  # Before the models move, since whole ones may not fit.
             fsdp.shard(list(self._given.values()), self.all_optimizers(), plan, processes)
@@ -81,12 +72,25 @@ class GuardedModels:
         """The modules that `fully_shard` gathers one by one, outermost first. Empty if nothing is sharded."""
         if channels_last and not self.sharded_units:
             make_channels_last(self.whole)
-        elif channels_last and processes.is_main:
-            logger.warning("channels_last is left out, since FSDP can shard only contiguous weights.")
+        elif channels_last:
+            processes.warn("channels_last is left out, since FSDP can shard only contiguous weights.")
         place(list(self.models.values()), self.all_optimizers(), processes.device)
 
     def all_optimizers(self) -> list[Any]:
         return [optimizer for optimizers in self.optimizers.values() for optimizer in optimizers]
+
+    def all_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.all_optimizers() for group in optimizer.param_groups]
+
+    def all_schedulers(self) -> list[Any]:
+        return [each for schedulers in self.schedulers.values() for each in schedulers] + self.epoch_schedulers
+
+    def trained_weights(self) -> list[Tensor]:
+        """The tensors that an update may move."""
+        return [weight for group in self.all_groups() for weight in group["params"] if weight.requires_grad]
+
+    def outside_weights(self) -> list[Tensor]:
+        return weights_outside(self.whole, self.all_optimizers())
 
     def by_name(self, setting: str, value: Any) -> dict[str, Any]:
         """A setting for each optimizer, from one for all or a dict by name."""
@@ -115,10 +119,10 @@ class GuardedModels:
         self._find_unused = find_unused_parameters
         self._also_restore = as_list(settings.also_restore)
         self.session = Session(self.whole, settings)
-        self.validation = self.session.validation(explain, self._samples_of_validation)
-
-    def _samples_of_validation(self, incident: Incident, batch: Any) -> list[SampleRecord]:
-        return own_samples(incident, [batch], "val_loader", self._processes)
+        processes = self.processes
+        self.validation = self.session.validation(
+            explain, lambda incident, batch: own_samples(incident, [batch], "val_loader", processes)
+        )
 
     def add_guard(self, name: str, *, compile: bool, schedulers: list[Any], **own_settings: Any) -> None:
         if self._one_model_each and name not in self.models:
@@ -127,25 +131,25 @@ class GuardedModels:
         others = [each for other, each in self._given.items() if other != name] if self._one_model_each else []
         if compile:
             model = torch.compile(model)  # type: ignore[assignment]
-        if self._processes.size > 1 and ddp_of(model) is None and not sharded_units(model):
+        if self.processes.size > 1 and ddp_of(model) is None and not sharded_units(model):
             model = self._in_ddp(model, name)
         others += self._also_restore
         self.step_models[name] = [model, *(m for m in others if isinstance(m, nn.Module) and m is not model)]
-        place(self.step_models[name], [], self._processes.device)
+        place(self.step_models[name], [], self.processes.device)
         own_settings |= {"scheduler": schedulers, "also_restore": others}
         self.session.add(model, self.optimizers[name], name, label=self.is_named, **own_settings)
         self.adapters += adapt(self.optimizers[name])
         self.schedulers[name] = schedulers
         self.guards[name] = guard_within(self.session, name)
         size = self.session.status().world_size
-        if self.sharded_units and size != self._processes.size:
+        if self.sharded_units and size != self.processes.size:
             raise ConfigurationError(
-                f"The model is sharded over {size} processes, and the Trainer sees {self._processes.size}. Start the "
+                f"The model is sharded over {size} processes, and the Trainer sees {self.processes.size}. Start the "
                 "run with torchrun, or set RANK, LOCAL_RANK and WORLD_SIZE as it does."
             )
 
     def _in_ddp(self, model: nn.Module, name: str) -> DistributedDataParallel:
-        device = self._processes.device
+        device = self.processes.device
         self._averaged_by_ddp[name] = self._trainable(name)
         return DistributedDataParallel(
             LossCall(model, weights_outside(model, self.optimizers[name])),
@@ -153,39 +157,20 @@ class GuardedModels:
             find_unused_parameters=self._find_unused,
         )
 
+    def plain_update(self, update: RecordedUpdate) -> StepResult:
+        """One step of the named Guard, outside any run."""
+        return self.guards[update.name].step(update.loss_fn, *update.batches, weights=update.weights)
+
     @contextlib.contextmanager
-    def watched(
-        self,
-        on_update: Callable[[str, StepResult, dict[str, float]], None],
-        on_incident: Callable[[Incident], None],
-        can_go_back: Callable[[str, Incident], bool],
-        postscript: Callable[[str, Incident], str],
-    ) -> Iterator[None]:
-        """Tell a run of each update (name, result, learning rates) and new incident, and ask it before a halt."""
-        self._on_update = on_update
+    def updating_with(self, take_update: Callable[[RecordedUpdate], StepResult]) -> Iterator[None]:
+        """Inside, it is `take_update` that makes each update."""
+        self.take_update = take_update
         try:
-            with self.session.subscribe(on_incident, can_go_back, postscript):
-                yield
+            yield
         finally:
-            self._on_update = None
-            self.latest_updates = None
+            self.take_update = None
 
-    def update(self, name: str, loss_fn: Any, batches: list[Any], weights: Any, *, step: int) -> StepResult:
-        """One step of the named Guard. During a run, its incidents are numbered by the run's `step`."""
-        if self.recorded_updates is not None:
-            self.recorded_updates.append(RecordedUpdate(name, loss_fn, batches, weights, step))
-        if self._on_update is None:
-            return self.guards[name].step(loss_fn, *batches, weights=weights)
-        self._follow_unfreezing(name)
-        if self.latest_updates is not None:
-            self.latest_updates[name] = RecordedUpdate(name, loss_fn, batches, weights, step)
-        rates = LearningRates(self.optimizers[name])
-        find_samples = functools.partial(samples_of_update, batches, self._processes)
-        result = self.session.step(loss_fn, batches, weights, name, number=step, find_samples=find_samples)
-        self._on_update(name, result, rates.logged())
-        return result
-
-    def _follow_unfreezing(self, name: str) -> None:
+    def follow_unfreezing(self, name: str) -> None:
         """DDP averages only the parameters that were trainable when it was built."""
         if name not in self._averaged_by_ddp or self._averaged_by_ddp[name] == self._trainable(name):
             return
@@ -200,10 +185,6 @@ class GuardedModels:
         groups = [group for optimizer in self.optimizers[name] for group in optimizer.param_groups]
         return [(id(each), each.dtype) for group in groups for each in group["params"] if each.requires_grad]
 
-    def report(self, incident: Incident, step: int) -> None:
-        """Record an incident that was found outside any update."""
-        note = Note(dataclasses.replace(incident), outcome=incident.outcome or "Training is not affected.")
-        self.session.report(note, step)
 
-    def all_schedulers(self) -> list[Any]:
-        return [each for schedulers in self.schedulers.values() for each in schedulers] + self.epoch_schedulers
+def is_plateau(scheduler: Any) -> bool:
+    return isinstance(scheduler, ReduceLROnPlateau)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from ... import torch_private
@@ -16,44 +17,49 @@ from ...incidents.wording import listed
 from ...state import nests
 from ...state.shards import fitted_to
 from ...state.storage import copy_of
-from ..distributed.placement import follow_weights, is_plain, weights_outside
+from ..distributed.placement import follow_weights
 from .guarded_models import GuardedModels
 
-State = tuple[int, Mapping[str, Tensor], Mapping[str, Any]]
-"""A step, with `weights_of` and `state_dict` as they were before it."""
+T = TypeVar("T")
 
 
-def on_host(tensor: Tensor) -> Tensor:
-    """A copy in host memory. A lazy module's placeholder has nothing to copy."""
-    return tensor if nn.parameter.is_lazy(tensor) else copy_of(tensor, "cpu")
+class KeptState(NamedTuple):
+    """`weights_of` and `state_dict` in host memory, as they were before `step`."""
+
+    step: int
+    weights: Mapping[str, Tensor]
+    rest: Mapping[str, Any]
+
+
+def on_host(nest: T) -> T:
+    """With copies of its tensors in host memory. A lazy module's placeholder has nothing to copy."""
+    return cast(T, nests.map_tensors(lambda each: each if nn.parameter.is_lazy(each) else copy_of(each, "cpu"), nest))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `value` is a dense tensor, which a file of weights can hold."""
+    return isinstance(value, Tensor) and value.layout == torch.strided
 
 
 def weights_of(guarded: GuardedModels) -> dict[str, Tensor]:
-    return {name: value for name, value in guarded.whole.state_dict().items() if is_plain(value)}
-
-
-def trained_weights(guarded: GuardedModels) -> list[Tensor]:
-    """The tensors that an update may move."""
-    groups = (group for optimizer in guarded.all_optimizers() for group in optimizer.param_groups)
-    return [weight for group in groups for weight in group["params"] if weight.requires_grad]
+    return {name: value for name, value in guarded.whole.state_dict().items() if _is_plain(value)}
 
 
 def parameter_names(guarded: GuardedModels) -> list[list[str | None]]:
     """Those of each parameter group, for `safetrain inspect`. An optimizer's state dict only numbers them."""
     names = {weight: name for name, weight in guarded.whole.named_parameters()}
-    groups = (group for optimizer in guarded.all_optimizers() for group in optimizer.param_groups)
-    return [[names.get(weight) for weight in group["params"]] for group in groups]
+    return [[names.get(weight) for weight in group["params"]] for group in guarded.all_groups()]
 
 
 def frozen_names(guarded: GuardedModels) -> list[str]:
     """Those of `weights_of` that no optimizer moves, buffers too. A model that is trained whole has none."""
-    trained = set(trained_weights(guarded))
+    trained = set(guarded.trained_weights())
     if all(weight in trained for weight in guarded.whole.parameters()):
         return []
     return [
         name
         for name, value in guarded.whole.state_dict(keep_vars=True).items()
-        if is_plain(value)
+        if _is_plain(value)
         and value not in trained
         and not (nn.parameter.is_lazy(value) or value.is_quantized or value.is_meta)
     ]
@@ -62,8 +68,8 @@ def frozen_names(guarded: GuardedModels) -> list[str]:
 def outside_the_weights(guarded: GuardedModels) -> dict[str, Any]:
     """What `load_weights` needs beside `weights_of`."""
     return {
-        "extra_state": {name: value for name, value in guarded.whole.state_dict().items() if not is_plain(value)},
-        "outside_weights": weights_outside(guarded.whole, guarded.all_optimizers()),
+        "extra_state": {name: value for name, value in guarded.whole.state_dict().items() if not _is_plain(value)},
+        "outside_weights": guarded.outside_weights(),
     }
 
 
@@ -138,8 +144,7 @@ def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: M
     """Load the models alone, and the optimized tensors outside them."""
     _refuse(_misfits(guarded, weights))
     load_entries(guarded.whole, loadable(guarded, {**weights, **state["extra_state"]}))
-    outside = weights_outside(guarded.whole, guarded.all_optimizers())
-    for weight, saved in zip(outside, state["outside_weights"], strict=True):
+    for weight, saved in zip(guarded.outside_weights(), state["outside_weights"], strict=True):
         weight.data.copy_(saved)
 
 

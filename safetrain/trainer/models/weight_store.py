@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,13 +18,9 @@ from ...checkpoint.pretrained import read_weights
 from ...checkpoint.quantised import has_any_length, load_entries
 from ...errors import CheckpointError
 from ...incidents.wording import listed
-from ...state import nests, shards
-from ...state.storage import copy_of, load_tree
-from ..distributed.processes import Processes
-from . import model_state, sharded_checkpoints
+from ...state import shards
+from . import layouts, model_state
 from .guarded_models import GuardedModels
-
-logger = logging.getLogger("safetrain")
 
 _NAMES_SHOWN = 8  # Enough for a replaced head, which is the usual misfit.
 
@@ -33,9 +28,9 @@ _NAMES_SHOWN = 8  # Enough for a replaced head, which is the usual misfit.
 class WeightStore:
     """Reads and writes weights alone. It knows which frozen ones need no saving, and which were the best."""
 
-    def __init__(self, guarded: GuardedModels, processes: Processes, *, save_frozen: bool) -> None:
+    def __init__(self, guarded: GuardedModels, *, save_frozen: bool) -> None:
         self._guarded = guarded
-        self._processes = processes
+        self._processes = guarded.processes
         self._base: dict[str, str] | None = {} if save_frozen else None
         self._best: tuple[Mapping[str, Tensor], Mapping[str, Any]] | None = None
 
@@ -47,8 +42,9 @@ class WeightStore:
 
     def left_out(self) -> dict[str, str]:
         """The digests of the weights that need no saving. One that has changed since `note_base` is not among them."""
-        base = self._base or {}
-        base = {name: base[name] for name in model_state.frozen_names(self._guarded) if name in base} if base else {}
+        if not self._base:
+            return {}
+        base = {name: self._base[name] for name in model_state.frozen_names(self._guarded) if name in self._base}
         changed = set(weight_files.differing(base, model_state.weights_of(self._guarded)))
         return {name: digest for name, digest in base.items() if name not in changed}
 
@@ -87,9 +83,8 @@ class WeightStore:
 
     def keep_as_best(self) -> None:
         """Hold the present weights in host memory, for a run that writes no checkpoints."""
-        state = model_state.without_optimizers(self._guarded)
-        present = model_state.weights_of(self._guarded), state
-        self._best = nests.map_tensors(lambda tensor: copy_of(tensor, "cpu"), present)
+        present = model_state.weights_of(self._guarded), model_state.without_optimizers(self._guarded)
+        self._best = model_state.on_host(present)
 
     def load_best(self, folder: Path | None) -> None:
         """Load what was validated: the best checkpoint's weights, or their averages where there is an EMA."""
@@ -107,7 +102,7 @@ class WeightStore:
             promotions = [*now["promotions"], *(each for each in then["promotions"] if each not in now["promotions"])]
             guard.load_state_dict(now | {"ema": then["ema"], "promotions": promotions})
         if any(each["ema"] for each in state["guards"].values()):
-            trained = model_state.trained_weights(self._guarded)
+            trained = self._guarded.trained_weights()
             with self._guarded.session.averaged():
                 averages = [shards.local(weight).detach().to("cpu", copy=True) for weight in trained]
             for weight, average in zip(trained, averages, strict=True):
@@ -117,27 +112,25 @@ class WeightStore:
     def _read_best(self, folder: Path) -> tuple[dict[str, Tensor], Any] | None:
         store = checkpoints.Checkpoints(folder / checkpoints.FOLDER)
         newest = store.newest_whole(is_ours=False)
-        name = None if newest is None else best_named_by(newest)
+        name = None if newest is None else checkpoints.best_named_by(newest)
         if name is None:
             return None
         path = store.folder / name
         damage = manifests.damage(path)
         if damage is not None:
             raise CheckpointError(f"The best checkpoint, {path}, is damaged: {damage}. Restore it from a copy.")
-        weights, state = sharded_checkpoints.read(path, self._guarded, self._processes)
+        weights, state = layouts.read(path, self._guarded)
         return weights, state["ensemble"]
 
     def write_model(self, folder: Path) -> None:
         """Write model.safetensors. Tied weights are there under each name, as a strict `load_state_dict` wants."""
         left_out = self.left_out()
         weights = {name: each for name, each in model_state.weights_of(self._guarded).items() if name not in left_out}
-        if self._guarded.sharded_units:
-            self._write_gathered(gathered_file.in_file_order(weights), folder, left_out)
+        if not self._guarded.sharded_units:
+            with _export_errors(folder):
+                weight_files.write(weights, folder / weight_files.FILE, left_out=left_out)
             return
-        with _export_errors(folder):
-            weight_files.write(weights, folder / weight_files.FILE, left_out=left_out)
-
-    def _write_gathered(self, weights: Mapping[str, Tensor], folder: Path, left_out: Mapping[str, str]) -> None:
+        weights = gathered_file.in_file_order(weights)
         values = map(shards.whole, weights.values())
 
         def write() -> None:
@@ -153,25 +146,17 @@ class WeightStore:
 
     def write_promotions(self, folder: Path) -> None:
         """Write which layers run in fp32, by their paths in the exported model."""
-        if self._guarded.sharded_units:  # Every rank is here.
-            self._processes.on_main(lambda: self._write_promotions(folder))
-        else:
-            self._write_promotions(folder)
-
-    def _write_promotions(self, folder: Path) -> None:
         guarded = self._guarded
         names = [] if guarded.whole in guarded.models.values() else list(guarded.models)
-        with _export_errors(folder):
-            guarded.session.export(folder, names)
 
+        def write() -> None:
+            with _export_errors(folder):
+                guarded.session.export(folder, names)
 
-def best_named_by(checkpoint: Path) -> str | None:
-    """The name of the checkpoint that was the best when `checkpoint` was written."""
-    manifest = manifests.read(checkpoint)
-    if manifest["format"] > 1:
-        return manifest["best"]  # type: ignore[no-any-return]
-    step = load_tree(checkpoint / checkpoints.STATE_FILE)["totals"]["best_step"]
-    return checkpoints.Checkpoints(checkpoint.parent).newest_name(step)
+        if guarded.sharded_units:  # Every rank is here.
+            self._processes.on_main(write)
+        else:
+            write()
 
 
 @contextlib.contextmanager

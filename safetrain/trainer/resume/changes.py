@@ -7,12 +7,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR
 
 from ... import torch_private
 from ...errors import CheckpointError
-from ..models.declared_settings import DeclaredSettings, differences, group_differences, group_settings
-from ..models.guarded_models import GuardedModels
+from ..models.declared_settings import Change, GroupChange, differences, group_differences, group_settings
+from ..models.guarded_models import is_plateau
+from ..run import TrainerRun
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # What schedulers start from.
 _NEED_STATE = ("amsgrad", "centered")  # Switched on, they need tensors that the saved state lacks.
@@ -22,15 +23,43 @@ _ROUNDING = 1e-6
 _FOLLOW_THE_RATE = ("base_lrs", "max_lrs", "_last_lr")
 
 
-class Changes:
+def follow_changes(run: TrainerRun, state: dict[str, Any], changed: Mapping[str, tuple[Any, Any]]) -> None:
+    """Rewrite a checkpoint's `state` to follow the program, and tell the user. `changed` are the Trainer's settings."""
+    processes = run.processes
+    if "declared" not in state:
+        processes.warn(
+            "This checkpoint is of format 1, so the optimizers and schedulers go on with the settings stored in "
+            "it, whatever the program now asks for. To change those, start a new run with init_from."
+        )
+        return
+    changes = _Changes(run, state["ensemble"])
+    changes.apply(state["declared"], metric_changed="best" in changed and not run.settings.best_is_implied)
+    plain = []
+    for key, (old, new) in changed.items():
+        if key == "seed":
+            changes.refused.append(f"the random numbers go on from seed {old} and not {new}")
+        elif key in run.settings.BOOKKEEPING:
+            plain.append(f"{key} from {old} to {new}")
+        else:
+            changes.applied.append(f"{key} from {old} to {new}")
+    if plain:
+        processes.announce(f"This resume changes {', '.join(plain)}.")
+    if changes.applied:
+        processes.warn(" ".join([f"This resume changes {', '.join(changes.applied)}.", *changes.new_rates]))
+    if changes.refused:
+        advice = "To change that, start a new run with init_from."
+        processes.warn(f"Some changes cannot take effect in a resume: {'; '.join(changes.refused)}. {advice}")
+
+
+class _Changes:
     """Finds where the program differs from the one that wrote the checkpoint, and rewrites `ensemble` to follow it.
 
     A changed schedule is run from its start to the checkpoint's step, so it goes on as if it had always been so.
     """
 
-    def __init__(self, guarded: GuardedModels, declared: DeclaredSettings, ensemble: dict[str, Any]) -> None:
-        self._guarded = guarded
-        self._declared = declared
+    def __init__(self, run: TrainerRun, ensemble: dict[str, Any]) -> None:
+        self._guarded = run.guarded
+        self._declared = run.declared
         self._ensemble = ensemble
         self.applied: list[str] = []
         self.refused: list[str] = []
@@ -38,43 +67,48 @@ class Changes:
 
     def apply(self, old: Mapping[str, Any], *, metric_changed: bool) -> None:
         """`old` is what the checkpoint's program declared."""
-        declared = self._declared
-        optimizers = self._guarded.all_optimizers()
-        in_groups = group_differences(old["groups"], declared.groups)
-        edits = declared.edits_since_last_run()
-        pairs = zip(old["schedulers"], declared.schedulers, strict=True)
-        in_schedulers = [differences(*pair) for pair in pairs]
-        for at, scheduler in enumerate(self._guarded.all_schedulers()):
-            in_schedulers[at] += self._changed_rates(scheduler, at)
-        for index, optimizer in enumerate(optimizers):
-            saved = self._ensemble["optimizers"][index]["param_groups"]
-            rates = [group_settings(group).get("lr") for group in saved]
-            changed = {(group, key) for at, group, key, *_ in in_groups if at == index}
-            schedules = {
-                at: scheduler
-                for at, scheduler in enumerate(self._guarded.all_schedulers())
-                if not isinstance(scheduler, ReduceLROnPlateau)
-                and (len(optimizers) == 1 or _drives(scheduler, optimizer))
-            }
-            own = [each for at in schedules for each in in_schedulers[at] if _last(each[0]) not in _FOLLOW_THE_RATE]
-            retimed = set(range(len(saved))) if own else {group for group, key in changed if key in _RATES}
-            self._note_groups(index, [each for each in (*in_groups, *edits) if each[0] == index])
-            self._note_scheduler(own)
-            if retimed and schedules:
-                moved = self._catch_up(optimizer, schedules)
-                changed |= {(group, key) for group in retimed for key in (*_RATES, *moved)}
-            for group, key in changed | {(group, key) for at, group, key, *_ in edits if at == index}:
-                live = optimizer.param_groups[group]
-                if key in live and not _cannot_change(optimizer, key, saved[group].get(key)):
-                    saved[group][key] = copy.deepcopy(live[key])
-            now = [group_settings(group).get("lr") for group in saved]
-            if schedules and now != rates:
-                self.new_rates.append(f"The learning rate goes on at {_shown(now)}, and was {_shown(rates)}.")
-        for at, scheduler in enumerate(self._guarded.all_schedulers()):
-            if isinstance(scheduler, ReduceLROnPlateau) and (in_schedulers[at] or metric_changed):
+        schedulers = self._guarded.all_schedulers()
+        in_schedulers = [
+            differences(old["schedulers"][at], self._declared.schedulers[at]) + self._changed_rates(scheduler, at)
+            for at, scheduler in enumerate(schedulers)
+        ]
+        edits = self._declared.edits_since_last_run()
+        for index, groups in enumerate(self._declared.groups):
+            in_groups = group_differences(old["groups"][index], groups)
+            self._follow_optimizer(index, in_groups, edits.get(index, []), in_schedulers)
+        for at, scheduler in enumerate(schedulers):
+            if is_plateau(scheduler) and (in_schedulers[at] or metric_changed):
                 self._renew_plateau(at, scheduler, in_schedulers[at], metric_changed)
 
-    def _changed_rates(self, scheduler: Any, at: int) -> list[tuple[str, Any, Any]]:
+    def _follow_optimizer(
+        self, index: int, in_groups: list[GroupChange], edits: list[GroupChange], in_schedulers: list[list[Change]]
+    ) -> None:
+        optimizers = self._guarded.all_optimizers()
+        optimizer = optimizers[index]
+        saved = self._ensemble["optimizers"][index]["param_groups"]
+        rates = [group_settings(group).get("lr") for group in saved]
+        changed = {(group, key) for group, key, *_ in in_groups}
+        schedules = {
+            at: scheduler
+            for at, scheduler in enumerate(self._guarded.all_schedulers())
+            if not is_plateau(scheduler) and (len(optimizers) == 1 or _drives(scheduler, optimizer))
+        }
+        own = [each for at in schedules for each in in_schedulers[at] if _last(each[0]) not in _FOLLOW_THE_RATE]
+        retimed = set(range(len(saved))) if own else {group for group, key in changed if key in _RATES}
+        self._note_groups(index, in_groups + edits)
+        self._note_scheduler(own)
+        if retimed and schedules:
+            moved = self._catch_up(optimizer, schedules)
+            changed |= {(group, key) for group in retimed for key in (*_RATES, *moved)}
+        for group, key in changed | {(group, key) for group, key, *_ in edits}:
+            live = optimizer.param_groups[group]
+            if key in live and not _cannot_change(optimizer, key, saved[group].get(key)):
+                saved[group][key] = copy.deepcopy(live[key])
+        now = [group_settings(group).get("lr") for group in saved]
+        if schedules and now != rates:
+            self.new_rates.append(f"The learning rate goes on at {_shown(now)}, and was {_shown(rates)}.")
+
+    def _changed_rates(self, scheduler: Any, at: int) -> list[Change]:
         saved = self._ensemble["schedulers"][at]
         # A rollback lowers the groups' rates at once, and the scheduler's last ones only at its next step.
         in_groups = [group.get("lr", 0) for each in self._ensemble["optimizers"] for group in each["param_groups"]]
@@ -87,11 +121,11 @@ class Changes:
                 changes.append(("rate at this step", float(last), float(base * factor)))
         return changes
 
-    def _note_groups(self, index: int, changes: list[tuple[int, int, str, Any, Any]]) -> None:
+    def _note_groups(self, index: int, changes: list[GroupChange]) -> None:
         optimizer = self._guarded.all_optimizers()[index]
         saved = self._ensemble["optimizers"][index]["param_groups"]
-        scheduled = {group for _, group, key, *_ in changes if key == "initial_lr"}
-        for _, group, key, old, new in changes:
+        scheduled = {group for group, key, *_ in changes if key == "initial_lr"}
+        for group, key, old, new in changes:
             if key == "lr" and group in scheduled:
                 continue
             what = f"{self._group_name(index, group)}{'lr' if key == 'initial_lr' else key}"
@@ -101,7 +135,7 @@ class Changes:
             else:
                 self.applied.append(f"{what} from {_shown(old)} to {_shown(new)}")
 
-    def _note_scheduler(self, changes: list[tuple[str, Any, Any]]) -> None:
+    def _note_scheduler(self, changes: list[Change]) -> None:
         # Private entries mostly follow from the arguments, so they are named only if nothing else differs.
         public = [each for each in changes if not each[0].startswith("_")] or changes
         told = (f"the scheduler's {_last(key)} from {_shown(old)} to {_shown(new)}" for key, old, new in public)
@@ -146,7 +180,7 @@ class Changes:
         pairs = zip(groups, optimizer.param_groups, strict=True)
         return {key for pair in pairs for key, *_ in differences(*map(group_settings, pair))}
 
-    def _renew_plateau(self, at: int, scheduler: Any, changes: list[tuple[str, Any, Any]], new_metric: bool) -> None:
+    def _renew_plateau(self, at: int, scheduler: Any, changes: list[Change], new_metric: bool) -> None:
         saved = self._ensemble["schedulers"][at]
         fresh = scheduler.state_dict()
         self._note_scheduler([each for each in changes if each[0] not in (*_PLATEAU_PROGRESS, "mode_worse")])
@@ -155,11 +189,11 @@ class Changes:
         self._ensemble["schedulers"][at] = fresh | progress
 
 
-def has_lower_rate(guarded: GuardedModels, ensemble: Mapping[str, Any]) -> bool:
+def has_lower_rate(run: TrainerRun, ensemble: Mapping[str, Any]) -> bool:
     """Whether a schedule's function now gives a lower rate at the checkpoint's step than it did then."""
     return any(
         base * function(saved["last_epoch"]) < (1 - _ROUNDING) * last
-        for scheduler, saved in zip(guarded.all_schedulers(), ensemble["schedulers"], strict=False)
+        for scheduler, saved in zip(run.guarded.all_schedulers(), ensemble["schedulers"], strict=False)
         for function, base, last in _rate_functions(scheduler, saved)
     )
 

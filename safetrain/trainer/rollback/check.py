@@ -6,17 +6,15 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...session import DivergenceEpisode
 from ...state import nests, shards
 from ..models.guarded_models import GuardedModels, RecordedUpdate
-from ..models.model_state import on_host
-from ..unit import TrainingUnit
-from .kept_states import KeptState, optimized_weights
+from ..models.model_state import KeptState, on_host
+from ..run import TrainerRun
 
 _EXPLAINED = 0.75  # The share of the excess loss that going back must remove. The rest may be a hard batch.
 _CLEARLY = 0.25  # Of the loss. Two sets of sound weights differ by less on one batch.
@@ -32,88 +30,79 @@ class SavedBatch:
     @classmethod
     def of(cls, update: RecordedUpdate) -> SavedBatch:
         devices = [tensor.device for tensor in nests.tensors_in(update.batches)]
-        return cls(replace(update, batches=nests.map_tensors(on_host, update.batches)), devices)
+        return cls(replace(update, batches=on_host(update.batches)), devices)
 
     def recalled(self) -> RecordedUpdate:
         devices = iter(self.devices)
         return replace(self.update, batches=nests.map_tensors(lambda t: t.to(next(devices)), self.update.batches))
 
 
-class _Losses(NamedTuple):
-    """One update's loss under the present weights, and under the earlier ones."""
+def favours(
+    run: TrainerRun,
+    state: KeptState,
+    episode: DivergenceEpisode,
+    latest: RecordedUpdate,
+    first: SavedBatch | None,
+    calm: SavedBatch | None,
+) -> bool:
+    """Whether the weights of `state` are better than the present ones, whatever the data.
 
-    now: float
-    then: float
+    It leaves everything as it found it. Every rank calls it, and comes to the same verdict.
 
-
-class RollbackCheck:
-    """Replays updates, and leaves everything as it found it. Every rank runs it, and comes to the same verdict."""
-
-    def __init__(self, unit: TrainingUnit, guarded: GuardedModels) -> None:
-        self._unit = unit
-        self._guarded = guarded
-
-    def favours(
-        self,
-        state: KeptState,
-        episode: DivergenceEpisode,
-        latest: RecordedUpdate,
-        first: SavedBatch | None,
-        calm: SavedBatch | None,
-    ) -> bool:
-        """Whether the weights of `state` are better than the present ones, whatever the data.
-
-        Args:
-            state: The state to go back to.
-            episode: What the loss was like before, and what it has done since.
-            latest: The update of this step. If the earlier weights fail on it too, they are no help.
-            first: The update that began the episode. If the earlier weights fail on it too, its data is the cause.
-            calm: An update from before the episode. If the present weights do as well on it, they are sound.
-        """
-        others = [None if saved is None else saved.recalled() for saved in (first, calm)]
-        present = [self._loss(update) for update in (*others, latest)]
-        with self._weights_of(state):
-            earlier = [*map(self._loss, others), self._loss(latest, is_last=True)]
-        on_first, on_calm, on_latest = map(_compared, present, earlier)
-        if on_latest is None:  # A loss function that cannot run twice leaves only the numbers.
-            return episode.has_diverged
-        if episode.had_lr_burst:
-            return _undoes_the_burst(episode, *on_latest)
-        return (
-            _explains(episode, *on_latest)
-            and (on_first is None or _explains(episode, *on_first))
-            and (on_calm is None or _has_suffered(episode, *on_calm))
-        )
-
-    def _loss(self, update: RecordedUpdate | None, *, is_last: bool = False) -> float | None:
-        """The update's loss under the present weights: Inf if the step fails, and None if it raises."""
-        if update is None:
-            return None
-        session = self._guarded.session
-        present = self._unit.step
-        self._unit.step = update.step  # A loss function may well depend on the step.
-        try:
-            return session.trial_loss(update.loss_fn, update.batches, update.weights, update.name, is_last=is_last)
-        finally:
-            self._unit.step = present
-
-    @contextlib.contextmanager
-    def _weights_of(self, state: KeptState) -> Iterator[None]:
-        """Only what the optimizers move is swapped. A teacher or a buffer may be a part of the objective."""
-        pairs = optimized_weights(self._guarded, state)
-        present = [on_host(weight) for weight, _ in pairs]
-        try:
-            _copy(pairs)
-            yield
-        finally:
-            _copy([(weight, saved) for (weight, _), saved in zip(pairs, present, strict=True)])
+    Args:
+        run: The run whose weights are in doubt.
+        state: The state to go back to.
+        episode: What the loss was like before, and what it has done since.
+        latest: The update of this step. If the earlier weights fail on it too, they are no help.
+        first: The update that began the episode. If the earlier weights fail on it too, its data is the cause.
+        calm: An update from before the episode. If the present weights do as well on it, they are sound.
+    """
+    others = [None if saved is None else saved.recalled() for saved in (first, calm)]
+    present = [_loss(run, update) for update in (*others, latest)]
+    with _weights_of(state, run.guarded):
+        earlier = [*(_loss(run, update) for update in others), _loss(run, latest, is_last=True)]
+    on_first, on_calm, on_latest = map(_compared, present, earlier)
+    if on_latest is None:  # A loss function that cannot run twice leaves only the numbers.
+        return episode.has_diverged
+    if episode.had_lr_burst:
+        return _undoes_the_burst(episode, *on_latest)
+    return (
+        _explains(episode, *on_latest)
+        and (on_first is None or _explains(episode, *on_first))
+        and (on_calm is None or _has_suffered(episode, *on_calm))
+    )
 
 
-def _compared(now: float | None, then: float | None) -> _Losses | None:
+def _loss(run: TrainerRun, update: RecordedUpdate | None, *, is_last: bool = False) -> float | None:
+    """The update's loss under the present weights: Inf if the step fails, and None if it raises."""
+    if update is None:
+        return None
+    session = run.guarded.session
+    with run.as_at_step(update.step):
+        return session.trial_loss(update.loss_fn, update.batches, update.weights, update.name, is_last=is_last)
+
+
+@contextlib.contextmanager
+def _weights_of(state: KeptState, guarded: GuardedModels) -> Iterator[None]:
+    """Only what the optimizers move is swapped. A teacher or a buffer may be a part of the objective."""
+    held = {id(weight) for group in guarded.all_groups() for weight in group["params"]}
+    live = guarded.whole.state_dict(keep_vars=True)
+    pairs = [(weight, state.weights[name]) for name, weight in live.items() if id(weight) in held]
+    pairs += zip(guarded.outside_weights(), state.rest["outside_weights"], strict=True)
+    earlier = [(weight, saved) for weight, saved in pairs if not nn.parameter.is_lazy(saved)]
+    present = [(weight, on_host(weight)) for weight, _ in earlier]
+    try:
+        _copy(earlier)
+        yield
+    finally:
+        _copy(present)
+
+
+def _compared(now: float | None, then: float | None) -> tuple[float, float] | None:
     """Wrecked weights can make the loss function raise. An update that raises under both shows nothing."""
     if then is None:
         return None
-    return _Losses(math.inf if now is None else now, then)
+    return math.inf if now is None else now, then
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn
 
 from ...errors import TrainingHalted
@@ -15,13 +15,13 @@ from ...incidents.log import UNTOUCHED, Note
 from ...precision.promotion import PrecisionPlan
 from ...session import OVERFLOWS, DivergenceEpisode
 from ..models import model_state
-from ..models.guarded_models import GuardedModels, RecordedUpdate
-from ..models.model_state import State
+from ..models.guarded_models import RecordedUpdate
+from ..models.model_state import KeptState
+from ..resume.checkpointer import Checkpointer
+from ..run import TrainerRun
 from ..settings import Rollback
-from ..unit import TrainingUnit
 from . import kept_states
-from .check import RollbackCheck, SavedBatch
-from .kept_states import KeptState
+from .check import SavedBatch, favours
 
 _KEPT_STATES = 3  # The newest may be from the episode, and the one before it may lead straight back into it.
 _LONGEST_WAIT = 30  # Steps that a burst of the learning rate may take before it counts as lasting.
@@ -30,27 +30,17 @@ _BROKEN_WEIGHTS = ("bad_parameter", "optimizer_state")
 
 
 class RollbackController:
-    """Keeps states in memory, and decides when to go back to one. Without `settings` only broken weights count."""
+    """Keeps states in memory, and decides when to go back to one. Without `rollback` only broken weights count."""
 
-    def __init__(
-        self,
-        unit: TrainingUnit,
-        guarded: GuardedModels,
-        settings: Rollback | None,
-        last_checkpoint: Callable[[float], State | None],
-        on_return: Callable[[int], None],
-    ) -> None:
-        self._guarded = guarded
-        self._session = guarded.session
-        self._status = guarded.session.status()
-        self._check = RollbackCheck(unit, guarded)
-        self._enabled = settings is not None
-        self._settings = settings or Rollback()
-        self._last_checkpoint = last_checkpoint
-        self._on_return = on_return
+    def __init__(self, run: TrainerRun, checkpointer: Checkpointer) -> None:
+        self._run = run
+        self._checkpointer = checkpointer
+        self._guarded = run.guarded
+        self._session = run.guarded.session
+        self._enabled = run.settings.rollback is not None
+        self._settings = run.settings.rollback or Rollback()
         self._latest: dict[str, RecordedUpdate] = {}
-        guarded.latest_updates = self._latest if self._enabled else None
-        self._halting = next(iter(guarded.guards))
+        self._halting = next(iter(run.guarded.guards))
         self._states: deque[KeptState] = deque(maxlen=_KEPT_STATES)
         self._first_updates: dict[str, SavedBatch] = {}
         """For each optimizer, the update that began its episode."""
@@ -58,22 +48,21 @@ class RollbackController:
         self._wants_calm_update: set[str] = set()
         self._calm_plans = self._precision_plans()
         self._returned_at: int | None = None
-        self.has_checkpoint = False
-        self.count = 0
 
     def _precision_plans(self) -> dict[str, PrecisionPlan]:
         return {name: self._session.status(name).precision_plan for name in self._guarded.guards}
 
     def _suspects(self) -> dict[str, DivergenceEpisode]:
-        return {name: episode for name, episode in self._status.episodes.items() if episode.is_suspect}
+        return {name: episode for name, episode in self._run.status.episodes.items() if episode.is_suspect}
 
-    def before_step(self, step: int) -> None:
+    def before_step(self) -> None:
         """Keep a copy of the state if one is due."""
         self._latest.clear()
         if not self._enabled:
             return
         if self._states and not model_state.has_same_optimizers(self._guarded, self._states[-1].rest):
             self._states.clear()  # They are from before a parameter group was added.
+        step = self._run.unit.step
         suspects = self._suspects()
         every = self._settings.every
         if not suspects:
@@ -87,25 +76,31 @@ class RollbackController:
             self._states.append(kept_states.keep(self._guarded, step))
             self._wants_calm_update = set(self._guarded.guards)
 
-    def after_update(self, name: str, step: int, result: StepResult) -> None:
+    def before_update(self, update: RecordedUpdate) -> None:
+        """It is noted now, since it may end in a halt."""
+        if self._enabled:
+            self._latest[update.name] = update
+
+    def after_update(self, update: RecordedUpdate, result: StepResult) -> None:
         """Keep the batches that a later check will replay."""
         if not self._enabled:
             return
-        episode = self._status.episodes.get(name)
-        if episode is not None and episode.since == step:
-            self._first_updates[name] = SavedBatch.of(self._latest[name])
+        name = update.name
+        episode = self._run.status.episodes.get(name)
+        if episode is not None and episode.since == update.step:
+            self._first_updates[name] = SavedBatch.of(update)
         elif name in self._wants_calm_update and result.applied and not self._suspects():
             self._wants_calm_update.remove(name)
-            self._calm_updates[name] = SavedBatch.of(self._latest[name])
+            self._calm_updates[name] = SavedBatch.of(update)
 
-    def review(self, step: int, *, last_step: bool) -> None:
-        """After `step`: go back if replays show that the weights have got worse."""
+    def review(self, *, last_step: bool) -> None:
+        """After a step: go back if replays show that the weights have got worse."""
         if not self._enabled:
             return
-        for name, episode in self._status.episodes.items():
+        for name, episode in self._run.status.episodes.items():
             state = self._better_state(name, episode) if self._is_due(episode, last_step=last_step) else None
             if state is not None:
-                self._go_back(name, state, _divergence(episode), step, self._calm_plans)
+                self._go_back(name, state, _divergence(episode), self._calm_plans)
                 return
 
     def _is_due(self, episode: DivergenceEpisode, *, last_step: bool) -> bool:
@@ -127,28 +122,38 @@ class RollbackController:
     def can_go_back(self, name: str, incident: Incident) -> bool:
         """Whether the named Guard's halt is for `recover_from` to judge."""
         self._halting = name
-        if not (self._states or self.has_checkpoint):
+        if not (self._states or self._checkpointer.has_checkpoint):
             return False
         if incident.kind in _BROKEN_WEIGHTS:
             return True
         return self._enabled and incident.kind in (*OVERFLOWS, "divergence") and bool(self._suspects())
 
-    def recover_from(self, incident: Incident, step: int) -> None:
+    def make_healthy(self) -> None:
+        """Nothing unhealthy is saved: go back to an earlier state, or halt."""
+        try:
+            self._session.require_sound_state("Training halted, since there is no healthy state to go back to.")
+        except TrainingHalted as halt:
+            self.recover_from(halt)
+
+    def recover_from(self, halt: TrainingHalted) -> None:
         """A Guard cannot go on. Go back if the weights are the cause, and otherwise halt with them kept."""
+        incident = halt.incident
+        if incident.action == "halted":  # `can_go_back` has said no.
+            raise halt
         suspects = self._suspects()
         name = min(suspects, key=lambda each: suspects[each].sound_until, default=None)
         plans = self._calm_plans if self._enabled and suspects else self._precision_plans()
         if incident.kind in _BROKEN_WEIGHTS:
-            state = next(self._candidates(step + 1 if name is None else suspects[name].sound_until), None)
+            state = next(self._candidates(self._run.unit.step if name is None else suspects[name].sound_until), None)
             if state is None:
-                self._halt(self._halting, incident, "there is no healthy state to go back to.", step)
-            self._go_back(self._halting, state, incident, step, plans)
+                self._halt(self._halting, incident, "there is no healthy state to go back to.")
+            self._go_back(self._halting, state, incident, plans)
             return
         state = None if name is None else self._better_state(name, suspects[name])
         if name is None or state is None:
             why = f"its steps keep being skipped, and earlier weights do no better. {UNTOUCHED}"
-            self._halt(self._halting, incident, why, step)
-        self._go_back(name, state, _divergence(suspects[name]), step, plans)
+            self._halt(self._halting, incident, why)
+        self._go_back(name, state, _divergence(suspects[name]), plans)
 
     def _candidates(self, sound_until: int) -> Iterator[KeptState]:
         """The states to go back to, the best first."""
@@ -158,9 +163,11 @@ class RollbackController:
         if sound:
             return
         # After a resume, the oldest state in memory may itself be from the episode.
-        saved = self._last_checkpoint(sound_until) if self.has_checkpoint else None
-        if saved is not None and model_state.has_same_optimizers(self._guarded, saved[2]):
-            yield KeptState(*saved)
+        store = self._run.store if self._checkpointer.has_checkpoint else None
+        path = None if store is None else self._run.processes.on_main(lambda: store.newest_whole(sound_until))
+        saved = None if path is None else kept_states.read(self._guarded, path)
+        if saved is not None:
+            yield saved
         elif self._states:
             yield self._states[0]
 
@@ -171,28 +178,29 @@ class RollbackController:
         updates = self._latest[name], self._first_updates.get(name), self._calm_updates.get(name)
         for state in self._candidates(episode.sound_until):
             # A first batch does its harm in the optimizer's moments, where no replay shows it.
-            if episode.is_first_batch or self._check.favours(state, episode, *updates):
+            if episode.is_first_batch or favours(self._run, state, episode, *updates):
                 return state
             self._session.clear_episode(name)
         return None
 
     @property
     def _is_out_of_tries(self) -> bool:
-        return self.count >= self._settings.tries
+        return self._run.totals.rollbacks >= self._settings.tries
 
-    def _go_back(
-        self, name: str, state: KeptState, incident: Incident, step: int, plans: dict[str, PrecisionPlan]
-    ) -> None:
+    def _go_back(self, name: str, state: KeptState, incident: Incident, plans: dict[str, PrecisionPlan]) -> None:
         """Out of tries, the run halts in the earlier state, so that what is saved and left in the model is sound."""
+        step = self._run.unit.step - 1
+        totals = self._run.totals
         halts = self._is_out_of_tries
         lr_factor = 1.0 if halts else self._settings.lr_factor
         present = self._precision_plans()
         self._restore(state, plans, lr_factor, step)
-        self.count += not halts
-        self._on_return(state.step)
+        totals.rollbacks += not halts
+        totals.validated_at = None
+        self._checkpointer.note_gone_back(state.step)
         if halts:
-            why = f"{self.count} rollbacks did not cure it. The model holds the weights from before step {state.step}."
-            self._halt(name, incident, why, step)
+            held = f"The model holds the weights from before step {state.step}."
+            self._halt(name, incident, f"{totals.rollbacks} rollbacks did not cure it. {held}")
         outcome = f"Went back to the state before step {state.step}, and passed over the batches up to step {step}."
         if any(plans[each].promotions != present[each].promotions for each in plans):
             outcome += " The promotions that the bad weights had needed were taken back."
@@ -203,7 +211,7 @@ class RollbackController:
 
     def _restore(self, state: KeptState, plans: dict[str, PrecisionPlan], lr_factor: float, step: int) -> None:
         # Skipped updates hold a scheduler still, perhaps inside the very burst that is to be passed over.
-        for name, episode in self._status.episodes.items():
+        for name, episode in self._run.status.episodes.items():
             if not episode.has_settled:
                 for scheduler in self._guarded.schedulers[name] * episode.skipped:
                     scheduler.step()
@@ -213,9 +221,9 @@ class RollbackController:
         self._first_updates.clear()
         self._returned_at = step
 
-    def _halt(self, name: str, incident: Incident, why: str, step: int) -> NoReturn:
+    def _halt(self, name: str, incident: Incident, why: str) -> NoReturn:
         note = Note(incident, "halted", f"Training halted, since {why}")
-        raise TrainingHalted(self._session.report(note, step, name))
+        raise TrainingHalted(self._session.report(note, self._run.unit.step - 1, name))
 
 
 def _divergence(episode: DivergenceEpisode) -> Incident:

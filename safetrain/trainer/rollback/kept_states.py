@@ -4,40 +4,35 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
+from ...errors import CheckpointError
 from ...precision.promotion import PrecisionPlan
 from ...state import nests
-from ..distributed.placement import weights_outside
-from ..models import model_state
+from ..models import layouts, model_state
 from ..models.guarded_models import GuardedModels
-
-
-class KeptState(NamedTuple):
-    """The models and everything else, as they were before `step`."""
-
-    step: int
-    weights: Mapping[str, Tensor]
-    rest: Mapping[str, Any]
+from ..models.model_state import KeptState
 
 
 def keep(guarded: GuardedModels, step: int) -> KeptState:
     """Copy the present state."""
-    weights = nests.map_tensors(model_state.on_host, model_state.weights_of(guarded))
-    rest = nests.map_tensors(model_state.on_host, model_state.state_dict(guarded))
+    weights = model_state.on_host(model_state.weights_of(guarded))
+    rest = model_state.on_host(model_state.state_dict(guarded))
     return KeptState(step, weights, copy.deepcopy(rest, {id(tensor): tensor for tensor in nests.tensors_in(rest)}))
 
 
-def optimized_weights(guarded: GuardedModels, state: KeptState) -> list[tuple[Tensor, Tensor]]:
-    """Each weight that an optimizer holds, with its value in `state`."""
-    optimizers = guarded.all_optimizers()
-    held = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
-    live = guarded.whole.state_dict(keep_vars=True)
-    pairs = [(weight, state.weights[name]) for name, weight in live.items() if id(weight) in held]
-    pairs += zip(weights_outside(guarded.whole, optimizers), state.rest["outside_weights"], strict=True)
-    return [(weight, saved) for weight, saved in pairs if not nn.parameter.is_lazy(saved)]
+def read(guarded: GuardedModels, checkpoint: Path) -> KeptState | None:
+    """A checkpoint's state, if every rank can go back to it."""
+    try:
+        weights, state = layouts.read(checkpoint, guarded)
+        kept = KeptState(state["step"], weights, state["ensemble"])
+    except CheckpointError:  # Weights that it left out as frozen have changed since.
+        kept = None
+    if guarded.processes.highest(kept is None) or kept is None:
+        return None
+    return kept if model_state.has_same_optimizers(guarded, kept.rest) else None
 
 
 def restore(
@@ -54,9 +49,8 @@ def restore(
 
 
 def _scale_learning_rate(guarded: GuardedModels, factor: float) -> None:
-    for optimizer in guarded.all_optimizers():
-        for group in optimizer.param_groups:
-            group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    for group in guarded.all_groups():
+        group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
     schedulers = guarded.all_schedulers()
     for scheduler in schedulers:
         schedulers += vars(scheduler).get("_schedulers", [])

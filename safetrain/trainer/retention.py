@@ -1,20 +1,46 @@
-"""The checkpoints from before the loss rose, which are kept until it is back."""
+"""Which checkpoints must stay, as those from before the loss rose do, and which give way on a full disk."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ...checkpoint.checkpoints import Checkpoints
-from ...incidents.incident import Incident
-from ...session import OVERFLOWS, Status
+from ..checkpoint.checkpoints import Checkpoints
+from ..checkpoint.disk_space import DiskFull
+from ..incidents.incident import Incident
+from ..session import OVERFLOWS, Status
+from .distributed.processes import Processes
 
 
 class Retention:
-    """Says which they are, to the pruning and to the user. It only reads the folder."""
+    """Says which they are, to the pruning and to the user."""
 
-    def __init__(self, store: Checkpoints | None, status: Status) -> None:
+    def __init__(self, store: Checkpoints | None, status: Status, processes: Processes) -> None:
         self._store = store
         self._status = status
+        self._processes = processes
+        self._gave_way_in_vain = False
+
+    def with_room(self, what: str, write: Callable[[], None], spared: Collection[str | None]) -> None:
+        """Call `write` again and again while the disk is full and a checkpoint that is not `spared` can give way."""
+        while True:
+            try:
+                write()
+            except DiskFull:
+                name = self._processes.on_main(lambda: self._give_way(spared))
+                if name is None:
+                    raise
+                self._processes.warn(f"The disk is full, so the checkpoint {name} was deleted to make room for {what}.")
+                self._gave_way_in_vain = True
+            else:
+                self._gave_way_in_vain = False
+                return
+
+    def _give_way(self, spared: Collection[str | None]) -> str | None:
+        # If one has gone and the write still fails, something else takes the space, and the newest would be lost.
+        even_the_newest = not self._gave_way_in_vain
+        return None if self._store is None else self._store.give_up_one(spared, even_the_newest=even_the_newest)
 
     def _steps_to_keep(self) -> list[int]:
         """For each episode that may have harmed the weights, the last step that can be trusted."""
@@ -49,24 +75,24 @@ class Retention:
         step = self._status.diverged_at
         if step is not None:
             return f"The loss diverged at step {step}. {self.way_back()}".rstrip()
-        saved = [] if self._store is None else self._store.listed()
-        if not saved:
+        newest = self._newest()
+        if newest is None:
             return "There is no checkpoint."
         steps = self._steps_to_keep()
         if halt is not None and halt.kind in (*OVERFLOWS, "divergence") and steps:
             earlier = _named(self._newest(min(steps)))
-            return earlier or f"{saved[-1][2]} holds the weights that led to this, and no checkpoint is from before."
-        return f"To go on from {saved[-1][2]}, run again with resume=True."
+            return earlier or f"{newest} holds the weights that led to this, and no checkpoint is from before."
+        return f"To go on from {newest}, run again with resume=True."
 
     def make_another_pointless(self, halt: Incident) -> bool:
         """Whether a checkpoint taken at this halt would only lead `resume=True` past a better one."""
         if halt.kind == "optimizer_state":
-            return self._store is not None and bool(self._store.listed())
+            return self._newest() is not None
         return halt.kind in (*OVERFLOWS, "divergence") and self.before_divergence() is not None
 
-    def _newest(self, up_to: int) -> Path | None:
-        saved = [] if self._store is None else self._store.listed()
-        return next((path for step, _, path in reversed(saved) if step <= up_to), None)
+    def _newest(self, up_to: float = math.inf) -> Path | None:
+        saved = {} if self._store is None else self._store.listed()
+        return next((path for path in reversed(saved) if saved[path] <= up_to), None)
 
 
 def _named(path: Path | None) -> str:
