@@ -229,6 +229,13 @@ def test_load_best_gives_the_weights_that_were_scored(ema_decay, has_folder, tmp
             assert torch.equal(each.model[0].weight, trainer.validated[3])
 
 
+def test_load_best_gives_the_averaged_statistics_of_norm_layers_as_the_export_does(tmp_path):
+    trainer = scripted(tmp_path, 6, ema_decay=0.9)
+    trainer.fit(labelled_batches(9))
+    trainer.load_best()
+    assert_identical(dict(trainer.model.state_dict()), safetensors.torch.load_file(tmp_path / "model.safetensors"))
+
+
 def test_another_best_takes_effect(tmp_path, caplog):
     scripted(tmp_path, 4).fit(labelled_batches(9))
     summary = scripted(tmp_path, 5, best="min:loss").fit(labelled_batches(9), resume=True)

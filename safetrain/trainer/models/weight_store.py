@@ -101,12 +101,8 @@ class WeightStore:
             then = state["guards"][name]
             promotions = [*now["promotions"], *(each for each in then["promotions"] if each not in now["promotions"])]
             guard.load_state_dict(now | {"ema": then["ema"], "promotions": promotions})
-        if any(each["ema"] for each in state["guards"].values()):
-            trained = self._guarded.trained_weights()
-            with self._guarded.session.averaged():
-                averages = [shards.local(weight).detach().to("cpu", copy=True) for weight in trained]
-            for weight, average in zip(trained, averages, strict=True):
-                shards.local(weight.data).copy_(average)
+            with self._guarded.session.averaged(name, saved=then):
+                pass  # Saved averages stay in the weights.
         torch.clear_autocast_cache()
 
     def _read_best(self, folder: Path) -> tuple[dict[str, Tensor], Any] | None:
