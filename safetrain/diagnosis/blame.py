@@ -68,12 +68,12 @@ def blame_error(tracer: Tracer, error: Exception) -> Finding:
     quoted += "" if quoted.endswith(".") else "."
     raised = tracer.raised or Raised(Site())
     if raised.origin is not None:
-        return dataclasses.replace(finding_from(raised.origin, tracer.sites, f"That led to {quoted}"), raised=True)
+        return dataclasses.replace(finding_from(raised.origin, tracer, f"That led to {quoted}"), raised=True)
     # A factorisation fails on its matrix's values, so the next batch may well be sound.
     is_guess = not isinstance(error, LIN_ALG_ERROR)
     cause = raised.cause or Cause("invalid_operation", "", advice.RUN_IN_FP32 if is_guess else None)
     origin = Origin(cause, raised.site.phase, raised.site, position=len(tracer.sites.finished))
-    finding = finding_from(origin, tracer.sites, f"It raised {quoted}")
+    finding = finding_from(origin, tracer, f"It raised {quoted}")
     return dataclasses.replace(finding, raised=True, is_guess=is_guess)
 
 
@@ -84,20 +84,22 @@ def blame(tracer: Tracer, values: PassValues) -> Finding:
     if tracer.failure is not None:
         return unexplained(tracer.failure)
     # A float or an array has left the tracer's sight.
-    if tracer.last_fault and not all(is_finite(each) for each in values.outputs if not isinstance(each, Tensor)):
-        return finding_from(tracer.last_fault, tracer.sites)
+    latest = tracer.origins.latest
+    if latest and not all(is_finite(each) for each in values.outputs if not isinstance(each, Tensor)):
+        return finding_from(latest, tracer)
     if origin := tracer.origin_of(values.outputs):
-        return finding_from(origin, tracer.sites)
-    if origin := tracer.origin_of(list(gradients.values())):
+        return finding_from(origin, tracer)
+    has_arrived = tracer.sent_to_a_weight and not all(map(is_finite, gradients.values()))
+    if origin := tracer.sent_to_a_weight if has_arrived else tracer.origin_of(list(gradients.values())):
         hidden = "" if origin.phase == "backward" else "The loss is finite, but they reach the gradients."
-        return finding_from(origin, tracer.sites, hidden)
+        return finding_from(origin, tracer, hidden)
     if origin := tracer.origin_of(buffers):
         in_fp16 = any(buffer.dtype == torch.float16 and not is_finite(buffer) for buffer in buffers)
         if origin.cause.kind == "forward_overflow" and in_fp16:
             origin.cause = dataclasses.replace(origin.cause, fix=advice.KEEP_BUFFER_IN_FP32)
-        return finding_from(origin, tracer.sites, "The loss is finite, but they reach a buffer.")
+        return finding_from(origin, tracer, "The loss is finite, but they reach a buffer.")
     if origin := tracer.unseen.sent_to_other_ranks:
-        return finding_from(origin, tracer.sites, "A collective took them to the other ranks.")
+        return finding_from(origin, tracer, "A collective took them to the other ranks.")
     return _too_large_to_square(tracer, gradients) or not_reproduced(tracer.unseen.unwritten_read)
 
 
@@ -124,17 +126,17 @@ def unexplained(error: object) -> Finding:
 
 def swallowed_overflow(tracer: Tracer) -> Finding | None:
     """The first overflow of a finite pass that changed the result."""
-    for origin in tracer.origins:
+    for origin in tracer.origins.found:
         is_padding = origin.is_side_output and origin.dtype != torch.float16
         swallowers = [op for op in origin.swallowed_by if not op_table.is_right_on_infinity(op)]
         is_overflow = origin.cause.kind == "forward_overflow" or (origin.cause.kind == "bad_parameter" and origin.dtype)
         if is_overflow and swallowers and not is_padding:
             hidden = f"Then {listed(swallowers)} swallowed the Inf, so the loss is finite but wrong."
-            return finding_from(origin, tracer.sites, hidden)
+            return finding_from(origin, tracer, hidden)
     return None
 
 
-def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Finding:
+def finding_from(origin: Origin, tracer: Tracer, consequence: str = "") -> Finding:
     """The finding for an origin, with a sentence on what its values led to."""
     born_at = origin.site or Site()
     cause = _with_its_mask(origin)
@@ -154,12 +156,12 @@ def finding_from(origin: Origin, sites: SiteFinder, consequence: str = "") -> Fi
     )
     return Finding(
         incident,
-        [] if from_outside else _cures(born_at, sites, origin.position),
+        [] if from_outside else _cures(born_at, tracer.sites, origin.position),
         is_relayed=origin.is_relayed,
         shrinks_with_the_loss=origin.shrinks_with_the_loss,
         dtype=origin.dtype,
         born_at=born_at,
-        attending=tuple(sites.attending),
+        attending=tuple(tracer.attending),
     )
 
 
@@ -191,7 +193,7 @@ def huge_gradient(tracer: Tracer, detail: str = "") -> Finding | None:
     if made is None:
         return None
     origin = from_a_huge_weight(made, tracer.lineages) or too_large_a_gradient(made, tracer.lineages, detail)
-    return dataclasses.replace(finding_from(origin, tracer.sites), cures=[])
+    return dataclasses.replace(finding_from(origin, tracer), cures=[])
 
 
 def _too_large_to_square(tracer: Tracer, gradients: Mapping[str, Tensor]) -> Finding | None:

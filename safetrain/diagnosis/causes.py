@@ -20,7 +20,7 @@ from . import clues, op_table
 from .clues import Clue
 from .lineage import Lineage, Lineages
 from .origins import Cause, Origin
-from .sites import Site
+from .propagation import TracedOp
 
 MEANT_AS_A_MASK = -1e9
 """A number this low, or lower, is the usual stand-in for -Inf."""
@@ -34,23 +34,12 @@ _NEARLY_THE_LOWEST = 0.99
 class Birth:
     """An op at the moment when it produced non-finite values."""
 
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    call: TracedOp
     output: Tensor
     born: Tensor
     """Marks the output's elements that are newly non-finite."""
-    elementwise: bool
     made: Lineage
     batch_size: int | None
-
-    @property
-    def name(self) -> str:
-        return op_table.name_of(self.op)
-
-    @property
-    def site(self) -> Site:
-        return self.made.site
 
     def some(self, noun: str) -> str:
         """Such as "3 of its 80 inputs are"."""
@@ -73,9 +62,9 @@ def origin_of_birth(birth: Birth, lineages: Lineages) -> Origin:
     """Say what went wrong in an op, and why."""
     if origin := from_a_huge_weight(birth.made, lineages):
         return origin
-    seen = _examine_elements(birth) if birth.elementwise else _examine_whole(birth)
+    seen = _examine_elements(birth) if birth.call.is_elementwise(birth.output) else _examine_whole(birth)
     rows = describe_rows(birth.born, birth.batch_size)
-    site = birth.site
+    site = birth.call.site
     dtype = birth.output.dtype
     limit = f"beyond {NAMES.get(dtype, dtype)}'s limit of {torch.finfo(dtype).max:.5g}"
     if seen.overflowed and site.backward:
@@ -91,7 +80,7 @@ def origin_of_birth(birth: Birth, lineages: Lineages) -> Origin:
         kind = "invalid_operation"
         detail = f"{birth.some('result')} not finite{rows}. {seen.words}"
     if site.backward:
-        op = site.op or birth.name
+        op = site.op or birth.call.name
         operand = forward and forward.critical
         kind = "singular_gradient"
         detail = f"{birth.some('input')} where {op} has no finite derivative{rows}."
@@ -174,25 +163,26 @@ def _first_operands(birth: Birth) -> tuple[list[Any], list[float]]:
     """The op's arguments at the first element that it spoiled, and the real numbers among them."""
     position = torch.unravel_index(birth.born.flatten().to(torch.uint8).argmax(), birth.born.shape)
     index = tuple(int(coordinate) for coordinate in position)
-    args = [arg.expand(birth.born.shape)[index].cpu() if isinstance(arg, Tensor) else arg for arg in birth.args]
-    if birth.name == "copy":
+    args = [arg.expand(birth.born.shape)[index].cpu() if isinstance(arg, Tensor) else arg for arg in birth.call.args]
+    if birth.call.name == "copy":
         args = args[1:2]
     numeric = [arg for arg in args if isinstance(arg, (Tensor, int, float)) and not isinstance(arg, bool)]
     return args, [float(arg) for arg in numeric]
 
 
 def _examine_elements(birth: Birth) -> _Values:
+    name = birth.call.name
     args, numbers = _first_operands(birth)
-    if birth.name in op_table.CASTS:
-        largest = peak(birth.args[op_table.CASTS[birth.name]].nan_to_num(0.0, 0.0, 0.0))
+    if name in op_table.CASTS:
+        largest = peak(birth.call.args[op_table.CASTS[name]].nan_to_num(0.0, 0.0, 0.0))
         return _Values(True, f"The largest is {largest:.6g}.", _overflowing_mask(birth, numbers))
     exact = _in_float64(birth, args)
-    call = f"{birth.name}({', '.join(f'{number:.6g}' for number in numbers)})"
-    if birth.name in op_table.WITH_POLES and math.isfinite(exact):
+    call = f"{name}({', '.join(f'{number:.6g}' for number in numbers)})"
+    if name in op_table.WITH_POLES and math.isfinite(exact):
         return _Values(False, f"It computed {call}, whose argument rounds to a pole.")
-    at_pole = birth.name in op_table.WITH_POLES or (birth.name in op_table.WITH_A_POLE_AT_ZERO and 0 in numbers)
+    at_pole = name in op_table.WITH_POLES or (name in op_table.WITH_A_POLE_AT_ZERO and 0 in numbers)
     words = f"It computed {call} = {exact:.6g}."
-    if birth.name == "mul" and 0 in numbers and any(map(math.isinf, numbers)):
+    if name == "mul" and 0 in numbers and any(map(math.isinf, numbers)):
         return _Values(False, words, Clue("", advice.SELECT_THE_INFINITY))
     if at_pole or math.isnan(exact):
         return _Values(False, words)
@@ -202,7 +192,7 @@ def _examine_elements(birth: Birth) -> _Values:
 def _too_large_a_constant(birth: Birth) -> Clue | None:
     """A Python number is rounded to fp32 first, so the result is lost even where the exact one would fit."""
     limit = torch.finfo(torch.promote_types(birth.output.dtype, torch.float32)).max
-    for arg in birth.args:
+    for arg in birth.call.args:
         if isinstance(arg, float) and limit < abs(arg) < math.inf:
             return Clue(f"The constant {arg:.6g} does not fit fp32, so it counts as Inf.", advice.SMALLER_CONSTANT)
     return None
@@ -210,62 +200,64 @@ def _too_large_a_constant(birth: Birth) -> Clue | None:
 
 def _overflowing_mask(birth: Birth, numbers: list[float]) -> Clue | None:
     """Whether what overflowed is a mask's constant, alone or with a score added."""
+    name = birth.call.name
     dtype = birth.output.dtype
     lowest = _NEARLY_THE_LOWEST * torch.finfo(dtype).min
-    if birth.site.backward:
+    if birth.call.site.backward:
         return None
-    if birth.name in ("add", "sub", "mul", "div") and bool((birth.output.isneginf() == birth.born).all()):
+    if name in ("add", "sub", "mul", "div") and bool((birth.output.isneginf() == birth.born).all()):
         uses_finfo = any(each.peak == torch.finfo(dtype).max for each in birth.made.parents)
         if uses_finfo and any(-abs(number) <= lowest for number in numbers):
             return Clue(f"A mask is at {NAMES[dtype]}'s lowest number, which leaves no room.", advice.FILL_THE_MASK)
     # A mask is a constant times a tensor of ones and zeros, or a cast of such a product.
     constants = [number for number in numbers if -math.inf < -abs(number) <= MEANT_AS_A_MASK]
-    is_mask = birth.name == "mul" and sorted(map(abs, numbers))[0] == 1
-    if constants and (is_mask or (birth.name == "cast" and clues.is_a_mask(birth.args[0]))):
+    is_mask = name == "mul" and sorted(map(abs, numbers))[0] == 1
+    if constants and (is_mask or (name == "cast" and clues.is_a_mask(birth.call.args[0]))):
         return Clue(f"That is a mask's constant, which {NAMES[dtype]} cannot hold.", advice.FILL_THE_MASK)
     return None
 
 
 def _in_float64(birth: Birth, args: list[Any]) -> float:
     wide = [arg.double() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args]
-    kwargs = {key: value for key, value in birth.kwargs.items() if not isinstance(value, Tensor)}
+    kwargs = {key: value for key, value in birth.call.kwargs.items() if not isinstance(value, Tensor)}
     try:
-        return float(birth.op(*wide, **kwargs))
+        return float(birth.call.op(*wide, **kwargs))
     except (RuntimeError, TypeError):
         return math.nan if bool(birth.output[birth.born].isnan().any()) else math.inf
 
 
 def _examine_whole(birth: Birth) -> _Values:
-    inputs = [values for tensor in nests.tensors_in(birth.args) if (values := values_of(tensor)) is not None]
+    inputs = [values for tensor in nests.tensors_in(birth.call.args) if (values := values_of(tensor)) is not None]
     if known := _known_edge(birth, inputs):
         return _Values(False, known[0], Clue("", known[1]))
     largest = max((peak(values.nan_to_num(0.0, 0.0, 0.0)) for values in inputs), default=0.0)
     words = f"Its inputs have shapes {', '.join(str(tuple(t.shape)) for t in inputs)} and reach {largest:.6g}."
-    if birth.name in op_table.INFINITE_IF_SINGULAR:
+    if birth.call.name in op_table.INFINITE_IF_SINGULAR:
         return _Values(False, words)
     # Inf - Inf inside a product or a norm comes out as NaN, but only from large inputs.
     worst_sum = largest * largest * max((values.numel() for values in inputs), default=0)
-    is_product = op_table.is_a_product(birth.name)
+    is_product = op_table.is_a_product(birth.call.name)
     internal = worst_sum > torch.finfo(birth.output.dtype).max and (is_product or largest > _SQUARES_ADD_UP_TO_INF)
     return _Values(bool((birth.output.isinf() & birth.born).any()) or internal, words)
 
 
 def _known_edge(birth: Birth, inputs: list[Tensor]) -> tuple[str, str | None] | None:
     """The words and the fix for an op over a whole tensor that was given one of its edge cases."""
-    name = birth.name
-    tensors = nests.tensors_in(birth.args)
-    if any(isinstance(arg, float) and math.isnan(arg) for arg in birth.args):
+    name = birth.call.name
+    args = birth.call.args
+    tensors = nests.tensors_in(args)
+    if any(isinstance(arg, float) and math.isnan(arg) for arg in args):
         return "It writes the constant NaN.", advice.FINITE_CONSTANT
     if name in op_table.SPREADS and tensors[0].numel() <= birth.output.numel():
         fix = advice.SAFE_STATISTIC.format(op=name.removesuffix("_mean"))
         return f"Each is taken over fewer than two elements, from shape {tuple(tensors[0].shape)}.", fix
     if tensors and tensors[0].numel() == 0:
         return f"Its input is empty, with shape {tuple(tensors[0].shape)}, so it computes 0/0.", advice.SAFE_MEAN
-    if name.startswith("nll_loss") and not birth.site.backward and bool((tensors[1] == birth.args[4]).all()):
-        return f"Every target is the ignored value {birth.args[4]}, so the mean is 0/0.", advice.SAFE_CROSS_ENTROPY
-    if name in op_table.SOFTMAXES and bool(inputs[0].isneginf().all(birth.args[1]).any()):
+    if name.startswith("nll_loss") and not birth.call.site.backward and bool((tensors[1] == args[4]).all()):
+        return f"Every target is the ignored value {args[4]}, so the mean is 0/0.", advice.SAFE_CROSS_ENTROPY
+    if name in op_table.SOFTMAXES and bool(inputs[0].isneginf().all(args[1]).any()):
         return "A row of its input is fully masked: every entry is -inf.", advice.UNMASK_ONE
-    if name == "batch_norm" and _any(birth.args[4], lambda variance: variance < 0):
+    if name == "batch_norm" and _any(args[4], lambda variance: variance < 0):
         return "Its running_var holds negative values, of which it takes the root.", advice.INITIALISE_WEIGHT
     if name == "ctc_loss" and _any(birth.output, torch.isposinf):
         return "No alignment of a target fits its input.", advice.SHORTER_TARGETS

@@ -88,15 +88,16 @@ class UnseenWrites:
         self.unwritten_read: Site | None = None
         """The first op that read memory which nothing had written."""
 
-    def handover(self, op: Any, inputs: list[Tensor], site: Site) -> Handover | None:
+    def handover(self, call: TracedOp) -> Handover | None:
         """Who may write to the tensors of this op once it has run, if anyone."""
+        site = call.site
         origins = self._origins
         around = self._sites.surroundings
         function = around.function()
-        collective = is_collective(op)
-        is_fresh = op_table.name_of(op) in op_table.ALLOCATIONS
+        collective = is_collective(call.op)
+        is_fresh = call.name in op_table.ALLOCATIONS
         if collective:
-            given = inputs
+            given = call.tensors
         elif function is not None:
             given = nests.tensors_in(function[1])
         elif is_fresh:

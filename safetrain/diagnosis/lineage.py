@@ -14,6 +14,7 @@ from torch import Tensor
 from ..state.tensors import peak, values_of
 from ..weak_table import WeakTable
 from . import op_table
+from .propagation import TracedOp
 from .sites import Site
 
 
@@ -27,7 +28,7 @@ class Operand:
     """Its smallest magnitude."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Lineage:
     """One tensor's origin: the op that made it and the lineages of that op's inputs, or its name if no op did."""
 
@@ -84,9 +85,6 @@ class Lineages:
         found = (self.find(values) for values in map(values_of, tensors) if values is not None)
         return tuple(lineage for lineage in found if lineage is not None)
 
-    def _of_inputs(self, tensors: Sequence[Any]) -> tuple[Lineage, ...]:
-        return tuple(self.of(values) for values in map(values_of, tensors) if values is not None)
-
     def start(self, values: Tensor, name: str | None = None, module: str | None = None) -> Lineage:
         """Begin the lineage of a tensor that no op made. Only a weight has a `module`."""
         lineage = Lineage(values.dtype, peak(values), is_scalar=values.numel() == 1, name=name, module=module)
@@ -98,26 +96,29 @@ class Lineages:
         self._of_storage[values.untyped_storage()] = lineage
         return lineage
 
-    def record(
-        self, op: str, site: Site, args: Sequence[Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> list[Lineage]:
+    def record(self, call: TracedOp, outputs: Sequence[Tensor]) -> list[Lineage]:
         """Give each of an op's `outputs` its lineage."""
-        parents = self._of_inputs(inputs)
-        numbers = tuple(float(arg) for arg in args if isinstance(arg, (int, float)) and not isinstance(arg, bool))
-        critical = None if site.is_derived else self._critical(op, args)
-        made = [Lineage(v.dtype, peak(v), op, site, parents, numbers, v.numel() == 1, critical) for v in outputs]
+        op = call.name
+        site = call.site
+        parents = tuple([self.of(values) for values in map(values_of, call.inputs) if values is not None])
+        numbers = tuple([float(arg) for arg in (*call.args, *call.kwargs.values()) if type(arg) in (int, float)])
+        critical = self._critical(op, call.args) if op in op_table.CRITICAL_ARGUMENT and not site.is_derived else None
+        made = []
+        for values in outputs:
+            lineage = Lineage(values.dtype, peak(values), op, site, parents, numbers, values.numel() == 1, critical)
+            made.append(self.assign(values, lineage))
         if made and not site.backward:
             self._of_forward_op[site.number] = made[0]
             if op in op_table.SPECTRUM and len(outputs) > 1:
                 made[0].closest_pair = _closest_pair(outputs[op_table.SPECTRUM[op]])
-        return [self.assign(values, lineage) for values, lineage in zip(outputs, made, strict=True)]
+        return made
 
     def forward_of(self, lineage: Lineage) -> Lineage | None:
         """The forward op that one of torch's derivatives belongs to. An op that the user wrote is its own."""
         return self._of_forward_op.get(lineage.site.number) if lineage.site.is_derived else lineage
 
     def _critical(self, op: str, args: Sequence[Any]) -> Operand | None:
-        values = values_of(args[op_table.CRITICAL_ARGUMENT[op]]) if op in op_table.CRITICAL_ARGUMENT else None
+        values = values_of(args[op_table.CRITICAL_ARGUMENT[op]])
         if values is None or (op == "pow" and isinstance(args[1], (int, float)) and _is_whole_power(args[1])):
             return None
         known = values.nan_to_num(math.inf)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable
@@ -32,12 +31,17 @@ class TracedOp:
         self.kwargs = kwargs
         self.site = site
         self.name = op_table.name_of(op)
-        self.written = nests.tensors_in(torch_private.written_arguments(op, args, kwargs))
-        """The tensors that it changes in place."""
+        self.tensors = nests.tensors_in((*args, *kwargs.values()))
+        """All that it is given."""
+        written = torch_private.written_arguments(op, args, kwargs)
         if self.name == "batch_norm":  # It updates its running statistics without declaring it.
-            self.written += nests.tensors_in(args[3:5])
-        self.inputs = self._inputs()
+            written += args[3:5]
+        self.written = nests.tensors_in(written) if written else []
+        """The tensors that it changes in place."""
+        uses_all = not (kwargs or self.name in op_table.OVERWRITES or op_table.ignores_values(self.name))
+        self.inputs = self.tensors if uses_all else self._inputs()
         """The tensors whose values it uses."""
+        self.results: list[Tensor] = []
 
     def _inputs(self) -> list[Tensor]:
         if op_table.ignores_values(self.name):
@@ -46,15 +50,11 @@ class TracedOp:
         named = [value for key, value in self.kwargs.items() if key != "out"]
         return nests.tensors_in((*self.args[ignores_first:], *named))
 
-    def with_inputs_kept(self, keep: Callable[[Tensor], Tensor]) -> TracedOp:
-        """The same call, with copies of the inputs that it is about to change."""
-        if not self.written:
-            return self
-        kept = copy.copy(self)
+    def keep_inputs(self, keep: Callable[[Tensor], Tensor]) -> None:
+        """Put copies in `args` and `inputs`, for those that it is about to change."""
         changed = set(map(id, self.written)) & set(map(id, self.inputs))
-        kept.args = nests.map_tensors(lambda tensor: keep(tensor) if id(tensor) in changed else tensor, self.args)
-        kept.inputs = kept._inputs()
-        return kept
+        self.args = nests.map_tensors(lambda tensor: keep(tensor) if id(tensor) in changed else tensor, self.args)
+        self.inputs = self._inputs()
 
     def is_elementwise(self, output: Tensor) -> bool:
         return op_table.is_elementwise(self.op) and _broadcast(self.inputs, output)

@@ -7,7 +7,7 @@ read a test of them, as a distribution does. Precision caused it if the pass run
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..weak_table import WeakTable
 from . import op_table
 from .causes import MEANT_AS_A_MASK
 from .origins import Cause, Origin, Origins
+from .propagation import TracedOp
 from .sites import Site, SiteFinder
 
 LIN_ALG_ERROR: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
@@ -56,24 +57,25 @@ class ErrorClues:
         self._just_exported = 0
         self._refusal: tuple[BaseException, Raised] | None = None
 
-    def after_op(self, name: str, site: Site, inputs: Sequence[Tensor], result: Any) -> None:
+    def after_op(self, call: TracedOp) -> None:
         """Follow faults into the masks, counts and flags that are made from them, and out to Python."""
-        outputs = nests.tensors_in(result)
-        if not (inputs or outputs):  # Such as the profiler's mark, which DDP sets as an error passes through it.
+        name = call.name
+        outputs = call.results
+        if not (call.tensors or outputs):  # Such as the profiler's mark, which DDP sets as an error passes through it.
             return
         flags = [output for output in outputs if not output.is_floating_point() and is_dense(output)]
-        label = self._fault_behind(inputs) if flags or name in op_table.READS else 0
+        label = self._fault_behind(call.tensors) if flags or name in op_table.READS else 0
         # A factorisation only returns a flag, and what reads the flag raises.
         if not label and name in op_table.FACTORISATIONS and bool(outputs[-1].any()):
-            site = replace(site, op=name.removesuffix("_ex"))
-            cause = _singular(name, inputs[0], outputs[-1])
+            site = replace(call.site, op=name.removesuffix("_ex"))
+            cause = _singular(name, call.tensors[0], outputs[-1])
             label = self._origins.label(Origin(cause, site.phase, site, position=len(self._sites.finished)), site)
         if label:
             self._tests.update((flag.untyped_storage(), label) for flag in flags)
         self._just_read = label if name in op_table.READS else None
         self._just_exported = 0
 
-    def after_detach(self, tensor: Tensor) -> None:
+    def on_detach(self, tensor: Tensor) -> None:
         """A tensor leaves for NumPy by way of detach, and SciPy or scikit-learn may refuse it."""
         label = self._origins.fault_in([tensor])
         self._just_exported = label if label and self._origins[label].phase != "input" else 0
@@ -83,21 +85,13 @@ class ErrorClues:
         return (self._origins.fault_in(inputs) or max(tested, default=0)) if self._origins.found else 0
 
     def refused(self, error: Exception, site: Site, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """An op raised. Try it on other values, to see which of them it refuses."""
+        """An op raised. See whether it refuses the values or the dtypes."""
         if not may_be_numerical(error):
             return
 
-        def runs_on(change: Callable[[Tensor], Tensor]) -> bool:
-            changed = nests.map_tensors(lambda t: change(t) if t.is_floating_point() else t.clone(), (args, kwargs))
-            try:
-                op(*changed[0], **changed[1])
-            except ABOUT_NUMBERS:
-                return False
-            return True
-
         inputs = nests.tensors_in((args, kwargs))
         label = self._fault_behind(inputs)
-        if label and (isinstance(error, LIN_ALG_ERROR) or runs_on(_made_finite)):
+        if label and (isinstance(error, LIN_ALG_ERROR) or _runs_on_finite_values(op, args, kwargs)):
             raised = Raised(site, self._origins[label])
         else:
             raised = Raised(site, cause=_about_dtypes(site, inputs, args, kwargs))
@@ -119,8 +113,16 @@ class ErrorClues:
         return Raised(site)
 
 
-def _made_finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS)
+def _runs_on_finite_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def made_finite(tensor: Tensor) -> Tensor:
+        return tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS) if tensor.is_floating_point() else tensor.clone()
+
+    args, kwargs = nests.map_tensors(made_finite, (args, kwargs))
+    try:
+        op(*args, **kwargs)
+    except ABOUT_NUMBERS:
+        return False
+    return True
 
 
 def _about_dtypes(site: Site, inputs: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -17,15 +16,16 @@ from torch import nn
 
 from .. import torch_private
 from ..precision.cpu_path import PRODUCT_CODE
-from ..state.user_code import innermost_users_frame, is_users_file
+from ..state.functions import is_foreign
+from ..state.user_code import TORCH_FOLDER, innermost_users_frame, is_users_file
 from . import op_table
 
-_RECOMPUTING = os.path.join("torch", "utils", "checkpoint.py")
-_PRINTING = os.path.join("torch", "_tensor_str.py")
-_FUNCTIONAL = os.path.join("torch", "nn", "functional.py")
+_RECOMPUTING = os.path.join(TORCH_FOLDER, "utils", "checkpoint.py")
+_PRINTING = os.path.join(TORCH_FOLDER, "_tensor_str.py")
+_FUNCTIONAL = os.path.join(TORCH_FOLDER, "nn", "functional.py")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed. A frozen one is slow to make, and each op has one.
 class Site:
     """An op's place in the user's program."""
 
@@ -55,10 +55,14 @@ class Site:
         return replace(self, backward=other.backward) == other
 
 
-@dataclass
+@dataclass(slots=True)
 class Surroundings:
-    """What else the stack shows about the op that is running. Its frames are valid only until the next op."""
+    """What the stack shows about the op that is running. Its frames are valid only until the next op."""
 
+    modules: tuple[str, ...] = ()
+    inside: str | None = None
+    product: str | None = None
+    """The product for which autocast on a CPU makes this op."""
     recomputing: bool = False
     printing: bool = False
     user_frame: FrameType | None = None
@@ -70,7 +74,7 @@ class Surroundings:
         if self.function_frame is None:
             return None
         kind, arguments = torch_private.function_call_in(self.function_frame)
-        return None if kind.__module__.partition(".")[0] in ("torch", "safetrain") else (kind.__name__, arguments)
+        return (kind.__name__, arguments) if is_foreign(kind) else None
 
 
 def users_frame() -> FrameType:
@@ -103,8 +107,6 @@ class SiteFinder:
         """Those of the op that was located last."""
         self.calls: dict[str | None, dict[str, None]] = {}
         """The modules that each module called, in order. None stands for the loss function."""
-        self.attending: dict[str | None, None] = {}
-        """The modules that call `scaled_dot_product_attention` themselves."""
         self.finished: list[str] = []
         """The innermost module of each forward op, without repeats in a row."""
 
@@ -129,18 +131,22 @@ class SiteFinder:
 
     def here(self, name: str = "") -> Site:
         """The site of the code that is running."""
-        site, self.surroundings = self._read(name, _stack(sys._getframe(1)), {})
+        around = self.surroundings = self._read(_stack(sys._getframe(1)))
+        frame = around.user_frame
+        file, line = (None, None) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+        modules = around.modules
         node = torch_private.running_node()
-        if node is not None and not self.surroundings.recomputing:
-            forward = self.of_node(node[0])
-            # Code of the user's own runs in backward only in a custom function or a hook.
-            code = replace(site, op=node[1].removesuffix("Backward")) if site.file else forward
-            site = Site(code.op, code.file, code.line, forward.modules, True, forward.number, not site.file)
-        elif node is not None:
-            site = replace(site, modules=tuple(dict.fromkeys((*self.of_node(node[0]).modules, *site.modules))))
+        if node is None:
+            self._note_calls(modules)
         else:
-            self._note_calls(site.modules)
-        return site
+            forward = self.of_node(node[0])
+            if around.recomputing:
+                modules = tuple(dict.fromkeys((*forward.modules, *modules)))
+            elif frame is None:
+                return Site(forward.op, forward.file, forward.line, forward.modules, True, forward.number, True)
+            else:  # Code of the user's own runs in backward only in a custom function or a hook.
+                return Site(node[1].removesuffix("Backward"), file, line, forward.modules, True, forward.number)
+        return Site(around.product or name, file, line, modules, number=self.ops_seen, inside=around.inside)
 
     def of_node(self, number: int) -> Site:
         """The site of the forward op that made an autograd node."""
@@ -152,50 +158,46 @@ class SiteFinder:
 
     def of_error(self, error: BaseException) -> Site:
         """Where a traceback points. The op is known only if it is one of torch.nn.functional's."""
-        frames = [pair for pair in traceback.walk_tb(error.__traceback__) if pair[0] not in self._outer_frames][::-1]
-        site = self._read("", (frame for frame, _ in frames), dict(reversed(frames)))[0]
-        self._note_calls(site.modules)
-        names = [frame.f_code.co_name for frame, _ in frames if frame.f_code.co_filename.endswith(_FUNCTIONAL)]
-        return replace(site, op=names[-1] if names else None)
+        lines = {
+            frame: line for frame, line in traceback.walk_tb(error.__traceback__) if frame not in self._outer_frames
+        }
+        around = self._read(reversed(lines))
+        self._note_calls(around.modules)
+        op = next((frame.f_code.co_name for frame in lines if frame.f_code.co_filename == _FUNCTIONAL), None)
+        frame = around.user_frame
+        file, line = (None, None) if frame is None else (frame.f_code.co_filename, lines[frame])
+        return Site(op, file, line, around.modules, number=self.ops_seen, inside=around.inside)
 
-    def _read(
-        self, name: str, frames: Iterator[FrameType], lines: Mapping[FrameType, int]
-    ) -> tuple[Site, Surroundings]:
-        """`lines` are those of frames that have moved on since."""
-        file = None
-        line = None
-        inside = None
+    def _read(self, frames: Iterator[FrameType]) -> Surroundings:
+        """`frames` come innermost first."""
         around = Surroundings()
-        modules = []
         in_a_module = False
         module_call = torch_private.module_call_code()
         for frame in frames:
             code = frame.f_code
-            role = _role_of(code.co_filename)
-            if frame in self._outer_frames or code.co_name == "_engine_run_backward":
+            file = code.co_filename
+            name = code.co_name
+            if frame in self._outer_frames or name == "_engine_run_backward":
                 break
             if code is module_call:
                 in_a_module = True
                 path = self._paths.get(id(variables_of(frame)["self"]))
                 if path is not None:
-                    modules.append(path)
+                    around.modules = (path, *around.modules)
             elif code is PRODUCT_CODE:
-                name = op_table.name_of(variables_of(frame)["op"])
-            elif role == _RECOMPUTING:
+                around.product = op_table.name_of(variables_of(frame)["op"])
+            elif is_users_file(file):
+                around.user_frame = around.user_frame or frame
+            elif file == _RECOMPUTING:
                 around.recomputing = True
-            elif role is None:
-                if file is None:
-                    file = code.co_filename
-                    line = lines.get(frame) or frame.f_lineno
-                    around.user_frame = frame
-            elif file is None and code.co_filename.endswith(_FUNCTIONAL):
-                inside = code.co_name
-            elif code.co_name == "__format__" or role == _PRINTING:
+            elif file == _FUNCTIONAL and around.user_frame is None:
+                around.inside = name
+            elif file == _PRINTING or name == "__format__":
                 around.printing = True
-            may_be_a_function = code.co_name in ("apply", "forward") and not (in_a_module or around.function_frame)
+            may_be_a_function = name in ("apply", "forward") and not (in_a_module or around.function_frame)
             if may_be_a_function and torch_private.is_function_call(code):
                 around.function_frame = frame
-        return Site(name, file, line, tuple(reversed(modules)), number=self.ops_seen, inside=inside), around
+        return around
 
     def _note_calls(self, modules: tuple[str, ...]) -> None:
         for caller, callee in zip((None, *modules), modules, strict=False):
@@ -208,10 +210,3 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-@functools.cache
-def _role_of(file: str) -> str | None:
-    """None for a file of the user's."""
-    special = next((role for role in (_RECOMPUTING, _PRINTING) if file.endswith(role)), None)
-    return special or (None if is_users_file(file) else "library")

@@ -228,6 +228,6 @@ class _StoppingTracer(Tracer):
     def on_birth(self, origin: Origin) -> None:
         if self._at is None:
             return
-        born = finding_from(origin, self.sites).incident
+        born = finding_from(origin, self).incident
         if _is_same_fault(born, self._at):
             raise FloatingPointError(str(born))

@@ -183,7 +183,7 @@ class FaultSearch(Generic[AnyReplay_co]):
         stats = self.at_the_floor(precision_plan, tracer)
         if stats.healthy:
             return stats, None
-        findings = [*(finding_from(origin, tracer.sites) for origin in tracer.origins), huge_gradient(tracer)]
+        findings = [*(finding_from(origin, tracer) for origin in tracer.origins.found), huge_gradient(tracer)]
         born = {site_of(finding.incident): finding for finding in reversed(findings) if finding is not None}
         repeat = next((each for each in known if site_of(each) in born), None)
         if repeat is not None:

@@ -9,13 +9,13 @@ from types import FrameType
 
 import torch
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_SAFETRAIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @functools.cache
 def is_users_file(file: str) -> bool:
-    return not file.startswith((_TORCH, _SAFETRAIN, contextlib.__file__, functools.__file__))
+    return not file.startswith((TORCH_FOLDER, _OWN_FOLDER, contextlib.__file__, functools.__file__))
 
 
 def innermost_users_frame(frame: FrameType | None, relays: tuple[str, ...]) -> FrameType | None:

@@ -45,6 +45,11 @@ def function_of(node: Any) -> type | None:
     return getattr(type(node), "_forward_cls", None)
 
 
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    """Whether a hook may change its gradient. True if torch no longer says."""
+    return any(getattr(leaf, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether someone else decides what autograd keeps, or has forbidden that."""
     if not SAVED_TENSOR_HOOKS.works:

@@ -327,6 +327,32 @@ def test_a_backward_that_cannot_change_the_blame_is_not_traced(fault, monkeypatc
     assert {site.phase for site in followed if site.module == "0"} == {"forward"}
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_backward_is_not_traced_to_its_end_for_a_weight_that_is_used_many_times(precision, monkeypatch):
+    def unrolled(model, batch):
+        hidden = batch[0]
+        for _ in range(4):
+            hidden = model(hidden).tanh()
+        return (0 * hidden).sqrt().mean()
+
+    followed = []
+    follow = tracer.Tracer._follow
+    monkeypatch.setattr(tracer.Tracer, "_follow", lambda self, call: (followed.append(call.site), follow(self, call)))
+    assert first_incident(nn.Linear(8, 8), unrolled, precision=precision).op == "sqrt"
+    assert len({site.number for site in followed if site.backward and site.op == "tanh"}) == 1
+
+
+def test_a_fault_that_a_weights_hook_takes_away_is_not_blamed():
+    def loss_fn(model, batch):
+        harmful = (0 * model[0](batch[0])).pow(0.25).mean()
+        return harmful + (0 * model[1](batch[0])).sqrt().mean()
+
+    model = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+    for weight in model[1].parameters():
+        weight.register_hook(torch.nan_to_num)
+    assert first_incident(model, loss_fn).op == "pow"
+
+
 def test_an_error_in_the_backward_of_a_bad_loss_is_still_traced():
     def insist(gradient):
         assert gradient.isfinite().all()
