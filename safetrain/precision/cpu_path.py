@@ -123,12 +123,10 @@ def _lower(op: Any, *args: Any, always_widened: tuple[torch.dtype, ...] = (), **
     elif getattr(args[0], "dtype", None) is torch.float32:  # Every product of backward comes this way.
         return torch_private.call_uncast(op, args, kwargs)
     dtypes = _dtypes(args)
-    dtype = dtypes.pop() if len(dtypes) == 1 else None
-    if dtype not in HALF or dtype is None:
-        return torch_private.call_uncast(op, args, kwargs)
-    if dtype not in always_widened and torch_private.cpu_has_hardware_for(dtype):
-        return torch_private.call_uncast(op, args, kwargs)
-    return _cast(torch_private.call_uncast(op, _cast(args, torch.float32), kwargs), dtype)
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    if dtype in always_widened or (dtype in HALF and not torch_private.cpu_has_hardware_for(dtype)):
+        return _cast(torch_private.call_uncast(op, _cast(args, torch.float32), kwargs), dtype)
+    return torch_private.call_uncast(op, args, kwargs)
 
 
 def _fp32(op: Any, *args: Any, **kwargs: Any) -> Any:

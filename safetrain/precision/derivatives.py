@@ -7,7 +7,7 @@ finite loss it was masked away, and 0 is exact.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..state import nests
-from .promotion import LOSS_FUNCTION
+from .parts import PartContexts
 
 
 @dataclass(frozen=True)
@@ -72,41 +72,11 @@ class SoundDerivatives:
     def __init__(self) -> None:
         self.ops: dict[str, frozenset[str]] = {}
         """By module path."""
-        self._forwards: dict[str, _ForwardWithSoundDerivatives] = {}
+        self._parts = PartContexts(_ReplacingDerivatives)
 
-    @contextlib.contextmanager
-    def installed(self, paths: dict[str, nn.Module]) -> Iterator[None]:
-        """Spans forward and backward, since activation checkpointing runs forward again."""
-        with contextlib.ExitStack() as stack:
-            for path, ops in self.ops.items():
-                if path == LOSS_FUNCTION:
-                    stack.enter_context(_ReplacingDerivatives(ops))
-                elif path in paths:
-                    # The same object in every step, or a compiled model would compile anew.
-                    forward = self._forwards.setdefault(path, _ForwardWithSoundDerivatives())
-                    stack.enter_context(forward.installed(paths[path], ops))
-            yield
-
-
-class _ForwardWithSoundDerivatives:
-    """Stands in for a module's `forward` during a pass."""
-
-    @contextlib.contextmanager
-    def installed(self, module: nn.Module, ops: frozenset[str]) -> Iterator[None]:
-        own = vars(module).get("forward")
-        self._forward = module.forward
-        self._ops = tuple(sorted(ops))
-        vars(module)["forward"] = self
-        try:
-            yield
-        finally:
-            del vars(module)["forward"]
-            if own is not None:
-                vars(module)["forward"] = own
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _ReplacingDerivatives(self._ops):
-            return self._forward(*args, **kwargs)
+    def installed(self, paths: dict[str, nn.Module]) -> contextlib.AbstractContextManager[None]:
+        """Spans forward and backward."""
+        return self._parts.installed(paths, {path: tuple(sorted(ops)) for path, ops in self.ops.items()})
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -118,7 +88,7 @@ def _op_of(function: Any) -> tuple[str, bool]:
 
 
 class _ReplacingDerivatives(TorchFunctionMode):
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: tuple[str, ...]) -> None:
         super().__init__()
         self._ops = ops
 

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..state.functions import autograd_functions, full_name, replacing
 from ..state.observer import uncompiled
 from .float8 import float8_layers, is_float8, without_float8
+from .parts import PartContexts
 from .promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
 
 FUSED_ATTENTION: dict[str, Callable[[], bool]] = {
@@ -59,7 +60,7 @@ class KernelExchanges:
         self.made = frozenset(made)
         self.functions: dict[str, Any] = {}
         """Custom autograd functions by their full names."""
-        self._stand_ins: dict[Any, _WithBackends] = {}
+        self._attention = PartContexts(sdpa_kernel)
 
     @contextlib.contextmanager
     def trying(self, added: Iterable[Exchange]) -> Iterator[None]:
@@ -87,17 +88,12 @@ class KernelExchanges:
                     stack.enter_context(_in_its_own_dtype(paths.get(each.part)))
                 elif (kind := self._function(each.part)) is not None:
                     stack.enter_context(replacing(kind, "backward", _times_its_gradient(kind.backward)))
-            for path, faulty in faulty_backends.items():
-                backends = [getattr(SDPBackend, name) for name in attention_backends(without=faulty)]
-                if path == LOSS_FUNCTION:
-                    stack.enter_context(sdpa_kernel(backends))
-                elif path in paths:
-                    # The same object in every step, or a compiled model would compile anew. Nested spans get others.
-                    stand_in = self._stand_ins.pop(path, None) or _WithBackends()
-                    stack.callback(self._stand_ins.__setitem__, path, stand_in)
-                    stand_in.forward = paths[path].forward
-                    stand_in.backends = backends
-                    stack.enter_context(replacing(paths[path], "forward", stand_in))
+            everywhere = faulty_backends.get(LOSS_FUNCTION, [])
+            backends = {
+                path: [getattr(SDPBackend, name) for name in attention_backends(without=[*faulty, *everywhere])]
+                for path, faulty in faulty_backends.items()
+            }
+            stack.enter_context(self._attention.installed(paths, backends))
             yield
 
     def _function(self, name: str) -> Any:
@@ -135,17 +131,6 @@ def runs_float8(plan: PrecisionPlan, exchanges: frozenset[Exchange]) -> bool:
     return any(
         not plan.is_promoted(path) and Exchange(FLOAT8, path) not in exchanges for path in float8_layers(plan.paths)
     )
-
-
-class _WithBackends:
-    """Stands in for a module's `forward` during a pass."""
-
-    forward: Callable[..., Any]
-    backends: list[SDPBackend]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with sdpa_kernel(self.backends):
-            return self.forward(*args, **kwargs)
 
 
 def _in_its_own_dtype(layer: nn.Module | None) -> contextlib.AbstractContextManager[None]:

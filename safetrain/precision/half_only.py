@@ -14,8 +14,8 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from dataclasses import dataclass
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -48,13 +48,6 @@ class _Kernel:
     refusal: tuple[CodeType, int]
     """The line that raised."""
     is_cleared: bool = False
-    in_half: dict[tuple[torch.dtype, torch.device], Callable[..., Any]] = field(default_factory=dict)
-
-    def called_in(self, dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
-        """The same object in every step, or a compiled model would compile anew."""
-        if (dtype, device) not in self.in_half:
-            self.in_half[dtype, device] = _in_half(self.function, dtype, device)
-        return self.in_half[dtype, device]
 
 
 _kernels: dict[Any, _Kernel] = {}
@@ -76,6 +69,7 @@ def widening_suspended(is_suspended: bool = True) -> Iterator[None]:
         _widening.is_suspended = before
 
 
+@functools.cache  # The same object in every step, or a compiled model would compile anew.
 def _in_half(function: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with widening_suspended():
@@ -104,7 +98,7 @@ def installed(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kernel in _kernels.values():
             for holder, name in () if kernel.is_cleared else kernel.holders:
-                stack.enter_context(replacing(holder, name, kernel.called_in(dtype, device)))
+                stack.enter_context(replacing(holder, name, _in_half(kernel.function, dtype, device)))
         yield
 
 
@@ -116,7 +110,7 @@ def call_op(op: Any, args: Any, kwargs: dict[str, Any], half: torch.dtype | None
         return op(*args, **kwargs)
     kernel = _kernels.get(op)
     try:
-        return (op if kernel is None or kernel.is_cleared else kernel.called_in(half, device))(*args, **kwargs)
+        return (op if kernel is None or kernel.is_cleared else _in_half(op, half, device))(*args, **kwargs)
     except Exception as error:
         vars(error).setdefault(_REFUSED_BY, op)
         raise
@@ -132,9 +126,7 @@ def learn_from(error: BaseException | None, modules: Iterable[nn.Module]) -> boo
             lines = []  # What calls a module is more than a kernel.
         elif is_users_file(frame.f_code.co_filename):
             lines.append((frame, line))
-    if not lines:
-        return False
-    suspect = _suspect(error, [frame for frame, _ in lines], modules)
+    suspect = _suspect(error, [frame for frame, _ in lines], modules) if lines else None
     if suspect is None:
         return False
     function, holders = suspect
@@ -169,7 +161,7 @@ def _suspect(
             (holder, name, value)
             for holder in (*namespaces, *(classes if frame is frames[-1] else ()))
             for name, value in (holder if isinstance(holder, dict) else vars(holder)).items()
-            if type(value) is type(_code_of) and _code_of(value) is frame.f_code
+            if type(value) is FunctionType and _code_of(value) is frame.f_code
         ]
         if found:
             function = found[0][2]

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private
 from ..errors import CheckpointError
 from ..state import nests
+from ..state.functions import replacing
 from ..state.modules import weight_dtypes
 from ..state.tensors import HALF
 from . import half_only, tf32
@@ -53,6 +54,18 @@ class Promotion:
 EVERYTHING = Promotion(LOSS_FUNCTION)
 
 
+@dataclass(frozen=True)
+class _PromotionSetup:
+    """What all promoted parts of one plan share."""
+
+    device: torch.device
+    half: torch.dtype | None
+    """For a kernel that refuses fp32."""
+    spares: bool
+    """Whether any module is spared. An autocast inside a promoted part may then be that module's, and is left on."""
+    model_key: str
+
+
 class PrecisionPlan:
     """The dtype of each part of a step: a precision, and the parts promoted out of it."""
 
@@ -75,10 +88,12 @@ class PrecisionPlan:
         # Half weights cannot take a promoted part's fp32 output without autocast.
         needs_casts = promotions and dtype == torch.float32 and self.half_dtypes
         self._cast_dtype = self.half_dtypes[0] if needs_casts else dtype
-        half = next(iter(self.half_dtypes), None)
-        self._half = dtype if dtype in HALF else half
-        self._spares = any(promotion.spared for promotion in promotions)
-        self._model_key = str(id(paths.get("")))
+        self._setup = _PromotionSetup(
+            device,
+            half=dtype if dtype in HALF else next(iter(self.half_dtypes), None),
+            spares=any(promotion.spared for promotion in promotions),
+            model_key=str(id(paths.get(""))),
+        )
         self._is_compiled = bool(promotions) and any(map(torch_private.is_compiled, paths.values()))
         # Built once, so that a compiled model sees the same functions on every step.
         self._forwards = self._replacement_forwards()
@@ -110,25 +125,19 @@ class PrecisionPlan:
 
     @contextlib.contextmanager
     def _with_promotions(self) -> Iterator[None]:
-        replaced = [(module, vars(module).get("forward")) for module in self._forwards]
-        for module, forward in self._forwards.items():
-            vars(module)["forward"] = forward
-        try:
-            compiling = torch_private.compiling_backward_without_autocast
-            with kernels(self.device, half=bool(self.half_dtypes)), compiling(), contextlib.ExitStack() as stack:
-                # A compiled graph cannot switch TF32 off for some of its ops.
-                is_compiled = self._is_compiled or self._model_key in _traced_models
-                stack.enter_context(tf32.around_pass(off_throughout=is_compiled or EVERYTHING in self.promotions))
-                if self._half is not None:
-                    stack.enter_context(half_only.installed(self._half, self.device))
-                for unit in self._promoted_units:
-                    stack.enter_context(torch_private.without_boundary_casts(unit))
-                yield
-        finally:
-            for module, original in replaced:
-                del vars(module)["forward"]
-                if original is not None:
-                    vars(module)["forward"] = original
+        with contextlib.ExitStack() as stack:
+            for module, forward in self._forwards.items():
+                stack.enter_context(replacing(module, "forward", forward))
+            stack.enter_context(kernels(self.device, half=bool(self.half_dtypes)))
+            stack.enter_context(torch_private.compiling_backward_without_autocast())
+            # A compiled graph cannot switch TF32 off for some of its ops.
+            is_compiled = self._is_compiled or self._setup.model_key in _traced_models
+            stack.enter_context(tf32.around_pass(off_throughout=is_compiled or EVERYTHING in self.promotions))
+            if self._setup.half is not None:
+                stack.enter_context(half_only.installed(self._setup.half, self.device))
+            for unit in self._promoted_units:
+                stack.enter_context(torch_private.without_boundary_casts(unit))
+            yield
 
     def forward(self) -> contextlib.AbstractContextManager[Any]:
         """Spans one call of the loss function, inside `installed`."""
@@ -140,13 +149,12 @@ class PrecisionPlan:
 
     @contextlib.contextmanager
     def _in_fp32(self) -> Iterator[None]:
-        widening = _Widen(self.device, self._spares, tf32.NewNodes(), self._half)
-        with tf32.turned_off(), casting(torch.float32, self.device), widening:
+        with tf32.turned_off(), casting(torch.float32, self.device), _Widen(self._setup, tf32.NewNodes()):
             yield
 
     def learns_from(self, error: BaseException | None) -> bool:
         """Whether a pass that raised is worth running again, since a kernel may have refused fp32."""
-        return bool(self.promotions and self._half) and half_only.learn_from(error, self.paths.values())
+        return bool(self.promotions and self._setup.half) and half_only.learn_from(error, self.paths.values())
 
     def is_promoted(self, path: str) -> bool:
         """Whether the code of the module at `path` runs in fp32."""
@@ -169,31 +177,16 @@ class PrecisionPlan:
         ]
         promoted += [path for path, each in self.paths.items() if self.is_promoted(path) and _is_quantised(each)]
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
-        modules = {self.paths[path]: dtype for path, dtype in dtypes.items()}
-        return {
-            module: _Forward(module, dtype, self.device, self._spares, self._model_key, self._half)
-            for module, dtype in modules.items()
-        }
+        return {self.paths[path]: _Forward(self.paths[path], dtype, self._setup) for path, dtype in dtypes.items()}
 
 
 class _Forward:
     """Stands in for the `forward` of a promoted module, or of one that a promoted module spares."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        dtype: torch.dtype,
-        device: torch.device,
-        spares: bool,
-        model_key: str,
-        half: torch.dtype | None,
-    ) -> None:
-        self._half = half
-        self._model_key = model_key
+    def __init__(self, module: nn.Module, dtype: torch.dtype, setup: _PromotionSetup) -> None:
         self._module = module
         self._dtype = dtype
-        self._device = device
-        self._spares = spares
+        self._setup = setup
         self._own: Any = vars(module).get("forward")
         self._own = self._own._own if isinstance(self._own, _Forward) else self._own
         self._forward = self._own or types.MethodType(type(module).forward, module)
@@ -204,7 +197,7 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            _note_traced(self._model_key)
+            _note_traced(self._setup.model_key)
             return self._call(args, kwargs, None)
         nodes = tf32.NewNodes()
         setting = tf32.turned_off() if self._dtype == torch.float32 else tf32.users_setting()
@@ -215,11 +208,11 @@ class _Forward:
 
     def _call(self, args: Any, kwargs: Any, nodes: tf32.NewNodes | None) -> Any:
         if self._dtype != torch.float32:
-            with casting(self._dtype, self._device):
+            with casting(self._dtype, self._setup.device):
                 output = self._forward(*args, **kwargs)
             return nests.map_tensors(_widened, output)
         args, kwargs = nests.map_tensors(_widened, (args, kwargs))
-        with casting(torch.float32, self._device), _Widen(self._device, self._spares, nodes, self._half):
+        with casting(torch.float32, self._setup.device), _Widen(self._setup, nodes):
             return self._forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -263,20 +256,12 @@ def _treatment(func: Any) -> str:
 
 
 class _Widen(TorchFunctionMode):
-    """Keeps half weights, explicit casts and the user's own autocast from dragging a promoted part back to 16 bits.
+    """Keeps half weights, explicit casts and the user's own autocast from dragging a promoted part back to 16 bits."""
 
-    If the step `spares` any module, an autocast may be that module's, and is left on.
-    """
-
-    def __init__(
-        self, device: torch.device, spares: bool, nodes: tf32.NewNodes | None, half: torch.dtype | None
-    ) -> None:
+    def __init__(self, setup: _PromotionSetup, nodes: tf32.NewNodes | None) -> None:
         super().__init__()
-        self._device = device
-        self._half = half
+        self._setup = setup
         self._nodes = nodes
-        self._device_type = device.type
-        self._spares = spares
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -285,17 +270,18 @@ class _Widen(TorchFunctionMode):
             return func(*args, **kwargs)
         if not torch.compiler.is_compiling() and torch_private.inside_sharding():
             return func(*args, **kwargs)
-        if torch.is_autocast_enabled(self._device_type):
-            if self._spares:
+        setup = self._setup
+        if torch.is_autocast_enabled(setup.device.type):
+            if setup.spares:
                 return func(*args, **kwargs)
-            with torch.autocast(self._device_type, enabled=False):
+            with casting(torch.float32, setup.device):
                 return self.__torch_function__(func, types, args, kwargs)
         if treatment in ("half", "bfloat16"):
             return args[0].float()
         wide = [_widened_argument(value) for value in args]
         with widened_again_in_backward(args, wide):
             options = {key: _widened_argument(value) for key, value in kwargs.items()}
-            result = half_only.call_op(func, wide, options, self._half, self._device)
+            result = half_only.call_op(func, wide, options, setup.half, setup.device)
         if treatment == "batch_norm":  # It updates its statistics, and was given copies.
             for statistic, updated in zip(args[1:], wide[1:], strict=True):
                 if isinstance(statistic, Tensor) and statistic is not updated:

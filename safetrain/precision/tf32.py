@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -87,10 +88,10 @@ class _TurnedOff:
                 switch.fp32_precision = value
 
 
+@dataclass(eq=False)
 class _Fp32Request:
-    def __init__(self, *, true_fp32: bool, by_node: bool = False) -> None:
-        self.true_fp32 = true_fp32
-        self.by_node = by_node
+    true_fp32: bool
+    by_node: bool = False
 
 
 class _Fp32Requests:
@@ -179,9 +180,9 @@ class NewNodes:
 
     def _unmarked(self, results: Any) -> Iterator[Any]:
         newest = torch_private.newest_node_number()
-        pending: list[Any] = (
-            [tensor.grad_fn for tensor in nests.tensors_in(results)] if newest > self._last_before else []
-        )
+        if newest <= self._last_before:
+            return
+        pending: list[Any] = [tensor.grad_fn for tensor in nests.tensors_in(results)]
         seen = set()
         while pending:
             node = pending.pop()
