@@ -13,7 +13,7 @@ from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note, find
 from ..incidents.wording import listed_modules
-from ..monitors.silence import layer_norms, silent_layers
+from ..monitors.silence import layer_norms, layer_of_each_weight, silent_layers
 from ..precision.autocasting import NAMES
 from ..precision.loss_scaler import LossScaler
 from ..precision.promotion import EVERYTHING, PrecisionPlan
@@ -103,16 +103,7 @@ class Audit:
         half = search.replay.trial(precision_plan, stats.scale) if self._ranks.size > 1 else stats
         if not half.healthy:  # Out of memory, say. The audit is given up.
             return None
-        wide = search.trial(precision_plan.promoting(EVERYTHING)) if precision_plan.half_dtypes else half
-        in_fp32 = wide.healthy
-        if not in_fp32:  # For want of memory or of a kernel. A far higher loss scale shows what flushes too.
-            wide = self._at_the_highest_scale(precision_plan, half.scale) if precision_plan.uses_fp16 else half
-        elif precision_plan.uses_fp16 and wide.grad_norm == 0:  # A kernel that refuses fp32 has stayed in fp16.
-            raised = self._at_the_highest_scale(precision_plan, half.scale)
-            if raised.healthy and raised.grad_norm > 0:
-                wide = raised
-                in_fp32 = False
-        reference = layer_norms(wide if wide.healthy else half, self._model_index)
+        reference, in_fp32 = self._true_norms(precision_plan, half)
         dead = [layer for layer in silent if reference[layer] == 0]
         if dead:
             self.notes += explain_silence(search.replay, precision_plan, stats, dead, memory.silence, in_fp32=in_fp32)
@@ -124,6 +115,16 @@ class Audit:
             memory.follow_up = updates + _FOLLOW_UP_AFTER
         memory.fading = lost if updates not in FIRST_AUDITS or updates == FIRST_AUDITS[-1] else []
         return self._underflow(precision_plan, half, reference, confirmed, in_fp32=in_fp32) if confirmed else None
+
+    def _true_norms(self, precision_plan: PrecisionPlan, half: StepStats) -> tuple[dict[str, float], bool]:
+        """The layers' gradients where nothing flushes to zero, and whether they were computed in fp32."""
+        wide = self._search.trial(precision_plan.promoting(EVERYTHING)) if precision_plan.half_dtypes else half
+        # Memory may be short, or a kernel may refuse fp32 and stay in fp16. A far higher scale shows what flushes too.
+        if precision_plan.uses_fp16 and (not wide.healthy or wide.grad_norm == 0):
+            raised = self._at_the_highest_scale(precision_plan, half.scale)
+            if raised.healthy and (raised.grad_norm > 0 or not wide.healthy):
+                return layer_norms(raised, self._model_index), False
+        return layer_norms(wide if wide.healthy else half, self._model_index), wide.healthy
 
     def _at_the_highest_scale(self, precision_plan: PrecisionPlan, start: float) -> StepStats:
         search = self._search
@@ -148,9 +149,8 @@ class Audit:
             return []
         self._memory.silence.examined.update(suspects)
         # A zero gradient shows that a weight was used, even if its module was never called.
-        used = ran | {
-            model_index.names[at] if model_index.layers[at] is None else model_index.layers[at] for at in stats.measured
-        }
+        layers = layer_of_each_weight(model_index)
+        used = ran | {layers[at] for at in stats.measured}
         silent = silent_layers(stats, model_index)
         return [layer for layer in suspects if layer in used and layer in silent]
 

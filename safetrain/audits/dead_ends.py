@@ -30,15 +30,15 @@ class DeadEnd:
 
 
 class DeadEndObserver(OpObserver):
-    """Follows one replay for the sake of `weights`. It reads the device once, when asked."""
+    """Follows one replay for the sake of `weights`, which go by position. It reads the device once, when asked."""
 
     follows_backward = True
 
-    def __init__(self, paths: dict[str, nn.Module], weights: Sequence[Tensor]) -> None:
+    def __init__(self, paths: dict[str, nn.Module], weights: dict[int, Tensor]) -> None:
         super().__init__(paths)
-        self._weights = {id(weight): at for at, weight in enumerate(weights)}
-        self._storages = {w.untyped_storage(): at for at, w in enumerate(weights) if _is_plain(w)}
-        self.used = {at for at, weight in enumerate(weights) if not _is_plain(weight)}
+        self._weights = {id(weight): at for at, weight in weights.items()}
+        self._storages = {w.untyped_storage(): at for at, w in weights.items() if _is_plain(w)}
+        self.used = {at for at, weight in weights.items() if not _is_plain(weight)}
         """The positions of the weights that some op was given."""
         self.felt = set(self.used)
         """The positions of those on which the loss's value depends, with or without a gradient."""

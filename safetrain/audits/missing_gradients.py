@@ -10,7 +10,7 @@ from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import NOTED, Note
 from ..incidents.wording import listed_modules
-from ..monitors.silence import SilentLayers
+from ..monitors.silence import SilentLayers, layer_of_each_weight
 from ..precision.promotion import PrecisionPlan
 from ..replay.protocol import Replay
 from ..replay.stats import StepStats
@@ -18,6 +18,8 @@ from ..state.model_index import ModelIndex
 from .dead_ends import DeadEnd, DeadEndObserver
 
 logger = logging.getLogger("safetrain")
+
+_NOWHERE = Site()
 
 
 def explain_silence(
@@ -31,24 +33,24 @@ def explain_silence(
 ) -> list[Note]:
     """Notes on the `dead` layers, which ran and whose gradients are absent or zero, `in_fp32` too if that can run."""
     model_index = replay.model_index
-    layers = [
-        name if layer is None else layer for layer, name in zip(model_index.layers, model_index.names, strict=True)
-    ]
-    positions = [at for at, layer in enumerate(layers) if layer in dead]
-    observer = DeadEndObserver(model_index.paths, [model_index.weights[at] for at in positions])
+    layers = layer_of_each_weight(model_index)
+    weights = {at: model_index.weights[at] for at, layer in enumerate(layers) if layer in dead}
+    observer = DeadEndObserver(model_index.paths, weights)
     if not replay.trial(precision_plan, stats.scale, observer).healthy:
-        observer.used.update(range(len(positions)))
-        observer.felt.update(range(len(positions)))
-    felt = {positions[at] for ranks_felt in replay.ranks.gather(observer.felt) for at in ranks_felt}
+        observer.used.update(weights)
+        observer.felt.update(weights)
     used = set[int]()
+    felt = set[int]()
     ends = dict[int, DeadEnd]()
-    for ranks_used, ranks_ends in replay.ranks.gather((observer.used, observer.dead_ends())):
-        used.update(positions[at] for at in ranks_used)
-        ends = {positions[at]: end for at, end in ranks_ends.items()} | ends
-    unused = [at for at in positions if at not in used and at not in stats.measured]
-    zeros = [at for at in positions if at in stats.measured]
-    cut_off = [at for at in positions if at not in unused and at not in zeros and at in felt]
-    ignored = [at for at in positions if at not in unused and at not in zeros and at not in felt]
+    for ranks_used, ranks_felt, ranks_ends in replay.ranks.gather((observer.used, observer.felt, observer.dead_ends())):
+        used |= ranks_used
+        felt |= ranks_felt
+        ends = ranks_ends | ends
+    zeros = [at for at in weights if at in stats.measured]
+    absent = [at for at in weights if at not in stats.measured]
+    unused = [at for at in absent if at not in used]
+    cut_off = [at for at in absent if at in used and at in felt]
+    ignored = [at for at in absent if at in used and at not in felt]
     # If nothing at all is learned, even a factor of 0 is a fault.
     idle = [at for at in zeros if stats.grad_norm != 0 and at in ends and ends[at].is_idle]
     zeros = [at for at in zeros if at not in idle]
@@ -64,14 +66,18 @@ def explain_silence(
             logger.info("%s is idle: its gradient is 0 for now. Nothing need be wrong.", listed_modules(subjects(idle)))
     notes = [Note(_unused([model_index.names[at] for at in unused]), NOTED)] if unused else []
     if zeros:
-        site = next((ends[at].site for at in zeros if at in ends), Site())
-        notes.append(
-            Note(_only_zeros(model_index, subjects(zeros), site, everywhere=stats.grad_norm == 0, in_fp32=in_fp32))
-        )
-    if ignored:
-        notes.append(Note(_ignored(model_index, subjects(ignored)), NOTED))
-    if cut_off:
-        notes.append(Note(_cut_off(model_index, subjects(cut_off))))
+        site = next((ends[at].site for at in zeros if at in ends), _NOWHERE)
+        who = "Every layer" if stats.grad_norm == 0 else listed_modules(subjects(zeros))
+        checked = " and in fp32 too" if in_fp32 else ""
+        cause = f" The derivative of {site.op} is 0 for every element." if site.op else ""
+        detail = f"{who} ran and got only zeros as its gradient, for several steps{checked}.{cause}"
+        notes.append(Note(_incident(model_index, subjects(zeros)[0], detail, advice.FIND_THE_DEAD_END, site)))
+    if names := subjects(ignored):
+        detail = f"{listed_modules(names)} ran, but the loss does not use the output. That need not be a fault."
+        notes.append(Note(_incident(model_index, names[0], detail, advice.CONNECT_THE_LAYER), NOTED))
+    if names := subjects(cut_off):
+        detail = f"{listed_modules(names)} ran and got no gradient, for several steps: the loss is not connected to it."
+        notes.append(Note(_incident(model_index, names[0], detail, advice.CONNECT_THE_LAYER)))
     return notes
 
 
@@ -80,17 +86,16 @@ def _holds_others(model_index: ModelIndex, layer: str) -> bool:
     return module is not None and any(True for child in module.children() for _ in child.parameters())
 
 
-def _incident(model_index: ModelIndex, subject: str, detail: str, fix: str, site: Site | None = None) -> Incident:
+def _incident(model_index: ModelIndex, subject: str, detail: str, fix: str, site: Site = _NOWHERE) -> Incident:
     module, tensor = (subject or None, None) if subject in model_index.paths else (None, subject)
-    op, file, line = (site.op, site.file, site.line) if site else (None, None, None)
     return Incident(
         kind="no_gradient",
         phase="backward",
         module=module,
         tensor=tensor,
-        op=op,
-        file=file,
-        line=line,
+        op=site.op,
+        file=site.file,
+        line=site.line,
         detail=detail,
         fix=fix,
     )
@@ -100,23 +105,3 @@ def _unused(names: list[str]) -> Incident:
     detail = f"The step never uses {listed_modules(names)}, although its module runs. That does no harm."
     fix = advice.FREEZE_THE_UNUSED.format(which="those parameters" if names[1:] else "that parameter")
     return Incident(kind="no_gradient", phase="backward", tensor=names[0], detail=detail, fix=fix)
-
-
-def _only_zeros(
-    model_index: ModelIndex, subjects: list[str], site: Site, *, everywhere: bool, in_fp32: bool
-) -> Incident:
-    cause = f" The derivative of {site.op} is 0 for every element." if site.op else ""
-    who = "Every layer" if everywhere else listed_modules(subjects)
-    checked = " and in fp32 too" if in_fp32 else ""
-    detail = f"{who} ran and got only zeros as its gradient, for several steps{checked}.{cause}"
-    return _incident(model_index, subjects[0], detail, advice.FIND_THE_DEAD_END, site)
-
-
-def _ignored(model_index: ModelIndex, subjects: list[str]) -> Incident:
-    detail = f"{listed_modules(subjects)} ran, but the loss does not use the output. That need not be a fault."
-    return _incident(model_index, subjects[0], detail, advice.CONNECT_THE_LAYER)
-
-
-def _cut_off(model_index: ModelIndex, subjects: list[str]) -> Incident:
-    detail = f"{listed_modules(subjects)} ran and got no gradient, for several steps: the loss is not connected to it."
-    return _incident(model_index, subjects[0], detail, advice.CONNECT_THE_LAYER)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,30 +12,39 @@ import torch
 from torch import Tensor
 
 from ..incidents.log import Note
+from ..monitors.memory import StoredFields
 from ..precision.promotion import PrecisionPlan
 from ..replay.protocol import Replay
 from ..replay.stats import StepStats
 from ..search.faults import describe_promotion
 from ..state.shards import local
 from . import rounding
-from .budget import COMPARISON, RESERVE, START, PassBudget
 from .rounding.measuring import LOSS, MATERIAL, size_of
 from .rounding.samples import Values
 
 logger = logging.getLogger("safetrain")
 
+START = 20  # The updates that share the first passes.
 SECOND_LOOK = 3  # By this update zero-initialised layers have woken, and have had a gradient twice.
 STAYS_AS_STORED = "No promotion can mend what is stored. Training goes on."
 _VERSION = 2
 _HEADROOM = 4  # In fp16, a promotion can change gradients enough to overflow at the step's own loss scale.
 _DOUBT = 2  # Two updates change a gradient too, so an error that is this far from harm gets a second look.
 
+# The extra passes that a healthy run's audits may make. Counting passes keeps ranks and resumed runs alike.
+_COMPARISON = 2
+"""One in fp32, and one that makes the step's gradients again. By default each 500 updates earn them."""
+_RESERVE = 6  # What a routine comparison leaves for one that a change calls for.
+_AT_THE_START = 6
+_WHILE_YOUNG = 12  # A young model changes too fast to wait until passes have been earned.
+
 
 @dataclass
-class PrecisionMemory:
+class PrecisionMemory(StoredFields):
     """What one search for precision losses leaves for the next."""
 
-    budget: PassBudget = field(default_factory=PassBudget)
+    spent: int = 0
+    """The passes of an audit that finds a fault are not counted, and a measured harm is always followed up."""
     comparisons: set[int] = field(default_factory=set)
     """The updates at which one has been called for."""
     earlier: dict[str, Values] = field(default_factory=dict)
@@ -50,11 +60,16 @@ class PrecisionMemory:
     has_one_batch: bool = False
     """Whether every step is given the same batch, so that there is no noise to judge by."""
 
+    def passes_left(self, updates: int, every: int) -> int:
+        granted = _AT_THE_START if updates < START else _AT_THE_START + _WHILE_YOUNG
+        return granted + _COMPARISON * (updates // every) - self.spent
+
     def compares_at(self, updates: int, every: int) -> bool:
-        left = self.budget.left(updates, every)
-        if updates == 0 or updates in self.comparisons:
-            return left >= COMPARISON and not self.has_reported
-        return updates % every == 0 and left >= COMPARISON + RESERVE * (updates > START) and not self.has_reported
+        is_called_for = updates in self.comparisons
+        if self.has_reported or not (is_called_for or updates % every == 0):
+            return False
+        reserve = 0 if is_called_for or updates <= START else _RESERVE
+        return self.passes_left(updates, every) >= _COMPARISON + reserve
 
     def call_for(self, updates: int) -> None:
         self.comparisons = {at for at in self.comparisons if at >= updates - 2 * SECOND_LOOK} | {updates}
@@ -70,28 +85,15 @@ class PrecisionMemory:
         self.largest_norm = max(self.largest_norm, own.norm if own else 0.0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "version": _VERSION,
-            "spent": self.budget.spent,
-            "comparisons": sorted(self.comparisons),
-            "earlier": {name: torch.tensor(sketch) for name, sketch in self.earlier.items()},
-            "doubts": dict(self.doubts),
-            "largest_norm": self.largest_norm,
-            "harmed": list(self.harmed),
-            "has_reported": self.has_reported,
-            "known_storage": list(self.known_storage),
-        }
+        earlier = {name: torch.tensor(sketch) for name, sketch in self.earlier.items()}
+        return super().state_dict() | {"version": _VERSION, "earlier": earlier}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") == _VERSION:
-            self.budget = PassBudget(state["spent"])
-            self.comparisons = set(state["comparisons"])
-            self.earlier = {name: sketch.cpu().numpy().copy() for name, sketch in state["earlier"].items()}
-            self.doubts = dict(state["doubts"])
-            self.largest_norm = state["largest_norm"]
-            self.harmed = list(state["harmed"])
-            self.has_reported = state["has_reported"]
-            self.known_storage = list(state["known_storage"])
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> PrecisionMemory:
+        if state.get("version") != _VERSION:
+            return cls()
+        earlier = {name: sketch.cpu().numpy().copy() for name, sketch in state["earlier"].items()}
+        return super().from_state_dict({**state, "earlier": earlier})
 
 
 def sketch_gradients(replay: Replay, stats: StepStats) -> rounding.TrialResults | None:
@@ -149,7 +151,7 @@ class PrecisionAudit:
             logger.log(level, "The step could not be tried in fp32, so this audit did not see what rounding does.")
         self._plan_ahead(comparison, own, has_found=found is not None)
         if found is None:
-            memory.budget.spent += self._passes + 1
+            memory.spent += self._passes + 1
         elif found.cured is None:
             memory.known_storage.append(found.incident.tensor)
             self.reported.append(Note(found.incident, outcome=STAYS_AS_STORED))
@@ -191,7 +193,7 @@ class PrecisionAudit:
 
     def _can_afford(self, passes: int) -> bool:
         """One more is needed afterwards, to make the step's gradients again."""
-        return self.memory.budget.left(self.updates, self.every) > self._passes + passes
+        return self.memory.passes_left(self.updates, self.every) > self._passes + passes
 
     def _run_trial(self, precision_plan: PrecisionPlan, trial: rounding.ValueTrace) -> rounding.TrialResults | None:
         self._passes += 1

@@ -20,10 +20,9 @@ from ..state import nests
 from ..state.model_index import ModelIndex
 from ..state.observer import Observer
 from ..state.tensors import HALF
-from .budget import START
 from .cast_cache import StaleCasts
 from .kernels import LossFunctions
-from .precision_losses import PrecisionMemory
+from .precision_losses import START, PrecisionMemory
 from .rounding import ValueTrace
 from .rounding.samples import is_plain
 from .stored import StateWrites
@@ -160,8 +159,7 @@ class AuditMemory:
         gradients = fp16 and (due or bool(suspects) or (any_silent and self.silence.wants_a_probe()))
         outputs = (fp16 and self.jumps.wants_a_look) or gradients
         precision = self.precision
-        may_precede = updates + 1 in precision.comparisons or (updates + 1) % every == 0
-        precedes = may_precede and precision_plan.can_promote and precision.compares_at(updates + 1, every)
+        precedes = precision.compares_at(updates + 1, every) and precision_plan.can_promote
         if not (due or suspects or outputs or precedes):
             return None
         observer = AuditObserver(judges_gradients=gradients, precedes_an_audit=precedes)
@@ -190,12 +188,11 @@ class AuditMemory:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.silence.load_state_dict(state["silence"])
+        self.silence = SilentLayers.from_state_dict(state["silence"])
         self.follow_up = state["follow_up"]
         self.fading = list(state["fading"])
         self.jumps = GradientJumps()
-        self.precision = PrecisionMemory()
-        self.precision.load_state_dict(state.get("precision", {}))
+        self.precision = PrecisionMemory.from_state_dict(state.get("precision", {}))
         self.loss_level, self.loss_spread, self.last_prompted, self.promotions = state.get("changes", (0.0, 0.0, 0, 0))
         self.input_extent = state.get("input_extent")
         self.left_out = UnoptimizedWeights()

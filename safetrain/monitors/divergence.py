@@ -12,8 +12,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .episode import FOLLOWED, LASTING, LEAP, LR_BURST, PATIENCE, DivergenceEpisode
-from .history import LATELY, NOISE_MARGIN, OPENING, SAME_LEVEL, SMALLEST_OPENING, WINDOW, LossHistory
+from .episode import FOLLOWED, LEAP, LR_BURST, PATIENCE, DivergenceEpisode
+from .history import (
+    LASTING,
+    LATELY,
+    NOISE_MARGIN,
+    OPENING,
+    SAME_LEVEL,
+    SMALLEST_OPENING,
+    SOME_HISTORY,
+    WINDOW,
+    LossHistory,
+)
 from .spikes import Spike, SpikeMemory
 
 OVERFLOWS = ("forward_overflow", "gradient_overflow")
@@ -22,9 +32,7 @@ _FAULTS_OF_THE_BATCH = ("bad_input", "not_reproduced")
 
 _VERSION = 1  # Of the stored episode. Raise it whenever a field of DivergenceEpisode comes, goes or changes meaning.
 
-_SOME_HISTORY = 10  # Steps. Until then the loss of a few samples, or a warm-up's rate, says little about the next.
-_NO_HISTORY_CAUTION = 50
-_SHORT_HISTORY_CAUTION = 5  # The largest of few values is easily exceeded.
+_WARM_UP_BURST = 50  # A warm-up multiplies the rate in its first steps.
 _MARGIN = 2  # Steps. The update that did the harm came before the step that showed it.
 
 # The first batch against the next two. One update can lower a loss a lot, so it gets more room than a later spike.
@@ -67,7 +75,7 @@ class DivergenceMonitor:
 
     @property
     def has_little_history(self) -> bool:
-        return self.history.seen < _SOME_HISTORY
+        return self.history.seen < SOME_HISTORY
 
     @property
     def diverged_at(self) -> int | None:
@@ -78,14 +86,7 @@ class DivergenceMonitor:
         self, loss: float, norm: float, *, nonstationary: bool = False, max_grad_norm: float | None = None
     ) -> Spike | None:
         """Judge a finite step before it is applied. `nonstationary` is for a loss with no level, such as a GAN's."""
-        history = self.history
-        if history.seen < (LASTING if nonstationary else 1):  # One value of a loss that crosses 0 is no size.
-            return None
-        if history.seen < (LATELY if nonstationary or history.signed or loss < 0 else OPENING):
-            caution = _NO_HISTORY_CAUTION
-        else:
-            caution = _SHORT_HISTORY_CAUTION if self.has_little_history else 1
-        return self.spikes.examine(loss, norm, history, caution=caution, max_grad_norm=max_grad_norm)
+        return self.spikes.examine(loss, norm, self.history, nonstationary=nonstationary, max_grad_norm=max_grad_norm)
 
     def observe(
         self,
@@ -111,7 +112,10 @@ class DivergenceMonitor:
                 alarm = self._spoiled_start(step, loss, norm)
             if history.seen < OPENING:
                 history.widen_opening(loss, norm)
-        if history.seen and not (is_ordinary and self.episode is None and self._is_familiar(loss, norm, lr)):
+        # Most steps are too near to the earlier ones to give any sign.
+        is_familiar = abs(loss) <= _HIGH * history.opening_loss and norm <= max(self.spikes.peak_norms)
+        is_familiar = is_familiar and lr <= LR_BURST * history.highest_lr
+        if history.seen and not (is_ordinary and is_familiar and self.episode is None):
             seen = _Observation(step, math.inf if has_failed else loss, norm, lr, nonstationary, spike, skipped_for)
             alarm = self._follow(seen) or alarm
         if is_ordinary:
@@ -122,11 +126,6 @@ class DivergenceMonitor:
         if episode is None or not (episode.had_lr_burst and episode.watch_left):  # Or a burst would pass for normal.
             history.highest_lr = max(history.highest_lr, lr)
         return alarm
-
-    def _is_familiar(self, loss: float, norm: float, lr: float) -> bool:
-        """Most steps break no record, and so can give no sign."""
-        history = self.history
-        return abs(loss) <= history.opening_loss and norm <= max(self.spikes.peak_norms) and lr <= history.highest_lr
 
     def _may_be_the_weights(self, failure: str | None) -> bool:
         if failure in OVERFLOWS:
@@ -198,8 +197,7 @@ class DivergenceMonitor:
         return Alarm(detail)
 
     def _is_a_burst(self, lr: float) -> bool:
-        # A warm-up multiplies the rate in its first steps.
-        factor = _NO_HISTORY_CAUTION if self.has_little_history else LR_BURST
+        factor = _WARM_UP_BURST if self.has_little_history else LR_BURST
         return self.history.seen > 1 and lr > factor * self.history.highest_lr > 0
 
     def _is_a_shock(self, seen: _Observation) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-LASTING = 3  # Steps in a row. One or two are hard batches.
+from .history import LASTING
+
 PATIENCE = 5  # Steps in a row, for a loss that is only somewhat high. Noise does not stay up for so long.
 LEAP = 4  # A loss of this many times the episode's peak is a new peak.
 FOLLOWED = 100  # Steps. Harm that shows later has another cause, and a loss that has not grown by then has settled.

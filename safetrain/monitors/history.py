@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+
+from .memory import StoredFields
 
 WINDOW = 50  # Steps. Enough to show how much batches differ, and few enough to follow a falling loss.
 LATELY = 20  # Steps that give the level which the loss has reached.
 OPENING = 5  # Steps that show the loss of an untrained model.
+SOME_HISTORY = 10  # Steps. Until then the loss of a few samples, or a warm-up's rate, says little about the next.
+LASTING = 3  # Steps in a row. One or two are hard batches.
 NOISE_MARGIN = 0.25  # Of the largest recent loss, which the next may well exceed a little.
 SMALLEST_OPENING = 0.1  # A loss that starts near 0, as a distance from the initial model does, is no yardstick.
 SAME_LEVEL = 10  # Two losses within this factor are of the same size.
 
 
 @dataclass
-class LossHistory:
+class LossHistory(StoredFields):
     """Measurements of the applied steps that were no spikes. No rule decides their meaning, so they have no version."""
 
     losses: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))
@@ -57,13 +59,3 @@ class LossHistory:
         """The loss of a model that has lost half of what it had learnt."""
         largest = max(list(self.losses)[-LATELY:])
         return max(largest + NOISE_MARGIN * abs(largest), (self.usual() + self.first_loss) / 2)
-
-    def state_dict(self) -> dict[str, Any]:
-        return vars(self) | {"losses": list(self.losses), "norms": list(self.norms)}
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> LossHistory:
-        history = cls(**{each.name: state[each.name] for each in fields(cls)})
-        history.losses = deque(history.losses, WINDOW)
-        history.norms = deque(history.norms, WINDOW)
-        return history

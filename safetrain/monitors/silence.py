@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..replay.stats import StepStats
 from ..state.model_index import ModelIndex
+from .memory import StoredFields
 
 # Zero-initialised layers keep those before them silent for a step each, and a hinge loss can rest for a while.
 _ALL_SILENT = 3
@@ -15,7 +15,7 @@ _FALLEN_SILENT = 100
 
 
 @dataclass
-class SilentLayers:
+class SilentLayers(StoredFields):
     """Tracks which layers get no gradient, and since when."""
 
     steps: int = 0
@@ -59,34 +59,18 @@ class SilentLayers:
         self.probed |= fallen
         return bool(fallen)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "since": dict(self.since),
-            "all_silent_for": self.all_silent_for,
-            "had_a_loss": self.had_a_loss,
-            "probed": sorted(self.probed),
-            "examined": sorted(self.examined),
-            "told_of_idleness": self.told_of_idleness,
-        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
-        self.all_silent_for = state["all_silent_for"]
-        self.had_a_loss = state["had_a_loss"]
-        self.since = dict(state["since"])
-        self.probed = set(state["probed"])
-        self.examined = set(state["examined"])
-        self.told_of_idleness = state.get("told_of_idleness", False)
+def layer_of_each_weight(model_index: ModelIndex) -> list[str]:
+    """A parameter outside the model counts as a layer, by its name."""
+    return [name if layer is None else layer for layer, name in zip(model_index.layers, model_index.names, strict=True)]
 
 
 def layer_norms(stats: StepStats, model_index: ModelIndex) -> dict[str, float]:
-    """The size of each layer's gradient. A parameter outside the model counts as a layer, by its name."""
+    """The size of each layer's gradient."""
     norms = stats.norms()
     layers: dict[str, float] = {}
-    for at, (layer, name) in enumerate(zip(model_index.layers, model_index.names, strict=True)):
-        key = name if layer is None else layer
-        layers[key] = layers.get(key, 0.0) + norms.get(at, 0.0)
+    for at, layer in enumerate(layer_of_each_weight(model_index)):
+        layers[layer] = layers.get(layer, 0.0) + norms.get(at, 0.0)
     return layers
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from .history import LossHistory
+from .history import LASTING, LATELY, OPENING, SOME_HISTORY, LossHistory
+from .memory import StoredFields
 
 _HALF_MEMORY = 500  # Peaks count for 500 to 1,000 steps, about as long as Adam's second moment holds them.
 _MEMORY = 2 * _HALF_MEMORY  # What comes more rarely than this is not being learnt.
@@ -20,6 +20,8 @@ _CLIPPED_GRADIENT_ALONE = 100  # Clipping takes the harm out, so only a plain fa
 _CAP = 2  # Times the largest recent norm, which the next ordinary one may well exceed a little.
 _LOSS_ALONE = 1000  # A bounded gradient, as L1's is, hides labels that are plainly wrong.
 
+_NO_HISTORY_CAUTION = 50
+_SHORT_HISTORY_CAUTION = 5  # The largest of few values is easily exceeded.
 _ORDINARY_SPREAD = 5  # The largest of 50 values is within this many times their median, unless their tail is heavy.
 _WIDEST_ALLOWANCE = 100  # A median near 0 says that most batches are easy, not that anything goes.
 
@@ -44,14 +46,14 @@ class Spike:
 
 
 @dataclass
-class SpikeMemory:
+class SpikeMemory(StoredFields):
     """Tells a spike by the largest values of the last thousand steps or so, and by the spikes among those steps."""
 
     steps: int = 0
     peak_losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """Of the last half of the memory, and of the present one."""
     peak_norms: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    sightings: list[tuple[int, float]] = field(default_factory=list)
+    sightings: list[list[float]] = field(default_factory=list)
     """Each spike's step and gradient norm."""
 
     def accept(self, loss: float, norm: float) -> None:
@@ -69,14 +71,18 @@ class SpikeMemory:
         self.peak_norms = [0.0, max(history.norms, default=0.0)]
 
     def examine(
-        self, loss: float, norm: float, history: LossHistory, *, caution: float, max_grad_norm: float | None
+        self, loss: float, norm: float, history: LossHistory, *, nonstationary: bool, max_grad_norm: float | None
     ) -> Spike | None:
-        """Compare a step with the earlier ones. `caution` widens the limits while little is known."""
+        """Compare a step with the earlier ones."""
+        is_negative = loss < 0
         loss = abs(loss)
         peak_loss = max(*self.peak_losses, history.opening_loss)
         peak_norm = max(self.peak_norms)
         if (loss <= _LOSS_JUMP * peak_loss and norm <= _GRADIENT_ALONE * peak_norm) or peak_norm == 0:
             return None
+        if history.seen < (LASTING if nonstationary else 1):  # One value of a loss that crosses 0 is no size.
+            return None
+        caution = _caution(history, has_no_level=nonstationary or history.signed or is_negative)
         loss_ratio = loss / max(peak_loss, _plausible(history.losses)) / caution if peak_loss else 0.0
         norm_ratio = norm / max(peak_norm, _plausible(history.norms))
         in_loss = loss_ratio > _LOSS_ALONE or (loss_ratio > _LOSS_JUMP and norm_ratio > _GRADIENT_JUMP)
@@ -98,8 +104,8 @@ class SpikeMemory:
 
     def _note_spike(self, norm: float) -> bool:
         """Note a spike, and return whether one like it is remembered."""
-        earlier = [(step, size) for step, size in self.sightings if self.steps - step <= _MEMORY]
-        self.sightings = [*earlier, (self.steps, norm)][-_LASTING_SPIKES:]
+        earlier = [[step, size] for step, size in self.sightings if self.steps - step <= _MEMORY]
+        self.sightings = [*earlier, [self.steps, norm]][-_LASTING_SPIKES:]
         return any(_SMALLEST_ALIKE * norm <= size <= _LARGEST_ALIKE * norm for _, size in earlier)
 
     def _spikes_are_lasting(self) -> bool:
@@ -108,18 +114,12 @@ class SpikeMemory:
             self.sightings = []
         return is_lasting
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "peak_losses": list(self.peak_losses),
-            "peak_norms": list(self.peak_norms),
-            "sightings": [list(each) for each in self.sightings],
-        }
 
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> SpikeMemory:
-        sightings = [(step, norm) for step, norm in state["sightings"]]
-        return cls(state["steps"], list(state["peak_losses"]), list(state["peak_norms"]), sightings)
+def _caution(history: LossHistory, *, has_no_level: bool) -> float:
+    """The factor that widens the limits while little is known."""
+    if history.seen < (LATELY if has_no_level else OPENING):
+        return _NO_HISTORY_CAUTION
+    return _SHORT_HISTORY_CAUTION if history.seen < SOME_HISTORY else 1
 
 
 def _plausible(recent: Sequence[float]) -> float:

@@ -78,13 +78,14 @@ class _SampledCall:
     decides: bool
 
 
-class ValueTrace(Observer):
+class ValueTrace(Observer, TorchFunctionMode):
     """Samples the inputs and results of forward's calls. It reads the device once, when asked.
 
     A line is sampled at its visits 1, 2, 3, 4, 6, 8, 12 and so on, so the cost grows with the logarithm of the depth.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._given_constants: dict[Call, dict[object, float]] = {}
         self.before_pass()
 
@@ -101,7 +102,7 @@ class ValueTrace(Observer):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with uncompiled(), _EachCall(self._on_call):
+        with uncompiled(), self:
             yield
 
     def repeated_by(self, trial: ValueTrace) -> contextlib.AbstractContextManager[None]:
@@ -117,7 +118,8 @@ class ValueTrace(Observer):
         """Make a call, which is None if it computes nothing."""
         return func(*args, **kwargs)
 
-    def _on_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         is_aside = name in _NOT_COMPUTING or (args and args[0] is self._loss())
         if is_aside or torch_private.running_node() is not None or torch_private.inside_sharding():
@@ -208,12 +210,3 @@ def _error(own: Sample, exact: Sample) -> float:
     both = np.array([own.values, exact.values])
     found, wanted = both[:, ((both > _MASKED) & (both < math.inf)).all(0)]
     return ratio(rms(found - wanted), rms(wanted))
-
-
-class _EachCall(TorchFunctionMode):
-    def __init__(self, call: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._call = call
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._call(func, args, kwargs or {})

@@ -92,8 +92,8 @@ def compensated(observer: StateWrites, writes: Sequence[Write]) -> set[Stored]:
 
 def _judged(write: Write) -> Incident | None:
     stored, formula, after = write
-    half = stored.like.dtype
-    subject = repr(stored.name) if stored.name else f"A tensor of shape {tuple(stored.like.shape)}"
+    half = stored.dtype
+    subject = repr(stored.name) if stored.name else f"A tensor of shape {tuple(stored.shape)}"
     if formula.exact(without=stored).any():
         what = "a stored sum or average"
         detail = _in_an_average(write)
@@ -114,7 +114,7 @@ def _judged(write: Write) -> Incident | None:
 
 def _in_an_average(write: Write) -> str:
     """An update that takes a share of the way to its target, or that adds to a sum."""
-    half = write.stored.like.dtype
+    half = write.stored.dtype
     before, after, exact = _finite_values(write)
     wanted = exact - before
     rate = _rate(write)
@@ -142,7 +142,7 @@ def drift_in(group: Sequence[Write], what: str, updates: int) -> Stall | None:
 
     Rounding errors that point both ways cancel. Those that all point one way add up for as long as the decay remembers.
     """
-    half = group[0].stored.like.dtype
+    half = group[0].stored.dtype
     rate = float(np.median([_rate(write) for write in group]))
     before, after, exact = map(np.concatenate, zip(*map(_finite_values, group), strict=True))
     held = before != 0

@@ -39,8 +39,8 @@ class Stored:
     """A half-precision tensor as it was before its first write."""
 
     name: str | None
-    like: Tensor
-    """On the meta device, for its shape and dtype."""
+    shape: torch.Size
+    dtype: torch.dtype
     before: Sample
 
 
@@ -205,7 +205,7 @@ class StateWrites(OpObserver):
         """BatchNorm updates its running variance without declaring it."""
         running, training, momentum = args[4:7]
         if training and is_plain(running) and running.dtype in HALF and momentum and is_plain(result[2]):
-            stored = Stored(self._names.get(running.untyped_storage()), _like(running), self._sampler.take(running))
+            stored = self._as_stored(running)
             operands = [stored, self._sampler.take(result[2].float() ** -2), momentum]
             formula = Formula(torch.ops.aten.lerp.Scalar, (operands, {}), 0, self.sites.here("batch_norm"))
             self._writes[stored] = Write(stored, formula, stored.before)
@@ -264,13 +264,15 @@ class StateWrites(OpObserver):
         origin = self._origins.get(storage, {}).get(view)
         if origin is not None or not self._is_stored(tensor):
             return origin
-        name = self._names.get(storage)
-        if tensor.requires_grad if self._named is None else name is None:
+        if tensor.requires_grad if self._named is None else storage not in self._names:
             return None
-        stored = Stored(name, _like(tensor), self._sampler.take(tensor))
+        stored = self._as_stored(tensor)
         self._origins.setdefault(storage, {})[view] = stored
         self._homes.setdefault(storage, {})[view] = stored
         return stored
+
+    def _as_stored(self, tensor: Tensor) -> Stored:
+        return Stored(self._names.get(tensor.untyped_storage()), tensor.shape, tensor.dtype, self._sampler.take(tensor))
 
 
 @functools.cache
@@ -278,10 +280,6 @@ def _kind_of(op: Any) -> tuple[str, bool, bool]:
     """Its name, whether it is arithmetic that an update may use, and whether it draws random numbers."""
     name = op_table.name_of(op)
     return name, _ARITHMETIC.fullmatch(name) is not None, torch.Tag.nondeterministic_seeded in op.tags
-
-
-def _like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _mapped(function: Any, value: Any) -> Any:
