@@ -53,12 +53,12 @@ class GradientJumps:
         for row, (measured, norms, scale) in zip(sizes, steps, strict=True):
             if max(measured, default=0) < len(weights):  # Weights may have been frozen since.
                 row[list(measured)] = np.divide(norms, scale)
-        counts = (sizes > 0) & np.array([each.numel() >= _FEWEST_ELEMENTS for each in weights])
-        return np.log(sizes, out=np.full_like(sizes, np.nan), where=counts)
+        is_large = np.array(list(map(Tensor.numel, weights))) >= _FEWEST_ELEMENTS
+        return np.log(np.where((sizes > 0) & is_large, sizes, np.nan))
 
     def _judge(self, sizes: Any) -> bool:
-        level = np.median(sizes, axis=0)
-        noise = np.median(np.abs(np.diff(sizes, axis=0)), axis=0)
+        level = _median(sizes)
+        noise = _median(abs(sizes[1:] - sizes[:-1]))
         if len(self._level) != len(level):
             self._level = level
             self._level_before = level
@@ -76,9 +76,9 @@ class GradientJumps:
         self._owed = bool(self._owed or jumped.any() or (drift.size and np.ptp(drift) > _DRIFT))
         self._level_before = self._level
         self._level = np.where(np.isnan(level), self._level, level)
-        self._noise = self._noise + _PACE * np.nan_to_num(noise - self._noise)
-        self._seen = self._seen + 1
-        self._since_look = self._since_look + 1
+        self._noise = np.where(np.isnan(noise), self._noise, self._noise + _PACE * (noise - self._noise))
+        self._seen += 1
+        self._since_look += 1
         if not self._owed or self._since_look < self._wait:
             return False
         # Each look that follows closely on another doubles the wait for the next.
@@ -105,6 +105,13 @@ class GradientJumps:
         self._level, self._level_before, self._noise, self._level_at_last_look = levels
         self._seen, self._since_look, self._wait = state["windows"]
         self._owed, self.wants_a_look = state["looks"]
+
+
+def _median(rows: Any) -> Any:
+    """Of each column, and NaN if that holds one. `np.median` makes some 25 calls in Python."""
+    ordered = np.sort(rows, axis=0)
+    middle = (ordered[(len(rows) - 1) // 2] + ordered[len(rows) // 2]) / 2
+    return np.where(np.isnan(ordered[-1]), np.nan, middle)
 
 
 def _listed(levels: Any) -> list[float | None]:

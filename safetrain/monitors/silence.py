@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import compress
 
 from ..replay.stats import StepStats
 from ..state.model_index import ModelIndex
@@ -75,4 +76,7 @@ def layer_norms(stats: StepStats, model_index: ModelIndex) -> dict[str, float]:
 
 
 def silent_layers(stats: StepStats, model_index: ModelIndex) -> list[str]:
-    return [layer for layer, norm in layer_norms(stats, model_index).items() if norm == 0]
+    """It runs on every step of a model that has an unused layer, so it calls nothing for each weight."""
+    layers = layer_of_each_weight(model_index)
+    learning = {layers[at] for at in compress(stats.measured, stats.scaled_norms)}
+    return [layer for layer in dict.fromkeys(layers) if layer not in learning]
