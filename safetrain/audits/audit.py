@@ -98,7 +98,8 @@ class Audit:
             return remedy
         silent = self._silent_though_they_ran(stats, set().union(*ran))
         if not silent and min(lows) >= _FADING:
-            memory.fading = [] if observer.judges_gradients else memory.fading
+            if observer.judges_gradients:
+                memory.fading = []
             return None
         half = search.replay.trial(precision_plan, stats.scale) if self._ranks.size > 1 else stats
         if not half.healthy:  # Out of memory, say. The audit is given up.
@@ -183,9 +184,9 @@ class Audit:
         finding = Finding(incident, candidates([paths], enclosing, {}, beside_enclosing=paths))
 
         def still_lost(stats: StepStats) -> bool:
-            return not stats.healthy or bool(
-                set(lost) & set(_lost_layers(layer_norms(stats, self._model_index), reference))
-            )
+            if not stats.healthy:
+                return True
+            return not set(lost).isdisjoint(_lost_layers(layer_norms(stats, self._model_index), reference))
 
         if self._policy.may_mend and precision_plan.uses_fp16 and not search.scaler.scale.fixed:
             raised = self._at_the_highest_scale(precision_plan, half.scale)

@@ -16,8 +16,8 @@ from ..diagnosis.op_observer import OpObserver
 from ..diagnosis.sites import Site
 from ..state import nests
 from ..state.graph import graph_nodes
-from ..state.tensors import is_dense
 from ..weak_table import WeakTable
+from .rounding.samples import has_own_memory, read_together
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class DeadEndObserver(OpObserver):
     def __init__(self, paths: dict[str, nn.Module], weights: dict[int, Tensor]) -> None:
         super().__init__(paths)
         self._weights = {id(weight): at for at, weight in weights.items()}
-        self._storages = {w.untyped_storage(): at for at, w in weights.items() if _is_plain(w)}
-        self.used = {at for at, weight in weights.items() if not _is_plain(weight)}
+        self._storages = {w.untyped_storage(): at for at, w in weights.items() if has_own_memory(w)}
+        self.used = {at for at, weight in weights.items() if not has_own_memory(weight)}
         """The positions of the weights that some op was given."""
         self.felt = set(self.used)
         """The positions of those on which the loss's value depends, with or without a gradient."""
@@ -55,7 +55,7 @@ class DeadEndObserver(OpObserver):
         site = self.sites.locate(op_table.name_of(op))
         result = op(*args, **kwargs)
         if not site.backward:
-            storages = (tensor.untyped_storage() for tensor in nests.tensors_in(args) if _is_plain(tensor))
+            storages = _storages_of(nests.tensors_in(args))
             self.used.update(self._storages[storage] for storage in storages if storage in self._storages)
             if not op.is_view:
                 self._follow(nests.tensors_in((args, kwargs)), result)
@@ -63,15 +63,15 @@ class DeadEndObserver(OpObserver):
         return result
 
     def _sources_of(self, tensors: Sequence[Tensor]) -> set[int]:
-        return set().union(*(self._sources.get(each.untyped_storage()) or () for each in tensors if _is_plain(each)))
+        return set().union(*(self._sources.get(each) or () for each in _storages_of(tensors)))
 
     def _follow(self, inputs: Sequence[Tensor], result: Any) -> None:
         sources = self._sources_of(inputs)
         outputs = nests.tensors_in(result)
-        if not outputs or not all(map(_is_plain, outputs)):  # It goes on out of sight, as a Python number does.
+        if not outputs or not all(map(has_own_memory, outputs)):  # It goes on out of sight, as a Python number does.
             self.felt |= sources
-        for output in filter(_is_plain, outputs if sources else ()):
-            self._sources.setdefault(output.untyped_storage(), set()).update(sources)
+        for storage in _storages_of(outputs) if sources else ():
+            self._sources.setdefault(storage, set()).update(sources)
 
     def before_backward(self, loss: Tensor) -> None:
         self.felt |= self._sources_of([loss])
@@ -103,7 +103,7 @@ class DeadEndObserver(OpObserver):
 
     def _flag(self, tensors: Sequence[Any]) -> int | None:
         """The position of a flag that says whether the tensors hold anything but zeros."""
-        found = [tensor.detach().any() for tensor in tensors if _is_plain(tensor)]
+        found = [tensor.detach().any() for tensor in tensors if has_own_memory(tensor)]
         if not found:
             return None
         self._flags.append(functools.reduce(torch.logical_or, found))
@@ -111,7 +111,7 @@ class DeadEndObserver(OpObserver):
 
     def dead_ends(self) -> dict[int, DeadEnd]:
         """For each weight's position, the op nearest to the loss that stops its gradient, if one was seen."""
-        flags = torch.stack([flag.to(self._flags[0].device) for flag in self._flags]).tolist() if self._flags else []
+        flags = read_together(self._flags)
         found: dict[int, DeadEnd] = {}
         for edge in self._edges:
             if flags[edge.received] and not flags[edge.passed_on]:
@@ -133,6 +133,10 @@ class _Edge:
     is_term: bool
 
 
+def _storages_of(tensors: Sequence[Tensor]) -> list[torch.UntypedStorage]:
+    return [each.untyped_storage() for each in tensors if has_own_memory(each)]
+
+
 def _weights_behind(nodes: list[Any], weights: dict[int, int]) -> dict[Any, frozenset[int]]:
     """For each node, the positions of the weights that backward reaches from it."""
     callers: dict[Any, list[Any]] = {}
@@ -149,7 +153,3 @@ def _weights_behind(nodes: list[Any], weights: dict[int, int]) -> dict[Any, froz
                     reached[node].add(at)
                     queue += callers.get(node, [])
     return {node: frozenset(found) for node, found in reached.items()}
-
-
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)

@@ -145,7 +145,9 @@ class PrecisionAudit:
         )
         found = comparison.find((own, self.values) if own else None)
         if comparison.exact is None and self._lacks_memory:
-            found = self._on_a_part(comparison)
+            # A quarter of the batch needs half as much memory in fp32 as the step does.
+            with self.replay.on_a_quarter() as is_smaller:
+                found = comparison.find() if is_smaller else None
         if comparison.exact is None and self.updates == 0 and self.replay.ranks.rank == 0:
             level = logging.WARNING if self._lacks_memory else logging.INFO
             logger.log(level, "The step could not be tried in fp32, so this audit did not see what rounding does.")
@@ -163,11 +165,6 @@ class PrecisionAudit:
             memory.has_reported = True
             self.reported.append(Note(found.incident))
         return precision_plan
-
-    def _on_a_part(self, comparison: rounding.Fp32Comparison) -> rounding.PrecisionLoss | None:
-        """A quarter of the batch needs half as much memory in fp32 as the step does."""
-        with self.replay.on_a_quarter() as is_smaller:
-            return comparison.find() if is_smaller else None
 
     def _plan_ahead(
         self, comparison: rounding.Fp32Comparison, own: rounding.TrialResults | None, *, has_found: bool

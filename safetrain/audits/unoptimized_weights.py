@@ -17,6 +17,7 @@ from ..state.modules import named_state, optimized_ids
 from ..state.observer import Observer
 from ..state.shards import local, mesh_of
 from ..weak_table import WeakMarks
+from .rounding.samples import read_together
 
 _UNMOVED_FOR = 3  # Updates. Weights that are moved by hand, or by an optimizer with its own copies, have moved by then.
 
@@ -54,10 +55,7 @@ class UnoptimizedWeights:
         self._open = []
         self.decided_at = None
         self._settled.update((weight, None) for weight, _ in cases)
-        same = [
-            (_norm(weight) == before.to(local(weight).device)).to(step.model_index.device) for weight, before in cases
-        ]
-        unmoved = torch.stack(same).tolist() if same else []
+        unmoved = read_together([_norm(weight) == before.to(local(weight).device) for weight, before in cases])
         weights = [weight for (weight, _), still in zip(cases, unmoved, strict=True) if still and local(weight).numel()]
         incident = step.ranks.first(_forgotten(step, weights) if weights else None)[1]
         return [] if incident is None else [Note(incident)]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .samples import Values, is_plain, ratio
+from .samples import Values, is_plain, ratio, read_together
 from .values import FEW_NUMBERS
 
 LOSS = "the loss"
@@ -151,6 +151,5 @@ class Sketches:
         return self._signs[key]
 
     def read(self) -> dict[str, Values]:
-        sums = list(self._sums.values())
-        rows = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+        rows = read_together(list(self._sums.values()))
         return dict(zip(self._sums, np.array(rows), strict=True))

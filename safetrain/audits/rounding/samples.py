@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,19 @@ Values = NDArray[np.float64]
 
 SAMPLE_SIZE = 512
 """Enough to meet a fault that touches 1% of the elements."""
-_GOLDEN = (math.sqrt(5) - 1) / 2
+GOLDEN = (math.sqrt(5) - 1) / 2
 ROUND_BITS = 4
 """Numbers such as 0.75 and 1,024 need so few significant bits that they were not rounded, but meant."""
 
 
+@dataclass(eq=False)
 class Sample:
     """Some elements of a tensor. `values` holds them once `ElementSampler.read` has run."""
 
-    def __init__(self) -> None:
-        self.size = 1
-        """The number of elements in the whole tensor."""
-        self.is_discrete = False
-        self.values: Values = np.zeros(0)
+    values: Values
+    size: int
+    """The number of elements in the whole tensor."""
+    is_discrete: bool
 
 
 class ElementSampler:
@@ -40,15 +41,10 @@ class ElementSampler:
         self._places: dict[tuple[Any, ...], tuple[Tensor, ...]] = {}
         self._unread: list[tuple[Sample, Tensor]] = []
 
-    def take(self, value: Tensor | float, shape: Sequence[int] | None = None) -> Sample:
-        """Sample a tensor or number, broadcast to `shape`."""
-        sample = Sample()
-        if not isinstance(value, Tensor):
-            sample.values = np.array([value], dtype=np.float64)
-            return sample
-        whole = value.detach() if shape is None else value.detach().expand(shape)
-        sample.size = whole.numel()
-        sample.is_discrete = not whole.is_floating_point()
+    def take(self, tensor: Tensor, shape: Sequence[int] | None = None) -> Sample:
+        """Sample a tensor, broadcast to `shape`."""
+        whole = tensor.detach() if shape is None else tensor.detach().expand(shape)
+        sample = Sample(np.zeros(0), whole.numel(), is_discrete=not whole.is_floating_point())
         taken = whole.clone() if sample.size <= SAMPLE_SIZE else whole[self._places_in(whole)]
         self._unread.append((sample, taken.reshape(-1)))
         return sample
@@ -58,7 +54,7 @@ class ElementSampler:
         if key not in self._places:
             # Strides of the golden ratio spread evenly over every dimension, and draw no random number.
             size = tensor.numel()
-            stride = round(tensor.numel() * _GOLDEN)
+            stride = round(size * GOLDEN)
             while math.gcd(size, stride) != 1:
                 stride += 1
             flat = torch.arange(0, SAMPLE_SIZE * stride, stride, device=tensor.device)
@@ -87,13 +83,23 @@ class Marked(Tensor):
     """An ordinary tensor whose class was changed, to see what is done with it."""
 
 
-def is_plain(value: Any) -> bool:
-    """Whether this is an ordinary tensor of real numbers, with memory of its own to look at."""
+def has_own_memory(value: Any) -> bool:
+    """Whether this is an ordinary tensor, whose storage holds its values."""
     if type(value) not in (Tensor, nn.Parameter) and not isinstance(value, Marked):
         return False
     if torch.func.debug_unwrap(value, recurse=False) is not value:  # A wrapper of vmap's or grad's.
         return False
-    return is_dense(value) and value.numel() > 0 and not value.is_complex()
+    return is_dense(value)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it also has real numbers to look at."""
+    return has_own_memory(value) and value.numel() > 0 and not value.is_complex()
+
+
+def read_together(tensors: Sequence[Tensor]) -> list[Any]:
+    """The values of tensors of one shape, on any devices, in one read."""
+    return torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else []
 
 
 def view_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from ...state.modules import half_precision_state
 from ...state.tensors import HALF
 from ...weak_table import WeakMarks, WeakTable
 from .measuring import Sketches
-from .samples import ROUND_BITS, is_plain, largest_whole
+from .samples import GOLDEN, ROUND_BITS, is_plain, largest_whole
 from .values import Call, ValueTrace
 
 _CASTS = frozenset({"to", "type", "type_as", "half", "bfloat16"})
@@ -29,7 +28,6 @@ _MOVES = _CASTS | op_table.EXACT | {"__getitem__", "chunk", "split", "unbind", "
 _PRODUCTS = re.compile("matmul|mm$|linear|conv|einsum|attention")
 _LARGEST_BLURRED = 2**22
 """Blurring makes several copies. A larger tensor holds weights or pixels."""
-_IRRATIONAL = (math.sqrt(5) - 1) / 2
 
 
 class SourceLine(NamedTuple):
@@ -115,7 +113,7 @@ def _blurred(wide: Tensor, half: torch.dtype) -> Tensor:
     digits = wide.abs() / unit
     are_small_wholes = ((wide == wide.round()) & (wide.abs() < largest_whole(half))).all()
     are_round = are_small_wholes | (digits * 2 ** (ROUND_BITS - 1) % 1 == 0).all()
-    error = wide.sign() * unit * eps / 2 * ((digits / eps + 1) * _IRRATIONAL % 1)
+    error = wide.sign() * unit * eps / 2 * ((digits / eps + 1) * GOLDEN % 1)
     return (wide - error).where(wide.isfinite() & ~are_round, wide)
 
 

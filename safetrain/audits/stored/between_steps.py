@@ -19,7 +19,7 @@ from ... import torch_private
 from ...state import nests
 from ...state.modules import named_state, optimized_ids
 from ...state.tensors import HALF
-from ..rounding.samples import Marked, is_plain
+from ..rounding.samples import Marked, is_plain, read_together
 from .judging import Stall, stalls_in
 from .writes import Named, StateWrites
 
@@ -67,7 +67,7 @@ def _frozen(paths: dict[str, nn.Module], without: Collection[int] = ()) -> list[
 def _fingerprints(named: dict[str, Tensor]) -> dict[str, tuple[int, int]]:
     """A write through `.data` leaves no trace but the values."""
     samples = [each.flatten()[:: (each.numel() // _SAMPLED) | 1].view(torch.int16) for each in named.values()]
-    sums = torch.stack([each.sum().to(samples[0].device) for each in samples]).tolist() if samples else []
+    sums = read_together([each.sum() for each in samples])
     return dict(zip(named, zip(map(torch_private.version, named.values()), sums, strict=True), strict=True))
 
 
