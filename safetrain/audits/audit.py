@@ -15,7 +15,7 @@ from ..incidents.log import Note, find
 from ..incidents.wording import listed_modules
 from ..monitors.silence import layer_norms, layer_of_each_weight, silent_layers
 from ..precision.autocasting import NAMES
-from ..precision.loss_scaler import LossScaler
+from ..precision.loss_scale import LossScaler
 from ..precision.promotion import EVERYTHING, PrecisionPlan
 from ..replay.protocol import Replay
 from ..replay.stats import StepStats

@@ -19,8 +19,8 @@ from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note, find
 from ..precision.exchanges import BACKWARD, FLOAT8, Exchange
-from ..precision.float8 import float8_layers
 from ..precision.promotion import PrecisionPlan
+from ..precision.quantised import float8_layers
 from ..replay.step import Step
 from ..state.functions import custom_nodes, full_name
 from ..state.observer import Observer, uncompiled

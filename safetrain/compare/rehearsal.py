@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..incidents.incident import Incident
 from ..optimizer_families import adapt
-from ..precision.loss_scaler import LossScaler
+from ..precision.loss_scale import LossScaler
 from ..precision.promotion import PrecisionPlan
 from ..recovery.decider import Monitors, decide
 from ..recovery.decision import StepPlan

@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..state.functions import autograd_functions, full_name, replacing
 from ..state.observer import uncompiled
-from .float8 import float8_layers, is_float8, without_float8
 from .parts import PartContexts
 from .promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
+from .quantised import float8_layers, is_float8, without_float8
 
 FUSED_ATTENTION: dict[str, Callable[[], bool]] = {
     "CUDNN_ATTENTION": torch.backends.cuda.cudnn_sdp_enabled,

@@ -21,8 +21,7 @@ from ..state.modules import weight_dtypes
 from ..state.tensors import HALF
 from . import half_only, tf32
 from .autocasting import NAMES, NOTHING, casting, kernels
-from .float8 import is_float8, without_float8
-from .packed import packs_into_half, unpacking_into_fp32
+from .quantised import is_float8, packs_into_half, unpacking_into_fp32, without_float8
 from .rewidening import widened_again_in_backward
 
 LOSS_FUNCTION = "<loss function>"
@@ -97,7 +96,8 @@ class PrecisionPlan:
         self._is_compiled = bool(promotions) and any(map(torch_private.is_compiled, paths.values()))
         # Built once, so that a compiled model sees the same functions on every step.
         self._forwards = self._replacement_forwards()
-        self._promoted_units = [paths[path] for path in (paths if promotions else ()) if self._is_promoted_unit(path)]
+        promoted = [paths[path] for path in paths if promotions and self.is_promoted(path)]
+        self._promoted_units = list(filter(torch_private.is_sharded_unit, promoted))
         self._loss_in_fp32 = any(promotion.path == LOSS_FUNCTION for promotion in promotions)
 
     @property
@@ -160,8 +160,11 @@ class PrecisionPlan:
         """Whether the code of the module at `path` runs in fp32."""
         return any(each.path == path or each.covers(Promotion(path)) for each in self.promotions)
 
-    def _is_promoted_unit(self, path: str) -> bool:
-        return torch_private.is_sharded_unit(self.paths[path]) and self.is_promoted(path)
+    def _has_narrow_weights(self, path: str) -> bool:
+        """Whether the module's forward may get weights that are not in fp32."""
+        module = self.paths[path]
+        has_half = not self._weight_dtypes[path].isdisjoint(HALF)
+        return has_half or torch_private.is_sharded_unit(module) or is_float8(module) or packs_into_half(module)
 
     def _replacement_forwards(self) -> dict[nn.Module, _Forward]:
         promoted = [promotion.path for promotion in self.promotions if promotion.path != LOSS_FUNCTION]
@@ -170,12 +173,7 @@ class PrecisionPlan:
             raise CheckpointError(f"The saved state names the module {missing[0]!r}. Load it into the same model.")
         # Activation checkpointing may run a layer again outside the part that was promoted, so half weights are
         # widened by their own layer.
-        promoted += [
-            path
-            for path, dtypes in self._weight_dtypes.items()
-            if self.is_promoted(path) and (not dtypes.isdisjoint(HALF) or self._is_promoted_unit(path))
-        ]
-        promoted += [path for path, each in self.paths.items() if self.is_promoted(path) and _is_quantised(each)]
+        promoted += [path for path in self.paths if self.is_promoted(path) and self._has_narrow_weights(path)]
         dtypes = dict.fromkeys(spared, self._cast_dtype) | dict.fromkeys(promoted, torch.float32)
         return {self.paths[path]: _Forward(self.paths[path], dtype, self._setup) for path, dtype in dtypes.items()}
 
@@ -218,10 +216,6 @@ class _Forward:
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or pickled in mid-step gets its own plain forward.
         return functools.partial, (self._own,) if self._own else (type(self._module).forward, self._module)
-
-
-def _is_quantised(module: nn.Module) -> bool:
-    return is_float8(module) or packs_into_half(module)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -19,7 +19,7 @@ from ..incidents.incident import Incident, site_of
 from ..incidents.log import UNTOUCHED, Note
 from ..monitors.divergence import DivergenceMonitor
 from ..monitors.spikes import Spike
-from ..precision.loss_scaler import LossScaler
+from ..precision.loss_scale import LossScaler
 from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
 from ..replay.step import BatchSpoiled, Step

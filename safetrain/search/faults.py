@@ -26,8 +26,7 @@ from ..incidents.incident import Incident, site_of
 from ..incidents.wording import listed
 from ..parallel.collective_abort import FailedElsewhere
 from ..precision.autocasting import NAMES
-from ..precision.loss_scale import LossScale
-from ..precision.loss_scaler import LossScaler
+from ..precision.loss_scale import LossScale, LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..precision.tf32 import how_to_turn_off
 from ..replay.errors import may_be_numerical

@@ -17,8 +17,8 @@ from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.wording import listed
 from ..precision.exchanges import FLOAT8, Exchange, KernelExchanges, attention_backends
-from ..precision.float8 import float8_layers
 from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan
+from ..precision.quantised import float8_layers
 from ..replay.protocol import Replay
 from ..state import nests
 from ..state.graph import graph_nodes

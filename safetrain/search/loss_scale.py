@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..diagnosis.ranges import RangeObserver
 from ..parallel.ranks import Ranks
-from ..precision.loss_scaler import LossScaler
+from ..precision.loss_scale import LossScaler
 from ..replay.stats import StepStats
 from ..state.observer import Observer
 

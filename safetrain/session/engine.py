@@ -20,9 +20,9 @@ from ..incidents.log import NOTED, UNTOUCHED, IncidentLog, Note
 from ..optimizer_families import adapt
 from ..parallel.strategies import refuse_unsupported
 from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.loss_scaler import LossScaler
-from ..precision.packed import keep_trainable
+from ..precision.loss_scale import LossScaler
 from ..precision.promotion import PrecisionPlan
+from ..precision.quantised import keep_trainable
 from ..recovery import spikes
 from ..recovery.decider import Monitors
 from ..recovery.decision import Decision, StepPlan

@@ -8,7 +8,7 @@ from torch import nn
 
 from safetrain import Guard
 from safetrain.optimizer_families import adapt
-from safetrain.precision.loss_scaler import LossScaler
+from safetrain.precision.loss_scale import LossScaler
 from safetrain.precision.promotion import PrecisionPlan
 from safetrain.recovery.decider import Monitors, decide
 from safetrain.recovery.decision import StepPlan

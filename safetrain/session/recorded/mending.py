@@ -13,9 +13,8 @@ from ...errors import TrainingHalted
 from ...incidents.incident import Incident
 from ...incidents.log import Note
 from ...parallel.choosing import strategy_for
-from ...precision.float8 import float8_layers
-from ...precision.loss_scale import LossScale
-from ...precision.loss_scaler import LossScaler
+from ...precision.loss_scale import LossScale, LossScaler
+from ...precision.quantised import float8_layers
 from ...recovery.decider import audit, decide
 from ...recovery.decision import Decision, StepPlan
 from ...replay.errors import never_failing
