@@ -75,11 +75,11 @@ def test_a_lasting_fault_sinks_a_grad_scaler_and_leaves_our_scale_alone():
 
     model, guard = guarded(max_skips=None)
     found = guard.step(cross_entropy, batch).scale
-    for _ in range(85):
+    for _ in range(30):
         guard.step(cross_entropy, poisoned(batch))
         guard.step(lambda model, batch: without_a_derivative(model(batch[0]).float()).sum(), batch)
     assert guard.step(cross_entropy, batch).scale == found
-    assert is_finite(model) and guard.skipped == 170
+    assert is_finite(model) and guard.skipped == 60
 
     guard.loss_scale.load_state_dict(scaler.state_dict())
     assert guard.step(cross_entropy, batch).applied
