@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..state.tensors import HALF
+from ..state.functions import is_foreign
+from ..state.tensors import HALF, is_dense
 from ..state.user_code import is_users_file
 
 # These parse their arguments faster than Tensor.to.
@@ -124,9 +125,15 @@ def _lower(op: Any, *args: Any, always_widened: tuple[torch.dtype, ...] = (), **
         return torch_private.call_uncast(op, args, kwargs)
     dtypes = _dtypes(args)
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-    if dtype in always_widened or (dtype in HALF and not torch_private.cpu_has_hardware_for(dtype)):
+    is_slow = dtype in always_widened or (dtype in HALF and not torch_private.cpu_has_hardware_for(dtype))
+    if is_slow and not any(map(_is_quantised, args)):
         return _cast(torch_private.call_uncast(op, _cast(args, torch.float32), kwargs), dtype)
     return torch_private.call_uncast(op, args, kwargs)
+
+
+def _is_quantised(value: Any) -> bool:
+    """Such a tensor of another library only claims to be in half precision, and brings its own products."""
+    return isinstance(value, Tensor) and is_foreign(type(value)) and not is_dense(value)
 
 
 def _fp32(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -184,6 +184,14 @@ def test_a_healthy_float8_run_is_quiet_and_a_bad_batch_is_blamed(precision):
         assert "sample 3" in incident.detail
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_float8_trains_on_a_cpu_without_half_precision_hardware(precision, monkeypatch):
+    monkeypatch.setattr(torch_private, "cpu_has_hardware_for", lambda dtype: False)
+    guard = guard_for(in_float8(), precision=precision)
+    assert guard.step(mean_square, torch.randn(16, 16)).applied
+    assert (guard.incidents, guard.precision) == ([], f"{precision}+float8")
+
+
 def test_only_the_layer_that_cannot_take_float8_is_taken_out():
     model = in_float8()
     reference = in_float8(keep_out=["0"])
