@@ -6,6 +6,7 @@ from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
 from .hosted_step import HostedStep, HostOptions
 from .recorded.accumulation import Accumulation, Gradients
+from .recorded.loaded_state import LoadedState
 from .recorded.models import RecordedModels
 from .recorded.optimizer import RecordedOptimizer
 from .result import StepResult
@@ -27,6 +28,7 @@ __all__ = [
     "Gradients",
     "HostOptions",
     "HostedStep",
+    "LoadedState",
     "RecordedModels",
     "RecordedOptimizer",
     "RunFolder",

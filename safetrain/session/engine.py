@@ -84,6 +84,8 @@ class Engine:
         """What incidents call the present step, if not by the engine's own count."""
         self.can_go_back: Callable[[Incident], bool] | None = None
         """Whether the loop will catch this halt and return to an earlier state. It then logs the incident itself."""
+        self.after_widening_state: Callable[[], None] = lambda: None
+        """Called when an optimizer's state that was loaded is beside its masters, before it is checked."""
         self._needs_inspection = True
 
     def _autocast_dtype(self, precision: str) -> torch.dtype:
@@ -154,6 +156,7 @@ class Engine:
                 self.tell(checks.huge_weight())
             self.tell(master_fp16_weights(self.updater, self.trained.ranks, may_mend=may_mend))
             self.updater.track_weights()
+            self.after_widening_state()
         elif audited:
             self.trained.backward.survey_again()
             with self.giving_up_without_memory():

@@ -34,6 +34,7 @@ from .evaluation import Evaluation
 from .guarded_step import take_step
 from .host_logs import HostLogs, write_summary_alone
 from .hosted_step import HostedStep, HostOptions
+from .recorded.loaded_state import LoadedState
 from .recorded.models import RecordedModels
 from .recorded.optimizer import RecordedOptimizer
 from .recorded.run import RecordedRun
@@ -151,9 +152,9 @@ class Session:
         """What the loop's calls of `models` go through. The state of the `objects` is put back with theirs."""
         return RecordedModels(self._recorded, models, objects)
 
-    def add_recorded(self, models: RecordedModels, optimizer: Any) -> RecordedOptimizer:
+    def add_recorded(self, models: RecordedModels, optimizer: Any, loaded: LoadedState) -> RecordedOptimizer:
         """Its counts and incidents stay in the session when the loop lets go of it."""
-        return RecordedOptimizer(models, optimizer)
+        return RecordedOptimizer(models, optimizer, loaded)
 
     # Evaluation
 

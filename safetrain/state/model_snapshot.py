@@ -41,13 +41,17 @@ class ModelSnapshot:
     `probe` and `unrestorable` find that out.
     """
 
-    def __init__(self, model_index: ModelIndex, objects: Sequence[Stateful] = ()) -> None:
+    def __init__(
+        self, model_index: ModelIndex, objects: Sequence[Stateful] = (), written: set[str] | None = None
+    ) -> None:
         self._model_index = model_index
         self._objects = objects
-        self._written: set[str] = set()
+        self.written = set() if written is None else written
+        """The weights and large attributes that forward is known to change. Snapshots of one model may share it."""
         self.excused: set[tuple[int, str]] = set()
         """Buffers that hold infinities on purpose, such as masks, by module `id` and name."""
         self._copies = TensorCopies()
+        self._marks: tuple[dict[str, Any], list[Tensor]] | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -69,10 +73,10 @@ class ModelSnapshot:
         self._weights = {name: local(weight) for name, weight in weights.items()}
         self.has_lazy_weights = any(map(nn.parameter.is_lazy, self._model_index.weights))
         """Whether the next pass draws their first values, which a second pass would not draw again."""
-        self._written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
+        self.written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
         frozen = [name for name, weight in weights.items() if guess and not weight.requires_grad]
         affordable = sum(self._weights[name].numel() for name in frozen) <= _WORTH_A_GUESS
-        moving = self._written.union(frozen if affordable else ())
+        moving = self.written.union(frozen if affordable else ())
         self._moving = {name: weight for name, weight in self._weights.items() if name in moving}
 
     def capture(self, *, thorough: bool = False) -> None:
@@ -89,14 +93,14 @@ class ModelSnapshot:
             if isinstance(value, (list, dict, deque)):
                 self._containers.append((value, copy.copy(value)))
             for tensor in _tensors_of(value) if value is not None else ():
-                if tensor.numel() <= _SMALL or name in self._written:
+                if tensor.numel() <= _SMALL or name in self.written:
                     copied.append(tensor)
                 else:
                     self._uncopied[name] = tensor
         self._copies.capture(copied)
         self._versions = torch_private.versions(copied), copied
         self._states = [copy.deepcopy(each.state_dict()) for each in self._objects] if self._objects else []
-        self._marks: tuple[dict[str, Any], list[Tensor]] | None = None
+        self._marks = None
         if thorough:
             self.probe()
 
@@ -150,9 +154,9 @@ class ModelSnapshot:
             written = [name for name, moved in zip(marks, torch.cat(differs).tolist(), strict=True) if moved]
         guessed = self._moving.keys()
         self._marks = None
-        self._written.update(written)
+        self.written.update(written)
         unrestorable = [name for name in written if name not in guessed]
-        self._moving = {name: weight for name, weight in self._weights.items() if name in self._written}
+        self._moving = {name: weight for name, weight in self._weights.items() if name in self.written}
         return unrestorable
 
     @torch.no_grad()
@@ -160,7 +164,7 @@ class ModelSnapshot:
         # A write through .data leaves no trace but the values.
         groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in (self._weights | self._uncopied).items():
-            if tensor.numel() and name not in self._written:
+            if tensor.numel() and name not in self.written:
                 groups[tensor.device, tensor.dtype][name] = tensor
         marks = {
             name: (tensor.shape, *torch_private.versions([tensor]))

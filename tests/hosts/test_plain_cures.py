@@ -232,6 +232,84 @@ def test_bf16_weights_that_stall_get_masters():
     assert ("update_underflow", "master_weights") in told(protection)
 
 
+@pytest.mark.parametrize("clears_a_moment", [False, True])
+def test_the_state_of_fp16_weights_is_not_rounded_by_a_restart(clears_a_moment, device):
+    def small_loss(*args):
+        return 0.01 * cross_entropy(*args).float()
+
+    def restarted(protected):
+        model, optimizer = fresh(device, noisy=False)
+        model.half()
+        protection = safetrain.protect(model, optimizer) if protected else None
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(copy.deepcopy(saved))
+        return model, optimizer, protection
+
+    def moments(optimizer, key):
+        return optimizer.state_dict()["state"][0][key]
+
+    batches = [(x.half(), y) for x, y in labelled_batches(4, device=device)]
+    model, optimizer = fresh(device, noisy=False)
+    safetrain.protect(model.half(), optimizer)
+    train(model, optimizer, batches[:3], small_loss)
+    weights, saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    assert moments(optimizer, "exp_avg_sq").all()
+    assert not moments(restarted(False)[1], "exp_avg_sq").any()
+
+    ours, resumed, protection = restarted(True)
+    for each in (optimizer, resumed) if clears_a_moment else ():
+        moments(each, "exp_avg").zero_()
+    train(model, optimizer, batches[3:], small_loss)
+    train(ours, resumed, batches[3:], small_loss)
+    assert told(protection) == [("update_underflow", "master_weights")]
+    assert torch.equal(moments(resumed, "exp_avg_sq"), moments(optimizer, "exp_avg_sq"))
+    torch.testing.assert_close(moments(resumed, "exp_avg"), moments(optimizer, "exp_avg"), atol=1e-7, rtol=0)
+
+
+class Shrinking(nn.Linear):
+    """As a momentum encoder is, its weight is changed by forward."""
+
+    through_data = False
+
+    def forward(self, x):
+        with torch.no_grad():
+            (self.weight.data if self.through_data else self.weight).mul_(0.9)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_weight_that_forward_writes_moves_once_in_an_audit_and_not_in_a_skip(through_data, device):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(Shrinking(8, 8), nn.Linear(8, 3)).to(device)
+        model[0].through_data = through_data
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    batches = labelled_batches(4, device=device)
+    train(*(stock := build()), batches[:3], half=torch.bfloat16)
+    protection = safetrain.protect(*(ours := build()))
+    train(*ours, [*batches[:3], (batches[3][0] * torch.nan, batches[3][1])], half=torch.bfloat16)
+    assert told(protection) == [("bad_input", "skipped")]
+    assert_identical(state_of(*ours), state_of(*stock))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_torchscript_model_is_protected(traced):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))
+        model = torch.jit.trace(model, batches[0][0]) if traced else torch.jit.script(model)
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    batches = labelled_batches(4)
+    train(*(stock := build()), batches[:3], half=torch.bfloat16)
+    protection = safetrain.protect(*(ours := build()))
+    train(*ours, [*batches[:3], (batches[3][0] * torch.nan, batches[3][1])], half=torch.bfloat16)
+    assert told(protection) == [("bad_input", "skipped")]
+    assert_identical(state_of(*ours), state_of(*stock))
+
+
 def test_a_learning_rate_that_is_too_high_promotes_nothing():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 128), nn.GELU(), nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 3))

@@ -22,7 +22,7 @@ from .loop import ScriptLoop
 from .models import Role
 from .threads import OwnWork, ThreadState, Watched
 
-_CALLS_WITH_A_LOOK_INSIDE = 2  # accelerate and Fabric put their autocast inside the model's call.
+_CALLS_WITH_A_LOOK_INSIDE = 4  # A call may write to weights, and accelerate and Fabric put their autocast there.
 _GOES_ON = "The error goes on to the script."
 
 
@@ -95,7 +95,9 @@ class CallHooks:
                     tape.start(early=True)  # What a teacher gives may reach the model through further lines.
                     resumes = tape.stop()
                 resumes |= torch.is_grad_enabled() and role is Role.MODEL
-                state.looks_inside = models if loop.calls <= _CALLS_WITH_A_LOOK_INSIDE and resumes else None
+                if loop.calls <= _CALLS_WITH_A_LOOK_INSIDE and resumes and torch.is_grad_enabled():
+                    state.looks_inside = models
+                    models.watch_weights()
             if loop.status().has_cures:
                 cured = (models or loop.models).around_call()
         return entry, cured, resumes
@@ -103,6 +105,8 @@ class CallHooks:
     def _after_call(self, loop: ScriptLoop, entry: Entry | None, resumes: bool, args: Any, output: Any) -> None:
         state = self._state
         with OwnWork(state, loop):
+            if state.looks_inside is not None:
+                state.looks_inside.note_written_weights()
             if entry is not None:
                 state.tape.finish_call(entry, args, output)
             if resumes and loop.is_on:

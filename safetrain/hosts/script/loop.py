@@ -268,7 +268,7 @@ class ScriptLoop:
     def _recorded(self, stepper: ScriptOptimizer) -> RecordedOptimizer:
         models = self.models
         if stepper.recorded is None:
-            stepper.recorded = self._session.add_recorded(models, stepper.optimizer)
+            stepper.recorded = self._session.add_recorded(models, stepper.optimizer, stepper.loaded)
         ddp = None if stepper.is_joining else stepper.sole_ddp
         stepper.recorded.set_up(models, ddp, is_averaged_unseen=ddp is None and bool(stepper.ddps))
         return stepper.recorded

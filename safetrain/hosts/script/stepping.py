@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from ... import torch_private
-from ...session import Accumulation, RecordedModels, RecordedOptimizer
+from ...session import Accumulation, LoadedState, RecordedModels, RecordedOptimizer
 
 _PARAMS = operator.itemgetter("params")
 _GRADIENT = operator.attrgetter("grad")
@@ -30,6 +30,7 @@ class ScriptOptimizer:
         self.models: RecordedModels | None = None
         self.recorded: RecordedOptimizer | None = None
         """It is made at the first backward, when the models are in place."""
+        self.loaded = LoadedState(optimizer)
         self.passes = Accumulation()
         self.scaler: GradScaler | None = None
         """The scaler that is stepping it at this moment."""

@@ -28,6 +28,8 @@ class RecordedModels:
         self.run = run
         self.objects = objects
         self.is_captured = False
+        self.written: set[str] = set()
+        """The weights that a call is known to change."""
         self._derivatives = SoundDerivatives()
         self._exchanges = KernelExchanges()
         self._earlier: list[ModelSnapshot] = []
@@ -46,15 +48,17 @@ class RecordedModels:
         self.device: torch.device = self._placement[0]
         anchor = [torch.empty(0, device=self.device)]
         self._index = ModelIndex(self.models, lambda: anchor)
-        self._snapshot: ModelSnapshot = ModelSnapshot(self._index, self.objects)
+        self._snapshot: ModelSnapshot = ModelSnapshot(self._index, self.objects, self.written)
         self._plan: PrecisionPlan | None = None
         self._plan_is_for: Any = None
         if self.is_captured:
             self._snapshot.capture()
 
     def _current_placement(self) -> tuple[torch.device, torch.dtype]:
-        first = self._first_table.get(self._first_name)
-        return (torch.device("cpu"), torch.float32) if first is None else (first.device, first.dtype)
+        # A TorchScript module's table has no `get`.
+        if self._first_name in self._first_table and (first := self._first_table[self._first_name]) is not None:
+            return first.device, first.dtype
+        return torch.device("cpu"), torch.float32
 
     def capture(self) -> None:
         self.is_captured = False
@@ -68,6 +72,14 @@ class RecordedModels:
         if between_steps.marked:
             between_steps.unmark_if_held_by(module)
         self.note_autocast()
+
+    def watch_weights(self) -> None:
+        """Before a call that may write to weights, as one with a momentum encoder does. A replay would do so again."""
+        self._snapshot.probe()
+
+    def note_written_weights(self) -> None:
+        """After that call. From now on they are put back like buffers. It reads the device."""
+        self._snapshot.unrestorable()
 
     def note_autocast(self) -> None:
         if self.run.autocast == torch.float32 and torch.is_autocast_enabled(self.device.type):
@@ -83,11 +95,15 @@ class RecordedModels:
             for snapshot in (self._snapshot, *reversed(self._earlier)):
                 snapshot.restore()
 
+    def as_they_are(self) -> ModelSnapshot:
+        present = ModelSnapshot(self._index, self.objects, self.written)
+        present.capture()
+        return present
+
     @contextlib.contextmanager
     def at_the_start(self) -> Iterator[None]:
         """Inside, the models are as at the start of the step. Afterwards they are as the script had left them."""
-        present = ModelSnapshot(self._index, self.objects)
-        present.capture()
+        present = self.as_they_are()
         self.restore()
         try:
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from ...settings import Settings
 from ...state.tensors import is_finite
 from ..engine import Engine
 from .accumulation import Accumulation, Gradients
+from .loaded_state import LoadedState
 from .mending import Mender
 from .models import RecordedModels
 from .notes import changed_after_backward, dropped, of_the_rank_at_fault
@@ -41,7 +43,7 @@ _ENVIRONMENTS = ("gymnasium", "gym", "dm_env", "torchrl")
 class RecordedOptimizer:
     """One optimizer of a script. Call `check` after a backward, and `begin_update` and `end_step` around its step."""
 
-    def __init__(self, models: RecordedModels, optimizer: Any) -> None:
+    def __init__(self, models: RecordedModels, optimizer: Any, loaded: LoadedState) -> None:
         run = models.run
         run.note_setup(models.precision_name, models.device)
         self._run = run
@@ -51,6 +53,7 @@ class RecordedOptimizer:
         self._engine = Engine(first, _fit_for_an_engine(optimizer), settings)
         self._engine.log = run.log
         self._engine.step_number = 0
+        self._engine.after_widening_state = functools.partial(loaded.put_back, optimizer)
         run.counters.append(self._engine.counters)
         run.monitors.append(self._engine.monitors.divergence)
         self.mender = Mender(self._engine, models)

@@ -16,7 +16,7 @@ from ...replay.stats import LocalStats
 from ...replay.step import StepOptions
 from ...replay.trained_models import TrainedModels
 from ...state import nests
-from ...state.model_snapshot import ModelSnapshot, ModuleCounters
+from ...state.model_snapshot import ModuleCounters
 from ...state.outside_state import OutsideState
 from ...state.random_state import random_state_kept
 from ...state.snapshot import BatchSnapshot
@@ -54,8 +54,8 @@ def interlude(
     alone = trained.ranks.size == 1 < all_ranks(index.device).size
     leaves = leaves_of(trained, recordings)
     gradients = [leaf.grad for leaf in leaves]
-    present = ModelSnapshot(index, models.objects)
-    present.capture()
+    trained.snapshot.written = models.written
+    present = models.as_they_are()
     calls = [entry for recording in recordings for entry in recording.entries if entry.module is not None]
     arguments = BatchSnapshot([call.arguments for call in calls], copy=False)  # A model may add to a cache in them.
     called = list(dict.fromkeys(call.module for call in calls if call.module is not None))
