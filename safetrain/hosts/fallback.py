@@ -73,8 +73,9 @@ class Fallback:
         try:
             return _noting_whose_error(hook, kept, *args, **kwargs)
         except Exception as error:
+            ranks = all_ranks(torch.device("cpu"))
             # One rank cannot go on alone: the others would wait for it in our collectives.
-            if not (_is_ours(error) and all_ranks(torch.device("cpu")).all_arrive_within(_SECONDS_FOR_ALL_TO_FAIL)):
+            if not (_is_ours(error) and ranks.all_arrive_within(_SECONDS_FOR_ALL_TO_FAIL, "safetrain failed")):
                 raise
             failure = error
         traceback.clear_frames(failure.__traceback__)  # They may hold a graph.

@@ -16,7 +16,8 @@ _groups: dict[Any, Ranks] = {}
 class FailureHandshake:
     """Lets failing ranks compare their errors. Every rank must create it.
 
-    It has a process group of its own, since the others may be in the middle of a collective.
+    It has a process group of its own, since the others may be in the middle of a collective. Unlike
+    `Ranks.all_arrive_within`, that sees at once that a rank has died, which leaves the others more time to save.
     """
 
     def __init__(self, size: int) -> None:

@@ -17,7 +17,6 @@ from .shutdown import SHUTDOWN
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
-_ARRIVALS = "safetrain/arrivals"
 _SECONDS_BETWEEN_LOOKS = 0.01
 
 
@@ -51,17 +50,18 @@ class Ranks:
                 return (rank if self.size > 1 else None), each
         return None, None
 
-    def all_arrive_within(self, seconds: float) -> bool:
-        """Whether every rank makes this call in time. It is no collective, so the others may be anywhere."""
+    def all_arrive_within(self, seconds: float, occasion: str) -> bool:
+        """Whether every rank calls this in time, for the same occasion. It is no collective, so some may never."""
         if self.group is None:
             return True
         store = self.group.get_group_store()
         deadline = time.monotonic() + seconds
-        arrived = store.add(_ARRIVALS, 1)
+        arrivals = f"safetrain/arrivals/{occasion}"
+        arrived = store.add(arrivals, 1)
         complete = arrived + -arrived % self.size
-        while store.add(_ARRIVALS, 0) < complete:
+        while store.add(arrivals, 0) < complete:
             if time.monotonic() > deadline:
-                store.add(_ARRIVALS, -1)
+                store.add(arrivals, -1)
                 return False
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         return True

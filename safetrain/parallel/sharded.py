@@ -21,7 +21,7 @@ from ..state.tensors import HALF
 from .collective_abort import raising_on_all_ranks
 from .own_gradients import GatheredGradients, OwnGradients
 from .ranks import ALONE, Ranks, all_ranks, host_ranks
-from .strategies import SECONDS_TO_RAISE_TOO, Strategy
+from .strategies import Strategy
 
 
 class Sharded(Strategy):
@@ -97,7 +97,7 @@ class Sharded(Strategy):
             yield
 
     def regroup(self) -> bool:
-        if not self.ranks.all_arrive_within(SECONDS_TO_RAISE_TOO):
+        if not super().regroup():
             return False
         # A rank that raised a layer later has begun collectives that the others never will.
         place = list(map(torch_private.place_in_pass, self._units))

@@ -31,7 +31,7 @@ _UNSUPPORTED = {
 }
 _INSTEAD = "Shard it with torch.distributed.fsdp.fully_shard (FSDP2) alone, or use DistributedDataParallel."
 # Ranks that meet the same error do so within one pass of each other. A lone error is raised this much later.
-SECONDS_TO_RAISE_TOO = 10.0
+_SECONDS_TO_RAISE_TOO = 10.0
 
 
 class Strategy:
@@ -96,7 +96,8 @@ class Strategy:
 
     def regroup(self) -> bool:
         """After an error in a pass that is no trial: whether every rank is free to run another."""
-        return self.ranks.size == 1
+        # A rank that did not raise is waiting in a collective of this pass, and cannot be called back.
+        return self.ranks.all_arrive_within(_SECONDS_TO_RAISE_TOO, "a pass raised")
 
     def trying(self) -> contextlib.AbstractContextManager[None]:
         """Spans a trial, which may raise on one rank without leaving the others waiting."""
@@ -202,8 +203,7 @@ class Replicated(Strategy):
         return NOTHING
 
     def regroup(self) -> bool:
-        # A rank that did not raise is waiting in a collective of this pass, and cannot be called back.
-        if not self.ranks.all_arrive_within(SECONDS_TO_RAISE_TOO):
+        if not super().regroup():
             return False
         torch_private.forget_unfinished_pass(self.ddp)
         return True

@@ -237,7 +237,7 @@ class RecordedOptimizer:
         device = self._engine.model_index.device
         if together and self._all_ranks is None:  # Some scripts train a model on one rank only.
             everyone = all_ranks(device)
-            self._all_ranks = everyone if everyone.all_arrive_within(_SECONDS_FOR_ALL_TO_STEP) else ALONE
+            self._all_ranks = everyone if everyone.all_arrive_within(_SECONDS_FOR_ALL_TO_STEP, "a step") else ALONE
         ranks = self._all_ranks if together and self._all_ranks is not None else ALONE
         notes: Sequence[Note] = self._untold
         self._untold = []
