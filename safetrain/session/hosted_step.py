@@ -96,8 +96,8 @@ class HostedStep:
         return self.first
 
     def catching(self, pass_: Pass) -> contextlib.AbstractContextManager[None]:
-        """Keeps an error in `pass_.error` if another pass may cure or explain it. Any other goes on its way."""
-        return self._step.catching(pass_)
+        """Keeps an error of the first pass in `pass_.error`, if a replay may cure or explain it. Others are raised."""
+        return self._step.catching(pass_) if pass_ is self.first else contextlib.nullcontext()
 
     def decide(
         self,

@@ -94,11 +94,9 @@ class AutomaticUpdates(Updates):
             yield
 
     def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        window = self._window
-        pass_ = self.pass_
-        if window is None or pass_ is None or pass_ is not window.step.first:
+        if self._window is None or self.pass_ is None:
             return stock(*args, **kwargs)
-        with window.step.catching(pass_):
+        with self._window.step.catching(self.pass_):
             return stock(*args, **kwargs)
         return self.no_loss()
 
@@ -109,7 +107,7 @@ class AutomaticUpdates(Updates):
         if window is None or pass_ is None or not (tensor.requires_grad or pass_.error):
             stock(tensor, *args, **kwargs)
             return
-        with window.step.catching(pass_) if pass_ is window.step.first else contextlib.nullcontext():
+        with window.step.catching(pass_):
             pass_.backward(tensor, lambda scaled: stock(scaled, *args, **kwargs))
 
     def _replay(self, window: OptimizerStep, arguments: list[Any], parts: int, pass_: Pass, batch: Any) -> None:
@@ -166,7 +164,10 @@ class AutomaticUpdates(Updates):
         super().end_of_batch(stock)
 
     def _after_settling(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The model is about to be evaluated or saved, maybe in the middle of a bad window."""
+        """The model is about to be evaluated or saved, maybe in the middle of a bad window.
+
+        A checkpoint that is made already holds the model's own tensors, not copies, and so is mended too.
+        """
         if self._window is not None:
             self._window.step.put_back_bad_buffers()
         return stock(*args, **kwargs)

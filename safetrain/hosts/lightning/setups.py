@@ -48,7 +48,7 @@ def refuse_trainer(trainer: Any) -> None:
 
 def refuse_before_setup(trainer: Any) -> None:
     module = trainer.lightning_module
-    mesh = trainer.lightning_module.device_mesh
+    mesh = module.device_mesh
     if mesh is not None and mesh["tensor_parallel"].size() > 1:
         raise ConfigurationError(
             "This ModelParallelStrategy uses tensor parallelism, which safetrain does not support. Pass it "

@@ -138,9 +138,6 @@ class AccumulationWindow:
         self._pass = self._pass or self._record(self._calls[-1].inputs)
         return self._pass
 
-    def _catching(self, pass_: Pass) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.is_replaying else self.step.catching(pass_)
-
     def _prepare_inputs(self, call: _TrainingStepCall, prepare: Callable[[Any], Any], inputs: Any) -> Any:
         is_awaited = self._awaits_preparation
         self._awaits_preparation = False
@@ -154,7 +151,7 @@ class AccumulationWindow:
         """A first pass that raises for its values goes on with a NaN, so that a subclass still counts the batch."""
         pass_ = self._current_pass()
         returns_outputs = kwargs.get("return_outputs") or any(each is True for each in args)
-        caught = contextlib.nullcontext() if returns_outputs else self._catching(pass_)
+        caught = contextlib.nullcontext() if returns_outputs else self.step.catching(pass_)
         with caught, pass_.running(), self._casting.promoted_loss():
             return compute(*args, **kwargs)
         return self._nan()
@@ -167,7 +164,7 @@ class AccumulationWindow:
             loss = loss / parts
         if call.is_left_out:
             loss = self.step.weightless(loss.nan_to_num(0.0))
-        with self._catching(pass_):
+        with self.step.catching(pass_):
             pass_.backward(loss, functools.partial(Tensor.backward, **options))
 
     def _require_backward(self, pass_: Pass, call: _TrainingStepCall) -> None:
