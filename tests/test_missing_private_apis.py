@@ -1,5 +1,6 @@
 """A torch that lacks a private API: the feature is turned off by name, and a step is still all or nothing."""
 
+import functools
 import pkgutil
 import subprocess
 import sys
@@ -79,6 +80,9 @@ def trained(precision):
     return state_of(model, optimizer)
 
 
+trained_with_everything = functools.cache(trained)
+
+
 def failing_in_backward(model, batch):
     loss = cross_entropy(model, batch)
     loss.register_hook(lambda gradient: gradient * torch.nan)
@@ -116,7 +120,7 @@ import safetrain.torch_private
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", REMOVED)
 def test_a_step_is_all_or_nothing_without(name, precision, take_away, caplog):
-    expected = trained(precision)
+    expected = trained_with_everything(precision)
     take_away(REMOVED[name])
     found = trained(precision)
     if precision == "fp32" or name not in ("CPU_AUTOCAST", "CUDA_AUTOCAST", "HALF_HARDWARE"):  # They pick the kernels.

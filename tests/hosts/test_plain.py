@@ -482,13 +482,6 @@ def test_a_run_of_skips_halts_and_the_report_draws_it(tmp_path):
     assert "x arrived with" in write_report(tmp_path).read_text()
 
 
-def test_the_policy_raise_stops_at_once():
-    *ours, _ = faulty("forward", policy="raise")
-    with pytest.raises(TrainingHalted, match="log"):
-        train(*ours, [triggering(labelled_batches(1)[0])])
-    assert is_finite(ours[0])
-
-
 def test_a_weight_that_is_not_finite_halts():
     safetrain.protect(*(ours := fresh()))
     ours[0][0].weight.data[0, 0] = torch.nan

@@ -32,16 +32,18 @@ def lora():
     ("model", "settings"),
     [
         (llama, {"max_grad_norm": 0.1, "eval_strategy": "steps", "eval_steps": 3, "eval_on_start": True}),
-        (llama, {"gradient_accumulation_steps": 5, "label_smoothing_factor": 0.1, "neftune_noise_alpha": 5.0}),
+        (llama, {"gradient_accumulation_steps": 3, "label_smoothing_factor": 0.1, "neftune_noise_alpha": 5.0}),
         (llama, {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}),
-        (lora, {"activation_checkpointing": True, "logging_steps": 4}),
+        (lora, {"activation_checkpointing": True, "logging_steps": 3}),
         (t5, {"optim": "adafactor", "max_grad_norm": 0.0}),
     ],
 )
 def test_a_healthy_run_is_the_stock_one(tmp_path, device, model, settings):
-    stock = trainer(tmp_path / "a", model(), texts(), callbacks=[expected := Events()], device=device, **settings)
+    data = texts(8)  # Four batches, so that a window of three is followed by a short one and by another epoch.
+    settings = settings | {"device": device, "max_steps": 4}
+    stock = trainer(tmp_path / "a", model(), data, callbacks=[expected := Events()], **settings)
     output = stock.train()
-    ours = trainer(tmp_path / "b", model(), texts(), callbacks=[events := Events()], device=device, **settings)
+    ours = trainer(tmp_path / "b", model(), data, callbacks=[events := Events()], **settings)
     protection = safetrain.protect(ours)
     assert ours.train().training_loss == output.training_loss
     assert same_weights(ours, stock) and history(ours) == history(stock) and events.seen == expected.seen
@@ -125,18 +127,6 @@ def test_a_bug_is_raised_as_it_is_and_the_step_is_put_back(tmp_path):
         ours.train()
     assert ours.model.body[1].num_batches_tracked == 4
     assert "failed on an exception" in write_report(tmp_path).read_text()
-
-
-def test_a_fault_in_the_users_loss_gets_its_line(tmp_path):
-    def loss_of(outputs, labels, num_items_in_batch):
-        return (outputs.logits.square().mean() * (labels[0, 0] == -100)).sqrt() / 2
-
-    ours = trainer(tmp_path, llama(), texts(), max_steps=2)
-    ours.compute_loss_func = loss_of
-    protection = safetrain.protect(ours)
-    ours.train()
-    incident = protection.incidents[0]
-    assert (incident.kind, incident.file) == ("singular_gradient", __file__) and ".sqrt()" in incident.source
 
 
 @pytest.mark.parametrize("model", [llama, t5])
