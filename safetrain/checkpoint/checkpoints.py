@@ -15,7 +15,7 @@ from typing import Any
 import safetensors
 
 from ..errors import CheckpointError
-from ..state.files import flush_to_disk
+from ..state.files import flush_to_disk, replacing
 from ..state.storage import load_tree
 from . import manifests, weight_files
 from .disk_space import DiskFull, is_for_want_of_space
@@ -110,8 +110,8 @@ class Checkpoints:
             with self.draft(name) as draft:
                 for file in manifest["frozen"]:
                     if (checkpoint.parent / file).is_file() and not (self.folder / file).exists():
-                        flush_to_disk(shutil.copyfile(checkpoint.parent / file, draft / file))
-                        (draft / file).rename(self.folder / file)
+                        with replacing(self.folder / file) as partial:
+                            shutil.copyfile(checkpoint.parent / file, partial)
                 for file in (*manifest["files"], manifests.FILE):
                     shutil.copyfile(checkpoint / file, draft / file)
                 self._rename_whole(draft)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from ..compare.comparing import compare_updates
@@ -30,7 +29,7 @@ from ..trainer.distributed.placement import to_device
 from ..trainer.distributed.processes import Processes
 from ..trainer.trainer import Trainer, first_updates
 from .multirun import JobTable
-from .schema import escaped
+from .schema import escaped, unresolved
 from .targets import call, options_of
 
 logger = logging.getLogger("safetrain")
@@ -167,12 +166,13 @@ class _SaveConfig(Callback):
             logger.info("Training in %s on %s. Run folder: %s", trainer.precision, trainer.device, trainer.output_dir)
 
     def _keep_if_changed(self, path: Path, step: int) -> None:
-        old, new = (yaml.safe_load(text) for text in (path.read_text("utf-8-sig"), OmegaConf.to_yaml(self._config)))
+        old = unresolved(OmegaConf.load(path))
+        new = unresolved(self._config)
         changed = [key for key in new if key not in ("resume", "output_dir") and new[key] != old.get(key)]
         kept = path.with_name(f"config-until-step-{step}.yaml")
         # If it exists, an earlier resume from this step made it, and it has the settings that led here.
         if changed and not kept.exists():
-            write_atomically(kept, path.read_text("utf-8-sig"))
+            write_atomically(kept, path.read_bytes())
             logger.info("This run changes %s. The earlier settings are in %s.", ", ".join(changed), kept.name)
 
 

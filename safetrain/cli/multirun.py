@@ -16,6 +16,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..state.files import write_atomically
 from ..trainer.logs.progress import printable
 
 logger = logging.getLogger("safetrain")
@@ -43,10 +44,11 @@ class JobTable:
         self._statuses[number] = status
         # A job that failed may not have started, and then the folder's results are an earlier job's.
         self._figures[number] = {} if status == "failed" else _results_in(self._folders[number], mode)
+        text = io.StringIO()
+        csv.writer(text).writerows([[_no_formula(cell) for cell in row] for row in self._rows()])
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-                csv.writer(file).writerows([[_no_formula(cell) for cell in row] for row in self._rows()])
+            write_atomically(self._path, text.getvalue().encode(errors="backslashreplace"))
         except OSError as error:
             logger.warning("Cannot write %s (%s).", self._path, error.strerror)
 

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from omegaconf import BooleanNode, DictConfig, OmegaConf, open_dict
+from omegaconf import BooleanNode, Container, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import ConfigurationError, nearest_to, require_positive, unknown_choice
@@ -55,7 +55,7 @@ class Schema:
 KEYS = [each.name for each in dataclasses.fields(Schema)]
 
 
-def unresolved(config: DictConfig) -> dict[str, Any]:
+def unresolved(config: Container) -> dict[str, Any]:
     """The config as plain values, with each `${...}` as it is written."""
     return cast(dict[str, Any], OmegaConf.to_container(config))
 

@@ -128,6 +128,8 @@ def test_an_earlier_run_is_never_overwritten_and_resumes_with_its_own_settings(r
 
 def test_a_resume_that_changes_settings_keeps_the_earlier_ones(run, tmp_path):
     assert run("+recipe=own", "output_dir=run", "max_steps=3")[0] == 0
+    config = tmp_path / "run/config.yaml"  # As a user may leave it, in an editor that writes a byte order mark.
+    config.write_text(config.read_text().replace("lr: 0.1", "lr: 1e-1"), encoding="utf-8-sig")
     assert run("resume=true", "output_dir=run")[0] == 0
     assert [path.name for path in (tmp_path / "run").glob("config*")] == ["config.yaml"]
     assert run("resume=true", "output_dir=run", "max_steps=5")[0] == 0
