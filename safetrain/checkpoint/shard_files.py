@@ -5,11 +5,10 @@ The rest of the state is stored as ever, with a reference in the place of each s
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +102,11 @@ def resolve_references(tree: Any, checkpoint: Path, model_weights: Mapping[str, 
 
     tree = nests.map_leaves(allocate, tree, lambda value: type(value) is dict and _REFERENCE in value)
     if tensors:
-        with _shard_reader(checkpoint) as (dcp, reader):
-            dcp.load(tensors, storage_reader=reader, no_dist=True)
+        _read_into(tensors, checkpoint)
     return tree
 
 
-@contextlib.contextmanager
-def _shard_reader(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
+def _read_into(tensors: dict[str, Tensor], checkpoint: Path) -> None:
     dcp = _library()
     # torch reads whatever files it finds, and says nothing of a part that none of them holds.
     files = [str(checkpoint / name) for name in manifests.read(checkpoint)["files"] if name.startswith(_PREFIX)]
@@ -118,7 +115,7 @@ def _shard_reader(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield dcp, reader
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
     except dcp.CheckpointException as error:
         ((cause, _),) = error.failures.values()
         raise CheckpointError(

@@ -14,7 +14,7 @@ from .distributed.processes import Processes
 
 
 class Retention:
-    """Says which they are, to the pruning and to the user."""
+    """Chooses the checkpoints that pruning must spare, and words the advice that names them."""
 
     def __init__(self, store: Checkpoints | None, status: Status, processes: Processes) -> None:
         self._store = store

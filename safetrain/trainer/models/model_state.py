@@ -160,8 +160,7 @@ def load(guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[s
 def load_models_and_optimizers(
     guarded: GuardedModels, weights: Mapping[str, Tensor], state: Mapping[str, Any], *, keep_rates: bool
 ) -> None:
-    """With `keep_rates`, the learning rates and the groups' other settings stay where they are."""
-    require_fit(guarded, weights, state)
+    """Call `require_fit` first. With `keep_rates`, the learning rates and the groups' other settings stay."""
     load_weights(guarded, weights, state)
     for adapter, saved in zip(guarded.adapters, state["optimizers"], strict=True):
         optimizer = adapter.optimizer

@@ -41,6 +41,7 @@ def restore(
     """Load `state`. Incidents, counters and the schedule stay, and each Guard goes on with its one of `plans`."""
     live = model_state.weights_of(guarded)
     weights = {name: live[name] if nn.parameter.is_lazy(saved) else saved for name, saved in state.weights.items()}
+    model_state.require_fit(guarded, weights, state.rest)
     model_state.load_models_and_optimizers(guarded, weights, state.rest, keep_rates=True)
     for name, plan in plans.items():
         guarded.session.go_back(state.rest["guards"][name], name, after_step=after_step, precision_plan=plan)
