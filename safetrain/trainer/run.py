@@ -87,8 +87,22 @@ class TrainerRun:
             return self.resume
         return self.store is not None and self.resume.resolve().parent == self.store.folder.resolve()
 
-    def total_steps(self) -> int | None:
-        return self.settings.total_steps(self.feed.batches_per_epoch())
+    def steps_per_epoch(self, position: int) -> int | None:
+        """The run is `position` batches into its epoch. A stream's epochs are taken to be as long as they were."""
+        batches = self.feed.batches_per_epoch()
+        if batches:
+            return self.settings.steps_for(batches)
+        return (self.unit.step - self.settings.steps_for(position)) // self.unit.epoch if self.unit.epoch else None
+
+    def total_steps(self, position: int) -> int | None:
+        """The step at which the run will end, if that can be known."""
+        settings = self.settings
+        per_epoch = self.steps_per_epoch(position)
+        ends = [settings.max_steps] if settings.max_steps else []
+        if settings.max_epochs and per_epoch:
+            epoch_start = self.unit.step - settings.steps_for(position)
+            ends.append(epoch_start + (settings.max_epochs - self.unit.epoch) * per_epoch)
+        return min(ends, default=None)
 
     def tell(self, event: str, *args: Any) -> None:
         """Call this method of each callback."""

@@ -61,7 +61,8 @@ class RunLog:
         self.save_point()
         if unit.is_main:
             self._trackers.start(run.settings.trackers, unit.output_dir, first_unwritten)
-            self._display = ProgressDisplay(unit.step, run.total_steps()) if run.settings.progress else None
+            if run.settings.progress:
+                self._display = ProgressDisplay(unit.step, run.total_steps(run.feed.position))
         self._clock = time.perf_counter()
 
     def tell_trackers(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -71,9 +72,8 @@ class RunSettings:
     def is_over(self, step: int, epoch: int) -> bool:
         return bool((self.max_steps and step >= self.max_steps) or (self.max_epochs and epoch >= self.max_epochs))
 
-    def total_steps(self, batches_per_epoch: int | None) -> int | None:
-        by_epochs = self.max_epochs and batches_per_epoch and self.max_epochs * -(-batches_per_epoch // self.accumulate)
-        return min(filter(None, (self.max_steps, by_epochs)), default=None)
+    def steps_for(self, batches: int) -> int:
+        return math.ceil(batches / self.accumulate)
 
     def watched(self, metrics: Mapping[str, float]) -> float:
         """The metric that `best` names, or else the validation loss."""

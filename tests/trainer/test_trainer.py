@@ -193,6 +193,12 @@ def test_progress_shows_the_numbers_and_treats_names_as_text(terminal, capsys, m
     assert ("\x1b[" in shown) == terminal
 
 
+def test_progress_counts_the_steps_that_earlier_epochs_really_took(tmp_path, capsys):
+    trainer_for(output_dir=tmp_path).fit(labelled_batches(6))
+    trainer_for(output_dir=tmp_path, max_epochs=2, accumulate=3, progress=True).fit(labelled_batches(6), resume=True)
+    assert "8/8" in capsys.readouterr().err
+
+
 def test_tensorboard_gets_every_step(tmp_path):
     trainer_for(output_dir=tmp_path, trackers="tensorboard").fit(labelled_batches(4), labelled_batches(1))
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()

@@ -26,7 +26,7 @@ _HARMLESS_TAIL = 0.02  # Of the run's steps. A schedule's length is often rounde
 
 def warn_of_short_schedules(run: TrainerRun) -> None:
     """A schedule that states its length may go anywhere after it. A cosine rises again."""
-    total = run.total_steps()
+    total = run.total_steps(run.feed.position)
     skipped = run.totals.skipped
     for scheduler in run.guarded.all_schedulers():
         length = getattr(scheduler, "T_max", None) or getattr(scheduler, "total_steps", None)
@@ -45,10 +45,13 @@ def require_learning_rate(run: TrainerRun, position: int, *, is_extended: bool) 
     """
     guarded = run.guarded
     step = run.unit.step
-    in_this_epoch = math.ceil(position / run.settings.accumulate)
-    left, per_epoch = _steps_left(run, in_this_epoch)
-    if left <= 0 or not guarded.all_schedulers():
+    total = run.total_steps(position) or step
+    left = total - step
+    is_over = run.settings.is_over(step, run.unit.epoch) or any(map(has_stopped, stoppers_in(run.unit.callbacks)))
+    if is_over or left <= 0 or not guarded.all_schedulers():
         return
+    per_epoch = run.steps_per_epoch(position)
+    in_this_epoch = run.settings.steps_for(position)
     with random_state_kept(run.unit.device), _rates_kept(guarded), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ends = _ends(run, _coming_rates(run, per_epoch, in_this_epoch), min(left, _LONGEST_FORECAST))
@@ -59,7 +62,6 @@ def require_learning_rate(run: TrainerRun, position: int, *, is_extended: bool) 
     if not ends:
         return
     useful = max(ends.values())
-    total = step + left
     gains_nothing = is_extended and useful <= 1
     if not gains_nothing and left - useful <= max(1, _HARMLESS_TAIL * total):
         return
@@ -71,23 +73,6 @@ def require_learning_rate(run: TrainerRun, position: int, *, is_extended: bool) 
         f"scheduler for {total} steps{in_epochs}, and it goes on from step {step} as if it had always been so long. "
         f"Or set max_steps={step + useful}, or start a new run from these weights with init_from."
     )
-
-
-def _steps_left(run: TrainerRun, in_this_epoch: int) -> tuple[int, int | None]:
-    """How many steps the run has left, and how many an epoch has."""
-    unit = run.unit
-    settings = run.settings
-    if settings.is_over(unit.step, unit.epoch) or any(map(has_stopped, stoppers_in(unit.callbacks))):
-        return 0, None
-    batches = run.feed.batches_per_epoch()
-    if batches:
-        per_epoch: int | None = math.ceil(batches / settings.accumulate)
-    else:  # A stream's epochs are taken to be as long as they were.
-        per_epoch = (unit.step - in_this_epoch) // unit.epoch if unit.epoch else None
-    counts = [settings.max_steps - unit.step] if settings.max_steps else []
-    if settings.max_epochs and per_epoch:
-        counts.append((settings.max_epochs - unit.epoch) * per_epoch - in_this_epoch)
-    return min(counts, default=0), per_epoch
 
 
 def _ends(run: TrainerRun, coming_rates: Iterator[dict[str, float]], count: int) -> dict[str, int]:
