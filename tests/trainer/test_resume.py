@@ -173,17 +173,25 @@ def flip_a_byte(path):
     path.write_bytes(data)
 
 
+@pytest.fixture(scope="module")
+def undamaged(tmp_path_factory):
+    """The folders of a run of 9 steps and one of 12, and the weights of that one."""
+    folder = tmp_path_factory.mktemp("undamaged")
+    finished(folder / "9")
+    return folder / "9", folder / "12", finished(folder / "12", 12).model.state_dict()
+
+
 @pytest.mark.parametrize("file", ["model.safetensors", "state.safetensors", "manifest.json"])
 @pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:50])])
-def test_a_damaged_checkpoint_is_named_kept_and_passed_over(file, damage, tmp_path, caplog):
-    expected = finished(tmp_path / "a", 12).model.state_dict()
-    finished(tmp_path / "b")
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over(file, damage, undamaged, tmp_path, caplog):
+    shorter, unbroken, expected = undamaged
+    shutil.copytree(shorter, tmp_path / "b")
     damage(tmp_path / "b/checkpoints/step-00000009" / file)
     with caplog.at_level(logging.WARNING):
         assert_identical(finished(tmp_path / "b", 12).model.state_dict(), expected)
     assert "step-00000009 is damaged" in caplog.text and file in caplog.text
     assert (tmp_path / "b/checkpoints/damaged-0-step-00000009").is_dir()
-    assert timeless(tmp_path / "b") == timeless(tmp_path / "a")
+    assert timeless(tmp_path / "b") == timeless(unbroken)
 
 
 def test_unusable_checkpoints_are_refused_and_nothing_is_lost(tmp_path):

@@ -1,3 +1,4 @@
+import functools
 import signal
 
 import pytest
@@ -32,17 +33,28 @@ def run(loss_fn, batches, make=optim.Adam, lr=1e-2, schedule=lambda update: 1.0,
     return trainer, sum(loss_fn(model, batch).item() for batch in batches[-20:]) / 20
 
 
-@pytest.mark.parametrize("rollback", [True, Rollback(every=1)])
-def test_huge_labels_in_the_very_first_batch_leave_no_damage(rollback):
+TASKS = {
+    "mse": lambda count: (mse, regression_batches(count)),
+    "ce": lambda count: (cross_entropy, labelled_batches(count, size=32)),
+}
+
+
+@functools.cache
+def clean_loss(task, count, make, lr, precision):
+    return run(*TASKS[task](count), make, lr, precision=precision)[1]
+
+
+def test_huge_labels_in_the_very_first_batch_leave_no_damage():
     batches = regression_batches(200)
     clean = run(mse, batches)[1]
     batches[0] = batches[0][0], batches[0][1] * 1e4
     unprotected, damaged = run(mse, batches)
     assert damaged > 2 * clean
     assert "The first batch had a loss of" in str(unprotected.incidents[0])
-    protected, loss = run(mse, batches, rollback=rollback)
-    assert loss == pytest.approx(clean, rel=0.15)
-    assert "before step 0" in str(protected.incidents[-1])
+    for rollback in (True, Rollback(every=1)):
+        protected, loss = run(mse, batches, rollback=rollback)
+        assert loss == pytest.approx(clean, rel=0.15)
+        assert "before step 0" in str(protected.incidents[-1])
 
 
 @pytest.mark.parametrize(("make", "lr"), [(optim.Adam, 1e-2), (optim.SGD, 0.1)])
@@ -72,8 +84,8 @@ def test_a_burst_of_the_learning_rate_is_rolled_back(task, make, lr, length, pre
     def burst(update):
         return 1000.0 if 120 <= update < 120 + length else 1.0
 
-    task = (mse, regression_batches(260)) if task == "mse" else (cross_entropy, labelled_batches(260, size=32))
-    clean = run(*task, make, lr, precision=precision)[1]
+    clean = clean_loss(task, 260, make, lr, precision)
+    task = TASKS[task](260)
     assert run(*task, make, lr, burst, precision=precision)[1] > 3 * clean
     trainer, loss = run(*task, make, lr, burst, precision=precision, rollback=True)
     assert loss < 2 * clean  # Up to 50 of the 260 batches are passed over.
@@ -96,7 +108,8 @@ def test_a_lasting_cause_is_tried_a_bounded_number_of_times_or_cured_by_a_lower_
 @pytest.mark.parametrize("span", [range(3, 7), range(30, 70)])
 def test_an_early_or_long_burst_is_rolled_back_to_the_start(span):
     task = cross_entropy, labelled_batches(300, size=32), optim.Adam, 1e-2
-    assert run(*task, lambda update: 1000.0 if update in span else 1.0, rollback=True)[1] < 1.6 * run(*task)[1]
+    loss = run(*task, lambda update: 1000.0 if update in span else 1.0, rollback=True)[1]
+    assert loss < 1.6 * clean_loss("ce", 300, optim.Adam, 1e-2, "fp32")
 
 
 def test_a_run_that_was_stopped_in_the_trouble_goes_back_to_a_checkpoint_from_before_it(tmp_path):
@@ -109,7 +122,7 @@ def test_a_run_that_was_stopped_in_the_trouble_goes_back_to_a_checkpoint_from_be
     options = {"rollback": True, "output_dir": tmp_path, "checkpoint_every": 50}
     with pytest.raises(SystemExit):
         run(*task, callbacks=[Preempt()], **options)
-    assert run(*task, **options)[1] < 1.6 * run(*task[:4])[1]
+    assert run(*task, **options)[1] < 1.6 * clean_loss("mse", 260, optim.Adam, 1e-2, "fp32")
 
 
 def test_healthy_runs_stay_quiet():
