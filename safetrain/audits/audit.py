@@ -7,8 +7,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..diagnosis.blame import Finding
-from ..diagnosis.candidates import candidates
+from ..diagnosis.blame import Finding, candidates
 from ..incidents import advice
 from ..incidents.incident import Incident
 from ..incidents.log import Note, find

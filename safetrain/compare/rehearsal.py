@@ -82,7 +82,6 @@ class Rehearsal:
         self.precision_plan = PrecisionPlan(dtype, step.model_index.device, step.model_index.paths)
         self.incidents: list[Incident] = []
         self.scale = 1.0
-        self.applies = True
         self._penalty_scales: list[float] = []
 
     def at_its_best_scale(self) -> StepStats:
@@ -111,7 +110,6 @@ class Rehearsal:
                 step, step.run(self.precision_plan, self.scale, observer), plan, Settings(), scaler, monitors
             )
             self.precision_plan = decision.precision_plan
-            self.applies = decision.applies
             found = (replace(note.incident, action=note.action) for note in decision.notes)
             self.incidents += [each for each in found if each not in self.incidents]
             if not decision.applies:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +14,21 @@ from torch import Tensor
 from ..incidents import advice
 from ..incidents.incident import Incident, site_of
 from ..incidents.wording import listed
-from ..precision.promotion import EVERYTHING
+from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, Promotion
 from ..replay.protocol import PassValues
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, peak, values_of
 from . import op_table
-from .candidates import EARLIER_LAYERS, Candidate, candidates
 from .causes import from_a_huge_weight, too_large_a_gradient
 from .origins import UNKNOWN, Cause, Origin
 from .raised import LIN_ALG_ERROR, Raised
 from .sites import Site, SiteFinder
 from .tracer import Tracer
 
+Candidate = tuple[Promotion, ...]
+"""Parts that are tried in fp32 together."""
+
+# How many layers before the fault are tried with it. Doubling keeps the trials few.
+_EARLIER_LAYERS = (1, 2, 4)
 # Enough for the first sentence of an error's message.
 _QUOTED_CHARACTERS = 160
 _FROM_OUTSIDE = ("bad_input", "bad_parameter")
@@ -183,8 +187,34 @@ def _with_its_mask(origin: Origin) -> Cause:
 def _cures(site: Site, sites: SiteFinder, position: int) -> list[Candidate]:
     # The damage may have been done by rounding just before, as when a sigmoid gives exactly 1 to a log.
     earlier = [path for path in dict.fromkeys(reversed(sites.finished[:position])) if path != site.module]
-    near = [[site.module, *earlier[:count]] for count in (0, *EARLIER_LAYERS)]
+    near = [[site.module, *earlier[:count]] for count in (0, *_EARLIER_LAYERS)]
     return list(dict.fromkeys(candidates(near, site.modules, sites.calls)))
+
+
+def candidates(
+    near: Iterable[Iterable[str | None]],
+    enclosing: Sequence[str],
+    calls: Mapping[str | None, Iterable[str]],
+    *,
+    beside_enclosing: Iterable[str | None] = (),
+) -> list[Candidate]:
+    """The own code of each group of modules that is `near` the fault, then each enclosing module, then everything.
+
+    Args:
+        near: Ever larger groups of module paths. None stands for the loss function.
+        enclosing: The modules around the fault, outermost first.
+        calls: The modules that each module calls. They are not its own code.
+        beside_enclosing: Modules whose own code is promoted together with each enclosing one.
+    """
+
+    def own_code(paths: Iterable[str | None]) -> Candidate:
+        return tuple(
+            Promotion(LOSS_FUNCTION if path is None else path, tuple(calls.get(path, ())))
+            for path in dict.fromkeys(paths)
+        )
+
+    beside = own_code(beside_enclosing)
+    return [*map(own_code, near), *((*beside, Promotion(path)) for path in reversed(enclosing)), (EVERYTHING,)]
 
 
 def huge_gradient(tracer: Tracer, detail: str = "") -> Finding | None:

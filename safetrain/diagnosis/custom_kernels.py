@@ -24,10 +24,9 @@ from ..state.tensors import is_dense, is_finite, peak, values_of
 from ..weak_table import WeakTable
 from . import op_table
 from .lineage import Lineage, Lineages
-from .origins import Cause, Origin, Origins
-from .propagation import Sources, TracedOp
+from .origins import Cause, Labels, Origin, Origins, Sources
+from .propagation import TracedOp
 from .sites import Site, SiteFinder, variables_of
-from .taint import Labels
 
 KERNEL = "a custom kernel"
 """What to call the op, if no autograd function gives it a name."""
@@ -138,7 +137,7 @@ class UnseenWrites:
     def after_return(self, results: Sequence[Tensor], function: str | None) -> None:
         """A module or an autograd function returns. A fault in its results that no op made is its own."""
         for values in map(values_of, results):
-            if values is None or self._origins.taint.get(values) is not None or not self._was_sound(values):
+            if values is None or self._origins.labels_of(values) is not None or not self._was_sound(values):
                 continue
             # A collective may still be running, and is looked at when its result is used.
             if not self._pending_among([values]) and not is_finite(values):
@@ -150,7 +149,7 @@ class UnseenWrites:
         return [(values, self._labels_of(values, site)) for values in dense if not math.isfinite(peak(values))]
 
     def _labels_of(self, values: Tensor, site: Site, function: str | None = None) -> Labels:
-        labels = self._origins.taint.get(values)
+        labels = self._origins.labels_of(values)
         if labels is not None:
             return labels
         handover = self._pending.get(values.untyped_storage())

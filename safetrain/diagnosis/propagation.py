@@ -14,12 +14,11 @@ from .. import torch_private
 from ..incidents import advice
 from ..state import nests
 from ..state.tensors import broadcasts_to
-from . import op_table, taint
-from .origins import Cause, Origin, Origins
+from . import op_table
+from .origins import BY_SUSPICION, Cause, Labels, Origin, Origins, Sources, likeliest, main_label
 from .sites import Site
-from .taint import Labels
 
-Sources = list[tuple[Tensor, Labels]]
+_CHEAP_TO_COPY = 2**14  # Elements. Up to here an op's launch costs more than its work.
 
 
 class TracedOp:
@@ -64,25 +63,25 @@ class TracedOp:
         elementwise = self.is_elementwise(output)
         sources = [source for source in sources if self._counts(source, origins, elementwise)]
         sources += self._constants(origins)
-        if elementwise and (label := taint.sole_cause(output, sources)):
+        if elementwise and (label := _sole_cause(output, sources)):
             return label
         if elementwise:
-            labels = taint.inherited(output, self._selected(sources))
-            born = taint.non_finite(output).logical_and_(labels == 0)
-            return taint.simplified(labels.masked_fill_(born, newborn(born)) if bool(born.any()) else labels)
+            labels = _inherited(output, self._selected(sources))
+            born = _non_finite(output).logical_and_(labels == 0)
+            return _simplified(labels.masked_fill_(born, newborn(born)) if bool(born.any()) else labels)
         has_several_labels = len(sources) > 1 or any(isinstance(each, Tensor) for _, each in sources)
         if self.name in op_table.REARRANGEMENTS and has_several_labels:
             as_labels = functools.partial(_as_labels, origins)
-            return taint.simplified(self.op(*nests.map_tensors(as_labels, self.args), **self.kwargs))
+            return _simplified(self.op(*nests.map_tensors(as_labels, self.args), **self.kwargs))
         has_nan = bool(output.isnan().any())
-        label = taint.likeliest(sources, nan_counts=has_nan)
+        label = likeliest(sources, nan_counts=has_nan)
         if label > 0 or (label < 0 and not has_nan):
             return label
-        return newborn(output.isnan() if label else taint.non_finite(output))
+        return newborn(output.isnan() if label else _non_finite(output))
 
     def _counts(self, source: tuple[Tensor, Labels], origins: Origins, elementwise: bool) -> bool:
         """Note that this op uses a source, and say whether it can be the cause of the op's output."""
-        label = source[1] if isinstance(source[1], int) else taint.likeliest([source])
+        label = main_label(*source)
         if not label:
             return True
         origin = origins[label]
@@ -102,7 +101,7 @@ class TracedOp:
             return False
         kept = others[0] != 0
         is_a_mask = bool((others[0] == kept).all()) and bool(kept.any())
-        return is_a_mask and not bool(taint.non_finite(values).logical_and_(kept).any())
+        return is_a_mask and not bool(_non_finite(values).logical_and_(kept).any())
 
     def _constants(self, origins: Origins) -> Sources:
         found: Sources = []
@@ -127,11 +126,51 @@ class TracedOp:
 def _as_labels(origins: Origins, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
-    labels = origins.taint.get(tensor)
-    return taint.spread(tensor, 0 if labels is None else labels)
+    labels = origins.labels_of(tensor)
+    return _non_finite(tensor).to(torch.int16) * (0 if labels is None else labels)
 
 
 def _broadcast(tensors: list[Tensor], output: Tensor) -> bool:
     return all(
         not each.is_complex() and each.layout == torch.strided and broadcasts_to(each, output) for each in tensors
     )
+
+
+def _simplified(labels: Tensor) -> Labels:
+    """One label in place of a tensor of them, if that says the same."""
+    low = int(labels.min())
+    high = int(labels.max())
+    only = high or low
+    return only if bool(((labels == only) | (labels == 0)).all()) else labels
+
+
+def _sole_cause(output: Tensor, sources: Sources) -> int:
+    """The one fault that explains all of an elementwise op's output, or 0. It needs far less memory than labels."""
+    labels = {labels if isinstance(labels, int) else 0 for _, labels in sources}
+    if len(labels) != 1 or min(labels) <= 0:
+        return 0
+    unexplained = _non_finite(output)
+    for values, _ in sources:
+        unexplained.masked_fill_(_non_finite(values).to(output.device), False)
+    return 0 if bool(unexplained.any()) else min(labels)
+
+
+def _non_finite(values: Tensor) -> Tensor:
+    """Like `~isfinite`, which would allocate a copy of the values."""
+    if values.numel() <= _CHEAP_TO_COPY:
+        return (values - values).bool()
+    return values.isnan().logical_or_(values.isposinf()).logical_or_(values.isneginf())
+
+
+def _inherited(output: Tensor, sources: Sources) -> Tensor:
+    """The labels of an elementwise op's output. Non-finite elements left at 0 were born in the op."""
+    result = torch.zeros(output.shape, dtype=torch.int16, device=output.device)
+    for test in BY_SUSPICION:
+        for values, labels in sources:
+            offered = test(values).to(output.device) & (result <= 0)
+            if isinstance(labels, int):
+                result.masked_fill_(offered, labels)
+            else:
+                result = torch.where(offered, labels.to(output.device), result)
+    # A mask's infinity is innocent. The op that turns it into NaN is not.
+    return result.masked_fill_(~_non_finite(output) | (output.isnan() & (result < 0)), 0)

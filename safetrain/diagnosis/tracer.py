@@ -22,12 +22,12 @@ from ..state.modules import named_state
 from ..state.observer import after_forwards
 from ..state.shards import mesh_of
 from ..state.tensors import TOO_LARGE_TO_SQUARE, is_finite, values_of
-from . import clues, custom_kernels, op_table, taint
+from . import clues, custom_kernels, op_table
 from .causes import Birth, describe_rows, name_logdet, origin_of_birth
 from .custom_kernels import UnseenWrites
 from .lineage import Lineage, Lineages
 from .op_observer import OpObserver
-from .origins import Cause, Origin, Origins
+from .origins import Cause, Origin, Origins, likeliest
 from .propagation import TracedOp
 from .raised import ErrorClues, Raised
 from .sample_rows import SampleRows
@@ -114,7 +114,7 @@ class Tracer(OpObserver):
         if self.origins.found and not self._leaves_out_backward:
             with self._in_a_hook():
                 labelled = self.origins.labelled([sent[at] for at in positions])
-                label = taint.likeliest([source for source in labelled if source[0].isnan().any()])
+                label = likeliest([source for source in labelled if source[0].isnan().any()])
                 if self.origins.is_earliest_fault(label):
                     self.sent_to_a_weight = self.origins[label]
                     self._leaves_out_backward = True
@@ -137,7 +137,7 @@ class Tracer(OpObserver):
 
     def origin_of(self, tensors: Sequence[Any]) -> Origin | None:
         """The origin of the non-finite values among `tensors`, if they hold any."""
-        label = taint.likeliest(self.unseen.sources(tensors, Site()))
+        label = likeliest(self.unseen.sources(tensors, Site()))
         return self.origins[label] if label else None
 
     def on_birth(self, origin: Origin) -> None:
@@ -206,9 +206,9 @@ class Tracer(OpObserver):
         copy = tensor.clone()
         if values_of(tensor) is tensor:
             self.lineages.assign(copy, self.lineages.of(tensor))
-            labels = self.origins.taint.get(tensor)
+            labels = self.origins.labels_of(tensor)
             if labels is not None:
-                self.origins.taint.set(copy, labels)
+                self.origins.assign(copy, labels, is_result=False)
         return copy
 
     def _label_inputs(self) -> None:
@@ -264,7 +264,7 @@ class Tracer(OpObserver):
         if spoiled and call.name == "where" and self.origins.latest:
             name_logdet(self.origins.latest, made[0])
         nothing_spread = self.origins.found and made and not spoiled and not site.backward
-        if nothing_spread and (label := taint.likeliest(self.origins.labelled(call.inputs))):
+        if nothing_spread and (label := likeliest(self.origins.labelled(call.inputs))):
             origin = self.origins[label]
             origin.swallowed_by[site.op or ""] = None
             origin.is_used = True

@@ -192,7 +192,8 @@ def _run_saved(
 ) -> Finding | None:
     """The step's fault, from a single pass, so that a breakpoint is met once."""
     search = FaultSearch(step)
-    tracer = _StoppingTracer(precision_plan.paths, step.inputs, at=saved if stop else None)
+    paths = precision_plan.paths
+    tracer = _StoppingTracer(paths, step.inputs, at=saved) if stop else Tracer(paths, step.inputs)
     try:
         step.run_uncaught(precision_plan, scale, tracer)
     except Exception as error:
@@ -221,13 +222,11 @@ def _is_same_fault(one: Incident, other: Incident) -> bool:
 class _StoppingTracer(Tracer):
     """Raises from inside the op at which the fault `at` is born."""
 
-    def __init__(self, *args: Any, at: Incident | None) -> None:
+    def __init__(self, *args: Any, at: Incident) -> None:
         super().__init__(*args)
         self._at = at
 
     def on_birth(self, origin: Origin) -> None:
-        if self._at is None:
-            return
         born = finding_from(origin, self).incident
         if _is_same_fault(born, self._at):
             raise FloatingPointError(str(born))

@@ -55,7 +55,7 @@ class IncidentLog:
         known = find(self.incidents, incident, note.action) if note.counted else None
         records = self._samples_behind(note)
         if known is not None:
-            known.count = known.count + 1
+            known.count += 1
             known.last_step = step
             add_samples(known, records, step)
         else:

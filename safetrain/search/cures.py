@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+import torch
+from torch import nn
 
 from ..diagnosis.blame import Finding
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
@@ -63,3 +67,17 @@ def least_promotion(
             precision_plan = attempt
             cures = list(following.cures)
     return None
+
+
+def similar_layers(paths: dict[str, nn.Module], finding: Finding) -> dict[str, nn.Module]:
+    """For a layer that overflowed in fp16, those of its class and name in the other blocks. They may overflow too."""
+
+    def sort_of(path: str) -> tuple[type, str]:
+        return type(paths[path]), path.rpartition(".")[2].rstrip(string.digits)
+
+    culprit = finding.born_at and finding.born_at.module
+    overflowed = finding.incident.kind == "forward_overflow" and finding.dtype == torch.float16
+    layers = {path: each for path, each in paths.items() if not list(each.children())}
+    if not (overflowed and culprit and culprit in layers):
+        return {}
+    return {path: layer for path, layer in layers.items() if path != culprit and sort_of(path) == sort_of(culprit)}

@@ -19,14 +19,14 @@ from ..diagnosis.blame import (
     swallowed_overflow,
     unexplained,
 )
-from ..diagnosis.similar_layers import SimilarLayerObserver
+from ..diagnosis.ranges import LayerPeaks
 from ..diagnosis.tracer import Tracer
 from ..incidents import advice
 from ..incidents.incident import Incident, site_of
 from ..incidents.wording import listed
 from ..parallel.collective_abort import FailedElsewhere
 from ..precision.autocasting import NAMES
-from ..precision.loss_scale import LossScale, LossScaler
+from ..precision.loss_scale import FP16_MAX, LossScale, LossScaler
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan, Promotion
 from ..precision.tf32 import how_to_turn_off
 from ..replay.errors import may_be_numerical
@@ -36,9 +36,10 @@ from ..state import nests
 from ..state.modules import weight_dtypes
 from ..state.observer import Observer
 from ..state.tensors import HALF, is_finite, values_of
-from .cures import Remaining, least_promotion
+from .cures import Remaining, least_promotion, similar_layers
 from .loss_scale import ScaleSearch
 
+_FP32_MAX = torch.finfo(torch.float32).max
 _PHASES = ("input", "forward", "backward")
 
 AnyReplay_co = TypeVar("AnyReplay_co", bound=Replay, covariant=True)
@@ -209,11 +210,13 @@ class FaultSearch(Generic[AnyReplay_co]):
         may_be_half = precision_plan.can_promote or finding.dtype in HALF or finding.is_guess
         if not finding.cures or not may_be_half or all_fp32.promotions == precision_plan.promotions:
             return None
-        similar = SimilarLayerObserver(self._paths, finding)
+        # This pass also shows which similar layers overflow, which saves a trace for each.
+        similar = LayerPeaks(similar_layers(self._paths, finding))
         in_fp32 = self.at_the_floor(all_fp32, similar if similar.paths else None)
         if not in_fp32.healthy and not (in_fp32.raised and self._cannot_run(all_fp32, finding)):
             return None
-        overflowing = set().union(*self._ranks.gather(similar.beyond_fp16())) if similar.paths else set()
+        beyond = {path for path, peak in similar.of_outputs().items() if FP16_MAX < peak < _FP32_MAX}
+        overflowing = set().union(*self._ranks.gather(beyond)) if similar.paths else set()
         first = (*finding.cures[0], *(Promotion(path) for path in similar.paths if path in overflowing))
         with_similar = dataclasses.replace(finding, cures=[first, *finding.cures[1:]])
         cured = least_promotion(precision_plan, with_similar, remaining, self.replay.widest)
@@ -289,8 +292,12 @@ def _gathered_in_half(before: PrecisionPlan, after: PrecisionPlan) -> torch.dtyp
     return next((half for half in HALF if half not in stored and any(half in used[path] for path in paths)), None)
 
 
+def describe_part(path: str) -> str:
+    return {LOSS_FUNCTION: "the loss function", "": "the model"}.get(path, repr(path))
+
+
 def _describe(promotion: Promotion) -> str:
     if promotion == EVERYTHING:
         return "the whole step"
-    name = {LOSS_FUNCTION: "the loss function", "": "the model"}.get(promotion.path, repr(promotion.path))
+    name = describe_part(promotion.path)
     return f"{name} (without the modules that it calls)" if promotion.spared else name

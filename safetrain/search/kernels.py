@@ -24,7 +24,7 @@ from ..state import nests
 from ..state.graph import graph_nodes
 from ..state.observer import Observer
 from .cures import smallest_set
-from .faults import FaultSearch
+from .faults import FaultSearch, describe_part
 
 
 class KernelCure(NamedTuple):
@@ -169,4 +169,4 @@ def _without(backends: Sequence[str], parts: Sequence[str]) -> list[Exchange]:
 
 
 def _named(parts: Sequence[str]) -> str:
-    return listed([{LOSS_FUNCTION: "the loss function", "": "the model"}.get(part, repr(part)) for part in parts])
+    return listed([describe_part(part) for part in parts])

@@ -545,7 +545,7 @@ def failure_of_the_tracer(followed, device):
         return zero_row(model(batch)).square().sum(1).sqrt().mean()
 
     if not followed:
-        with mock.patch("safetrain.diagnosis.taint.inherited", side_effect=ZeroDivisionError):
+        with mock.patch("safetrain.diagnosis.propagation._inherited", side_effect=ZeroDivisionError):
             return train(nn.Linear(8, 8), loss_fn, device)
     with pytest.raises(RuntimeError, match="returned nan"), torch.autograd.set_detect_anomaly(True):
         loss_fn(nn.Linear(8, 8).to(device), torch.randn(6, 8, device=device)).backward()

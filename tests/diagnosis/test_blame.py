@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import safetrain
 from safetrain import Guard, TrainingHalted
 from safetrain.compare.meters import peak_bytes
-from safetrain.diagnosis import taint, tracer
+from safetrain.diagnosis import propagation, tracer
 from tests.helpers import (
     Counted,
     classifier,
@@ -237,7 +237,7 @@ def test_a_replay_that_does_not_fail_again_says_just_that():
 
 
 def test_a_failure_inside_the_tracer_does_not_end_the_run(monkeypatch):
-    monkeypatch.setattr(taint, "inherited", lambda *_: 1 / 0)
+    monkeypatch.setattr(propagation, "_inherited", lambda *_: 1 / 0)
     incident = first_incident(net_with(root_of_dropped))
     assert incident.kind == "unexplained" and "ZeroDivisionError" in incident.detail
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...diagnosis.variables import variable_names
 from ...parallel.ranks import all_ranks
 from ...replay.recording import RecordedStep, Recording, leaves_of
 from ...replay.stats import LocalStats
@@ -22,6 +21,7 @@ from ...state.random_state import random_state_kept
 from ...state.snapshot import BatchSnapshot
 from ...state.tensors import values_of
 from .models import RecordedModels
+from .variables import variable_names
 
 
 class Interlude:

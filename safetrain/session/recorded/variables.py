@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..state import nests
-from ..state.tensors import is_dense
-from .sites import users_frame, variables_of
+from ...diagnosis.sites import users_frame, variables_of
+from ...state import nests
+from ...state.tensors import is_dense
 
 _FRAMES = 8  # The loop is at most a few calls above its backward.
 _DEPTH = 2
