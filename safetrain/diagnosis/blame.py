@@ -52,6 +52,8 @@ class Finding:
     """That of the op at fault."""
     born_at: Site | None = None
     """Where the values stopped being finite, which need not be the op that is blamed."""
+    is_sole_singular_call: bool = False
+    """Its derivative is singular, and its module makes that op on no other line. A sound one changes this call only."""
     attending: tuple[str | None, ...] = ()
     """The modules that call `scaled_dot_product_attention`."""
 
@@ -165,6 +167,7 @@ def finding_from(origin: Origin, tracer: Tracer, consequence: str = "") -> Findi
         shrinks_with_the_loss=origin.shrinks_with_the_loss,
         dtype=origin.dtype,
         born_at=born_at,
+        is_sole_singular_call=cause.kind == "singular_gradient" and tracer.lineages.is_sole_call(born_at),
         attending=tuple(tracer.attending),
     )
 

@@ -117,6 +117,11 @@ class Lineages:
         """The forward op that one of torch's derivatives belongs to. An op that the user wrote is its own."""
         return self._of_forward_op.get(lineage.site.number) if lineage.site.is_derived else lineage
 
+    def is_sole_call(self, site: Site) -> bool:
+        """Whether its op ran nowhere else inside its module."""
+        alike = (each.site for each in self._of_forward_op.values() if each.site.op == site.op)
+        return all(other.is_same_call(site) for other in alike if site.module in (None, *other.modules))
+
     def _critical(self, op: str, args: Sequence[Any]) -> Operand | None:
         values = values_of(args[op_table.CRITICAL_ARGUMENT[op]])
         if values is None or (op == "pow" and isinstance(args[1], (int, float)) and _is_whole_power(args[1])):

@@ -13,7 +13,7 @@ from ..precision.derivatives import has_sound_derivative
 from ..precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan
 from ..replay.stats import StepStats
 from ..replay.step import Step
-from ..search.faults import FaultSearch
+from ..search.faults import FaultSearch, describe_part
 
 _AT_A_SINGULAR_POINT = ("singular_gradient", "invalid_operation", "forward_overflow")
 
@@ -37,6 +37,11 @@ def make_repair(
     stats = failed
     if precision_plan.can_promote:
         widest = precision_plan.promoting(EVERYTHING)
+        repair = _replace_derivative(search, finding) if finding.is_sole_singular_call else None
+        if repair is not None:
+            if search.at_the_floor(widest).healthy:  # No other fault stands behind it, so fp32 needs no trace.
+                return repair
+            repair.undo()
         stats = search.at_the_floor(widest)
         if stats.raised:  # Some kernel needs half precision, or one dtype.
             stats = search.trial(precision_plan)
@@ -69,7 +74,7 @@ def _replace_derivative(search: FaultSearch[Step], finding: Finding) -> TrialRep
     def undo() -> None:
         derivatives.ops = before
 
-    place = {LOSS_FUNCTION: "the loss function", "": "the model"}.get(path, repr(path))
+    place = describe_part(path)
     outcome = (
         f"From now on {site.op} has the derivative 0 at such points, throughout {place}. No forward value changes. "
         "The batch was redone."

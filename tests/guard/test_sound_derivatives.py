@@ -8,6 +8,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import Guard, ops
+from safetrain.search.faults import FaultSearch
 from tests.helpers import Counted, assert_identical, is_finite, plain_step
 
 POWER = torch.tensor(0.4, requires_grad=True)
@@ -99,6 +100,27 @@ def test_in_half_precision_nothing_is_promoted_for_it(precision, device):
     guard = Guard(model, sgd(model), precision=precision)
     assert all(guard.step(mean, blank_first(device)).applied for _ in range(5))
     assert (told(guard), guard.promoted) == ([("replaced", "edge", 1)], [])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_one_trace_is_enough(precision, monkeypatch):
+    traces, why_failed = [], FaultSearch.why_failed
+    monkeypatch.setattr(FaultSearch, "why_failed", lambda *args: traces.append(None) or why_failed(*args))
+    model = Net(torch.sqrt)
+    assert Guard(model, sgd(model), precision=precision).step(mean, blank_first()).applied
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("function", [torch.sqrt, lambda x: torch.acos(1 - x)], ids=["same op", "another op"])
+def test_an_op_that_only_rounding_takes_to_its_pole_keeps_its_derivative(function):
+    def loss_fn(model, batch):
+        values = model(batch)
+        return (0 * model.linear(batch) + 1e-9).sqrt().float().mean() + values.float().mean()
+
+    model = Net(function)
+    guard = Guard(model, sgd(model), precision="fp16")
+    assert guard.step(loss_fn, blank_first()).applied
+    assert sorted(told(guard), key=str) == [("promoted", None, 1), ("replaced", "edge", 1)]
 
 
 def test_sound_batches_keep_their_bits_afterwards():
