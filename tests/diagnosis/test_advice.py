@@ -46,10 +46,10 @@ def test_no_advice_lacks_a_case():
     assert {name for name, sentence in sentences.items() if sentence not in followed} == set(NOT_FOLLOWED_HERE)
 
 
-def positions_of_fix(trees):
+def positions_of_fix(nodes):
     """For each function or dataclass that takes a `fix`, its position among the arguments."""
     positions = {}
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in nodes:
         names = []
         if isinstance(node, ast.FunctionDef):
             names = [each.arg for each in node.args.args if each.arg != "self"]
@@ -60,9 +60,9 @@ def positions_of_fix(trees):
     return positions
 
 
-def fixes_in(tree, positions):
+def fixes_in(nodes, positions):
     """The expressions that are passed or assigned as a fix."""
-    for node in ast.walk(tree):
+    for node in nodes:
         is_keyword = isinstance(node, ast.keyword) and node.arg == "fix"
         is_assigned = isinstance(node, ast.Assign) and re.search(r"(\b|_)fix$", ast.unparse(node.targets[0]).lower())
         if is_keyword or is_assigned:
@@ -83,8 +83,9 @@ def is_text(node):
 
 
 def stray_advice(trees):
-    positions = positions_of_fix(trees.values())
-    return [f"{file}:{fix.lineno}" for file in trees for fix in fixes_in(trees[file], positions) if is_text(fix)]
+    nodes = {file: list(ast.walk(tree)) for file, tree in trees.items()}
+    positions = positions_of_fix(node for each in nodes.values() for node in each)
+    return [f"{file}:{fix.lineno}" for file in trees for fix in fixes_in(nodes[file], positions) if is_text(fix)]
 
 
 def test_all_advice_is_in_one_place():

@@ -235,19 +235,20 @@ def test_an_unscaled_backward_on_top_of_a_scalers_overflow_is_no_fault():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_noise_that_cannot_be_put_back_is_no_precision_loss(precision):
-    for seed in range(12):
-        torch.manual_seed(seed)
-        model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
-        guard = Guard(model, torch.optim.AdamW(model.parameters(), 0.01), precision=precision)
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+def test_noise_that_cannot_be_put_back_is_no_precision_loss(precision, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    guard = Guard(model, torch.optim.AdamW(model.parameters(), 0.01), precision=precision)
+    noises = iter(torch.randn(500, 16, 8))
 
-        def loss_fn(model, x, noises=iter(torch.randn(500, 16, 8))):  # noqa: B008
-            noise = next(noises)
-            return F.mse_loss(model(x + noise).float(), noise)
+    def loss_fn(model, x):
+        noise = next(noises)
+        return F.mse_loss(model(x + noise).float(), noise)
 
-        for x, _ in labelled_batches(25):
-            guard.step(loss_fn, x)
-        assert guard.incidents == []
+    for x, _ in labelled_batches(25):
+        guard.step(loss_fn, x)
+    assert guard.incidents == []
 
 
 def test_doubts_that_no_step_could_settle_do_not_break_a_later_audit(caplog):
