@@ -5,6 +5,7 @@ import collections
 import json
 import math
 import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -316,6 +318,40 @@ def test_the_hosts_are_told_how_to_resume(inspect):
     assert "Move the later checkpoints away" in text
     assert (text.count("DAMAGED"), text.count("Not finite:"), text.count("The same as in the one before")) == (2, 1, 1)
     assert "ckpt_path=" in inspect(TESTS / "format_hosts/stored/lightning.ckpt")[1]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_transformers_is_read_with_its_optimizer(inspect):
+    model, optimizer = trained()
+    name, weight = next(model.named_parameters())
+    optimizer.state[weight]["exp_avg_sq"][0, 0] = -1.0
+    dcp.save({"model": model.state_dict()}, checkpoint_id="checkpoint-3/pytorch_model_fsdp_0")
+    dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id="checkpoint-3/optimizer_0")
+    Path("checkpoint-3/trainer_state.json").write_text('{"global_step": 3}')
+    status, text = inspect(".")
+    assert status == 1 and "checkpoint-3 (step 3): DAMAGED" in text, text
+    assert f"{name!r} has 1 negative second moments" in text
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_that_is_not_whole_gets_a_clear_error(inspect):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    dcp.save(saved(*trained(), step=7, payload=Payload()), checkpoint_id="a")
+    (shard,) = Path("a").glob("*.distcp")
+    assert "a (step 7): sound" in inspect(shard)[1]
+    damages = [
+        ("cut short", lambda: shard.write_bytes(shard.read_bytes()[:-9])),
+        ("damaged", lambda: Path("a/.metadata").write_bytes(pickle.dumps(Payload()))),
+        ("no .metadata", Path("a/.metadata").unlink),
+    ]
+    for words, damage in damages:
+        damage()
+        status, text = inspect("a")
+        assert (status, words in text) == (2, True), text
+    assert not Path("ran").exists()
 
 
 def test_what_is_no_checkpoint_gets_a_clear_error(inspect):

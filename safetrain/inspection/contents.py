@@ -60,7 +60,8 @@ class SavedCheckpoint:
         steps = [number(top.get(key)) for key in _STEPS]
         self.step = next((int(step) for step in steps if step is not None), self.step)
         self.epoch = top["epoch"] if isinstance(top.get("epoch"), int) else self.epoch
-        if "pytorch-lightning_version" in top and "optimizer_states" in top:
+        # In a sharded checkpoint, the optimizers' states came in another file.
+        if "pytorch-lightning_version" in top and ("optimizer_states" in top or self.slots):
             self.resume = "trainer.fit(..., ckpt_path={!r})"
         if self.is_ours and "parameter_names" in top:
             groups = (group for optimizer in top["ensemble"]["optimizers"] for group in optimizer["param_groups"])
@@ -115,9 +116,10 @@ class SavedCheckpoint:
         for group in groups:
             names = dict(zip(group["params"], group.get("param_names", ()), strict=False))
             for key in group["params"]:
-                if isinstance(states.get(key), dict):
+                state = states.get(key, states.get(str(key)))  # torch.distributed.checkpoint makes text of keys.
+                if isinstance(state, dict):
                     name = key if isinstance(key, str) else names.get(key)
-                    state = states[key] | states[key].get("__bnb_optimizer_quant_state__", {})
+                    state = state | state.get("__bnb_optimizer_quant_state__", {})
                     state.pop("__bnb_optimizer_quant_state__", None)
                     self.slots.append(ParameterSlot(key, name, state, group))
 

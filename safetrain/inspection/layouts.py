@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint import checkpoints, manifests, weight_files
 from ..errors import CheckpointError
-from . import safetensors_files, torch_files
+from . import distcp_files, safetensors_files, torch_files
 from .contents import SavedCheckpoint
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
@@ -26,6 +27,8 @@ def find(path: Path) -> list[SavedCheckpoint]:
     """The checkpoints that a user means by `path`. If there is none, the one result has an `error`."""
     if not path.exists():
         return [SavedCheckpoint(path, error="There is no such file or folder. Check the path.")]
+    if path.suffix == distcp_files.SUFFIX or path.name == distcp_files.METADATA:  # Alone, it says nothing.
+        path = path.parent
     found = _in_folder(path, set()) if path.is_dir() else _unless_empty(_opened(path, [path]))
     none = "It holds no weights and no optimizer state. Name a checkpoint, or a run's folder."
     return found or [SavedCheckpoint(path, error=none)]
@@ -42,8 +45,10 @@ def _in_folder(folder: Path, seen: set[Path]) -> list[SavedCheckpoint]:
     name = folder.resolve().name
     if (folder / checkpoints.STATE_FILE).is_file() or ("step-" in name and checkpoints.is_checkpoint(folder)):
         return [_opened(folder, None)]
+    if any(folder.glob(f"*{distcp_files.SUFFIX}")):
+        return _unless_empty(_opened(folder, _files_among(folder.glob("*"))))
     if re.fullmatch(r"checkpoint-\d+", name):  # As transformers and diffusers write them. All of it belongs together.
-        saved = _opened(folder, [path for path in sorted(folder.rglob("*")) if _is_part(path) or _may_be_one(path)])
+        saved = _opened(folder, _files_among(folder.rglob("*")))
         if not saved.weights and saved.error is None:
             saved.error = "It has no weights from torch.save or safetensors. Its saving may have been cut short."
         return [saved]
@@ -58,6 +63,13 @@ def _in_folder(folder: Path, seen: set[Path]) -> list[SavedCheckpoint]:
     if parts:
         found += _unless_empty(_opened(parts[0] if found and len(parts) == 1 else folder, parts))
     return found
+
+
+def _files_among(entries: Iterable[Path]) -> list[Path]:
+    """The files to load, of entries that all belong to one checkpoint."""
+    paths = sorted(entries)
+    metadata = [path.with_name(distcp_files.METADATA) for path in paths if path.suffix == distcp_files.SUFFIX]
+    return metadata + [path for path in paths if _is_part(path) or _may_be_one(path)]
 
 
 def _is_part(path: Path) -> bool:
@@ -117,6 +129,8 @@ def _files_of_ours(saved: SavedCheckpoint) -> list[Path]:
 def _load(file: Path) -> Any:
     if file.name == "trainer_state.json":
         return {"global_step": json.loads(file.read_bytes())["global_step"]}
+    if file.name == distcp_files.METADATA:
+        return distcp_files.load(file)
     head = _head(file)
     if torch_files.is_torch_file(head):
         return torch_files.load(file)

@@ -6,6 +6,7 @@ imported: each stands for a function of this module, or for an empty placeholder
 
 from __future__ import annotations
 
+import io
 import pickle
 import struct
 import zipfile
@@ -39,29 +40,44 @@ def is_torch_file(head: bytes) -> bool:
 
 
 def load(path: Path) -> Any:
-    starts: dict[str, int] = {}
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
-        return _load_zip(file, path, starts) if is_zip else _load_legacy(file, path, starts)
+        return _load_zip(file, path, 0) if is_zip else _load_legacy(file, path)
 
 
-def _load_zip(file: IO[bytes], path: Path, starts: dict[str, int]) -> Any:
+def load_piece(path: Path, start: int, length: int) -> Any:
+    """What `torch.save` wrote into that part of a file."""
+    with path.open("rb") as file:
+        file.seek(start)
+        return _load_zip(io.BytesIO(file.read(length)), path, start)
+
+
+def load_pickle(path: Path) -> Any:
+    """A plain pickle. Each of its objects becomes a dict of its attributes, with the `arguments` of its call."""
+    with path.open("rb") as file:
+        return _InertUnpickler(file, path, {}).load()
+
+
+def _load_zip(file: IO[bytes], path: Path, start: int) -> Any:
+    """`file` holds the bytes of `path` from `start` on."""
     archive = zipfile.ZipFile(file)
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries or entries["data.pkl"].compress_type != zipfile.ZIP_STORED:
         raise ValueError("this zip archive is not as torch.save writes it; if it holds a checkpoint, unpack it")
     if entries["data.pkl"].CRC:
         archive.read(entries["data.pkl"])  # It raises if the checksum does not match.
+    starts = {}
     for name, entry in entries.items():
         file.seek(entry.header_offset + 26)  # The lengths of the name and the padding, which the values follow.
-        starts[name.removeprefix("data/")] = sum(struct.unpack("<HH", file.read(4))) + file.tell()
-    file.seek(starts["data.pkl"])
+        starts[name.removeprefix("data/")] = sum(struct.unpack("<HH", file.read(4))) + file.tell() + start
+    file.seek(starts["data.pkl"] - start)
     return _InertUnpickler(file, path, starts).load()
 
 
-def _load_legacy(file: IO[bytes], path: Path, starts: dict[str, int]) -> Any:
+def _load_legacy(file: IO[bytes], path: Path) -> Any:
     """Five pickles, then each storage's length and values."""
+    starts: dict[str, int] = {}
     readers = [_InertUnpickler(file, path, starts) for _ in range(5)]
     *_, contents, keys = [reader.load() for reader in readers]
     end = file.tell()
