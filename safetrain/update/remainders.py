@@ -21,6 +21,7 @@ Rows = slice | None
 _INT16 = torch.iinfo(torch.int16)
 _FP16 = torch.finfo(torch.float16)
 _FP16_STEPS = 2.0**26  # A rounding error is at most 2**-11 of an fp16 weight, which then fills 16 bits.
+_BF16_ZERO = 2 * 0x7F7F + _INT16.min  # 0x7F7F is bf16's largest number.
 _STRETCH = 2**24  # Elements that are converted at once, which bounds the temporaries.
 _CPU_STRETCH = 2**17  # Few enough to stay in the cache from one op to the next.
 
@@ -28,13 +29,17 @@ _CPU_STRETCH = 2**17  # Few enough to stay in the cache from one op to the next.
 def join(weights: Tensor, remainders: Tensor, *, out: Tensor) -> Tensor:
     """The masters of half-precision weights. Something else may have written to a weight, and that wins."""
     if weights.dtype == torch.bfloat16:
-        # Any remainder rounds back to its weight, but its bits could make a NaN of 0 or Inf, which are their own
-        # doubles. The mask is in int16, since a CPU does not vectorise a comparison that gives bools.
-        is_ordinary = (weights + weights).view(torch.int16).ne_(weights.view(torch.int16))
-        out.copy_(weights).view(torch.int32).add_(is_ordinary.mul_(remainders))
+        # Any remainder rounds back to its weight, but its bits could make a NaN of 0 or Inf.
+        out.copy_(weights).view(torch.int32).add_(_is_finite_and_not_zero(weights).mul_(remainders))
         return out
-    out.copy_(_magnitudes(weights)).mul_(remainders)
-    return _held_to(weights, torch.add(weights, out, alpha=1 / _FP16_STEPS, out=out))
+    torch.addcmul(weights, _magnitudes(weights), out.copy_(remainders), value=1 / _FP16_STEPS, out=out)
+    return _held_to(weights, out)
+
+
+def _is_finite_and_not_zero(weights: Tensor) -> Tensor:
+    """1 or 0 for each bf16 weight. All is in int16, since a CPU does not vectorise a comparison that gives bools."""
+    # Doubling the bits drops the sign. Finite numbers then reach down to int16's lowest, and Inf and NaN wrap around.
+    return torch.rsub(weights.view(torch.int16), _BF16_ZERO, alpha=2).lt_(_BF16_ZERO)
 
 
 def _magnitudes(weights: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from safetrain import Guard
 from safetrain.compare.meters import peak_bytes
 from safetrain.optim import GuardedAdam
 from safetrain.update.half_weights import make_room
-from safetrain.update.remainders import MasterBlock
+from safetrain.update.remainders import MasterBlock, join
 from tests.helpers import assert_identical, state_of
 from tests.sessions import engine_of
 
@@ -89,6 +89,27 @@ def test_a_remainder_holds_its_master(dtype, device):
         assert ((found == exact) | ((exact.abs() < 2**-16) & ((found - exact).abs() <= 2**-40))).all()
     block.load([exact])
     assert torch.equal(block.read(), exact)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("remainder", [-32767, -1, 1, 32767])
+def test_no_remainder_changes_any_weight(dtype, remainder, device):
+    weights = torch.arange(-(2**15), 2**15).short().view(dtype).to(device)
+    remainders = torch.full_like(weights, remainder, dtype=torch.int16)
+    masters = join(weights, remainders, out=torch.empty_like(weights, dtype=torch.float32))
+    torch.testing.assert_close(masters.to(dtype), weights, rtol=0, atol=0, equal_nan=True)
+    if dtype == torch.bfloat16:
+        assert torch.equal(masters.view(torch.int32) != weights.float().view(torch.int32), (weights / weights) == 1)
+
+
+def test_fp16_masters_halfway_between_two_weights_come_back(device):
+    weights = torch.arange(0x7C00).short().view(torch.float16).float()
+    halfway = (weights[1:] + weights[:-1]) / 2
+    exact = torch.cat([halfway, -halfway]).to(device)
+    block = MasterBlock([torch.empty_like(exact, dtype=torch.float16)], 1)
+    block.allocate()
+    block.write(exact.clone())
+    assert (block.read() - exact).abs().max() <= 2**-40
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -217,12 +238,11 @@ def test_the_ema_averages_the_masters():
     assert_identical(list(guard.state_dict()["ema"]["averages"].values()), expected)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("layers", [3, 12])
 @pytest.mark.parametrize("fused", [False, True])
-def test_the_peak_is_below_that_of_fp32_weights(dtype, layers, fused, device):
+def test_the_peak_is_below_that_of_fp32_weights(layers, fused, device):
     def train(dtype):
-        model = nn.Sequential(*(nn.Linear(384, 8192 // layers, dtype=dtype, device=device) for _ in range(layers)))
+        model = nn.Sequential(*(nn.Linear(384, 2048 // layers, dtype=dtype, device=device) for _ in range(layers)))
         optimizer = optim.AdamW(model.parameters(), 1e-5, fused=fused)
         guard = Guard(model, optimizer, precision="fp32")
         x = torch.randn(2, 384, device=device, dtype=dtype)
@@ -231,10 +251,11 @@ def test_the_peak_is_below_that_of_fp32_weights(dtype, layers, fused, device):
         assert dtype == torch.float32 or guard.incidents[0].action == "master_weights"
 
     def peak(dtype):
-        gc.collect()
+        if device.type == "cuda":  # There, old garbage that is freed meanwhile would lower the peak.
+            gc.collect()
         return peak_bytes(lambda: train(dtype), torch.device(device))
 
-    assert peak(dtype) < peak(torch.float32)
+    assert max(map(peak, HALVES)) < peak(torch.float32)
 
 
 def test_the_message_states_what_masters_add():
