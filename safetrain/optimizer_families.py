@@ -91,17 +91,23 @@ class Adapter:
 
     @property
     def weights(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        return weights_of([self.optimizer])
 
     @property
     def own_weights(self) -> list[Tensor]:
         """Those that this rank updates."""
         return self.weights
 
-    def keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
-        """Whether updates too small for a bf16 weight add up without our help."""
+    @property
+    def compensated_weights(self) -> set[Tensor]:
+        """Those for which updates too small for bf16 add up without our help."""
+        groups = filter(self._keeps_small_updates, self.optimizer.param_groups)
+        return {weight for group in groups for weight in group["params"]}
+
+    def _keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
         options = (pair for each in (group, *map(vars, self.holders)) for pair in each.items())
-        return any(value is True and _KEEPS_SMALL_UPDATES.search(name) for name, value in options)
+        is_asked = any(value is True and _KEEPS_SMALL_UPDATES.search(name) for name, value in options)
+        return is_asked or isinstance(self.core, GuardedAdam)
 
     @property
     def divides_by_eps(self) -> bool:
@@ -152,19 +158,17 @@ class TorchAdam(Adapter):
 
     def step(self, divisor: Tensor | None = None) -> None:
         if divisor is None:
-            return super().step()
+            self.optimizer.step()
+            return
         self.optimizer.grad_scale = divisor  # As a GradScaler hands it over.
         try:
-            return super().step()
+            self.optimizer.step()
         finally:
             del self.optimizer.grad_scale
 
 
 class Guarded(Adapter):
     """GuardedAdam, which keeps masters of its own and can leave out the checks that the step has made already."""
-
-    def keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
-        return True
 
     @property
     def divides_by_eps(self) -> bool:
@@ -188,10 +192,7 @@ class Zero(Adapter):
 
     @property
     def own_weights(self) -> list[Tensor]:
-        return [weight for group in self.core.param_groups for weight in group["params"]]
-
-    def keeps_small_updates(self, group: Mapping[str, Any]) -> bool:
-        return isinstance(self.core, GuardedAdam) or super().keeps_small_updates(group)
+        return weights_of([self.core])
 
     @contextlib.contextmanager
     def around_the_update(self, context: Context) -> Iterator[None]:
@@ -223,12 +224,21 @@ def adapt(optimizers: Sequence[Any]) -> list[Adapter]:
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise ConfigurationError("Pass a torch.optim optimizer, or a list of them, after the model.")
     adapters = [_adapter_of(optimizer) for optimizer in optimizers]
-    weights = [weight for adapter in adapters for weight in adapter.weights]
+    weights = weights_of(optimizers)
     if len(set(map(id, weights))) < len(weights):
         raise ConfigurationError("A parameter is listed twice, and would be updated twice. Give each one optimizer.")
     if not any(weight.requires_grad for weight in weights):
         raise ConfigurationError("No parameter of the optimizer requires a gradient. Unfreeze some of them.")
     return adapters
+
+
+def weights_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    """Every step asks for them, so this runs no Python for each weight."""
+    weights: list[Tensor] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            weights += group["params"]
+    return weights
 
 
 def groups_by_weight(optimizers: Iterable[Any]) -> dict[Tensor, dict[str, Any]]:

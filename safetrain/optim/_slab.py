@@ -19,7 +19,7 @@ State = dict[str, Any]
 HALF = (torch.float16, torch.bfloat16)
 # Steps between full checks of moments that nobody else has written to.
 AUDIT_EVERY = 200
-_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_WIDER = dict.fromkeys(HALF, torch.float32)
 
 
 class Slab:

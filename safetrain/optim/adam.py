@@ -93,14 +93,10 @@ class GuardedAdam(torch.optim.Adam):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, as in torch."""
         super().add_param_group(param_group)
-        group = self.param_groups.pop()
-        self._check_group(group)
-        self.param_groups.append(group)
-
-    def _check_group(self, group: dict[str, Any]) -> None:
         name = type(self).__name__
         for option in ("capturable", "differentiable"):
-            if group[option]:
+            if self.param_groups[-1][option]:
+                self.param_groups.pop()
                 raise ValueError(f"{name} decides on the host, so it cannot be {option}. Use torch's Adam for that.")
 
     @overload
@@ -115,29 +111,12 @@ class GuardedAdam(torch.optim.Adam):
         (torch.compiler.disable(self._step) if torch.compiler.is_compiling() else self._step)()
         return loss
 
-    def _step_checked(self) -> None:
-        """`step()` with no checks and no read from the device, for a caller that has made the checks itself.
-
-        The gradients and the sum of their squares must be finite, and `_state_probe()` must have been acted on.
-        """
-        self._checked = True
-        try:
-            self.step()
-        finally:
-            self._checked = False
-
-    @torch.no_grad()
-    def _state_probe(self) -> Tensor | None:
-        """A 0-dim float on the device, nonzero if `repair_moments` is due. None while there is no state."""
-        self._follow_state()
-        flags = self._state_flags()
-        return _stack(flags).any().float() if flags else None
-
     @torch.no_grad()
     def _step(self) -> None:
         self._follow_state()
         started = self._start_new_parameters()
-        updates = [update for update in self._updates() if update.params]
+        updates = [AdamUpdate(slab, self.param_groups[i]) for i, slabs in self._slabs.items() for slab in slabs]
+        updates = [update for update in updates if update.params]
         scale = getattr(self, "grad_scale", None)
         if scale is not None:
             for update in updates:
@@ -166,9 +145,6 @@ class GuardedAdam(torch.optim.Adam):
             self._slabs[i] = [slab for slab in self._slabs[i] if slab not in moved] + packed
             started += new
         return started
-
-    def _updates(self) -> list[AdamUpdate]:
-        return [AdamUpdate(slab, self.param_groups[i]) for i, slabs in self._slabs.items() for slab in slabs]
 
     def _state_flags(self) -> list[Tensor]:
         return [slab.probe(self.param_groups[i], self.defaults) for i, slabs in self._slabs.items() for slab in slabs]
@@ -296,11 +272,24 @@ def _stack(flags: list[Tensor]) -> Tensor:
     return torch.stack([flag.to(flags[0].device) for flag in flags])
 
 
+@torch.no_grad()
 def probe_state(optimizer: GuardedAdam) -> Tensor | None:
-    """For a Guard, which reads this flag together with the gradients' norms."""
-    return optimizer._state_probe()
+    """A 0-dim float on the device, nonzero if `repair_moments` is due. None while there is no state.
+
+    A Guard reads it together with the gradients' norms.
+    """
+    optimizer._follow_state()
+    flags = optimizer._state_flags()
+    return _stack(flags).any().float() if flags else None
 
 
 def step_checked(optimizer: GuardedAdam) -> None:
-    """For a Guard, which has checked the gradients and acted on `probe_state`."""
-    optimizer._step_checked()
+    """`step()` with no checks and no read from the device, for a Guard, which has made the checks itself.
+
+    The gradients and the sum of their squares must be finite, and `probe_state` must have been acted on.
+    """
+    optimizer._checked = True
+    try:
+        optimizer.step()
+    finally:
+        optimizer._checked = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..diagnosis.ranges import RangeObserver
 from ..errors import ConfigurationError, TrainingHalted
 from ..incidents.incident import Incident
 from ..incidents.log import NOTED, UNTOUCHED, IncidentLog, Note
-from ..optimizer_families import adapt
+from ..optimizer_families import adapt, weights_of
 from ..parallel.strategies import refuse_unsupported
 from ..precision.autocasting import DTYPES, resolve_precision
 from ..precision.loss_scale import LossScaler
@@ -59,7 +60,7 @@ class Engine:
         self.settings = settings
         self.trained = TrainedModels(
             [model, *(each for each in others if isinstance(each, nn.Module))],
-            lambda: [weight for adapter in adapters for weight in adapter.weights],
+            functools.partial(weights_of, [adapter.optimizer for adapter in adapters]),
             [each for each in others if not isinstance(each, nn.Module)],
         )
         self.model_index = self.trained.model_index
@@ -224,8 +225,8 @@ class Engine:
 
     def take_gradients(self, *, will_be_shown: bool) -> None:
         """Begin an update. Gradients that `will_be_shown` to the user's code need room in fp32."""
-        self.updater.take_gradients()
         if self.updater.masters.of:
+            self.updater.masters.forget_gradients()
             self.tell(make_room_for_update(self.updater, self.trained.ranks, shows_gradients=will_be_shown))
 
     def watch_update(self, divisor: Tensor | None) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,10 @@ _NOW_COUNT = (
 )
 
 
+def underflow(detail: str, fix: str, **where: Any) -> Incident:
+    return Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=fix, **where)
+
+
 def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> list[Note]:
     """fp16 weights get masters before their first update, which with Adam would be NaN."""
     model_index = updater.model_index
@@ -43,7 +48,7 @@ def master_fp16_weights(updater: Updater, ranks: Ranks, *, may_mend: bool) -> li
         f"Weights such as {model_index.names[bare[0]]!r} are stored in fp16, where small updates round away, and "
         "Adam's eps and second moment round to 0."
     )
-    incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=advice.KEEP_MODEL_IN_FP32)
+    incident = underflow(detail, advice.KEEP_MODEL_IN_FP32)
     weights = [model_index.weights[at] for at in bare]
     if may_mend and _added(updater, ranks, weights, passes_need(updater)):
         return [Note(incident, "master_weights", _outcome(updater, weights))]
@@ -122,7 +127,7 @@ def _gave_way(level: Level, *, some_remain: bool) -> Note:
             outcome += " Where the optimizer needs it, each update is still computed in fp32."
     # By `op`, the log tells these apart from each other and from the incident that brought the masters.
     op = "optimizer state" if level is Level.BF16_STATE else "master weights"
-    incident = Incident(kind="update_underflow", phase="optimizer", op=op, detail=detail, fix=advice.DO_WITHOUT_MASTERS)
+    incident = underflow(detail, advice.DO_WITHOUT_MASTERS, op=op)
     return Note(incident, outcome=f"{outcome} Training goes on with the same batch.")
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..incidents import advice
-from ..incidents.incident import Incident
 from ..incidents.log import Note
+from ..optimizer_families import groups_by_weight
 from ..parallel.ranks import Ranks
 from ..precision.autocasting import NOTHING
 from ..state.shards import local
 from ..state.tensors import HALF, is_dense
-from .half_weights import master_what_fits, passes_need, without_room
+from .half_weights import master_what_fits, passes_need, underflow, without_room
 from .master_store import Level
 from .optimizer_writes import Drift, OptimizerWrites
 from .state_dtypes import float_entries
@@ -40,7 +40,7 @@ class _WeightSample:
 
 
 class _Moved(NamedTuple):
-    """What one rank saw of an update. Weights go by their position in the inventory."""
+    """What one rank saw of an update. Weights go by their position in the model index."""
 
     stuck: dict[int, float]
     """The share of each bf16 weight's updates that rounded away, where that is most of them."""
@@ -72,9 +72,7 @@ class MovementCheck:
         updater = self._updater
         self._samples = []
         self._passes_need = passes_need(updater)  # Read now, so that the optimizer's temporaries do not count.
-        groups = {
-            weight: group for each in updater.optimizers for group in each.param_groups for weight in group["params"]
-        }
+        groups = groups_by_weight(updater.optimizers)
         for at, (weight, gradient) in enumerate(zip(updater.model_index.weights, updater.gradients(), strict=True)):
             own = local(weight)
             if gradient is None or not is_dense(own) or not own.is_floating_point() or not own.numel():
@@ -158,7 +156,7 @@ class MovementCheck:
     def _at_risk(self, compensating: set[int]) -> set[int]:
         """The bf16 weights whose optimizer lets small updates round away. Some settle that in their first step."""
         adapters = self._updater.adapters
-        kept = {w for a in adapters for g in a.optimizer.param_groups if a.keeps_small_updates(g) for w in g["params"]}
+        kept = {weight for adapter in adapters for weight in adapter.compensated_weights}
         kept.update(weight for at in compensating for weight in adapters[at].weights)
         weights = self._updater.model_index.weights
         return {at for at, weight in enumerate(weights) if weight.dtype == torch.bfloat16 and weight not in kept}
@@ -168,10 +166,7 @@ class MovementCheck:
         worst = max(stuck, key=stuck.__getitem__)
         name = model_index.names[worst]
         detail = f"{name!r} is stored in bf16, and {stuck[worst]:.0%} of its updates were too small to change it."
-        where: dict[str, Any] = {"module": model_index.layers[worst] or None, "tensor": name}
-        incident = Incident(
-            kind="update_underflow", phase="optimizer", detail=detail, fix=advice.KEEP_MODEL_IN_FP32, **where
-        )
+        incident = underflow(detail, advice.KEEP_MODEL_IN_FP32, module=model_index.layers[worst] or None, tensor=name)
         if not may_mend:
             return [Note(incident)]
         if self._updater.masters.level is not Level.FULL:
@@ -186,7 +181,7 @@ class MovementCheck:
         names = " and ".join(type(adapter.optimizer).__name__ for adapter in updater.adapters)
         what = "master weight" if had_masters else "weight"
         detail = f"{names} made {_PATIENCE} updates in a row that moved no {what}, though the gradients were not 0."
-        incident = Incident(kind="update_underflow", phase="optimizer", detail=detail, fix=advice.CHECK_THE_OPTIMIZER)
+        incident = underflow(detail, advice.CHECK_THE_OPTIMIZER)
         if not had_masters:
             return Note(incident)
         self._may_add_masters = False

@@ -77,7 +77,6 @@ class OptimizerWrites:
 
 def _chosen_weights(adapter: Adapter, updater: Updater) -> list[tuple[Tensor, bool]]:
     """Each with whether its own updates may round away."""
-    groups = [group for group in adapter.optimizer.param_groups if adapter.keeps_small_updates(group)]
-    kept = {weight for group in groups for weight in group["params"]}
+    kept = adapter.compensated_weights
     weights = [each for each in adapter.own_weights if each.grad is not None and each not in updater.masters.of]
     return [(weight, weight not in kept) for weight in weights[:: len(weights) // _MOST_WEIGHTS + 1]]

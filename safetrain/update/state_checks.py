@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import operator
 import statistics
@@ -34,6 +35,7 @@ from ..state.tensors import is_finite, is_finite_or_masked, values_of
 from .updater import Updater
 
 _STATE = operator.attrgetter("state")
+_SECOND_MOMENT = operator.itemgetter("exp_avg_sq")
 
 
 def non_finite(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
@@ -75,9 +77,12 @@ class StateChecks:
             self._between_steps.after_update(self._model_index.paths)
 
     def _current_moment_marks(self) -> Any:
+        """Every step takes them twice, so this runs no Python for each weight."""
         moments: list[Tensor] = []
         for optimizer in self._plain_adams:
-            moments += [state["exp_avg_sq"] for state in optimizer.state.values() if "exp_avg_sq" in state]
+            states = optimizer.state.values()
+            has_moment = map(operator.contains, states, itertools.repeat("exp_avg_sq"))
+            moments += map(_SECOND_MOMENT, itertools.compress(states, has_moment))
         return list(map(id, moments)), torch_private.versions(moments)
 
     def state_was_loaded(self) -> bool:
@@ -232,7 +237,7 @@ class StateChecks:
         return None, "<frozen parameter>"
 
     def bad_optimizer_state(self) -> Incident | None:
-        for optimizer in (adapter.core for adapter in self._updater.adapters):
+        for optimizer in self._cores:
             entries = [
                 ((weight, key), value)
                 for weight, state in optimizer.state.items()

@@ -28,7 +28,7 @@ _NEARLY = 0.999  # The norm on the host may differ from the device's in its last
 class Updater:
     """Applies an update: it steps the optimizers, and then the master weights, schedulers and the EMA follow.
 
-    An update is `take_gradients`, `clip`, `move_weights` and `follow`. Only the last two cannot be undone.
+    An update is `clip`, `move_weights` and `follow`. Only the last two cannot be undone.
     """
 
     def __init__(
@@ -52,12 +52,8 @@ class Updater:
         self.ema = ema
         self.optimizers = [adapter.optimizer for adapter in adapters]
         self.masters = MasterWeights(adapters)
-        self._max_grad_norm = max_grad_norm
+        self.max_grad_norm = max_grad_norm
         self._divisor: tuple[Any, Tensor | None] = None, None
-
-    @property
-    def max_grad_norm(self) -> float | None:
-        return self._max_grad_norm
 
     def learning_rates(self) -> list[Tensor | float]:
         return [
@@ -65,7 +61,7 @@ class Updater:
         ]
 
     def track_weights(self) -> None:
-        """Follow changes to the inventory and the masters."""
+        """Follow changes to the model index and the masters."""
         model_index = self.model_index
         self.masters.restore_state_dtypes()
         if self.ema is not None:
@@ -75,14 +71,9 @@ class Updater:
             named = [*zip(model_index.names, model_index.weights, strict=True), *statistics]
             self.ema.track({name: w for name, w in named if not torch.nn.parameter.is_lazy(w)}, self.masters)
 
-    def take_gradients(self) -> None:
-        """Begin an update with the gradients that are in the weights' `.grad`."""
-        self.masters.forget_gradients()
-
     def gradients(self) -> list[Tensor | None]:
         """Each weight's gradient. After `clip`, that of a weight with a master still lacks `masters.factor`."""
-        holders = map(self.masters.gradient_holder, self.model_index.weights) if self.masters.of else None
-        return [holder.grad for holder in holders or self.model_index.weights]
+        return [self.masters.gradient_holder(weight).grad for weight in self.model_index.weights]
 
     def multiply_gradients(self, factor: float | Tensor) -> None:
         """Those of fp16 weights with masters become fp32 first, since they would underflow without the loss scale."""
@@ -96,8 +87,8 @@ class Updater:
         Their norm is held to the smaller of `limit` and `max_grad_norm`.
         """
         factor: float | Tensor = 1 / scale
-        if self._max_grad_norm is not None:
-            limit = self._max_grad_norm if limit is None else min(limit, self._max_grad_norm)
+        if self.max_grad_norm is not None:
+            limit = self.max_grad_norm if limit is None else min(limit, self.max_grad_norm)
         if limit is not None and stats.grad_norm + _CLIP_EPS > _NEARLY * limit:
             norm = stats.scaled_norm_on_device() / stats.scale
             factor = torch.clamp(limit / (norm + _CLIP_EPS), max=1.0) / scale
@@ -135,7 +126,8 @@ class Updater:
     def _step(self, divisor: Tensor | None, step: Callable[[], Any] | None) -> None:
         if step is not None:
             step()
-        for adapter in self.adapters if step is None else ():
+            return
+        for adapter in self.adapters:
             adapter.step(divisor)
 
     def follow(self) -> None:

@@ -8,13 +8,14 @@ from torch import nn
 
 from safetrain.optim import GuardedAdamW, repair_moments
 from safetrain.optim._slab import AUDIT_EVERY
+from safetrain.optim.adam import probe_state, step_checked
 
 from .helpers import Calls, assert_identical, give_gradients, make_params, params_of, snapshot, train
 
 
 def checked_step(optimizer):
-    optimizer._state_probe()
-    optimizer._step_checked()
+    probe_state(optimizer)
+    step_checked(optimizer)
 
 
 @pytest.mark.parametrize(("step", "reads"), [(GuardedAdamW.step, 1), (checked_step, 0)])
@@ -52,7 +53,7 @@ def test_a_checked_step_is_a_step_to_hooks_and_schedulers():
     optimizer.register_step_post_hook(lambda *_: fired.append(True))
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
     give_gradients(optimizer, 0)
-    optimizer._step_checked()
+    step_checked(optimizer)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         schedule.step()
@@ -64,13 +65,13 @@ def test_a_checked_step_is_a_step_to_hooks_and_schedulers():
 def test_the_probe_stays_set_until_the_state_is_repaired(value):
     (weight,) = make_params(shapes=[(1,)])
     optimizer = GuardedAdamW([("weight", weight)])
-    assert optimizer._state_probe() is None
-    assert train(optimizer, 2)._state_probe().shape == ()
-    assert optimizer._state_probe() == 0
+    assert probe_state(optimizer) is None
+    assert probe_state(train(optimizer, 2)).shape == ()
+    assert probe_state(optimizer) == 0
     optimizer.state[weight]["exp_avg_sq"].fill_(value)
-    assert optimizer._state_probe() == optimizer._state_probe() == 1
+    assert probe_state(optimizer) == probe_state(optimizer) == 1
     repair_moments(optimizer)
-    assert optimizer._state_probe() == 0
+    assert probe_state(optimizer) == 0
     assert optimizer.repairs == {"weight": 1}
 
 
@@ -87,10 +88,10 @@ def test_state_can_be_lent_to_a_callers_master_weights():
 
     moments = []
     for seed in range(4):
-        assert not optimizer._state_probe()
+        assert not probe_state(optimizer)
         swap(halves, masters)
         give_gradients(optimizer, seed)
-        optimizer._step_checked()
+        step_checked(optimizer)
         swap(masters, halves)
         moments.append(optimizer.state[halves[0]]["exp_avg"])
     assert moments[0] is moments[-1]
