@@ -12,7 +12,7 @@ import torch
 import safetrain
 from safetrain.compare.meters import describe_hardware, describe_tf32
 
-from . import failures, faults, master_memory, memory, own_python, pretrained, processes, speed
+from . import failures, faults, master_memory, memory, own_python, pretrained, processes, python_calls, speed
 from .tables import Setup
 from .workloads import WORKLOADS
 
@@ -20,6 +20,7 @@ TABLES = {
     "python": own_python.TABLE,
     "guard": speed.GUARD,
     "script": speed.SCRIPT,
+    "calls": python_calls.TABLE,
     "pretrained": pretrained.TABLE,
     "masters": speed.MASTERS,
     "explain": failures.TABLE,

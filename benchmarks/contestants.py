@@ -9,7 +9,9 @@ import contextlib
 import importlib.util
 import inspect
 import logging
+import random
 import secrets
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
@@ -18,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import safetrain
 
@@ -77,6 +80,46 @@ def script(work: Workload, model: nn.Module, optimizer: Any, precision: str, *, 
         for batch in batches:
             optimizer.zero_grad()
             work.loss(model, batch).backward()
+            optimizer.step()
+
+    return train
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append((func, args, kwargs, sys._getframe(1).f_lineno))
+        return func(*args, **kwargs or {})
+
+
+def script_with_bare_checks(work: Workload, model: nn.Module, optimizer: Any, precision: str) -> Train:
+    """The least that protecting `script` takes, with no hooks, monitors or audits, and nothing that could use it.
+
+    It keeps torch's and Python's RNG states, lists the ops after the model's call, and reads the norms twice.
+    """
+    weights = list(model.parameters())
+    recorder = _Recorder()
+
+    def read(*others: torch.Tensor) -> None:
+        torch.stack([*torch._foreach_norm([weight.grad for weight in weights]), *others]).tolist()
+
+    def call(*args: Any) -> Any:
+        recorder.calls = [torch.get_rng_state(), random.getstate()]
+        output = model(*args)
+        recorder.__enter__()
+        return output
+
+    def train(batches: Iterable[Any]) -> None:
+        for batch in batches:
+            optimizer.zero_grad()
+            loss = work.loss(call, batch)
+            loss.backward()
+            recorder.__exit__(None, None, None)
+            read(loss.detach())
+            read()
             optimizer.step()
 
     return train

@@ -18,7 +18,8 @@ _audited_steps: dict[tuple[str, str], float] = {}
 
 def _guard(setup: Setup) -> Iterator[Row]:
     """A round ends before the next audit is due, so audits are timed apart and added at their share of the steps."""
-    for name, precision in itertools.product(setup.workloads("wide_mlp", "transformer", "conv_net"), ("fp32", "fp16")):
+    workloads = setup.workloads("wide_mlp", "deep_mlp", "transformer", "conv_net")
+    for name, precision in itertools.product(workloads, ("fp32", "fp16")):
         plain = hand_written, precision
         if (name, precision) not in _audited_steps:
             pair = {"plain": plain, "audit": (partial(contestants.with_guard, audit_every=1), precision)}
@@ -40,11 +41,17 @@ def _script(setup: Setup) -> Iterator[Row]:
     """A round has thousands of steps, and so its share of the audits."""
     entries = {
         "plain": (contestants.script, "fp32"),
+        "bare": (contestants.script_with_bare_checks, "fp32"),
         "protected": (partial(contestants.script, protected=True), "fp32"),
     }
     for name in setup.workloads("policy"):
         times = race(entries, WORKLOADS[name], setup, turns=24)
-        yield name, {"Plain step, ms": milliseconds(times["plain"], 2), "Protected": ratio(times, "protected", "plain")}
+        cells = {
+            "Plain step, ms": milliseconds(times["plain"], 2),
+            "Bare checks": ratio(times, "bare", "plain"),
+            "Protected": ratio(times, "protected", "plain"),
+        }
+        yield name, cells
 
 
 def _masters(setup: Setup) -> Iterator[Row]:
@@ -81,7 +88,7 @@ def _precisions(setup: Setup) -> Iterator[Row]:
         yield name, {"fp32 step, ms": milliseconds(times["fp32"]), **halves}
 
 
-GUARD = Table("A Guard / a hand-written loop", "Workload", _guard, seconds=190)
+GUARD = Table("A Guard / a hand-written loop", "Workload", _guard, seconds=270)
 SCRIPT = Table("A protected script / the same script", "Workload", _script, seconds=25)
 MASTERS = Table("Master weights", "Workload", _masters, seconds=45)
 HOSTS = Table("Trainers", "Compared", _hosts, seconds=60, imports=contestants.HOST_MODULES)

@@ -30,14 +30,19 @@ def _classifier(model: nn.Module, shape: tuple[int, ...], device: torch.device) 
     return Workload(model.to(device), classify, [batch])
 
 
-def mlp(device: torch.device, width: int = 384) -> Workload:
-    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU())]
+def mlp(device: torch.device, width: int = 384, depth: int = 4) -> Workload:
+    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU())]
     return _classifier(nn.Sequential(*layers, nn.Linear(width, 10)), (128, width), device)
 
 
 def wide_mlp(device: torch.device) -> Workload:
     """Many weights for its batch, so that whatever is done for each weight counts most."""
     return mlp(device, 1216 if device.type == "cpu" else 8192)
+
+
+def deep_mlp(device: torch.device) -> Workload:
+    """Many small tensors, so that whatever is done for each tensor counts most."""
+    return mlp(device, depth=44)
 
 
 def transformer(device: torch.device) -> Workload:
@@ -68,4 +73,6 @@ def _policy_gradient(model: nn.Module, batch: list[Tensor]) -> Tensor:
     return -(model(states).log_softmax(-1).gather(1, actions) * advantages).mean()
 
 
-WORKLOADS: dict[str, Build] = {build.__name__: build for build in (mlp, wide_mlp, transformer, conv_net, policy)}
+WORKLOADS: dict[str, Build] = {
+    build.__name__: build for build in (mlp, wide_mlp, deep_mlp, transformer, conv_net, policy)
+}
