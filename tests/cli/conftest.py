@@ -3,7 +3,6 @@ import functools
 import pytest
 
 from safetrain.cli import jobs
-from tests.trainer.conftest import no_waiting_for_the_disk  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
