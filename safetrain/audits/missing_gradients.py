@@ -47,7 +47,8 @@ def explain_silence(
         felt |= ranks_felt
         ends = ranks_ends | ends
     zeros = [at for at in weights if at in stats.measured]
-    absent = [at for at in weights if at not in stats.measured]
+    # What forward moves by itself, as a codebook's running average does, needs no gradient.
+    absent = [at for at in weights if at not in stats.measured and model_index.names[at] not in replay.written_weights]
     unused = [at for at in absent if at not in used]
     cut_off = [at for at in absent if at in used and at in felt]
     ignored = [at for at in absent if at in used and at not in felt]

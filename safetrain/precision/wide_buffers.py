@@ -55,6 +55,13 @@ def cover_parents(paths: Mapping[str, nn.Module]) -> list[nn.Module]:
     return covered
 
 
+def widen_again(layers: Iterable[nn.Module]) -> None:
+    """After a snapshot from before `widen` was restored."""
+    for layer in filter(_is_widened, layers):
+        if any(tensor.dtype in HALF for tensor in _wide_state(layer).values()):
+            _store(layer, torch.float32)
+
+
 def narrow(layer: nn.Module) -> None:
     """Undo `widen`."""
     if _is_widened(layer):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,11 @@ class Replay(abc.ABC):
     @property
     def micro_batch_positions(self) -> Sequence[int]:
         """The position of each of the `inputs`, if they are some of several micro-batches."""
+        return ()
+
+    @property
+    def written_weights(self) -> Collection[str]:
+        """The names of those that forward itself is known to change."""
         return ()
 
     @abc.abstractmethod

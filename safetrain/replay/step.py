@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -170,6 +170,10 @@ class Step(Replay):
     @property
     def micro_batch_positions(self) -> Sequence[int]:
         return self.kept if len(self._micro_batches) > 1 else ()
+
+    @property
+    def written_weights(self) -> Collection[str]:
+        return self.trained.snapshot.written
 
     @property
     def batch_changed(self) -> bool:

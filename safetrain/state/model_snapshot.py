@@ -58,6 +58,9 @@ class ModelSnapshot:
         """Follow the inventory."""
         self.buffers = BufferSnapshot(self._model_index.modules)
         self._tables = [vars(module) for module in self._model_index.modules]
+        owners = [each for each in self._model_index.modules if isinstance(torch_private.own_parameters(each), dict)]
+        self._owners = list(filter(torch_private.own_parameters, owners))
+        self._weight_tables = list(map(torch_private.own_parameters, self._owners))
         self._survey(guess=False)
 
     def _survey(self, *, guess: bool) -> None:
@@ -85,6 +88,7 @@ class ModelSnapshot:
             self._survey(guess=True)
         self.buffers.capture()
         self._bound = list(map(dict.copy, self._tables))
+        self._bound_weights = list(map(dict.copy, self._weight_tables))
         self._containers: list[tuple[Any, Any]] = []
         self._uncopied: dict[str, Tensor] = {}
         copied: list[Tensor] = list(self._moving.values())
@@ -118,15 +122,31 @@ class ModelSnapshot:
                 changed.add(id(container))
                 container.clear()
                 (container.update if isinstance(container, dict) else container.extend)(original)
+        rebound = self._rebind_weights()
         for table, bound in zip(self._tables, self._bound, strict=True):
             own = (table.keys() | bound.keys()) - _OF_EVERY_MODULE
             # The module's numbers go back with its tensors, or a cache would no longer have the length noted for it.
-            if any(_was_changed(bound.get(key), table.get(key), changed) for key in own):
+            if id(table) in rebound or any(_was_changed(bound.get(key), table.get(key), changed) for key in own):
                 for key in own - bound.keys():
                     del table[key]
                 table.update({key: bound[key] for key in own & bound.keys()})
         for each, state in zip(self._objects, self._states, strict=True):
             each.load_state_dict(copy.deepcopy(state))
+
+    def _rebind_weights(self) -> set[int]:
+        """Undo `self.codebook = nn.Parameter(...)` in forward. Return the `id` of each such module's attributes.
+
+        A module that has tied a weight or resized it has set itself up, and FSDP swaps in other classes of tensor.
+        """
+        known = {id(weight) for bound in self._bound_weights for weight in bound.values()}
+        rebound = set()
+        for owner, table, bound in zip(self._owners, self._weight_tables, self._bound_weights, strict=True):
+            for name, old in bound.items():
+                new = table.get(name, old)
+                if type(old) is nn.Parameter is type(new) and id(new) not in known and new.shape == old.shape:
+                    table[name] = old
+                    rebound.add(id(vars(owner)))
+        return rebound
 
     def restore_counters(self) -> None:
         """After `restore`, put back each module in which only numbers changed. Another may have set itself up."""

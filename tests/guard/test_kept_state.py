@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from safetrain import ConfigurationError, Guard, LossScale
+from safetrain import ConfigurationError, Guard, LossScale, autocast, protect
 from safetrain.state import nests
 from tests.helpers import assert_identical, classifier, cross_entropy, labelled_batches, plain_step, poisoned
 
@@ -159,6 +159,70 @@ def test_a_weight_that_could_not_be_put_back_is_never_called_untouched(move):
     before = copy.deepcopy(model.state_dict())
     guard.step(square, x * torch.nan)
     assert_identical(model.state_dict(), before)
+
+
+class Quantiser(nn.Module):
+    """Its codebook follows a running average, and the optimizer that holds it never gives it a gradient."""
+
+    def __init__(self, rebinds):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rebinds = rebinds
+        self.encoder = nn.Linear(4, 4)
+        self.codebook = nn.Embedding(1, 4)
+
+    def forward(self, x):
+        z = self.encoder(x).float()
+        codes = self.codebook(torch.zeros(len(x), dtype=torch.long, device=x.device))
+        average = self.codebook.weight.detach().lerp(z.detach().mean(0), 0.5)
+        if self.rebinds:
+            self.codebook.weight = nn.Parameter(average)
+        else:
+            self.codebook.weight.data.copy_(average)
+        return z + (codes - z).detach()
+
+
+@pytest.mark.parametrize("in_a_script", [False, True])
+@pytest.mark.parametrize(("rebinds", "bad_step"), [(True, 0), (True, 6), (False, 6)])
+def test_a_codebook_moves_once_a_step_and_not_for_a_bad_batch(rebinds, bad_step, in_a_script, device):
+    def train(model, optimizer, batches):
+        for x in batches:
+            optimizer.zero_grad()
+            with autocast("bf16", device.type):
+                loss = square(model, x)
+            loss.backward()
+            optimizer.step()
+
+    data = torch.randn(12, 8, 4, device=device)
+    data[bad_step, 0, 0] = torch.nan
+    ruined, clean, model = (Quantiser(rebinds).to(device) for _ in range(3))
+    train(ruined, sgd(ruined), data)
+    assert ruined.codebook.weight.isnan().any()
+    train(clean, sgd(clean), [x for x in data if x.isfinite().all()])
+    if in_a_script:
+        told = protect(model, optimizer := sgd(model))
+        train(model, optimizer, data)
+    else:
+        told = Guard(model, sgd(model), precision="bf16")
+        for x in data:
+            told.step(square, x)
+    assert_identical(model.state_dict(), clean.state_dict())
+    assert [each.kind for each in told.incidents if each.action != "noted"] == ["bad_input"]
+
+
+def test_a_weight_that_forward_ties_stays_tied():
+    class Tying(nn.Sequential):
+        def forward(self, x):
+            if not self.is_tied:
+                self[1].weight = self[0].weight
+                self.is_tied = True
+            return super().forward(x)
+
+    model = Tying(nn.Linear(4, 4), nn.Linear(4, 4))
+    model.is_tied = False
+    guard = Guard(model, sgd(model), precision="fp32")
+    assert not guard.step(square, torch.full((2, 4), torch.nan)).applied
+    assert model[1].weight is model[0].weight
 
 
 def test_outputs_come_detached_from_the_pass_that_was_applied(device):

@@ -293,6 +293,24 @@ def test_a_weight_that_forward_writes_moves_once_in_an_audit_and_not_in_a_skip(t
     assert_identical(state_of(*ours), state_of(*stock))
 
 
+def test_the_buffers_of_a_layer_that_is_added_in_mid_run_are_put_back(device):
+    def grown(last_batches, protected):
+        model, optimizer = fresh(device, noisy=False)
+        protection = safetrain.protect(model, optimizer) if protected else None
+        train(model, optimizer, batches[:2])
+        model.append(nn.BatchNorm1d(3, device=device))
+        optimizer.add_param_group({"params": model[-1].parameters()})
+        train(model, optimizer, [*batches[2:], *last_batches])
+        return model, protection
+
+    batches = labelled_batches(4, device=device)
+    bad = [(batches[0][0] * torch.nan, batches[0][1])]
+    assert not is_finite(grown(bad, False)[0])
+    model, protection = grown(bad, True)
+    assert told(protection) == [("bad_input", "skipped")]
+    assert_identical(state_of(model), state_of(grown([], False)[0]))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_torchscript_model_is_protected(traced):

@@ -11,6 +11,7 @@ from torch import nn
 
 from ... import torch_private
 from ...audits.stored import between_steps
+from ...precision import wide_buffers
 from ...precision.autocasting import NAMES, NOTHING
 from ...precision.derivatives import SoundDerivatives
 from ...precision.exchanges import COMPILER, KernelExchanges, runs_float8
@@ -54,6 +55,11 @@ class RecordedModels:
         if self.is_captured:
             self._snapshot.capture()
 
+    def follow_new_modules(self) -> None:
+        """A script may grow its model, or add a parametrization."""
+        if self._index.modules_changed():
+            self.follow(self.models)
+
     def _current_placement(self) -> tuple[torch.device, torch.dtype]:
         # A TorchScript module's table has no `get`.
         if self._first_name in self._first_table and (first := self._first_table[self._first_name]) is not None:
@@ -92,8 +98,13 @@ class RecordedModels:
     def restore(self) -> None:
         """Put back the buffers and all else that the step's calls have changed."""
         if self.is_captured and self._current_placement()[0] == self.device:
-            for snapshot in (self._snapshot, *reversed(self._earlier)):
-                snapshot.restore()
+            self.go_to(self._snapshot, *reversed(self._earlier))
+
+    def go_to(self, *snapshots: ModelSnapshot) -> None:
+        """Restore them in turn. What an audit has widened since stays in fp32."""
+        for snapshot in snapshots:
+            snapshot.restore()
+        wide_buffers.widen_again(self._index.modules)
 
     def as_they_are(self) -> ModelSnapshot:
         present = ModelSnapshot(self._index, self.objects, self.written)
@@ -108,7 +119,7 @@ class RecordedModels:
         try:
             yield
         finally:
-            present.restore()
+            self.go_to(present)
 
     def plan_for(self, paths: dict[str, nn.Module], device: torch.device) -> PrecisionPlan:
         """The script's precision, with the promotions of those modules that exist."""

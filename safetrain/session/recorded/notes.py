@@ -19,8 +19,8 @@ _DROPPED = "The micro-batch was left out, and the step goes on with the others."
 _NOT_REDONE = "That was only a trial, since a part of the step could not be recorded: this one update was skipped."
 
 
-def dropped(note: Note) -> Note:
-    return replace(note, action="dropped", outcome=_DROPPED)
+def dropped(note: Note, position: int | None) -> Note:
+    return replace(note, incident=replace(note.incident, micro_batch=position), action="dropped", outcome=_DROPPED)
 
 
 def not_redone(notes: Sequence[Note], stats: StepStats) -> list[Note]:

@@ -58,6 +58,7 @@ class RecordedOptimizer:
         run.monitors.append(self._engine.monitors.divergence)
         self.mender = Mender(self._engine, models)
         self._is_set_for: Any = None
+        self._modules: list[nn.Module] = []
         self._all_ranks: Ranks | None = None
         self._last_window: tuple[Any, int] = None, 0
         """The lines of the last step's micro-batches, if it had any, and their number."""
@@ -120,11 +121,15 @@ class RecordedOptimizer:
         if not stats.buffers_finite:
             self._excuse_buffers()
             stats = self._read(passes)
+        if self._plan is None and not stats.forward_healthy:
+            with self.mender.models.at_the_start():  # Or a weight that this forward has spoiled would halt the run.
+                self._planned()
         plan = self._planned()
         self._stats = stats
         self.has_failed = not stats.healthy
         if not self.has_failed and plan.observer is None:
             return Gradients.SOUND
+        kept_before = passes.kept
         if not self.has_failed:
             state, notes = self.mender.audit(passes, stats, plan, loss, others)
         elif passes.state is Gradients.OVERFLOWED and stats.forward_healthy:
@@ -137,7 +142,9 @@ class RecordedOptimizer:
         if state is Gradients.FAILED:
             self._fail(stats, self._starting_over(passes, notes))
         else:
-            engine.tell([dropped(note) if note.action == "dropped" else note for note in notes])
+            positions = [passes.recordings.index(each) for each in kept_before if each.is_dropped]
+            position = positions[0] if len(positions) == 1 == engine.trained.ranks.size else None
+            engine.tell([dropped(note, position) if note.action == "dropped" else note for note in notes])
         if state is Gradients.REDONE:
             self._stats = self._read(passes)
         if self.has_failed and state is not Gradients.OVERFLOWED:
@@ -160,11 +167,14 @@ class RecordedOptimizer:
             return notes
         latest.is_dropped = True
         passes.starts_over = True
-        return list(map(dropped, notes))
+        return [dropped(note, len(passes.recordings) - 1) for note in notes]
 
     def _planned(self) -> StepPlan:
         if self._plan is None:
             self._plan = self._engine.plan(rewinds_random_state=False)
+            if self._engine.model_index.modules is not self._modules:  # The engine has had a reason to look.
+                self._modules = self._engine.model_index.modules
+                self.mender.models.follow_new_modules()
         self._plan.precision_plan = self._engine.precision_plan
         return self._plan
 

@@ -83,7 +83,7 @@ def interlude(
         if handed_over is None:
             if outside_state is not None:
                 outside_state.restore(with_logs=True)
-            present.restore()
+            models.go_to(present)
             counters.restore()
         arguments.restore()
         for leaf, gradient in zip(leaves, gradients, strict=True):
