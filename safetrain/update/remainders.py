@@ -30,7 +30,7 @@ def join(weights: Tensor, remainders: Tensor, *, out: Tensor) -> Tensor:
     """The masters of half-precision weights. Something else may have written to a weight, and that wins."""
     if weights.dtype == torch.bfloat16:
         # Any remainder rounds back to its weight, but its bits could make a NaN of 0 or Inf.
-        out.copy_(weights).view(torch.int32).add_(_is_finite_and_not_zero(weights).mul_(remainders))
+        out.copy_(weights).view(torch.int32).addcmul_(remainders, _is_finite_and_not_zero(weights))
         return out
     torch.addcmul(weights, _magnitudes(weights), out.copy_(remainders), value=1 / _FP16_STEPS, out=out)
     return _held_to(weights, out)
