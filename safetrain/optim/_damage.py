@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,9 +50,18 @@ class Limits:
 
 def count_damage(state: Mapping[str, Any], limits: Limits) -> Tensor:
     """How many elements have each of `PROBLEMS`, on the device."""
-    chunks = zip(*(moment.reshape(-1).split(_CHUNK) for moment in _moments(state)), strict=True)
-    counts = [[mask.count_nonzero() for mask in _damage(limits.alarm_floor, *chunk)] for chunk in chunks]
+    counts = [[mask.count_nonzero() for mask in _damage(limits.alarm_floor, *chunk)] for chunk in _chunks(state)]
     return torch.stack([torch.stack(row) for row in counts]).sum(0)
+
+
+def may_be_damaged(state: Mapping[str, Any], limits: Limits) -> Tensor:
+    """False only if `count_damage` would find nothing, and far cheaper than that."""
+    are_sound = []
+    for first, second, *maximum in _chunks(state):
+        margin = second - _least_second(limits.alarm_floor, first, second.dtype).clamp_(min=0)
+        for each in (margin, *map(_wide, maximum)):  # Each problem makes one of them negative, or not finite.
+            are_sound += [each.sum() < math.inf, each.clamp(max=0).sum() == 0]
+    return ~torch.stack(are_sound).all()
 
 
 def mend(state: Mapping[str, Any], limits: Limits) -> None:
@@ -83,15 +92,24 @@ def _moments(state: Mapping[str, Any]) -> list[Tensor]:
     return [as_real(local(moment)) for moment in moments]
 
 
-def _damage(floor: float, first: Tensor, second: Tensor, maximum: Tensor | None = None) -> list[Tensor]:
-    """Masks in the order of `PROBLEMS`, the last only if there is a maximum."""
-    info = torch.finfo(second.dtype)
+def _chunks(state: Mapping[str, Any]) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(moment.reshape(-1).split(_CHUNK) for moment in _moments(state)), strict=True)
+
+
+def _least_second(floor: float, first: Tensor, dtype: torch.dtype) -> Tensor:
+    """The smallest second moments in `dtype` that can go with these first ones."""
+    info = torch.finfo(dtype)
     # The square of a tiny gradient underflows while the gradient itself does not.
     underflow = max(4 * info.tiny * info.eps, torch.finfo(torch.float32).tiny)
+    return (_wide(first) * math.sqrt(floor)).square_().sub_(underflow)
+
+
+def _damage(floor: float, first: Tensor, second: Tensor, maximum: Tensor | None = None) -> list[Tensor]:
+    """Masks in the order of `PROBLEMS`, the last only if there is a maximum."""
     finite = second.abs() < math.inf
     finite_first = first.abs() < math.inf
     negative = finite & (second < 0)
-    small = (_wide(first) * math.sqrt(floor)).square_().sub_(underflow) > second
+    small = _least_second(floor, first, second.dtype) > second
     masks = [negative, ~finite, small & finite_first & finite & ~negative, ~finite_first]
     return masks if maximum is None else [*masks, ~((maximum >= 0) & (maximum < math.inf))]
 

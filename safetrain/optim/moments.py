@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, optim
 
-from ._damage import PROBLEMS, Limits, count_damage, mend
+from ._damage import PROBLEMS, Limits, count_damage, may_be_damaged, mend
 
 _ADAM_FAMILY = (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.SparseAdam)
 
@@ -57,6 +57,14 @@ def repair_moments(optimizer: optim.Optimizer, *, repair: bool = True) -> list[R
         if hasattr(optimizer, "_count_repairs"):  # A guarded optimizer keeps count, whoever repairs it.
             optimizer._count_repairs(found)
     return found
+
+
+@torch.no_grad()
+def may_need_repair(optimizer: optim.Optimizer) -> bool:
+    """False only if `repair_moments` would find nothing, and far cheaper than that."""
+    limits = _limits_by_parameter(optimizer) if isinstance(optimizer, _ADAM_FAMILY) else {}
+    flags = _read({p: may_be_damaged(optimizer.state[p], limits[p])[None] for p in limits})
+    return any(map(any, flags.values()))
 
 
 def count_problems(state: Mapping[str, Tensor], betas: Sequence[float]) -> dict[str, int]:

@@ -24,7 +24,7 @@ from ..incidents.incident import Incident
 from ..incidents.log import Note
 from ..incidents.wording import describe_non_finite, listed
 from ..optim import GuardedAdam
-from ..optim.moments import repair_moments
+from ..optim.moments import may_need_repair, repair_moments
 from ..optimizer_families import Adapter
 from ..parallel.agreement import first_disagreement
 from ..replay.stats import measure
@@ -39,17 +39,19 @@ _SECOND_MOMENT = operator.itemgetter("exp_avg_sq")
 
 
 def non_finite(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
-    """Those of the named tensors that hold NaN or Inf, in one read."""
-    return [(name, values) for name, values, peak in _with_peaks(named) if not math.isfinite(peak)]
+    """Those of the named tensors that hold NaN or Inf. If none does, it takes one read."""
+    suspects = [(name, values) for name, values, norm in _with_norms(named, 2.0) if not math.isfinite(norm)]
+    return [(name, values) for name, values, peak in _with_norms(suspects, math.inf) if not math.isfinite(peak)]
 
 
 @torch.no_grad()
-def _with_peaks(named: Sequence[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor, float]]:
+def _with_norms(named: Sequence[tuple[Any, Tensor]], order: float) -> list[tuple[Any, Tensor, float]]:
+    """The 2-norm bounds the peak, and a CPU finds it many times faster. So it picks the suspects."""
     found = [(name, values) for name, tensor in named if (values := values_of(tensor)) is not None]
     if not found:
         return []
-    order, peaks = measure([values for _, values in found], math.inf, found[0][1].device)
-    return [(*found[at], peak) for at, peak in sorted(zip(order, torch.stack(peaks).tolist(), strict=True))]
+    positions, norms = measure([values for _, values in found], order, found[0][1].device)
+    return [(*found[at], norm) for at, norm in sorted(zip(positions, torch.stack(norms).tolist(), strict=True))]
 
 
 class StateChecks:
@@ -128,7 +130,9 @@ class StateChecks:
         self._looked_for_huge_weights = True
         incident = None
         state = named_state(self._model_index.paths)
-        weights = _with_peaks([((path, name), each) for path, name, each in state if isinstance(each, nn.Parameter)])
+        named = [((path, name), each) for path, name, each in state if isinstance(each, nn.Parameter)]
+        are_small = all(norm < HUGE_WEIGHT / 2 for *_, norm in _with_norms(named, 2.0))
+        weights = [] if are_small else _with_norms(named, math.inf)
         typical = statistics.median_low([peak for *_, peak in weights] or [0.0])
         for (path, name), values, peak in weights:
             if typical < LARGE and HUGE_WEIGHT <= peak < math.inf and not is_a_mask(values):
@@ -165,7 +169,7 @@ class StateChecks:
         for adapter in self._updater.adapters:
             optimizer = adapter.core
             with self._updater.masters.standing_in(adapter):
-                found = repair_moments(optimizer, repair=may_mend)
+                found = repair_moments(optimizer, repair=may_mend) if may_need_repair(optimizer) else []
             damage = [(*self._name_of(each.parameter), f"{each.count} {each.problem}") for each in found]
             notes += self._own_repairs(optimizer, already_told=bool(found))
             rank, agreed = ranks.first(damage or None)

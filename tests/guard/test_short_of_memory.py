@@ -83,7 +83,7 @@ def test_a_check_of_the_state_that_does_not_fit_is_given_up(monkeypatch, caplog)
     def no_room(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(state_checks, "repair_moments", no_room)
+    monkeypatch.setattr(state_checks, "may_need_repair", no_room)
     model, batches = classifier(noisy=False), labelled_batches(4)
     twin = copy.deepcopy(model)
     guard, optimizer = Guard(model, torch.optim.Adam(model.parameters())), torch.optim.Adam(twin.parameters())

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 from safetrain.optim import GuardedAdam, repair_moments
+from safetrain.optim.moments import may_need_repair
 
 from .helpers import Calls, assert_identical, make_params, moves, params_of, snapshot, train
 
@@ -64,6 +66,20 @@ def test_looking_changes_nothing_and_reads_once():
     assert found.parameter is params_of(optimizer)[0]
     assert calls.reads == 1
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("key", ["exp_avg", "max_exp_avg_sq"])
+def test_the_quick_look_agrees_with_the_full_one(key, dtype, device):
+    weight = nn.Parameter(torch.zeros(2, dtype=dtype, device=device))
+    optimizer = optim.Adam([weight], amsgrad=True)
+    values = [0.0, 1e-20, -1e-20, 1.0, 1e30, math.inf, math.nan]
+    for second, other in itertools.product(values, values):
+        state = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")}
+        state["exp_avg_sq"][1] = second
+        state[key][1] = other
+        optimizer.state[weight] = state
+        assert may_need_repair(optimizer) == bool(repair_moments(optimizer, repair=False))
 
 
 def test_zero_is_the_wrong_floor():
