@@ -65,8 +65,8 @@ def _require_loss_scale(value: Any) -> None:
 
 
 def _require_stateful(objects: Any) -> None:
-    from .state.model_snapshot import Stateful
     from .state.nests import as_list
+    from .state.snapshots.model_snapshot import Stateful
 
     for each in as_list(objects):
         if not isinstance(each, Stateful):

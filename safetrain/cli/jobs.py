@@ -23,7 +23,7 @@ from ..session.endings import DATA_LEFT_OUT, DIVERGED, FINISHED
 from ..session.run_folder import earlier_run_error, holds_a_run, read_summary
 from ..state.files import write_atomically
 from ..state.modules import sharded_units
-from ..state.random_state import seed_all
+from ..state.snapshots.random_state import seed_all
 from ..trainer import Callback
 from ..trainer.distributed.placement import to_device
 from ..trainer.distributed.processes import Processes

@@ -36,7 +36,7 @@ from ..session.reproducers import load_case
 from ..state import nests
 from ..state.modules import module_paths, named_state, unwrap
 from ..state.observer import needs_the_compiler
-from ..state.random_state import RandomState, random_state_kept
+from ..state.snapshots.random_state import RandomState, random_state_kept
 from ..state.tensors import is_dense
 from .backward_calls import FunctionReplay
 

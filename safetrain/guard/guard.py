@@ -14,7 +14,7 @@ from ..incidents.incident import Incident
 from ..precision.loss_scale import LossScale
 from ..session import SOLE_NAME, Session, StepResult
 from ..settings import Settings
-from ..state.model_snapshot import Stateful
+from ..state.snapshots.model_snapshot import Stateful
 
 
 class Guard:

@@ -13,8 +13,8 @@ from .. import own_use
 from ..errors import ConfigurationError, unknown_choice
 from ..precision.loss_scale import LossScale
 from ..settings import Settings
-from ..state.model_snapshot import Stateful
 from ..state.nests import as_list
+from ..state.snapshots.model_snapshot import Stateful
 from . import lightning, script
 from .fallback import Fallback
 from .protection import ProtectedRun, Protection

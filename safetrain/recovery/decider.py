@@ -28,7 +28,7 @@ from ..search.loss_scale import ScaleSearch
 from ..settings import Settings
 from ..state.devices import gpus_of, left_out_of_the_peak
 from ..state.observer import Observer
-from ..state.random_state import RandomState
+from ..state.snapshots.random_state import RandomState
 from . import spikes
 from .cast_cache import without_stale_casts
 from .decision import Decision, Failure, StepPlan

@@ -12,7 +12,7 @@ from ..incidents.log import Note
 from ..monitors.spikes import Spike
 from ..precision.promotion import PrecisionPlan
 from ..replay.stats import StepStats
-from ..state.random_state import RandomState
+from ..state.snapshots.random_state import RandomState
 
 
 @dataclass(kw_only=True, slots=True)

@@ -11,7 +11,7 @@ from ..precision.promotion import PrecisionPlan
 from ..replay.step import Step
 from ..search.faults import FaultSearch
 from ..search.kernels import CompiledNodes, ExchangeSearch, blaming_the_compiler, compiled_paths
-from ..state.random_state import RandomState
+from ..state.snapshots.random_state import RandomState
 from .repairs import TrialRepair
 
 _OTHER_DRAWS = 64  # A fault that one draw in twenty brings is then nearly always met.

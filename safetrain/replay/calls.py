@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ..precision.promotion import PrecisionPlan
 from ..state import nests
 from ..state.model_index import ModelIndex
-from ..state.model_snapshot import ModelSnapshot
 from ..state.observer import Observer
-from ..state.random_state import RandomState
-from ..state.snapshot import BatchSnapshot
+from ..state.snapshots.copies import BatchSnapshot
+from ..state.snapshots.model_snapshot import ModelSnapshot
+from ..state.snapshots.random_state import RandomState
 from ..state.tensors import is_finite, values_of
 from .protocol import LocalReplay, PassValues
 from .stats import StepStats

@@ -21,7 +21,7 @@ from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan
 from ..state import nests
 from ..state.collectives import LoneCollective, before_collectives
 from ..state.modules import unwrap
-from ..state.random_state import RandomState
+from ..state.snapshots.random_state import RandomState
 from ..state.tensors import is_finite
 from .calls import numbers_in
 from .passes import Pass

@@ -22,11 +22,11 @@ from ..precision.autocasting import NOTHING
 from ..precision.promotion import PrecisionPlan
 from ..state import nests
 from ..state.devices import is_lost
-from ..state.model_snapshot import ModuleCounters
 from ..state.observer import Observer, needs_the_compiler, uncompiled
-from ..state.outside_state import OutsideState
-from ..state.random_state import RandomState
-from ..state.snapshot import BatchSnapshot
+from ..state.snapshots.copies import BatchSnapshot
+from ..state.snapshots.model_snapshot import ModuleCounters
+from ..state.snapshots.outside_state import OutsideState
+from ..state.snapshots.random_state import RandomState
 from .backward import StartOver
 from .errors import may_be_numerical
 from .passes import Pass

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private
 from ..state import nests
 from ..state.devices import is_lost
-from ..state.random_state import RandomState
+from ..state.snapshots.random_state import RandomState
 from ..state.tensors import is_dense, is_finite
 from .errors import may_be_numerical
 from .op_kinds import WeightWrites, kind_of

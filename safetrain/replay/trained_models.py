@@ -15,7 +15,7 @@ from ..parallel.strategies import ddp_of
 from ..precision.derivatives import SoundDerivatives
 from ..precision.exchanges import KernelExchanges
 from ..state.model_index import ModelIndex
-from ..state.model_snapshot import ModelSnapshot, Stateful
+from ..state.snapshots.model_snapshot import ModelSnapshot, Stateful
 from .backward import Backward
 from .stats import LocalStats, StepStats, read
 

@@ -4,6 +4,7 @@ from ..monitors.divergence import OVERFLOWS
 from ..monitors.episode import DivergenceEpisode
 from ..recovery.decision import Decision
 from .endings import REACHED_THE_END, Ending
+from .evaluation.validation import Validation
 from .hosted_step import HostedStep, HostOptions
 from .recorded.accumulation import Accumulation, Gradients
 from .recorded.loaded_state import LoadedState
@@ -13,7 +14,6 @@ from .result import StepResult
 from .run_folder import METRICS_FILE, Export, RunFolder, earlier_export
 from .session import SOLE_NAME, Session
 from .status import Status
-from .validation import Validation
 
 __all__ = [
     "METRICS_FILE",

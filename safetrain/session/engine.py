@@ -32,8 +32,8 @@ from ..replay.trained_models import TrainedModels
 from ..settings import Settings
 from ..state.modules import named_state
 from ..state.nests import as_list
-from ..state.random_state import RandomState
 from ..state.shards import local, part_for
+from ..state.snapshots.random_state import RandomState
 from ..update.ema import Ema
 from ..update.half_weights import make_room_for_update, master_fp16_weights
 from ..update.movement import MovementCheck

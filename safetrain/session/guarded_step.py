@@ -25,7 +25,7 @@ from ..replay.stats import LocalStats, StepStats
 from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..state import nests
 from ..state.devices import LOST_DEVICE, is_lost
-from ..state.outside_state import OutsideState
+from ..state.snapshots.outside_state import OutsideState
 from ..update.half_weights import make_room
 from ..update.uninterrupted import Uninterrupted
 from .engine import Engine

@@ -19,7 +19,7 @@ from ..recovery.decision import Decision
 from ..replay.passes import Pass
 from ..replay.stats import StepStats, measure
 from ..replay.step import Reweigh, Run
-from ..state.random_state import RandomState
+from ..state.snapshots.random_state import RandomState
 from .engine import Engine
 from .guarded_step import GuardedStep
 

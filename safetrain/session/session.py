@@ -26,11 +26,13 @@ from ..recovery.decision import Decision
 from ..replay.loss_function import LossFunction, Weights, add_batches
 from ..replay.step import BatchSpoiled, Step, StepOptions
 from ..settings import Settings
-from ..state.model_snapshot import Stateful
+from ..state.snapshots.model_snapshot import Stateful
 from . import saved_state
 from .endings import Ending, ending_by
 from .engine import Engine
-from .evaluation import Evaluation
+from .evaluation.mending import Evaluation
+from .evaluation.validation import Explain, FindSamples, Validation
+from .evaluation.whole_model import WholeModel
 from .guarded_step import take_step
 from .host_logs import HostLogs, write_summary_alone
 from .hosted_step import HostedStep, HostOptions
@@ -41,8 +43,6 @@ from .recorded.run import RecordedRun
 from .result import StepResult
 from .rotation import CheckpointRotation
 from .status import Status
-from .validation import Explain, FindSamples, Validation
-from .whole_model import WholeModel
 
 logger = logging.getLogger("safetrain")
 

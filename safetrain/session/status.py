@@ -16,9 +16,9 @@ from ..precision.promotion import PrecisionPlan
 from .counters import Counters
 from .endings import Ending, ending_of, share_left_out
 from .engine import Engine
+from .evaluation.whole_model import WholeModel
 from .recorded.run import RecordedRun
 from .run_folder import SUMMARY_FORMAT
-from .whole_model import WholeModel
 
 
 class Status:

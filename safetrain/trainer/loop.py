@@ -16,7 +16,7 @@ from ..checkpoint.disk_space import DiskFull
 from ..errors import CheckpointError, ConfigurationError, TrainingHalted
 from ..guard import StepResult
 from ..incidents.wording import listed
-from ..state.random_state import random_state_kept
+from ..state.snapshots.random_state import random_state_kept
 from . import validation
 from .data.samples import samples_of_update
 from .logs.learning_rates import LearningRates

@@ -11,8 +11,8 @@ from torch import nn
 
 from ..errors import unknown_choice
 from ..state.losses import scalars_in
-from ..state.random_state import random_state_kept
-from ..state.snapshot import BufferSnapshot
+from ..state.snapshots.copies import BufferSnapshot
+from ..state.snapshots.random_state import random_state_kept
 from .distributed.lockstep import results_in_lockstep
 from .early_stopping import stoppers_in
 from .logs.progress import printable

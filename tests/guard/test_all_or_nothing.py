@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from safetrain import Guard, TrainingHalted
-from safetrain.state.random_state import RandomState
+from safetrain.state.snapshots.random_state import RandomState
 from tests.helpers import (
     assert_identical,
     classifier,

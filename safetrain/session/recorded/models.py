@@ -18,7 +18,7 @@ from ...precision.exchanges import COMPILER, KernelExchanges, runs_float8
 from ...precision.promotion import EVERYTHING, LOSS_FUNCTION, PrecisionPlan
 from ...replay.recording import in_precision
 from ...state.model_index import ModelIndex
-from ...state.model_snapshot import ModelSnapshot, Stateful
+from ...state.snapshots.model_snapshot import ModelSnapshot, Stateful
 from .run import RecordedRun
 
 

@@ -15,10 +15,10 @@ from ...replay.stats import LocalStats
 from ...replay.step import StepOptions
 from ...replay.trained_models import TrainedModels
 from ...state import nests
-from ...state.model_snapshot import ModuleCounters
-from ...state.outside_state import OutsideState
-from ...state.random_state import random_state_kept
-from ...state.snapshot import BatchSnapshot
+from ...state.snapshots.copies import BatchSnapshot
+from ...state.snapshots.model_snapshot import ModuleCounters
+from ...state.snapshots.outside_state import OutsideState
+from ...state.snapshots.random_state import random_state_kept
 from ...state.tensors import values_of
 from .models import RecordedModels
 from .variables import variable_names

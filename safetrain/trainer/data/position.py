@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...errors import CheckpointError
 from ...state import nests
-from ...state.random_state import RandomState, seed_all
+from ...state.snapshots.random_state import RandomState, seed_all
 from ...state.storage import require_storable
 from ..distributed.processes import Processes
 from ..signals import StopSignals

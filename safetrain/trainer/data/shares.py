@@ -12,7 +12,7 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from ...state.random_state import RandomState, random_state_kept, seed_all
+from ...state.snapshots.random_state import RandomState, random_state_kept, seed_all
 from ..distributed.lockstep import collectives_refused
 from ..distributed.processes import Processes
 from ..signals import StopSignals

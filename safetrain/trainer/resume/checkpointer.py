@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint import checkpoints, manifests, shard_files, weight_files
-from ...state.random_state import RandomState
+from ...state.snapshots.random_state import RandomState
 from ...state.storage import require_storable
 from ..models import layouts, model_state
 from ..run import TrainerRun

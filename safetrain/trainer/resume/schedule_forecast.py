@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import ConfigurationError
-from ...state.random_state import random_state_kept
+from ...state.snapshots.random_state import random_state_kept
 from ..early_stopping import has_stopped, stoppers_in
 from ..models.guarded_models import GuardedModels, is_plateau
 from ..run import TrainerRun

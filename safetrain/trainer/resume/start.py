@@ -10,7 +10,7 @@ from typing import Any
 from ...checkpoint import checkpoints, manifests, weight_files
 from ...errors import CheckpointError
 from ...session import METRICS_FILE
-from ...state.random_state import RandomState, seed_all
+from ...state.snapshots.random_state import RandomState, seed_all
 from ...state.storage import load_tree
 from ..eval_mode import enter_training_mode
 from ..models import layouts, model_state

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import torch_private
-from ..incidents.incident import Incident
-from ..incidents.log import Note
-from ..precision.exchanges import with_exchanges
-from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
-from ..replay.calls import CalledModels, CallReplay, is_sound
-from ..search.faults import FaultSearch, describe_promotion
-from ..state import nests
-from ..state.collectives import LoneCollective, before_collectives
-from ..state.modules import unwrap
+from ... import torch_private
+from ...incidents.incident import Incident
+from ...incidents.log import Note
+from ...precision.exchanges import with_exchanges
+from ...precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
+from ...replay.calls import CalledModels, CallReplay, is_sound
+from ...search.faults import FaultSearch, describe_promotion
+from ...state import nests
+from ...state.collectives import LoneCollective, before_collectives
+from ...state.modules import unwrap
 from .whole_model import WholeModel
 
 Cure = tuple[Incident, Sequence[Promotion]]

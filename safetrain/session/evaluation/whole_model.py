@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..parallel.ranks import Ranks, all_ranks
-from ..precision.autocasting import DTYPES, resolve_precision
-from ..precision.exchanges import BACKWARD, Exchange, from_stored, runs_float8
-from ..precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
-from ..settings import Settings
-from ..state.modules import module_paths, sharded_units, unwrap, wrappers
-from ..state.nests import as_list
-from .cures import promotions_in
-from .engine import Engine
+from ...parallel.ranks import Ranks, all_ranks
+from ...precision.autocasting import DTYPES, resolve_precision
+from ...precision.exchanges import BACKWARD, Exchange, from_stored, runs_float8
+from ...precision.promotion import LOSS_FUNCTION, PrecisionPlan, Promotion
+from ...settings import Settings
+from ...state.modules import module_paths, sharded_units, unwrap, wrappers
+from ...state.nests import as_list
+from ..cures import promotions_in
+from ..engine import Engine
 
 
 class WholeModel:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import torch_private
+from ... import torch_private
 
 _ABSENT = object()
 _CONTENTS = "cell_contents"

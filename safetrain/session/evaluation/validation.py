@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..incidents.incident import Incident, SampleRecord, site_of
-from ..incidents.log import Note
-from ..incidents.wording import listed
-from ..precision.promotion import EVERYTHING
-from ..state.random_state import random_state_kept
-from .evaluation import Cure, Evaluation
+from ...incidents.incident import Incident, SampleRecord, site_of
+from ...incidents.log import Note
+from ...incidents.wording import listed
+from ...precision.promotion import EVERYTHING
+from ...state.snapshots.random_state import random_state_kept
+from .mending import Cure, Evaluation
 from .whole_model import WholeModel
 
 Explain = Callable[..., Incident | None]

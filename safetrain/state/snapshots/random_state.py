@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import nests
+from .. import nests
 
 
 class _NumpyState:

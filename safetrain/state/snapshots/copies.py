@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
-from . import nests
-from .tensors import by_kind, is_dense
+from ... import torch_private
+from .. import nests
+from ..tensors import by_kind, is_dense
 
 _OBJECT_DEPTH = 2  # Enough for a batch class and its storage, and too little to wander into a data set.
 

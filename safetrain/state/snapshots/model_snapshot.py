@@ -11,13 +11,13 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
-from . import nests
-from .model_index import ModelIndex
-from .modules import named_state
-from .shards import local, mesh_of
-from .snapshot import BufferSnapshot, TensorCopies
-from .tensors import is_dense, is_finite_or_masked
+from ... import torch_private
+from .. import nests
+from ..model_index import ModelIndex
+from ..modules import named_state
+from ..shards import local, mesh_of
+from ..tensors import is_dense, is_finite_or_masked
+from .copies import BufferSnapshot, TensorCopies
 
 _OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "forward"})
 _SMALL = 2**16  # Up to this many elements, a copy on every step costs less than finding out whether it is needed.

@@ -1,0 +1,1 @@
+"""The model outside its training steps: evaluation, validation and export."""

@@ -1,0 +1,1 @@
+"""Copies of all that a step may change, and putting it back."""
