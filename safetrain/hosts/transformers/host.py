@@ -165,6 +165,8 @@ class TransformersHost:
             (trainer, "training_step", outer(functools.partial(self._training_step, session))),
             (trainer.accelerator, "clip_grad_norm_", outer(self._clip)),
             (optimizer, "step", outer(self._optimizer_step)),
+            (trainer.callback_handler, "on_pre_optimizer_step", self._unless_skipped),
+            (trainer.callback_handler, "on_optimizer_step", self._unless_skipped),
             (trainer.callback_handler, "on_step_end", self._after_step),
             (trainer, "log", outer(functools.partial(self._log, session))),
             (trainer, private_api.SAVE_CHECKPOINT, outer(functools.partial(checkpoints.rotate, session, trainer))),
@@ -241,7 +243,7 @@ class TransformersHost:
             )
         loss = self._window.run_first(functools.partial(step, model), inputs)
         if self._accelerator.sync_gradients:
-            self._window.decide(self._logs)
+            private_api.mark_skipped(trainer.optimizer, not self._window.decide(self._logs))
         # Without its filter, the Trainer's running sum never recovers from a NaN.
         return loss if trainer.args.logging_nan_inf_filter else torch.nan_to_num(loss, 0.0, 0.0, 0.0)
 
@@ -257,11 +259,14 @@ class TransformersHost:
                 "The Trainer's optimizer was stepped before its gradients were checked, as by a training_step that "
                 "updates the weights itself. Leave the step to the Trainer, or use safetrain.Guard in your own loop."
             )
-        private_api.mark_skipped(self._trainer.optimizer, not window.decision.applies)
         if window.decision.applies:
             window.step.update(functools.partial(step, *args, **kwargs))
         self._window = None
         self._was_checked = True
+
+    def _unless_skipped(self, callbacks: Method, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        """These callbacks work on the gradients, and a skipped step has none."""
+        return control if self._accelerator.optimizer_step_was_skipped else callbacks(args, state, control, **kwargs)
 
     def _after_step(self, callbacks: Method, *args: Any) -> Any:
         """Another library may have replaced the Trainer's methods by ones that do not call through to ours."""

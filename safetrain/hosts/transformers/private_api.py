@@ -25,12 +25,13 @@ _OF_THE_TRAINER = """
     prediction_step(model, inputs) evaluation_loop(dataloader) log(logs) _get_output_dir(trial)
     save_model(output_dir) _save_checkpoint(model, trial) _save_scaler(output_dir) _load_scaler(checkpoint)
 """
+_OF_THE_CALLBACKS = "on_train_begin(args) on_pre_optimizer_step(args) on_optimizer_step(args) on_step_end(args)"
 
 
 def require_known_versions(trainer: Any) -> None:
     require_versions(trainer, trainer.accelerator)
     require_members("transformers", transformers.Trainer, _OF_THE_TRAINER)
-    require_members("transformers", type(trainer.callback_handler), "on_train_begin(args) on_step_end(args)")
+    require_members("transformers", type(trainer.callback_handler), _OF_THE_CALLBACKS)
     require_members("accelerate", Accelerator, "backward(loss) clip_grad_norm_(parameters) autocast")
     require_members("accelerate", trainer.accelerator, "native_amp scaler sync_gradients optimizer_step_was_skipped")
 

@@ -183,7 +183,8 @@ class AccumulationWindow:
     def _nan(self) -> Tensor:
         return torch.full((), math.nan, device=self._trainer.args.device)
 
-    def decide(self, logs: Logs) -> None:
+    def decide(self, logs: Logs) -> bool:
+        """Whether the update is to be applied."""
         step = self.step
         decision = step.decide(self._without_labels)
         self.decision = decision
@@ -193,11 +194,12 @@ class AccumulationWindow:
         if decision.dropped or not decision.applies:
             self._bookkeeping.count_the_first_pass()
         if not decision.applies:
-            return
+            return False
         self.gradient_holders = step.unscale_for_clipping()
         if self._failed and step.ranks.any(any(call.is_left_out for call in self._calls)):
             outcome = "Its loss, the mean of nothing, was left out, and the step's other batches were applied."
             step.report(Note(labels.no_labels(in_whole_step=False), outcome=outcome))
+        return True
 
     def _reweigh(self, kept: Sequence[Sequence[int]]) -> float | None:
         """The Trainer takes the mean over the batches, or else over their labels, which it then counts again."""
