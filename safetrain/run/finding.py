@@ -57,7 +57,7 @@ class ScriptProtection:
 
     def install(self) -> None:
         hooks: dict[str, Callable[[ModuleType], Any]] = {
-            "torch.optim.optimizer": lambda module: wrap(module.Optimizer, "__init__", self._new_optimizer),
+            "torch.optim.optimizer": self._watch_optimizers,
             "torch": self._watch_backward,
             "transformers.trainer": lambda module: wrap(module.Trainer, "train", self._train),
         }
@@ -99,6 +99,10 @@ class ScriptProtection:
             return stock(*args, **kwargs)
 
         self._stop_watching_backward = wrap(torch.autograd, "backward", backward)
+
+    def _watch_optimizers(self, module: ModuleType) -> None:
+        for maker in ("__init__", "__setstate__"):  # A script may load its whole optimizer from a pickle.
+            wrap(module.Optimizer, maker, self._new_optimizer)
 
     def _new_optimizer(self, stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)

@@ -592,3 +592,41 @@ def test_an_optimizer_that_nothing_else_holds_takes_its_step():
         cross_entropy(each, *labelled_batches(1)[0]).backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
     assert_identical(model.state_dict(), stock.state_dict())
+
+
+class Sam(torch.optim.Optimizer):
+    """Like the usual one, it steps the optimizer inside it from `second_step`, and its `step` is never called."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.inner = torch.optim.SGD(self.param_groups, 0.1, momentum=0.9)
+
+    def first_step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["before"] = weight.data.clone()
+            weight.data.add_(weight.grad, alpha=0.05)
+        self.zero_grad()
+
+    def second_step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data = self.state[weight]["before"]
+        self.inner.step()
+        self.zero_grad()
+
+
+def test_an_optimizer_inside_a_wrapper_is_held_back_whatever_steps_it():
+    def trained(batches, protects):
+        model = classifier()
+        optimizer = Sam(model.parameters())
+        protection = protects and safetrain.protect(model, optimizer)
+        for batch in batches:
+            for half_of_a_step in (optimizer.first_step, optimizer.second_step):
+                cross_entropy(model, *batch).backward()
+                half_of_a_step()
+        return model, protection
+
+    batches = labelled_batches(4)
+    assert not is_finite(trained([*batches, poisoned(batches[0])], False)[0])
+    model, protection = trained([*batches, poisoned(batches[0])], True)
+    assert_identical(model.state_dict(), trained(batches, False)[0].state_dict())
+    assert protection.skipped == 1

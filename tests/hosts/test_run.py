@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import read_lines
 from tests.launching import free_port, launch
@@ -122,3 +123,21 @@ def test_a_script_goes_on_unprotected_and_is_told(run, tmp_path):
     by_hand, in_backward, summary = re.split("^by hand$|^in backward$", result.stderr, flags=re.MULTILINE)
     assert "nothing is protected" in by_hand
     assert "NOT protected" in in_backward and "NOT protected" in summary
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_is_loaded_whole_is_protected(run, tmp_path):
+    model = torch.nn.Linear(4, 1)
+    torch.save([model, torch.optim.Adam(model.parameters())], tmp_path / "all.pt")
+    (tmp_path / "resuming.py").write_text(
+        "import torch\n"
+        "model, optimizer = torch.load('all.pt', weights_only=False)\n"
+        "for value in [1.0, torch.nan, 1.0]:\n"
+        "    optimizer.zero_grad()\n"
+        "    model(torch.full((2, 4), value)).sum().backward()\n"
+        "    optimizer.step()\n"
+        "assert model.weight.isfinite().all()\n"
+    )
+    result = run("resuming.py")
+    assert result.returncode == 0, result.stderr
+    assert "3 optimizer steps, 1 skipped" in result.stderr

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ...errors import ConfigurationError
 from ...parallel.strategies import refuse_unsupported
@@ -51,7 +52,9 @@ def attach(model: Any, optimizer: Any, settings: Settings, session: Session | No
     loop.add_models([*models, *(each for each in as_list(settings.also_restore) if isinstance(each, nn.Module))])
     PATCHES.add(loop)
     for each in optimizers:
-        PATCHES.guard_step(loop, each)
+        # A wrapper may step the optimizer inside it from a method of its own, as SAM's `second_step` does.
+        for stepped in (each, *(inner for inner in vars(each).values() if isinstance(inner, Optimizer))):
+            PATCHES.guard_step(loop, stepped)
     if not loop.models.is_captured:
         loop.models.capture()  # The first step's calls may be hidden in a compiled function.
     weakref.finalize(loop.known.models[0], PATCHES.remove, loop).atexit = False

@@ -39,7 +39,8 @@ class StepHooks:
         undo.callback(wrap(GradScaler, "scale", self._scale))
         undo.callback(wrap(GradScaler, "step", torch.compiler.disable(self._scaler_step, recursive=False)))
         undo.callback(wrap(GradScaler, "update", self._scaler_update))
-        undo.callback(wrap(torch.optim.Optimizer, "__init__", self._new_optimizer))
+        for maker in ("__init__", "__setstate__"):  # A script may load its whole optimizer from a pickle.
+            undo.callback(wrap(torch.optim.Optimizer, maker, self._new_optimizer))
 
     # GradScaler
 
@@ -87,7 +88,7 @@ class StepHooks:
         """Protection follows a model to its next optimizer."""
         stock(optimizer, *args, **kwargs)
         for loop in self._watched.loops if not (self._watched.paused or self._state.is_inside) else ():
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            weights = (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
             if loop.finds_models or loop.known.holds_any(weights):
                 self.guard_step(loop, optimizer)
                 return
