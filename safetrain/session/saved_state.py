@@ -38,6 +38,7 @@ def state_dict(engine: Engine, *, of_all_ranks: bool = False) -> dict[str, Any]:
         **engine.cures.state_dict(),
         "wide_buffers": wide_buffers.state_dict(engine.model_index.paths, computes_in_fp32=True),
         "wide_weights": wide_buffers.state_dict(engine.model_index.paths, computes_in_fp32=False),
+        "written": sorted(engine.trained.snapshot.written),
         "loss_scale": engine.scaler.scale.state_dict(),
         "penalty_scales": list(engine.penalty_scales.values),
         "masters": _masters_of_all_ranks(engine) if of_all_ranks else saved_masters(engine.updater),
@@ -68,6 +69,7 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
         )
     if state["format"] > FORMAT:
         raise CheckpointError(f"This Guard state has format {state['format']}. Upgrade safetrain to load it.")
+    engine.trained.snapshot.written.update(state.get("written", ()))
     engine.start_afresh()
     model_index = engine.model_index
     saved_in = state["precision"]

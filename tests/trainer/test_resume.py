@@ -17,6 +17,7 @@ import safetrain
 from safetrain import CheckpointError, ConfigurationError
 from safetrain.optim import GuardedAdamW
 from safetrain.report import write_report
+from tests.guard.test_kept_state import Quantiser
 from tests.guard.test_mending import tower
 from tests.helpers import assert_identical, classifier, cross_entropy, labelled_batches, poisoned, read_lines, state_of
 from tests.trainer.test_trainer import Classifier, gan, trainer_for
@@ -302,3 +303,22 @@ def test_the_run_folder_of_format_1_opens_whole(tmp_path):
     resumed, fresh = format_1_run(folder, 9), format_1_run(tmp_path / "fresh", 9)
     torch.testing.assert_close(resumed.model.state_dict(), fresh.model.state_dict(), rtol=1e-3, atol=1e-3)
     assert [row["step"] for row in read_lines(folder / "metrics.jsonl")] == list(range(9))
+
+
+@pytest.mark.parametrize("rebinds", [False, True])
+def test_a_codebook_that_forward_moves_resumes_exactly(rebinds, tmp_path):
+    class Quantising(safetrain.Trainer):
+        def compute_loss(self, model, batch):
+            return model(batch).square().mean()
+
+    def fitted(steps, folder):
+        trainer = trainer_for(Quantiser(rebinds), Quantising, max_steps=steps, output_dir=tmp_path / folder)
+        trainer.fit(batches, resume=True)
+        return trainer
+
+    batches = list(torch.randn(8, 8, 4))
+    batches[5][0, 0] = torch.nan
+    fitted(5, "stopped")
+    resumed = fitted(8, "stopped")
+    assert_identical(resumed.model.state_dict(), fitted(8, "whole").model.state_dict())
+    assert [each.kind for each in resumed.incidents if each.action != "noted"] == ["bad_input"]

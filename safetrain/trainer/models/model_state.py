@@ -67,10 +67,25 @@ def frozen_names(guarded: GuardedModels) -> list[str]:
 
 def outside_the_weights(guarded: GuardedModels) -> dict[str, Any]:
     """What `load_weights` needs beside `weights_of`."""
+    positions = {id(weight): at for at, weight in enumerate(_optimized(guarded))}
+    outside = guarded.outside_weights()
     return {
         "extra_state": {name: value for name, value in guarded.whole.state_dict().items() if not _is_plain(value)},
-        "outside_weights": guarded.outside_weights(),
+        "outside_weights": outside,
+        "outside_positions": [positions[id(weight)] for weight in outside],
     }
+
+
+def saved_outside_weights(guarded: GuardedModels, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    """Each with its saved value. They differ over a run, since a parameter that a model replaces becomes one."""
+    outside = set(map(id, guarded.outside_weights()))
+    now = {at: weight for at, weight in enumerate(_optimized(guarded)) if id(weight) in outside}
+    saved = zip(state.get("outside_positions", now), state["outside_weights"], strict=True)
+    return [(now[at], value) for at, value in saved if at in now]
+
+
+def _optimized(guarded: GuardedModels) -> list[Tensor]:
+    return [weight for group in guarded.all_groups() for weight in group["params"]]
 
 
 def without_optimizers(guarded: GuardedModels) -> dict[str, Any]:
@@ -144,7 +159,7 @@ def load_weights(guarded: GuardedModels, weights: Mapping[str, Tensor], state: M
     """Load the models alone, and the optimized tensors outside them."""
     _refuse(_misfits(guarded, weights))
     load_entries(guarded.whole, loadable(guarded, {**weights, **state["extra_state"]}))
-    for weight, saved in zip(guarded.outside_weights(), state["outside_weights"], strict=True):
+    for weight, saved in saved_outside_weights(guarded, state):
         weight.data.copy_(saved)
 
 

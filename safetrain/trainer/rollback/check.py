@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...session import DivergenceEpisode
 from ...state import nests, shards
 from ..models.guarded_models import GuardedModels, RecordedUpdate
-from ..models.model_state import KeptState, on_host
+from ..models.model_state import KeptState, on_host, saved_outside_weights
 from ..run import TrainerRun
 
 _EXPLAINED = 0.75  # The share of the excess loss that going back must remove. The rest may be a hard batch.
@@ -88,7 +88,7 @@ def _weights_of(state: KeptState, guarded: GuardedModels) -> Iterator[None]:
     held = {id(weight) for group in guarded.all_groups() for weight in group["params"]}
     live = guarded.whole.state_dict(keep_vars=True)
     pairs = [(weight, state.weights[name]) for name, weight in live.items() if id(weight) in held]
-    pairs += zip(guarded.outside_weights(), state.rest["outside_weights"], strict=True)
+    pairs += saved_outside_weights(guarded, state.rest)
     earlier = [(weight, saved) for weight, saved in pairs if not nn.parameter.is_lazy(saved)]
     present = [(weight, on_host(weight)) for weight, _ in earlier]
     try:
