@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from ...parallel.strategies import ddp_of
 from ...replay.passes import Pass
+from ...state.snapshot import BufferSnapshot
 from ...wrapping import wrap
 from ..fallback import Hook
 from . import private_api
 from .protected_fit import ProtectedFit
 from .tallies import MetricCopies, MetricFeeds
 from .updates import OptimizerStep, Updates
+
+logger = logging.getLogger("safetrain")
 
 
 class AutomaticUpdates(Updates):
@@ -56,7 +62,8 @@ class AutomaticUpdates(Updates):
             self._drop_window()
         if not private_api.trains_for_real(trainer):
             self.skipped = []
-            return stock(optimizer, batch_idx, kwargs)
+            with self._keeping_statistics_finite():
+                return stock(optimizer, batch_idx, kwargs)
         if self._window is None:
             self._window = OptimizerStep(trainer, self.fit, optimizer)
             self._feeds = MetricFeeds(self._metrics)
@@ -87,6 +94,19 @@ class AutomaticUpdates(Updates):
             outputs = self._replayed_outputs
             self._replayed_outputs = {}
         return outputs
+
+    @contextlib.contextmanager
+    def _keeping_statistics_finite(self) -> Iterator[None]:
+        """SWA's last epoch meets the same bad batches as the others, and its statistics are the final model's."""
+        if not private_api.refreshes_statistics(self.trainer):
+            yield
+            return
+        buffers = BufferSnapshot(each for each in self.trainer.model.modules() if hasattr(each, "running_mean"))
+        buffers.capture()
+        yield
+        if not get_total_norm(filter(Tensor.is_floating_point, buffers.dense()), math.inf).isfinite():
+            buffers.restore()
+            logger.warning("A batch made BatchNorm's statistics NaN or Inf while SWA refreshed them. It was left out.")
 
     @contextlib.contextmanager
     def _train_step_context(self, stock: Callable[..., Any]) -> Iterator[None]:

@@ -88,7 +88,8 @@ class ManualUpdates(Updates):
 
     def _optimizer_step(self, stock: Callable[..., Any], optimizer: Any, model: Any, closure: Any, **kw: Any) -> Any:
         if self.fit.plain is not None:
-            self._is_known_to_be_plain |= private_api.is_no_closure(closure)
+            # A closure that only runs the backward of an earlier call cannot be run twice.
+            self._is_known_to_be_plain |= private_api.is_no_closure(closure) or self.fit.plain.has_seen_a_forward
             if not self._is_known_to_be_plain:
                 self.fit.use_closures()
                 self._while_guarding.enter_context(self.guarding())

@@ -23,6 +23,10 @@ class PlainTraining:
             settings = dataclasses.replace(settings, policy="skip")
         self._loop = script.attach(self._module, trainer.optimizers, settings, session)
 
+    @property
+    def has_seen_a_forward(self) -> bool:
+        return self._loop.calls > 0
+
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
         """Under DDP, `training_step` runs inside a call of the model, which must not be taken for the forward pass."""

@@ -76,7 +76,11 @@ def ends_a_window(trainer: Any) -> bool:
 def trains_for_real(trainer: Any) -> bool:
     """Not while `lr_find` diverges on purpose, nor while SWA only refreshes BatchNorm's statistics."""
     callbacks = trainer.callbacks
-    return not (trainer.fit_loop._skip_backward or (callbacks and type(callbacks[0]).__name__ == "_LRCallback"))
+    return not (refreshes_statistics(trainer) or (callbacks and type(callbacks[0]).__name__ == "_LRCallback"))
+
+
+def refreshes_statistics(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._skip_backward)
 
 
 def run_hooks_and_clip(plugin: Any, module: Any, optimizer: Any) -> None:

@@ -83,6 +83,8 @@ class Updates:
 
     def decide(self, update: OptimizerStep) -> bool:
         """Whether to apply the update. The user's own hooks may spoil the gradients, so they run before the check."""
+        if update.is_empty:  # A module that returns None at a NaN loss has spoiled its buffers by then.
+            update.step.put_back_bad_buffers()
         hooks = functools.partial(self._run_hooks_and_clip, update) if self._has_own_hooks else None
         if update.is_empty or update.step.decide(hooks=hooks).applies:
             return True

@@ -19,7 +19,8 @@ from ..shards import local, mesh_of
 from ..tensors import is_dense, is_finite_or_masked
 from .copies import BufferSnapshot, TensorCopies
 
-_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "forward"})
+_OF_LIGHTNING = ("_current_fx_name", "_metric_attributes")  # Its notes change in a step, and are not the module's own.
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "forward", *_OF_LIGHTNING})
 _SMALL = 2**16  # Up to this many elements, a copy on every step costs less than finding out whether it is needed.
 _SHORT = 16  # A longer list of tensors is a log that grows, not state that is written in place.
 _WORTH_A_GUESS = 2**24  # Frozen weights of up to this many elements in all are copied until they are known to rest.

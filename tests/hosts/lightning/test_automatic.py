@@ -277,3 +277,18 @@ def test_a_compiled_module_is_mended_and_skips(tmp_path):
     module = torch.compile(Compilable(), backend="aot_eager")
     ours = fit(tmp_path, module, batches(6, bad=[4]), val=batches(1), protect={"precision": "fp16"})
     assert (ours.protection.promoted, ours.protection.skipped, ours.rows[-1]["rows"]) == (["net.2"], 1, 80)
+
+
+def test_an_audit_does_not_advance_the_modules_counter(tmp_path):
+    class WarmingUp(Classifier):
+        calls = 0
+
+        def loss(self, logits, y):
+            self.calls += 1
+            return super().loss(logits, y) * self.calls
+
+    stock, ours = (
+        fit(tmp_path, WarmingUp(), batches(1), stock=stock, precision="bf16-mixed") for stock in (True, False)
+    )
+    assert ours.rows[0]["loss_step"] == pytest.approx(stock.rows[0]["loss_step"], rel=0.01)
+    assert ours.module.calls == 1

@@ -79,3 +79,15 @@ def test_two_ranks_skip_together(tmp_path):
     module, _ = fit(tmp_path, with_a_bad_batch(3), devices=2, strategy="ddp_spawn")
     assert is_finite(module) and module.net[1].num_batches_tracked == 2
     assert "bad_input" in (tmp_path / "incidents.jsonl").read_text()
+
+
+def test_a_closure_that_only_runs_backward_is_not_run_again(tmp_path):
+    class LossOutside(ByHand):
+        def training_step(self, batch):
+            loss = cross_entropy(self.net, batch)
+            self.optimizers().zero_grad()
+            self.optimizers().step(lambda: self.manual_backward(loss))
+
+    module, protection = fit(tmp_path, with_a_bad_batch(3), kind=LossOutside, precision="bf16-mixed")
+    assert [(each.kind, each.action) for each in protection.incidents] == [("bad_input", "skipped")]
+    assert is_finite(module)
