@@ -14,7 +14,7 @@ from torch.nn.utils import get_total_norm
 
 from ...parallel.strategies import ddp_of
 from ...replay.passes import Pass
-from ...state.snapshot import BufferSnapshot
+from ...state.snapshots.copies import BufferSnapshot
 from ...wrapping import wrap
 from ..fallback import Hook
 from . import private_api
