@@ -764,8 +764,8 @@ def faulty_attention_backend(followed, device):
 def weights_that_change_inside_autocast(followed, device):
     def loss_fn(model, batch):
         with torch_private.kernels_disabled():  # The CPU path has no cache.
+            reference = model(batch).detach()
             with torch.no_grad():
-                reference = model(batch)
                 model.weight.mul_(0.5)
             if followed:
                 torch.clear_autocast_cache()

@@ -22,8 +22,8 @@ def against_a_reference(put, model, x, protected=True):
     current = [weight.detach().clone() for weight in model.parameters()]
     for weight in model.parameters():
         put(weight, torch.ones_like(weight))
-    with torch.no_grad():
-        reference = call(x)
+    with torch.set_grad_enabled(torch.__version__ < "2.13"):  # torch 2.9 would cache casts that have no gradient.
+        reference = call(x).detach()
     for weight, values in zip(model.parameters(), current, strict=True):
         put(weight, values)
     return F.mse_loss(call(x), reference / 2)
