@@ -1,1 +1,1 @@
-"""What a step reads and changes: inventory, snapshots, nests of tensors, and their storage."""
+"""What a step reads and changes: an index of its weights, snapshots, nests of tensors, and their storage."""

@@ -42,7 +42,7 @@ class ModelIndex:
         """Whether another of the models is trained too, as in a GAN."""
 
     def has_changed(self) -> bool:
-        """Whether weights were added, frozen, unfrozen, moved or cast since the inventory was taken."""
+        """Whether weights were added, frozen, unfrozen, moved or cast since the last `refresh`."""
         return _signature(self._trainable()) != self._signature
 
     def modules_changed(self) -> bool:

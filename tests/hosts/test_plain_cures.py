@@ -564,6 +564,19 @@ def test_two_ranks_keep_their_bits_and_skip_together(how):
 
 
 @pytest.mark.slow
+@on_ranks(2)
+def test_a_module_that_is_first_called_after_a_sharded_model_leaves_it_protected():
+    model, optimizer = spread("sharded", lambda: fresh(noisy=False))
+    protection = safetrain.protect(model, optimizer)
+    norm = nn.BatchNorm1d(3).requires_grad_(False)
+    batches = labelled_batches(3)
+    train(model, optimizer, [*batches, poisoned(batches[0])], lambda model, x, y: F.cross_entropy(norm(model(x)), y))
+    protection._run.end()
+    assert told(protection) == [("bad_input", "skipped")]
+    assert all(weight.isfinite().all() for weight in weights_of(model))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("bad", "syncs_each"), [(4, False), (4, True), (5, True)])
 @on_ranks(2)
 def test_two_ranks_drop_a_micro_batch(bad, syncs_each):

@@ -81,6 +81,7 @@ class RecordedModels:
 
     def watch_weights(self) -> None:
         """Before a call that may write to weights, as one with a momentum encoder does. A replay would do so again."""
+        self._snapshot.find_weights()  # Those that FSDP had gathered at the time of `follow` have no memory by now.
         self._snapshot.probe()
 
     def note_written_weights(self) -> None:

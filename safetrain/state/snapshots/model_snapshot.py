@@ -56,7 +56,7 @@ class ModelSnapshot:
         self.refresh()
 
     def refresh(self) -> None:
-        """Follow the inventory."""
+        """Follow the model index."""
         self.buffers = BufferSnapshot(self._model_index.modules)
         self._tables = [vars(module) for module in self._model_index.modules]
         owners = [each for each in self._model_index.modules if isinstance(torch_private.own_parameters(each), dict)]
@@ -72,6 +72,11 @@ class ModelSnapshot:
             for key, value in vars(module).items()
             if key not in _OF_EVERY_MODULE and (value is None or _tensors_of(value) or _is_empty_container(value))
         ]
+        self.find_weights(guess=guess)
+
+    def find_weights(self, *, guess: bool = False) -> None:
+        """Take the weights as they are bound now. With `guess`, the frozen ones are copied too."""
+        paths = self._model_index.paths
         named = ((name, w) for _, name, w in named_state(paths) if isinstance(w, nn.Parameter))
         weights = {name: w for name, w in named if (type(w) is nn.Parameter or mesh_of(w)) and is_dense(local(w))}
         self._weights = {name: local(weight) for name, weight in weights.items()}
