@@ -182,32 +182,62 @@ class Quantiser(nn.Module):
         return z + (codes - z).detach()
 
 
+def train(model, optimizer, batches):
+    for x in batches:
+        optimizer.zero_grad()
+        with autocast("bf16", x.device.type):
+            loss = square(model, x)
+        loss.backward()
+        optimizer.step()
+
+
+def train_protected(model, batches, *, in_a_script):
+    if in_a_script:
+        protection = protect(model, optimizer := sgd(model))
+        train(model, optimizer, batches)
+        return protection
+    guard = Guard(model, sgd(model), precision="bf16")
+    for x in batches:
+        guard.step(square, x)
+    return guard
+
+
 @pytest.mark.parametrize("in_a_script", [False, True])
 @pytest.mark.parametrize(("rebinds", "bad_step"), [(True, 0), (True, 6), (False, 6)])
 def test_a_codebook_moves_once_a_step_and_not_for_a_bad_batch(rebinds, bad_step, in_a_script, device):
-    def train(model, optimizer, batches):
-        for x in batches:
-            optimizer.zero_grad()
-            with autocast("bf16", device.type):
-                loss = square(model, x)
-            loss.backward()
-            optimizer.step()
-
     data = torch.randn(12, 8, 4, device=device)
     data[bad_step, 0, 0] = torch.nan
     ruined, clean, model = (Quantiser(rebinds).to(device) for _ in range(3))
     train(ruined, sgd(ruined), data)
     assert ruined.codebook.weight.isnan().any()
     train(clean, sgd(clean), [x for x in data if x.isfinite().all()])
-    if in_a_script:
-        told = protect(model, optimizer := sgd(model))
-        train(model, optimizer, data)
-    else:
-        told = Guard(model, sgd(model), precision="bf16")
-        for x in data:
-            told.step(square, x)
+    told = train_protected(model, data, in_a_script=in_a_script)
     assert_identical(model.state_dict(), clean.state_dict())
     assert [each.kind for each in told.incidents if each.action != "noted"] == ["bad_input"]
+
+
+class CastingItsBias(nn.Linear):
+    """As the layers of bitsandbytes do."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(4, 4)
+        self.bias.requires_grad_(False)
+
+    def forward(self, x):
+        self.bias.data = self.bias.data.bfloat16()
+        return F.linear(x, self.weight) + self.bias
+
+
+@pytest.mark.parametrize("in_a_script", [False, True])
+def test_a_weight_that_forward_casts_is_no_fault(in_a_script, device):
+    data = torch.randn(6, 8, 4, device=device)
+    clean, model = (CastingItsBias().to(device) for _ in range(2))
+    train(clean, sgd(clean), data[:-1])
+    data[-1] = torch.nan
+    told = train_protected(model, data, in_a_script=in_a_script)
+    assert_identical(model.state_dict(), clean.state_dict())
+    assert [each.kind for each in told.incidents] == ["bad_input"]
 
 
 def test_a_weight_that_forward_ties_stays_tied():

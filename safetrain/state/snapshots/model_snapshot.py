@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +26,9 @@ _SMALL = 2**16  # Up to this many elements, a copy on every step costs less than
 _SHORT = 16  # A longer list of tensors is a log that grows, not state that is written in place.
 _WORTH_A_GUESS = 2**24  # Frozen weights of up to this many elements in all are copied until they are known to rest.
 _SAMPLED = 64  # Elements of each tensor. What moves a weight in forward moves all of it, or counts as a write.
+
+_Marks = tuple[dict[str, Any], dict[tuple[Any, ...], Tensor]]
+"""Each tensor's shape and version by its name, and the samples of each group by its device, dtype and names."""
 
 
 @runtime_checkable
@@ -52,7 +56,7 @@ class ModelSnapshot:
         self.excused: set[tuple[int, str]] = set()
         """Buffers that hold infinities on purpose, such as masks, by module `id` and name."""
         self._copies = TensorCopies()
-        self._marks: tuple[dict[str, Any], list[Tensor]] | None = None
+        self._marks: _Marks | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -175,9 +179,10 @@ class ModelSnapshot:
         (marks, samples) = self._marks
         (new_marks, new_samples) = self._current_marks()
         written = [name for name, mark in marks.items() if new_marks.get(name) != mark]
-        if not written and samples:
-            differs = [(old != new).any(1).cpu() for old, new in zip(samples, new_samples, strict=True)]
-            written = [name for name, moved in zip(marks, torch.cat(differs).tolist(), strict=True) if moved]
+        # A cast is no write, and leaves the group's samples beyond comparing. A 4-bit layer casts its bias, for one.
+        for group in samples.keys() & new_samples.keys() if not written else ():
+            moved = (samples[group] != new_samples[group]).any(1).tolist()
+            written += itertools.compress(group[-1], moved)
         guessed = self._moving.keys()
         self._marks = None
         self.written.update(written)
@@ -186,7 +191,7 @@ class ModelSnapshot:
         return unrestorable
 
     @torch.no_grad()
-    def _current_marks(self) -> tuple[dict[str, Any], list[Tensor]]:
+    def _current_marks(self) -> _Marks:
         # A write through .data leaves no trace but the values.
         groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in (self._weights | self._uncopied).items():
@@ -197,8 +202,9 @@ class ModelSnapshot:
             for group in groups.values()
             for name, tensor in group.items()
         }
-        samples = [torch.stack([_sample(tensor) for tensor in group.values()]) for group in groups.values()]
-        return marks, [sample.view(torch.uint8) for sample in samples]  # As bits, since NaN differs from itself.
+        samples = {(*kind, tuple(group)): list(map(_sample, group.values())) for kind, group in groups.items()}
+        # As bits, since NaN differs from itself.
+        return marks, {group: torch.stack(rows).view(torch.uint8) for group, rows in samples.items()}
 
     def checked_buffers(self) -> list[Tensor]:
         """The buffers that a healthy pass leaves finite."""
