@@ -216,6 +216,36 @@ def test_a_codebook_moves_once_a_step_and_not_for_a_bad_batch(rebinds, bad_step,
     assert [each.kind for each in told.incidents if each.action != "noted"] == ["bad_input"]
 
 
+class SetFromTheData(nn.Module):
+    """Its first batch becomes its codebook, as with k-means. A plain flag says that this is done."""
+
+    def __init__(self, rebinds):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rebinds = rebinds
+        self.encoder = nn.Linear(4, 4)
+        self.codebook = nn.Embedding(8, 4).requires_grad_(False)
+        self.is_set = False
+
+    def forward(self, x):
+        if not self.is_set and self.rebinds:
+            self.codebook.weight = nn.Parameter(x.clone(), requires_grad=False)
+        elif not self.is_set:
+            self.codebook.weight.data.copy_(x)
+        self.is_set = True
+        return self.encoder(x) - self.codebook.weight
+
+
+@pytest.mark.parametrize("first_is_bad", [False, True])
+@pytest.mark.parametrize(("rebinds", "in_a_script"), [(True, False), (True, True), (False, False)])
+def test_a_weight_that_is_set_once_is_not_lost_to_a_replay(rebinds, in_a_script, first_is_bad, device):
+    data = torch.randn(4, 8, 4, device=device)
+    clean, model = (SetFromTheData(rebinds).to(device) for _ in range(2))
+    train(clean, sgd(clean), data)
+    train_protected(model, [data[0] * torch.nan] * first_is_bad + list(data), in_a_script=in_a_script)
+    assert_identical(model.state_dict(), clean.state_dict())
+
+
 class CastingItsBias(nn.Linear):
     """As the layers of bitsandbytes do."""
 

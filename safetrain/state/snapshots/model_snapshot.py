@@ -63,9 +63,9 @@ class ModelSnapshot:
         """Follow the model index."""
         self.buffers = BufferSnapshot(self._model_index.modules)
         self._tables = [vars(module) for module in self._model_index.modules]
-        owners = [each for each in self._model_index.modules if isinstance(torch_private.own_parameters(each), dict)]
-        self._owners = list(filter(torch_private.own_parameters, owners))
-        self._weight_tables = list(map(torch_private.own_parameters, self._owners))
+        self._paths = list(self._model_index.paths)
+        weight_tables = zip(self._paths, map(torch_private.own_parameters, self._model_index.modules), strict=True)
+        self._weight_tables = {path: table for path, table in weight_tables if isinstance(table, dict) and table}
         self._survey(guess=False)
 
     def _survey(self, *, guess: bool) -> None:
@@ -98,9 +98,10 @@ class ModelSnapshot:
             self._survey(guess=True)
         self.buffers.capture()
         self._bound = list(map(dict.copy, self._tables))
-        self._bound_weights = list(map(dict.copy, self._weight_tables))
+        self._bound_weights = list(map(dict.copy, self._weight_tables.values()))
         self._containers: list[tuple[Any, Any]] = []
         self._uncopied: dict[str, Tensor] = {}
+        self._copied_weights = self._moving.keys()
         copied: list[Tensor] = list(self._moving.values())
         for name, table, key in self._attributes:
             value = table.get(key)
@@ -133,29 +134,31 @@ class ModelSnapshot:
                 container.clear()
                 (container.update if isinstance(container, dict) else container.extend)(original)
         rebound = self._rebind_weights()
-        for table, bound in zip(self._tables, self._bound, strict=True):
+        owners = {name.rpartition(".")[0] for name in rebound}
+        enclosing = _modules_around([*rebound, *self.written.intersection(self._copied_weights)])
+        for path, table, bound in zip(self._paths, self._tables, self._bound, strict=True):
             own = (table.keys() | bound.keys()) - _OF_EVERY_MODULE
             # The module's numbers go back with its tensors, or a cache would no longer have the length noted for it.
-            if id(table) in rebound or any(_was_changed(bound.get(key), table.get(key), changed) for key in own):
-                for key in own - bound.keys():
-                    del table[key]
-                table.update({key: bound[key] for key in own & bound.keys()})
+            if path in owners or any(_was_changed(bound.get(key), table.get(key), changed) for key in own):
+                _put_back(own, table, bound)
+            elif path in enclosing:  # Or a flag would go on saying that the weight has been set from the data.
+                _put_back({key for key in own if type(table.get(key, bound.get(key))) is bool}, table, bound)
         for each, state in zip(self._objects, self._states, strict=True):
             each.load_state_dict(copy.deepcopy(state))
 
-    def _rebind_weights(self) -> set[int]:
-        """Undo `self.codebook = nn.Parameter(...)` in forward. Return the `id` of each such module's attributes.
+    def _rebind_weights(self) -> list[str]:
+        """Undo `self.codebook = nn.Parameter(...)` in forward. Return the names of such weights.
 
         A module that has tied a weight or resized it has set itself up, and FSDP swaps in other classes of tensor.
         """
         known = {id(weight) for bound in self._bound_weights for weight in bound.values()}
-        rebound = set()
-        for owner, table, bound in zip(self._owners, self._weight_tables, self._bound_weights, strict=True):
+        rebound = []
+        for (path, table), bound in zip(self._weight_tables.items(), self._bound_weights, strict=True):
             for name, old in bound.items():
                 new = table.get(name, old)
                 if type(old) is nn.Parameter is type(new) and id(new) not in known and new.shape == old.shape:
                     table[name] = old
-                    rebound.add(id(vars(owner)))
+                    rebound.append(f"{path}.{name}".lstrip("."))
         return rebound
 
     def restore_counters(self) -> None:
@@ -241,6 +244,17 @@ class ModuleCounters:
     def restore(self) -> None:
         for table, name, number in self._numbers:
             table[name] = number
+
+
+def _modules_around(names: Iterable[str]) -> set[str]:
+    """The paths of the modules that hold the named tensors, at any depth."""
+    return {".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)}
+
+
+def _put_back(keys: set[str], table: dict[str, Any], bound: dict[str, Any]) -> None:
+    for key in keys - bound.keys():
+        del table[key]
+    table.update({key: bound[key] for key in keys & bound.keys()})
 
 
 def _renormalises(module: nn.Module) -> bool:
