@@ -297,7 +297,7 @@ class _Decider:
             stats = self._with_sound_kernels(stats, observer)
         if observer.reach is not None:
             self._notes += self._monitors.audits.left_out.examine(self._step, observer.reach, self._plan.updates)
-        is_unrepeatable = bool(self._step.unrestorable) or self._step.trained.snapshot.has_lazy_weights
+        is_unrepeatable = bool(self._step.unrestorable) or self._step.trained.snapshot.has_drawn_lazy_weights
         if observer.values is not None and self._step.ranks.any(is_unrepeatable):
             observer.values = None  # From the next step on, a pass can be repeated.
             self._monitors.audits.precision.call_for(self._plan.updates + SECOND_LOOK)

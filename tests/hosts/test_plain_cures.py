@@ -293,6 +293,19 @@ def test_a_weight_that_forward_writes_moves_once_in_an_audit_and_not_in_a_skip(t
     assert_identical(state_of(*ours), state_of(*stock))
 
 
+def test_a_lazy_layer_that_never_runs_brings_no_further_audits():
+    def passes(spare):
+        model = nn.ModuleList([fresh(noisy=False)[0], spare])
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        safetrain.protect(model, optimizer)
+        calls = []
+        model[0].register_forward_hook(lambda *_: calls.append(None))
+        train(model[0], optimizer, labelled_batches(30), half=torch.bfloat16)
+        return len(calls)
+
+    assert passes(nn.LazyLinear(3)) <= passes(nn.Linear(3, 3))
+
+
 def test_the_buffers_of_a_layer_that_is_added_in_mid_run_are_put_back(device):
     def grown(last_batches, protected):
         model, optimizer = fresh(device, noisy=False)

@@ -76,7 +76,13 @@ class ModelSnapshot:
             for key, value in vars(module).items()
             if key not in _OF_EVERY_MODULE and (value is None or _tensors_of(value) or _is_empty_container(value))
         ]
+        self._lazy_weights = list(filter(nn.parameter.is_lazy, self._model_index.weights))
         self.find_weights(guess=guess)
+
+    @property
+    def has_drawn_lazy_weights(self) -> bool:
+        """Whether a pass has drawn their first values, which a second pass would not draw again."""
+        return not all(map(nn.parameter.is_lazy, self._lazy_weights))
 
     def find_weights(self, *, guess: bool = False) -> None:
         """Take the weights as they are bound now. With `guess`, the frozen ones are copied too."""
@@ -84,8 +90,6 @@ class ModelSnapshot:
         named = ((name, w) for _, name, w in named_state(paths) if isinstance(w, nn.Parameter))
         weights = {name: w for name, w in named if (type(w) is nn.Parameter or mesh_of(w)) and is_dense(local(w))}
         self._weights = {name: local(weight) for name, weight in weights.items()}
-        self.has_lazy_weights = any(map(nn.parameter.is_lazy, self._model_index.weights))
-        """Whether the next pass draws their first values, which a second pass would not draw again."""
         self.written |= {f"{path}.weight".lstrip(".") for path, module in paths.items() if _renormalises(module)}
         frozen = [name for name, weight in weights.items() if guess and not weight.requires_grad]
         affordable = sum(self._weights[name].numel() for name in frozen) <= _WORTH_A_GUESS
