@@ -354,6 +354,13 @@ def test_a_distributed_checkpoint_that_is_not_whole_gets_a_clear_error(inspect):
     assert not Path("ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_may_be_named_like_its_files(inspect):
+    dcp.save(saved(*trained(), step=7), checkpoint_id="run/a.distcp")
+    for path in ("run", "run/a.distcp"):
+        assert "a.distcp (step 7): sound" in inspect(path)[1]
+
+
 def test_what_is_no_checkpoint_gets_a_clear_error(inspect):
     weights = classifier().state_dict()
     torch.save(weights, "zip.pt")

@@ -27,7 +27,7 @@ def find(path: Path) -> list[SavedCheckpoint]:
     """The checkpoints that a user means by `path`. If there is none, the one result has an `error`."""
     if not path.exists():
         return [SavedCheckpoint(path, error="There is no such file or folder. Check the path.")]
-    if path.suffix == distcp_files.SUFFIX or path.name == distcp_files.METADATA:  # Alone, it says nothing.
+    if _is_shard(path) or path.name == distcp_files.METADATA:  # Alone, it says nothing.
         path = path.parent
     found = _in_folder(path, set()) if path.is_dir() else _unless_empty(_opened(path, [path]))
     none = "It holds no weights and no optimizer state. Name a checkpoint, or a run's folder."
@@ -45,7 +45,7 @@ def _in_folder(folder: Path, seen: set[Path]) -> list[SavedCheckpoint]:
     name = folder.resolve().name
     if (folder / checkpoints.STATE_FILE).is_file() or ("step-" in name and checkpoints.is_checkpoint(folder)):
         return [_opened(folder, None)]
-    if any(folder.glob(f"*{distcp_files.SUFFIX}")):
+    if any(map(_is_shard, folder.glob("*"))):
         return _unless_empty(_opened(folder, _files_among(folder.glob("*"))))
     if re.fullmatch(r"checkpoint-\d+", name):  # As transformers and diffusers write them. All of it belongs together.
         saved = _opened(folder, _files_among(folder.rglob("*")))
@@ -68,8 +68,12 @@ def _in_folder(folder: Path, seen: set[Path]) -> list[SavedCheckpoint]:
 def _files_among(entries: Iterable[Path]) -> list[Path]:
     """The files to load, of entries that all belong to one checkpoint."""
     paths = sorted(entries)
-    metadata = [path.with_name(distcp_files.METADATA) for path in paths if path.suffix == distcp_files.SUFFIX]
+    metadata = [path.with_name(distcp_files.METADATA) for path in paths if _is_shard(path)]
     return metadata + [path for path in paths if _is_part(path) or _may_be_one(path)]
+
+
+def _is_shard(path: Path) -> bool:
+    return path.suffix == distcp_files.SUFFIX and not path.is_dir()
 
 
 def _is_part(path: Path) -> bool:
