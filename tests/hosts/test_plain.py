@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import safetrain
@@ -630,3 +630,29 @@ def test_an_optimizer_inside_a_wrapper_is_held_back_whatever_steps_it():
     model, protection = trained([*batches, poisoned(batches[0])], True)
     assert_identical(model.state_dict(), trained(batches, False)[0].state_dict())
     assert protection.skipped == 1
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_loss_module_keeps_its_running_centre_through_a_bad_batch(in_place):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(3))
+
+        def forward(self, logits, y):
+            loss = F.cross_entropy(logits - self.centre, y)
+            self.centre = (Tensor.lerp_ if in_place else Tensor.lerp)(self.centre, logits.detach().mean(0), 0.1)
+            return loss
+
+    def trained(batches, protects):
+        both = nn.ModuleList([classifier(), Centred()])
+        optimizer = torch.optim.SGD(both[0].parameters(), 0.1)
+        if protects:
+            safetrain.protect(both[0], optimizer)
+        loss_fn = both[1]
+        train(both[0], optimizer, batches, lambda model, x, y: loss_fn(model(x), y))
+        return both
+
+    batches = labelled_batches(3)
+    assert not is_finite(trained([*batches, poisoned(batches[0])], False)[1])
+    assert_identical(trained([*batches, poisoned(batches[0])], True).state_dict(), trained(batches, False).state_dict())

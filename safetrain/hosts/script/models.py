@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ... import torch_private
 from ...state.modules import optimized_ids, unwrap
 from ...weak_table import WeakTable
 
@@ -22,7 +23,7 @@ class Role(enum.Enum):
     """It has no state, or only wraps the models, or another loop trains it."""
     MODEL = enum.auto()
     HELPER = enum.auto()
-    """No optimizer trains it, as with a teacher or a frozen backbone."""
+    """No optimizer trains it, as with a teacher, a frozen backbone or a loss that keeps a running centre."""
 
 
 class ScriptModels:
@@ -32,6 +33,8 @@ class ScriptModels:
         self._models: list[weakref.ref[nn.Module]] = []
         self._roles: WeakTable[Role] = WeakTable()
         self._ddps: dict[int, list[weakref.ref[Any]]] = {}
+        self._buffers: WeakTable[Any] = WeakTable()
+        """How those of each module without weights were at its first call. Most never change, as a filter bank's."""
 
     @property
     def models(self) -> list[nn.Module]:
@@ -56,6 +59,9 @@ class ScriptModels:
         """Every outermost call of a module asks, so the answer is kept."""
         if module not in self._roles:
             self._note(module, self._find_role(module))
+        elif module in self._buffers and self._buffers[module] != _marks_of_buffers(module):
+            self._buffers.pop(module)
+            self._note(module, Role.HELPER)
         return self._roles[module]
 
     def _find_role(self, module: nn.Module) -> Role:
@@ -63,6 +69,8 @@ class ScriptModels:
         if known[0] is Role.MODEL:
             return Role.MODEL
         has_state = next(module.parameters(), None) is not None or has_statistics(module)
+        if not has_state and Role.MODEL not in known and next(module.buffers(), None) is not None:
+            self._buffers[module] = _marks_of_buffers(module)
         return Role.HELPER if has_state and Role.MODEL not in known else Role.NONE
 
     def disown(self, module: nn.Module) -> None:
@@ -74,6 +82,11 @@ class ScriptModels:
             found = [each for each in module.modules() if isinstance(each, DistributedDataParallel)]
             self._ddps[id(module)] = list(map(weakref.ref, found))
         return [ddp for reference in self._ddps[id(module)] if (ddp := reference()) is not None]
+
+
+def _marks_of_buffers(module: nn.Module) -> tuple[list[int], list[int]]:
+    buffers = list(module.buffers())
+    return list(map(id, buffers)), list(map(torch_private.version, buffers))
 
 
 def has_statistics(module: nn.Module) -> bool:
