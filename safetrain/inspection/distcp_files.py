@@ -30,7 +30,7 @@ def load(path: Path) -> Any:
     for index, place in metadata["storage_data"].items():
         if place.get("transform_descriptors"):
             raise CheckpointError("Its files are compressed. Convert it with torch's dcp_to_torch_save first.")
-        file = path.parent / place["relative_path"]
+        file = path.parent / Path(place["relative_path"]).name
         if not file.exists() or file.stat().st_size < place["offset"] + place["length"]:
             raise CheckpointError(f"{file.name} is missing or cut short. Copy the files of all ranks into its folder.")
         read = functools.partial(torch_files.load_piece, file, place["offset"], place["length"])
@@ -50,12 +50,15 @@ def _entry(described: dict[str, Any], pieces: list[Any]) -> Any:
 
 
 def _gathered(shape: tuple[int, ...], pieces: list[Any]) -> Tensor:
-    parts = [(corner.arguments[0], read().read()) for corner, read in pieces]
-    whole = torch.zeros(shape, dtype=next((part.dtype for _, part in parts if part.numel()), None))
-    for corner, part in parts:
+    """One piece at a time, since each holds a file open, and there may be a thousand ranks."""
+    whole = None
+    for corner, read in pieces:
+        part = read().read()
         if part.numel():
-            whole[tuple(slice(start, start + size) for start, size in zip(corner, part.shape, strict=True))] = part
-    return whole
+            whole = part.new_zeros(shape) if whole is None else whole
+            spans = zip(corner.arguments[0], part.shape, strict=True)
+            whole[tuple(slice(start, start + size) for start, size in spans)] = part
+    return torch.zeros(shape) if whole is None else whole
 
 
 def _nested(leaves: dict[tuple[Any, ...], Any]) -> Any:
