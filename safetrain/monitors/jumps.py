@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..replay.stats import StepStats
 
@@ -53,7 +54,7 @@ class GradientJumps:
         for row, (measured, norms, scale) in zip(sizes, steps, strict=True):
             if max(measured, default=0) < len(weights):  # Weights may have been frozen since.
                 row[list(measured)] = np.divide(norms, scale)
-        is_large = np.array(list(map(Tensor.numel, weights))) >= _FEWEST_ELEMENTS
+        is_large = np.array([not is_lazy(weight) and weight.numel() >= _FEWEST_ELEMENTS for weight in weights])
         return np.log(np.where((sizes > 0) & is_large, sizes, np.nan))
 
     def _judge(self, sizes: Any) -> bool:

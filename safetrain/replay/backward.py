@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.nn.parameter import is_lazy
 
 from ..parallel.strategies import Strategy
 from ..state.graph import graph_nodes
@@ -29,6 +31,7 @@ class Backward:
 
     def __init__(self, weights: Sequence[Tensor], others: Sequence[nn.Module], strategy: Strategy) -> None:
         self.weights = weights
+        self._had_lazy = any(map(is_lazy, weights))
         self._others = others
         self._strategy = strategy
         self._can_start_over = strategy.ranks.size == 1 and strategy.differentiates_in_part
@@ -52,7 +55,7 @@ class Backward:
             loss.backward()  # Other ranks cannot be called back, so this must work whatever the graph has become.
         else:
             try:
-                loss.backward(inputs=self.weights)
+                loss.backward(inputs=list(filterfalse(is_lazy, self.weights)) if self._had_lazy else self.weights)
             except RuntimeError as error:
                 self._survey(loss)
                 if self._reentrant and self._can_start_over:

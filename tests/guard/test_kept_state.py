@@ -246,6 +246,47 @@ def test_a_weight_that_is_set_once_is_not_lost_to_a_replay(rebinds, in_a_script,
     assert_identical(model.state_dict(), clean.state_dict())
 
 
+class Centred(nn.Linear):
+    """The same with a buffer, which may be its own or a child's."""
+
+    def __init__(self, in_a_child):
+        torch.manual_seed(0)
+        super().__init__(4, 4)
+        self.child = nn.Module()
+        self.in_a_child = in_a_child
+        (self.child if in_a_child else self).register_buffer("centre", torch.zeros(4))
+        self.is_set = False
+
+    def forward(self, x):
+        centre = self.child.centre if self.in_a_child else self.centre
+        if not self.is_set:
+            centre.data.copy_(x.mean(0))
+        self.is_set = True
+        return super().forward(x - centre)
+
+
+@pytest.mark.parametrize("first_is_bad", [False, True])
+@pytest.mark.parametrize("in_a_script", [False, True])
+@pytest.mark.parametrize("in_a_child", [False, True])
+def test_nor_is_a_buffer(in_a_child, in_a_script, first_is_bad, device):
+    data = torch.randn(4, 8, 4, device=device)
+    clean, model = (Centred(in_a_child).to(device) for _ in range(2))
+    train(clean, sgd(clean), data)
+    train_protected(model, [data[0] * torch.nan] * first_is_bad + list(data), in_a_script=in_a_script)
+    assert_identical(model.state_dict(), clean.state_dict())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_lazy_layer_that_never_runs_does_no_harm(precision, device):
+    model = nn.ModuleList([nn.Linear(4, 4), nn.LazyLinear(4)]).to(device)
+    guard = Guard(model, optimizer := torch.optim.AdamW(model.parameters()), precision=precision)
+    for x in torch.randn(12, 8, 4, device=device):
+        assert guard.step(lambda model, x: square(model[0], x), x).applied
+    assert not guard.step(lambda model, x: square(model[0], x), x * torch.nan).applied
+    assert [each.kind for each in guard.incidents if each.action != "noted"] == ["bad_input"]
+    assert len(optimizer.state) == 2
+
+
 class CastingItsBias(nn.Linear):
     """As the layers of bitsandbytes do."""
 

@@ -87,6 +87,19 @@ class BufferSnapshot:
         others = self._bound if len(dense) < len(self._bound) else ()
         self._uninitialized = {at for at, _, buffer in others if isinstance(buffer, nn.UninitializedBuffer)}
 
+    def changed(self) -> list[tuple[int, str]]:
+        """Those that differ from the capture, but for norm layers', which always do. It reads the device."""
+        copies = self.copies.by_id()
+        now = {(at, name): buffer for at, name, buffer in self.live()}
+        changed = []
+        for at, name, old in self._bound:
+            if hasattr(self._modules[at], "track_running_stats"):
+                continue
+            is_written = old is not None and id(old) in copies and not torch.equal(old, copies[id(old)])
+            if is_written or now.get((at, name)) is not old:
+                changed.append((at, name))
+        return changed
+
     def restore(self) -> None:
         for at, name, buffer in self._bound:
             if not self._is_regrown_cache(at, name, buffer):

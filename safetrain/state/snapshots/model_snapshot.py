@@ -124,6 +124,8 @@ class ModelSnapshot:
             self.probe()
 
     def restore(self) -> None:
+        flags = list(map(_changed_flags, self._tables, self._bound))
+        buffers = [f"{self._paths[at]}.{name}".lstrip(".") for at, name in self.buffers.changed()] if any(flags) else []
         self.buffers.restore()
         versions, copied = self._versions
         now = torch_private.versions(copied)
@@ -139,14 +141,14 @@ class ModelSnapshot:
                 (container.update if isinstance(container, dict) else container.extend)(original)
         rebound = self._rebind_weights()
         owners = {name.rpartition(".")[0] for name in rebound}
-        enclosing = _modules_around([*rebound, *self.written.intersection(self._copied_weights)])
-        for path, table, bound in zip(self._paths, self._tables, self._bound, strict=True):
+        enclosing = _modules_around([*buffers, *rebound, *self.written.intersection(self._copied_weights)])
+        for path, table, bound, own_flags in zip(self._paths, self._tables, self._bound, flags, strict=True):
             own = (table.keys() | bound.keys()) - _OF_EVERY_MODULE
             # The module's numbers go back with its tensors, or a cache would no longer have the length noted for it.
             if path in owners or any(_was_changed(bound.get(key), table.get(key), changed) for key in own):
                 _put_back(own, table, bound)
-            elif path in enclosing:  # Or a flag would go on saying that the weight has been set from the data.
-                _put_back({key for key in own if type(table.get(key, bound.get(key))) is bool}, table, bound)
+            elif path in enclosing:  # Or a flag would go on saying that the tensor has been set from the data.
+                _put_back(own_flags, table, bound)
         for each, state in zip(self._objects, self._states, strict=True):
             each.load_state_dict(copy.deepcopy(state))
 
@@ -248,6 +250,11 @@ class ModuleCounters:
     def restore(self) -> None:
         for table, name, number in self._numbers:
             table[name] = number
+
+
+def _changed_flags(table: dict[str, Any], bound: dict[str, Any]) -> set[str]:
+    own = (table.keys() | bound.keys()) - _OF_EVERY_MODULE
+    return {key for key in own if type(table.get(key, bound.get(key))) is bool and table.get(key) is not bound.get(key)}
 
 
 def _modules_around(names: Iterable[str]) -> set[str]:
