@@ -248,8 +248,9 @@ class DivergenceMonitor:
                 return f"The loss grew from {episode.usual:.4g} to {episode.peak:.4g}, and now the steps fail."
             return None
         nonstationary = seen.nonstationary or history.signed
-        has_exploded = self._has_exploded(episode, seen.loss, nonstationary=nonstationary)
+        # This comes first, or the leaps that an early explosion is spared would make one wild batch a runaway.
         keeps_growing = self._keeps_growing(episode, abs(seen.loss), seen.norm, nonstationary=nonstationary)
+        has_exploded = self._has_exploded(episode, seen.loss, nonstationary=nonstationary)
         if not (has_exploded or keeps_growing):
             return None
         detail = f"The loss has grown from {history.opening_loss:.4g} to {seen.loss:.4g}"

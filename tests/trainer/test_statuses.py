@@ -140,3 +140,10 @@ def test_another_versions_episode_is_dropped_and_its_measurements_are_kept():
     loaded = DivergenceMonitor.from_state_dict(monitor.state_dict() | {"version": 0, "episode": {"unknown": 1}})
     assert monitor.episode is not None and loaded.episode is None
     assert (loaded.history, loaded.spikes) == (monitor.history, monitor.spikes)
+
+
+def test_one_wild_batch_among_the_first_is_no_divergence(tmp_path):
+    trainer = regressor(tmp_path, 10, lr=0.01)
+    summary = trainer.fit([*BATCHES[:2], BATCHES[2] * 300, *BATCHES[3:]])
+    assert [each.action for each in trainer.incidents] == ["capped"]
+    assert summary["status"] == "finished" and exported_loss(tmp_path) < 2
