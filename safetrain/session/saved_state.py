@@ -43,6 +43,7 @@ def state_dict(engine: Engine, *, of_all_ranks: bool = False) -> dict[str, Any]:
         "penalty_scales": list(engine.penalty_scales.values),
         "masters": _masters_of_all_ranks(engine) if of_all_ranks else saved_masters(engine.updater),
         "masters_level": int(engine.updater.masters.level),
+        "checks_next_update": engine.movement.wants_the_next,
         "ema": None if ema is None else ema.state_dict(),
         "counters": {name: getattr(engine.counters, name) for name in _COUNTERS},
         "dropped": engine.counters.dropped,
@@ -86,6 +87,7 @@ def load_state_dict(engine: Engine, state: Mapping[str, Any]) -> None:
     wide_buffers.load_state_dict(model_index.paths, state.get("wide_buffers", {}), computes_in_fp32=True)
     wide_buffers.load_state_dict(model_index.paths, state.get("wide_weights", {}), computes_in_fp32=False)
     load_masters(engine.updater, state["masters"], state.get("masters_level", Level.FULL))
+    engine.movement.wants_the_next = state.get("checks_next_update", False)
     if (ema := engine.updater.ema) is not None and state["ema"] is not None:
         ema.load_state_dict(state["ema"])
     engine.updater.track_weights()

@@ -86,6 +86,10 @@ class TrainingLoop:
 
     def _train(self) -> None:
         run = self._run
+        step = run.unit.step
+        is_unvalidated = run.evaluates and step > 0 and run.totals.validated_at != step
+        if is_unvalidated and _is_multiple(step, run.settings.validate_every):
+            self._between_steps(stepped=True)  # The run that this one resumes ended in that validation, or before it.
         while (wish := run.processes.highest(self._wish())) < _STOP_REQUEST:
             if run.settings.is_over(run.unit.step, run.unit.epoch):
                 return

@@ -322,3 +322,38 @@ def test_a_codebook_that_forward_moves_resumes_exactly(rebinds, tmp_path):
     resumed = fitted(8, "stopped")
     assert_identical(resumed.model.state_dict(), fitted(8, "whole").model.state_dict())
     assert [each.kind for each in resumed.incidents if each.action != "noted"] == ["bad_input"]
+
+
+def test_a_validation_that_raised_is_made_up_for_by_the_resume(tmp_path):
+    class Failing(Classifier):
+        def validation_step(self, model, batch):
+            if self.step == 4:
+                raise MemoryError
+            return super().validation_step(model, batch)
+
+    def fit(folder, kind):
+        trainer = trainer_for(kind=kind, output_dir=folder, max_steps=6, validate_every=2, best="min:loss", seed=0)
+        trainer.fit(labelled_batches(6), labelled_batches(1), resume=True)
+        return [row.get("val/loss") for row in read_lines(folder / "metrics.jsonl")]
+
+    with pytest.raises(MemoryError):
+        fit(tmp_path / "stopped", Failing)
+    assert fit(tmp_path / "stopped", Classifier) == fit(tmp_path / "whole", Classifier)
+
+
+def test_weights_get_their_masters_at_the_same_steps_after_a_resume(tmp_path):
+    class Summing(safetrain.Trainer):
+        def compute_loss(self, model, batch):
+            return sum(weight.float().mean() for weight in model)
+
+    def steps_of_cures(folder, steps):
+        model = nn.ParameterList(torch.ones(4, dtype=torch.bfloat16) for _ in range(4))
+        optimizer = optim.SGD([{"params": [weight]} for weight in model], 0.1)
+        falling = [lambda step, start=start: 1 if step < start else 1e-3 for start in (2, 3, 4, 5)]
+        scheduler = optim.lr_scheduler.LambdaLR(optimizer, falling)
+        trainer = Summing(model, optimizer, scheduler=scheduler, output_dir=folder, max_steps=steps, device="cpu")
+        trainer.fit(labelled_batches(5), resume=True)
+        return [each.step for each in trainer.incidents if each.action == "master_weights"]
+
+    steps_of_cures(tmp_path / "stopped", 5)
+    assert steps_of_cures(tmp_path / "stopped", 7) == steps_of_cures(tmp_path / "whole", 7) == [2, 3, 4, 5]
