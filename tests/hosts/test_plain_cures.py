@@ -306,6 +306,28 @@ def test_a_lazy_layer_that_never_runs_brings_no_further_audits():
     assert passes(nn.LazyLinear(3)) <= passes(nn.Linear(3, 3))
 
 
+def test_a_bad_batch_is_undone_where_gradients_are_set_by_hand_under_a_scaler(device):
+    def run(protected):
+        model, optimizer = fresh(device)
+        protection = safetrain.protect(model, optimizer) if protected else None
+        scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10)
+        for x, y in [*batches, (batches[0][0] * torch.nan, batches[0][1])]:
+            with torch.autocast(device.type, torch.float16):
+                loss = cross_entropy(model, x, y)
+            weights = list(model.parameters())
+            for weight, gradient in zip(weights, torch.autograd.grad(scaler.scale(loss), weights), strict=True):
+                weight.grad = gradient
+            scaler.step(optimizer)
+            scaler.update()
+        return model, protection
+
+    batches = labelled_batches(2, device=device)
+    assert not is_finite(run(False)[0])
+    model, protection = run(True)
+    assert is_finite(model)
+    assert told(protection) == [("bad_input", "reported")]
+
+
 def test_the_buffers_of_a_layer_that_is_added_in_mid_run_are_put_back(device):
     def grown(last_batches, protected):
         model, optimizer = fresh(device, noisy=False)

@@ -300,6 +300,8 @@ class ScriptLoop:
         if stepper.recorded is None and applied:
             return
         recorded = self._checked(stepper)
+        if applied is None and not stepper.passes.recordings:  # Its gradients came from `torch.autograd.grad`.
+            self.explain_unused_calls(tape.of_unused_calls(), "The script's GradScaler left the step out.")
         if applied is None:  # The other ranks may be at their optimizer's step.
             is_fit = stepper.passes.state is not Gradients.FAILED
             applied = None if recorded.agree(is_fit, together=not stepper.is_joining) else False
