@@ -21,7 +21,8 @@ One that takes `simulator` runs only on the simulated devices, `cuda:0` and `cud
 All of it is undone after the test. `DataParallel`, cuDNN's RNNs and the "nccl" backend have stand-ins; under "nccl"
 rank N must use `cuda:N`.
 
-Markers: `slow` tests run in CI and with `-m slow`, but not in `make test`.
+Markers: `slow` tests run in CI and with `-m slow`, but not in `make test`. So does the `cuda` case of a
+`slow_on_cuda` test, since the simulator runs Python for every op.
 `long` tests run only with `-m long`.
 """
 
@@ -76,6 +77,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "simulator" in getattr(item, "fixturenames", ()):
             item.add_marker("gpu")
+        if item.get_closest_marker("gpu") and item.get_closest_marker("slow_on_cuda"):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -74,11 +74,13 @@ def test_a_healthy_step(simulator, precision, optimizer, options):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.slow
 def test_gradient_accumulation(simulator, precision):
     assert_cheap(simulator, precision, "fused adamw", parts=3, **EVERYTHING)
 
 
 @pytest.mark.parametrize(("precision", "weights"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.slow
 def test_half_precision_weights(simulator, precision, weights):
     assert_cheap(simulator, precision, "adamw", weights=weights, **EVERYTHING)
 

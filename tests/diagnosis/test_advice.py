@@ -32,6 +32,7 @@ def pattern(sentence):
 
 @pytest.mark.filterwarnings("ignore:std", "ignore:Error detected")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow_on_cuda
 def test_following_the_advice_takes_the_fault_away(name, device):
     case = CASES[name]
     told = [f"{incident.fix} {incident.outcome}" for incident in case.run(False, device)]

@@ -240,6 +240,7 @@ def test_the_ema_averages_the_masters():
 
 @pytest.mark.parametrize("layers", [3, 12])
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.slow_on_cuda
 def test_the_peak_is_below_that_of_fp32_weights(layers, fused, device):
     def train(dtype):
         model = nn.Sequential(*(nn.Linear(384, 2048 // layers, dtype=dtype, device=device) for _ in range(layers)))

@@ -128,6 +128,7 @@ def in_weight_dtype(model, batch):
     "make",
     [optim.Adam, optim.RMSprop, optim.Adagrad, optim.SGD, GuardedAdam, lambda w, lr: optim.AdamW(w, lr, fused=True)],
 )
+@pytest.mark.slow_on_cuda
 def test_a_half_model_trains_like_an_fp32_one(make, precision, device):
     half, full = classifier(noisy=False).half().to(device), classifier(noisy=False).half().float().to(device)
     start = nn.utils.parameters_to_vector(full.parameters())

@@ -33,6 +33,7 @@ def told(guard):
 
 @pytest.mark.parametrize("make", [optim.SGD, optim.Adam])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.slow_on_cuda
 def test_a_wrong_label_does_no_harm_in_any_epoch(make, precision, device):
     model, optimizer, batches = regression(device, make)
     clean = plain_loss(model, optimizer, batches * 5)

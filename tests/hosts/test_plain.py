@@ -139,6 +139,7 @@ def test_a_bad_input_has_the_scripts_own_name_and_line():
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("options", [{}, {"every": 2}, {"clip": nn.utils.clip_grad_value_}], ids=",".join)
+@pytest.mark.slow_on_cuda
 def test_a_scalers_overflows_are_no_incidents(fused, options, device):
     batches, options = labelled_batches(24, device=device), options | {"half": torch.float16, "scale": 2.0**24}
     scaler = train(*(stock := fresh(device, fused=fused)), batches, **options)

@@ -33,6 +33,7 @@ def exported(folder):
 @pytest.mark.parametrize(
     "make", [classifier, adapted, lambda: classifier().bfloat16()], ids=["plain", "frozen", "bf16"]
 )
+@pytest.mark.slow_on_cuda
 def test_the_best_weights_are_exported_and_the_model_keeps_the_last(make, ema_decay, device, tmp_path, capsys):
     trainer, summary = fit(tmp_path / "best", model=make(), ema_decay=ema_decay, device=device)
     assert_identical(exported(tmp_path / "best"), trainer.validated)

@@ -12,6 +12,7 @@ from tests.sharded.ranks import on_ranks
 from tests.ways_in import faults, ways
 from tests.ways_in.faults import FAULTS
 
+DEAREST = "an overflow in each of 64 blocks"
 WAYS = ["guard", "trainer", "transformers", "lightning", "script"]
 
 
@@ -62,7 +63,7 @@ def assert_outcome(fault, model, told, *, reweighs=True):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == DEAREST)) for name in FAULTS])
 def test_the_outcome(name, way, tmp_path, caplog):
     model, told = getattr(ways, way)(FAULTS[name], tmp_path)
     # A script keeps its own GradScaler and divides its losses itself, as docs/unchanged-script.md says.

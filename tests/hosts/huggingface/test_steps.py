@@ -38,6 +38,7 @@ def lora():
         (t5, {"optim": "adafactor", "max_grad_norm": 0.0}),
     ],
 )
+@pytest.mark.slow_on_cuda
 def test_a_healthy_run_is_the_stock_one(tmp_path, device, model, settings):
     data = texts(8)  # Four batches, so that a window of three is followed by a short one and by another epoch.
     settings = settings | {"device": device, "max_steps": 4}
