@@ -66,7 +66,7 @@ TABLE = Table(
     "Memory of master weights",
     "Weights",
     _one_round,
-    seconds=120,
+    seconds=200,
     is_timed=False,
     imports=["transformers.models.llama.modeling_llama"],
     obstacle=functools.partial(download, names=[_MODEL]),

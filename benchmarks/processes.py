@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import multiprocessing
 import os
@@ -71,6 +72,7 @@ def started(job: Callable[[Connection], Any], setup: Setup) -> Iterator[Worker]:
 
 def _work(job: Callable[[Connection], Any], folder: str, pipe: Connection) -> None:
     _held = _scattered_blocks()
+    gc.freeze()  # One collection of all that was imported takes several steps, and would hit the same turn each round.
     tempfile.tempdir = folder
     logging.getLogger("safetrain").setLevel(logging.ERROR)
     torch.manual_seed(0)
