@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint import checkpoints
 from ..session import Export, RunFolder
+from ..state.functions import replacing
 from .data.position import TrainingBatches
 from .data.shares import ValidationBatches
 from .models.declared_settings import DeclaredSettings
@@ -109,12 +110,6 @@ class TrainerRun:
         for callback in self.unit.callbacks:
             getattr(callback, event)(self.unit, *args)
 
-    @contextlib.contextmanager
-    def as_at_step(self, step: int) -> Iterator[None]:
+    def as_at_step(self, step: int) -> contextlib.AbstractContextManager[None]:
         """For calling a loss function or a schedule's function again. Either may read `trainer.step`."""
-        present = self.unit.step
-        self.unit.step = step
-        try:
-            yield
-        finally:
-            self.unit.step = present
+        return replacing(self.unit, "step", step)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
 from ...parallel.strategies import ddp_of
+from ...replay.calls import is_sound
 from ...replay.passes import Pass
 from ...state.snapshots.copies import BufferSnapshot
 from ...wrapping import wrap
@@ -104,7 +103,7 @@ class AutomaticUpdates(Updates):
         buffers = BufferSnapshot(each for each in self.trainer.model.modules() if hasattr(each, "running_mean"))
         buffers.capture()
         yield
-        if not get_total_norm(filter(Tensor.is_floating_point, buffers.dense()), math.inf).isfinite():
+        if not is_sound(buffers.dense()):
             buffers.restore()
             logger.warning("A batch made BatchNorm's statistics NaN or Inf while SWA refreshed them. It was left out.")
 

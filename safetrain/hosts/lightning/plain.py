@@ -9,6 +9,7 @@ from typing import Any
 
 from ...session import Session
 from ...settings import Settings
+from ...state.functions import replacing
 from ...wrapping import wrap
 from .. import script
 
@@ -32,7 +33,7 @@ class PlainTraining:
         """Under DDP, `training_step` runs inside a call of the model, which must not be taken for the forward pass."""
         undo = wrap(self._module, "training_step", _recorded)
         try:
-            with _paused(True):
+            with replacing(script.PATCHES, "paused", True):
                 yield
         finally:
             undo()
@@ -42,15 +43,5 @@ class PlainTraining:
 
 
 def _recorded(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _paused(False):
+    with replacing(script.PATCHES, "paused", False):
         return training_step(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _paused(paused: bool) -> Iterator[None]:
-    before = script.PATCHES.paused
-    script.PATCHES.paused = paused
-    try:
-        yield
-    finally:
-        script.PATCHES.paused = before
